@@ -45,7 +45,7 @@ impl<'a> Meter<'a> {
 
     /// How many cores these resources count as.
     pub fn rate(&self, machine: &Machine, cpus: u32, gpus: &[GpuId], share_mib: Option<u64>) -> f64 {
-        self.tariff(machine).rate(cpus, gpus, share_mib)
+        if gpus.is_empty() { cpus.into() } else { self.tariff(machine).rate(cpus, gpus, share_mib) }
     }
 
     pub fn tariff(&self, machine: &Machine) -> Tariff {

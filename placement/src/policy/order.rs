@@ -1,6 +1,7 @@
 //! The order in which waiting jobs get their turn.
 
 use std::{
+    cell::LazyCell,
     cmp::Reverse,
     collections::{BTreeMap, btree_set},
     time::Duration,
@@ -134,13 +135,16 @@ pub fn usage(shared: &Shared, now: WallTime) -> BTreeMap<&Payer, f64> {
     let ended = shared.spending().map(|(payer, spent)| (payer, spent.map(|it| meter.left_of(it)).sum()));
     let mut usage: BTreeMap<&Payer, f64> = ended.collect();
     for (machine, load) in shared.inventories() {
-        let tariff = meter.tariff(machine);
+        let tariff = LazyCell::new(|| meter.tariff(machine));
         for tenant in load.tenants.iter().filter(|tenant| tenant.tenancy == Tenancy::Running) {
             // A dead node's last load would otherwise be charged for ever.
             let Some(job) = tenant.job.and_then(|job| shared.queue.get(job)).filter(|job| job.running > 0) else {
                 continue;
             };
-            let rate = tariff.rate(tenant.cpus, &tenant.gpus, tenant.share_mib);
+            let rate = match &tenant.gpus[..] {
+                [] => tenant.cpus.into(),
+                gpus => tariff.rate(tenant.cpus, gpus, tenant.share_mib),
+            };
             *usage.entry(&job.class().payer).or_default() += meter.accrued(rate, tenant.since);
         }
     }

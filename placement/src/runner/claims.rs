@@ -52,8 +52,7 @@ impl Choice {
 
     fn has_hope_of(&self, job: &Summary, now: Time) -> bool {
         let denial = self.denials.get(&(job.key.ledger, job.class().clone()));
-        denial.is_none_or(|(version, _)| job.version > *version)
-            && !self.was_just_denied(job.key.ledger, job.class(), now)
+        denial.is_none_or(|(version, when)| job.version > *version && *when != now)
             && !self.shunned_until.contains_key(&job.key.ledger)
             && !self.stalls.contains(job, now)
     }

@@ -253,14 +253,14 @@ impl Runner {
         if !mem::take(&mut link.has_news) && !is_resend {
             return;
         }
+        // A store that was rolled back may say "never launched" of a script that ran.
+        if !ctx.gossip.is_vouched() {
+            link.resend_at.get_or_insert(now + RESEND_INTERVAL);
+            return;
+        }
         let owed = self.attempts.values_mut().filter(|it| it.job.ledger == ledger && !it.is_acknowledged);
         let ended = owed.filter(|it| is_resend || !it.is_reported).filter_map(|attempt| {
             let outcome = attempt.outcome.clone()?;
-            // A store that was rolled back may say "never launched" of a script that ran.
-            if !attempt.is_launched && !ctx.gossip.is_vouched() {
-                link.resend_at.get_or_insert(now + RESEND_INTERVAL);
-                return None;
-            }
             attempt.is_reported = true;
             Some((attempt.claim, outcome))
         });
