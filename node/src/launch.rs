@@ -58,6 +58,7 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
     let (script, argv) = match &payload.command {
         Command::Script { body, arguments } => (Some(body.clone()), arguments.clone()),
         Command::Program(words) => (None, words.clone()),
+        Command::Nothing => (None, Vec::new()),
     };
     let is_rerun = launch.attempt > 1;
     let output = about.output_path(launch.task, &name).filter(|_| !launch.is_placeholder).map(|path| Output {

@@ -21,7 +21,7 @@ pub fn about(number: u64, tasks: Option<u32>) -> About {
 
 pub fn payload() -> Arc<Payload> {
     let command = Command::Program(vec![b"true".to_vec().into()]);
-    Arc::new(Payload { command, environment: Vec::new(), umask: 0o22, open_files: 1024 })
+    Arc::new(Payload { command, ..Payload::default() })
 }
 
 /// A machine with a GiB of memory for each core, and 40 GiB on each GPU.

@@ -140,7 +140,7 @@ impl<'a> Cluster<'a> {
         let (name, class) = (index.to_string(), job.class.clone());
         let request = Request { name, class, workdir: b"/".to_vec().into(), ..Request::default() };
         let command = Command::Program(vec![b"train".to_vec().into()]);
-        let payload = Arc::new(Payload { command, environment: Vec::new(), umask: 0, open_files: 1024 });
+        let payload = Arc::new(Payload { command, ..Payload::default() });
         let submission = Submission { token: Token(index as _), request, payload };
         let origin = job.user % self.hosts.len();
         self.hosts[origin].inbox.push(Input::Submit(user, submission.into()));

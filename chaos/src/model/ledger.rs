@@ -42,8 +42,7 @@ impl Ledger {
             on_lost: OnLost::Retry,
             request: Request::default(),
         };
-        let payload =
-            Payload { command: Command::Program(Vec::new()), environment: Vec::new(), umask: 0, open_files: 0 };
+        let payload = Payload { command: Command::Program(Vec::new()), ..Payload::default() };
         let mut state = LedgerState::genesis(LedgerId(1), origin, Keepers::default(), at);
         state.apply(Entry { at, change: Change::Submit(about.into(), payload.into()) });
         Self::of(state)

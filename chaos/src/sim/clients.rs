@@ -222,7 +222,7 @@ impl World {
     fn send_submit(&mut self, job: usize) {
         let Job { work, origin, .. } = &self.jobs[job];
         let command = Command::Script { body: vec![b':'; work.script_bytes].into(), arguments: Vec::new() };
-        let payload = Arc::new(Payload { command, environment: Vec::new(), umask: 0o22, open_files: 1024 });
+        let payload = Arc::new(Payload { command, ..Payload::default() });
         let submission = Submission { token: Token(job as u128), request: work.request.clone(), payload };
         let user = User { name: work.user.clone(), uid: 1000 };
         self.input(*origin, Input::Submit(user, Box::new(submission)));

@@ -104,6 +104,7 @@ impl Wish {
             environment: environment.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect(),
             umask: mask.bits(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
+            parcel: Default::default(),
         };
         Ok(Submission { token: Token(rand::random()), request, payload: payload.into() })
     }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView};
 
-/// The largest script, arguments and environment, with room for the rest of a request.
-pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + (256 << 10);
+/// The largest script, arguments, environment and parcel, with room for the rest of a request.
+pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + limits::PARCEL_BYTES + (256 << 10);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {

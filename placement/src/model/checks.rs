@@ -83,6 +83,9 @@ impl Request {
         require(self.warning.is_none_or(|warning| limits::SIGNALS.contains(&warning.signal)), || {
             "--signal takes a signal's name, or a number from 1 to 64".into()
         })?;
+        require(self.keep.is_none_or(|keep| limits::KEEP.contains(&keep)), || {
+            "--keep takes a time from 1s to 24h; for longer work, use `peerq submit`".into()
+        })?;
         let Some(array) = &self.array else { return Ok(()) };
         require(!self.attached, || "an array cannot be attached to one terminal; use `peerq submit`".into())?;
         require(array.is_ordered() && (1..=limits::ARRAY_SPANS).contains(&array.spans.len()), || {
@@ -97,8 +100,10 @@ impl Request {
 
 impl Payload {
     fn arguments(&self) -> &[ByteBuf] {
-        let (Command::Script { arguments, .. } | Command::Program(arguments)) = &self.command;
-        arguments
+        match &self.command {
+            Command::Script { arguments, .. } | Command::Program(arguments) => arguments,
+            Command::Nothing => &[],
+        }
     }
 
     fn script(&self) -> &[u8] {
@@ -111,8 +116,12 @@ impl Payload {
         self.arguments().iter().map(|argument| argument.len()).chain(variables)
     }
 
+    fn word_bytes(&self) -> usize {
+        self.word_lengths().map(|length| length + 1 + size_of::<usize>()).sum()
+    }
+
     pub fn size(&self) -> usize {
-        self.script().len() + self.word_lengths().map(|length| length + 1 + size_of::<usize>()).sum::<usize>()
+        self.script().len() + self.word_bytes() + self.parcel.len()
     }
 
     pub fn check(&self) -> Result<(), RequestError> {
@@ -120,12 +129,16 @@ impl Payload {
         let is_empty = match &self.command {
             Command::Script { body, .. } => body.trim_ascii().is_empty(),
             Command::Program(words) => words.first().is_none_or(|program| program.is_empty()),
+            Command::Nothing => false,
         };
         require(!is_empty, || "there is nothing to run; give a script that has a command, or `-- COMMAND`".into())?;
         require(script <= limits::SCRIPT_BYTES, || {
             format!("the script has {script} bytes, and the limit is 4 MiB; keep its data in a file of its own")
         })?;
-        let fits = self.size() - script <= limits::ARGUMENT_BYTES;
+        require(self.parcel.len() <= limits::PARCEL_BYTES, || {
+            "the files to send are over the limit of 8 MiB, compressed; leave data out with .gitignore".into()
+        })?;
+        let fits = self.word_bytes() <= limits::ARGUMENT_BYTES;
         require(fits && self.word_lengths().all(|length| length <= limits::ONE_ARGUMENT_BYTES), || {
             "the arguments and environment are over the limit of 1 MiB in all and 128 KiB each; \
              unset large variables, or pass the data in a file"

@@ -144,6 +144,12 @@ pub struct Request {
     pub held: bool,
     /// A client relays its input, output and signals.
     pub attached: bool,
+    /// An attached job has a terminal, of these rows and columns at first.
+    pub terminal: Option<(u16, u16)>,
+    /// How long an attached job waits for another client, once its own has gone.
+    pub keep: Option<Duration>,
+    /// `workdir` is made on each runner, from the files that came with the job.
+    pub has_parcel: bool,
     pub workdir: ByteBuf,
     /// A file name pattern. Without one, a batch job has Slurm's usual name and an attached job has no file.
     pub output: Option<ByteBuf>,
@@ -173,19 +179,27 @@ pub struct About {
     pub request: Request,
 }
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
-    Script { body: ByteBuf, arguments: Vec<ByteBuf> },
+    Script {
+        body: ByteBuf,
+        arguments: Vec<ByteBuf>,
+    },
     Program(Vec<ByteBuf>),
+    /// Only holds its resources, for steps.
+    #[default]
+    Nothing,
 }
 
 /// The part of a job that may hold secrets.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {
     pub command: Command,
     pub environment: Vec<(ByteBuf, ByteBuf)>,
     pub umask: u32,
     pub open_files: u64,
+    /// The files that travel with it, as a gzipped tar, or else nothing.
+    pub parcel: ByteBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -7,6 +7,8 @@ pub const SCRIPT_BYTES: usize = 4 << 20;
 pub const ARGUMENT_BYTES: usize = 1 << 20;
 /// The kernel's limit for any one argument or variable.
 pub const ONE_ARGUMENT_BYTES: usize = (128 << 10) - 1;
+/// The files of `--send`, compressed. They travel in one message, which must not hold up a heartbeat for long.
+pub const PARCEL_BYTES: usize = 8 << 20;
 pub const NAME_BYTES: usize = 1024;
 pub const COMMENT_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4095;
@@ -21,6 +23,7 @@ pub const ARRAY_SPANS: usize = 4096;
 pub const PRIORITY: RangeInclusive<i16> = -1000..=1000;
 pub const TIME_LIMIT: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3650 * 86_400);
 pub const LEASE: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(86_400);
+pub const KEEP: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(86_400);
 
 /// A task that is lost this many times ends as `lost`: it may be what kills its nodes.
 pub const ATTEMPTS: u32 = 5;
