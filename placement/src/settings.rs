@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{EVERY, GpuId, OnLost, Rule, RuleKind};
 
+/// Long enough to report on a whole year after it has ended.
+const USUAL_RETENTION: Duration = Duration::from_secs(400 * 86_400);
+
 /// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
 pub type Stamp = (WallTime, NodeId);
 
@@ -29,6 +32,16 @@ pub enum Setting {
     Window(NodeId, Option<WallTime>),
     /// `None` removes it.
     Rule(RuleKind, String, Option<Box<Rule>>),
+    /// How long each runner keeps its history.
+    Retention(Duration),
+    IdleGpus(Option<IdlePolicy>),
+}
+
+/// What happens to a job whose GPUs have been idle for so long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdlePolicy {
+    pub warn_after: Duration,
+    pub end_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +52,8 @@ pub enum SettingKey {
     Drain(NodeId, Option<GpuId>),
     Window(NodeId),
     Rule(RuleKind, String),
+    Retention,
+    IdleGpus,
 }
 
 pub type Register = LWWReg<Setting, Stamp>;
@@ -58,6 +73,8 @@ impl Setting {
             Self::Drain { node, gpu, .. } => SettingKey::Drain(*node, *gpu),
             Self::Window(node, _) => SettingKey::Window(*node),
             Self::Rule(kind, name, _) => SettingKey::Rule(*kind, name.clone()),
+            Self::Retention(_) => SettingKey::Retention,
+            Self::IdleGpus(_) => SettingKey::IdleGpus,
         }
     }
 }
@@ -73,6 +90,14 @@ impl Settings {
         } else {
             OnLost::Retry
         }
+    }
+
+    pub fn retention(&self) -> Duration {
+        if let Some(Setting::Retention(span)) = self.value(&SettingKey::Retention) { *span } else { USUAL_RETENTION }
+    }
+
+    pub fn idle_policy(&self) -> Option<IdlePolicy> {
+        if let Setting::IdleGpus(policy) = self.value(&SettingKey::IdleGpus)? { *policy } else { None }
     }
 
     /// Those who are admins beside root and the user that a node runs as.

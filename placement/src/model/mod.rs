@@ -25,7 +25,7 @@ pub use job::{
 };
 pub use load::{Closed, Load, Spent, Tenancy, Tenant};
 pub use machine::{Allocation, Core, Gpu, GpuReading, Hardware, Machine, Trouble};
-pub use outcome::{AttemptRecord, Cause, GpuUsage, JobState, Outcome, Usage};
+pub use outcome::{AttemptRecord, Cause, GpuUsage, JobState, Outcome, Tenure, Usage};
 pub use rule::{EVERY, Rule, RuleKind};
 pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
 pub use tasks::{PAGE_TASKS, TaskPage};

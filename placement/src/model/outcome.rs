@@ -1,11 +1,11 @@
 //! How attempts and jobs end.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use peerq_gossip::WallTime;
 use serde::{Deserialize, Serialize};
 
-use super::{ClaimId, JobKey};
+use super::{About, Allocation, ClaimId, Gpu, JobKey};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -86,6 +86,19 @@ pub struct AttemptRecord {
     pub outcome: Outcome,
     /// It only held a later node of a multi-node job, and has no output.
     pub is_placeholder: bool,
+    /// For the node's history. A record that was read back has none.
+    #[serde(skip)]
+    pub tenure: Option<Tenure>,
+}
+
+/// What an attempt has held, for whom, and for how long.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tenure {
+    pub about: Arc<About>,
+    pub allocation: Allocation,
+    pub gpus: Vec<Gpu>,
+    /// Without the time that it spent suspended.
+    pub span: Duration,
 }
 
 impl JobState {

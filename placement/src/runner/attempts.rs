@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, mem, time::Duration};
 
-use peerq_gossip::journal;
+use peerq_gossip::{WallTime, journal};
 
 use super::{ATTEMPTS, Attempt, Claim, Hold, Launch, Runner, leases};
 use crate::{
     Effect,
     context::Context,
     ledger::rebuild::is_gone,
-    model::{AttemptRecord, Cause, ClaimId, JobKey, Keepers, LedgerFact, LedgerId, Outcome},
+    model::{AttemptRecord, Cause, ClaimId, JobKey, Keepers, LedgerFact, LedgerId, Machine, Outcome, Tenure},
     shared::Fact,
     wire::{Ask, Grant, GrantedJob, Holding},
 };
@@ -17,6 +17,17 @@ use crate::{
 impl Attempt {
     pub fn is_placeholder(&self) -> bool {
         self.is_placeholder
+    }
+
+    pub fn tenure(&self, machine: Option<&Machine>, now: WallTime) -> Tenure {
+        let all = machine.map_or(&[][..], |machine| &machine.gpus);
+        let described = |&id| all.iter().find(|gpu| gpu.id() == id).cloned().unwrap_or_default();
+        Tenure {
+            about: self.about.clone(),
+            allocation: self.allocation.clone(),
+            gpus: self.allocation.gpus.iter().map(described).collect(),
+            span: now.since(self.running_since(now)),
+        }
     }
 
     pub(super) fn holds_resources(&self) -> bool {
@@ -137,7 +148,19 @@ impl Runner {
         }
         (attempt.outcome, attempt.launch) = (Some(outcome.clone()), None);
         attempt.save(ctx);
-        self.unsaved.push(AttemptRecord { claim, job, task, attempt: number, started, ended, outcome, is_placeholder });
+        // The gossiped inventory is there at once after a restart, before the hardware has been looked at.
+        let tenure = Some(attempt.tenure(ctx.shared().machine(ctx.me), ended));
+        self.unsaved.push(AttemptRecord {
+            claim,
+            job,
+            task,
+            attempt: number,
+            started,
+            ended,
+            outcome,
+            is_placeholder,
+            tenure,
+        });
         self.links.entry(job.ledger).or_default().has_news = true;
         self.on_hold(claim, hold, ctx);
     }
