@@ -4,6 +4,7 @@ mod console;
 mod dialects;
 mod home;
 mod ids;
+mod import;
 mod job_options;
 mod render;
 mod survey;

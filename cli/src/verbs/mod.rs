@@ -5,6 +5,7 @@ mod cancel;
 mod doctor;
 mod down;
 mod drain;
+mod import;
 mod invite;
 mod links;
 mod list;
@@ -93,6 +94,8 @@ pub enum Verb {
     Forget(membership::Node),
     /// Show or change the cluster's settings
     Set(set::Set),
+    /// Take over the partitions of a slurm.conf, and the accounts of a `sacctmgr dump`
+    Import(import::Import),
     /// Put sbatch, qsub, bsub and the rest into a folder, as links to this binary
     Links(links::Links),
     #[command(name = peerq_node::SUPERVISE_VERB, hide = true)]
@@ -133,6 +136,7 @@ impl Verb {
             Self::Forget(node) => node.remove(Removal::Forgotten),
             Self::Set(verb) => verb.run(),
             Self::Signal(verb) => verb.run(),
+            Self::Import(verb) => verb.run(),
             Self::Links(verb) => verb.run(),
             Self::Supervise { dir } => Ok(peerq_supervisor::main(&dir)),
         }

@@ -7,7 +7,7 @@ use peerq_placement::{
     policy::{listed, size_text},
 };
 
-use crate::units::{duration_text, expand_hosts, parse_size_mib, parse_time_limit};
+use crate::units::{expand_hosts, parse_size_mib, parse_time_limit};
 
 pub fn keys(kind: RuleKind) -> &'static [&'static str] {
     match kind {
@@ -86,7 +86,7 @@ pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()
 pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
     let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
     let (time, number) = (
-        |it: Option<std::time::Duration>| it.map(|it| duration_text(it.as_secs())),
+        |it: Option<std::time::Duration>| it.map(|it| exact_time(it.as_secs())),
         |it: Option<u32>| it.map(|it| it.to_string()),
     );
     let all = [
@@ -101,13 +101,23 @@ pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
         ("half_life", time(rule.half_life)),
         ("head_start", time(rule.head_start)),
         ("default_cpus", number(rule.default_cpus)),
-        ("default_mem", rule.default_mem_mib.map(size_text)),
+        ("default_mem", rule.default_mem_mib.map(exact_size)),
         ("max_gpus", number(rule.max_gpus)),
         ("max_jobs", number(rule.max_jobs)),
         ("shares", number(rule.shares)),
         ("weight", number(rule.weight)),
     ];
     all.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+}
+
+/// The usual ways to show these two round them.
+fn exact_time(seconds: u64) -> String {
+    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
+    parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect()
+}
+
+fn exact_size(mib: u64) -> String {
+    Some(size_text(mib)).filter(|text| parse_size_mib(text) == Ok(mib)).unwrap_or(format!("{mib}M"))
 }
 
 /// What holds between a rule's keys, and the limits on its size.
@@ -164,7 +174,7 @@ mod tests {
         #[test]
         fn a_bad_value_changes_nothing_and_a_good_one_reads_back(
             kind in prop::sample::select(&RuleKind::ALL[..]),
-            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,2}[hG]?|true|none|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
+            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,4}[hG]?|true|none|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
         ) {
             let mut rule = Rule::default();
             for (key, value) in pairs {
@@ -173,7 +183,7 @@ mod tests {
             }
             let mut again = Rule::default();
             fields(&rule).iter().for_each(|(key, value)| set(&mut again, kind, key, value).unwrap());
-            prop_assert_eq!(fields(&again), fields(&rule));
+            prop_assert_eq!(again, rule);
         }
     }
 }

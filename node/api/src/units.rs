@@ -87,29 +87,37 @@ pub fn parse_array(text: &str) -> Result<Array, String> {
 
 /// `a,gpu[01-03,7]` is a, gpu01, gpu02, gpu03 and gpu7.
 pub fn expand_hosts(text: &str) -> Result<Vec<String>, String> {
-    let (mut names, mut rest) = (Vec::new(), text.trim());
-    let unreadable = || format!("write names as in a,gpu[01-08], and no more than {}", limits::RULE_NAMES);
-    while !rest.is_empty() {
-        let (stem, after) = rest.split_at(rest.find([',', '[']).unwrap_or(rest.len()));
-        let Some(after) = after.strip_prefix('[') else {
-            names.extend(Some(stem.trim().to_string()).filter(|name| !name.is_empty()));
-            rest = after.strip_prefix(',').unwrap_or(after);
-            continue;
-        };
-        let (ranges, after) = after.split_once(']').ok_or_else(unreadable)?;
-        let (suffix, after) = after.split_once(',').unwrap_or((after, ""));
+    let (mut names, mut is_inside) = (Vec::new(), false);
+    let ends_name = |letter: char| {
+        is_inside = letter == '[' || (is_inside && letter != ']');
+        letter == ',' && !is_inside
+    };
+    for pattern in text.split(ends_name).map(str::trim).filter(|pattern| !pattern.is_empty()) {
+        let room = limits::RULE_NAMES.saturating_sub(names.len());
+        let unreadable = || format!("write names as in a,gpu[01-08], and no more than {}", limits::RULE_NAMES);
+        names.extend(expand_host(pattern, room).ok_or_else(unreadable)?);
+    }
+    Ok(names)
+}
+
+/// One name with any number of ranges, as in `rack[1-2]gpu[01-08]`.
+fn expand_host(pattern: &str, most: usize) -> Option<Vec<String>> {
+    let mut parts = pattern.split('[');
+    let mut names = vec![parts.next()?.trim().to_string()];
+    for part in parts {
+        let (ranges, suffix) = part.split_once(']').filter(|_| names[0].len() <= limits::PATH_BYTES)?;
+        let mut numbers = Vec::new();
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let ends = first.parse::<u32>().ok().zip(last.parse::<u32>().ok());
-            let is_modest = |&(first, last): &(u32, u32)| {
-                first <= last && names.len() + ((last - first) as usize) < limits::RULE_NAMES
-            };
-            let ((from, to), width) = (ends.filter(is_modest).ok_or_else(unreadable)?, first.len().min(10));
-            names.extend((from..=to).map(|number| format!("{}{number:0width$}{}", stem.trim(), suffix.trim())));
+            let (from, to, width) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len().min(10));
+            if (numbers.len() + to.checked_sub(from)? as usize + 1) * names.len() > most {
+                return None;
+            }
+            numbers.extend((from..=to).map(|number| format!("{number:0width$}{}", suffix.trim())));
         }
-        rest = after;
+        names = names.iter().flat_map(|stem| numbers.iter().map(move |number| format!("{stem}{number}"))).collect();
     }
-    if names.iter().any(|name| name.contains(['[', ']'])) { Err(unreadable()) } else { Ok(names) }
+    (!names[0].contains(']')).then_some(names)
 }
 
 /// Undoes [`expand_hosts`], and keeps the order.

@@ -1,0 +1,216 @@
+//! A tree of associations, as flat accounts and users.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use peerq_placement::model::{Rule, RuleKind};
+
+use super::{Pair, Pairs, Plan, Reading, dump::Entry};
+
+/// Each account's users, with those of the accounts below it.
+pub type Members = BTreeMap<String, BTreeSet<String>>;
+
+const ROOT: &str = "root";
+const MOST_SHARES: f64 = 1e6;
+const DEEPEST_ACCOUNT: usize = 64;
+
+struct Association {
+    head: Pair,
+    /// The places of the accounts above it, nearest first.
+    above: Vec<usize>,
+    shares: f64,
+    max_gpus: Option<(u32, Pair)>,
+    /// These count the jobs of all below it together, and of each user below it.
+    group_jobs: Option<(u32, Pair)>,
+    jobs_each: Option<u32>,
+    default_account: Option<Pair>,
+}
+
+/// The root account is the first.
+#[derive(Default)]
+struct Tree {
+    accounts: Vec<Association>,
+    users: Vec<Association>,
+}
+
+pub fn translate(entries: Vec<Entry>, plan: &mut Plan) -> Reading<Members> {
+    let tree = Tree::grow(entries, plan)?;
+    let mut own_users: BTreeMap<usize, BTreeSet<String>> = BTreeMap::new();
+    let mut members = Members::new();
+    for user in &tree.users {
+        own_users.entry(user.above[0]).or_default().insert(user.head.value.clone());
+        for &above in &user.above {
+            members.entry(tree.name(above)).or_default().insert(user.head.value.clone());
+        }
+    }
+    tree.add_accounts(own_users, plan)?;
+    tree.add_users(plan)?;
+    Ok(members)
+}
+
+impl Tree {
+    fn grow(entries: Vec<Entry>, plan: &mut Plan) -> Reading<Self> {
+        let (mut tree, mut places, mut parent) = (Self::default(), BTreeMap::from([(ROOT.to_string(), 0)]), 0);
+        for Entry { head, mut pairs } in entries {
+            if head.is("QOS") {
+                plan.leave_out(&head, "define it with `peerq set qos`");
+                continue;
+            } else if head.is("Cluster") != tree.accounts.is_empty() {
+                return Err(format!("{}: an import takes one cluster, whose line comes first", head.place));
+            } else if head.is("Parent") {
+                let known = places.get(&head.value.to_lowercase());
+                parent = *known.ok_or(head.flaw("no line before this one defines that account"))?;
+                pairs.0.iter().for_each(|pair| plan.leave_out(pair, "it belongs on the account's own line"));
+                continue;
+            }
+            let above = tree.accounts.get(parent).map(|it| [&[parent], &it.above[..]].concat()).unwrap_or_default();
+            if above.len() > DEEPEST_ACCOUNT {
+                return Err(format!("{}: accounts nest more than {DEEPEST_ACCOUNT} deep", head.place));
+            } else if head.is("Account") && places.insert(head.value.to_lowercase(), tree.accounts.len()).is_some() {
+                return Err(head.flaw("an earlier line defines that account"));
+            }
+            let association = Association::read(head, above, &mut pairs, plan)?;
+            pairs.0.iter().for_each(|pair| leave_out(pair, &association.head, plan));
+            if association.head.is("User") { &mut tree.users } else { &mut tree.accounts }.push(association);
+        }
+        Ok(tree)
+    }
+
+    fn name(&self, place: usize) -> String {
+        if place == 0 { ROOT.into() } else { self.accounts[place].head.value.to_lowercase() }
+    }
+
+    /// An account's shares are divided among its own users and the accounts below it, by theirs.
+    fn flat_shares(&self) -> Vec<f64> {
+        let (mut of_users, mut of_accounts) = (vec![0.0; self.accounts.len()], vec![0.0; self.accounts.len()]);
+        self.users.iter().for_each(|user| of_users[user.above[0]] += user.shares);
+        self.accounts.iter().skip(1).for_each(|account| of_accounts[account.above[0]] += account.shares);
+        // What one share below each account is worth at the top.
+        let mut worth = vec![1.0; self.accounts.len()];
+        for (place, account) in self.accounts.iter().enumerate().skip(1) {
+            worth[place] = worth[account.above[0]] * account.shares / (of_users[place] + of_accounts[place]).max(1.0);
+        }
+        worth.iter().zip(of_users).map(|(worth, shares)| worth * shares).collect()
+    }
+
+    fn add_accounts(&self, mut own_users: BTreeMap<usize, BTreeSet<String>>, plan: &mut Plan) -> Reading {
+        let shares = self.flat_shares();
+        let is_whole = |scale: &f64| shares.iter().all(|it| (it * scale - (it * scale).round()).abs() < 1e-6);
+        let scale = [1.0, 10.0, 100.0].into_iter().find(is_whole).unwrap_or(1000.0);
+        let scale = scale.min(MOST_SHARES / shares.iter().copied().fold(1.0, f64::max));
+        for (place, account) in self.accounts.iter().enumerate() {
+            let Some(users) = own_users.remove(&place) else {
+                if place > 0 {
+                    plan.leave_out(
+                        &account.head,
+                        "it has no users of its own; any accounts below it divide its shares",
+                    );
+                }
+                continue;
+            };
+            let mut cap = |of: fn(&Association) -> &Option<(u32, Pair)>| {
+                let inherited = account.above.iter().filter_map(|&above| of(&self.accounts[above]).as_ref());
+                for (_, pair) in inherited.clone() {
+                    plan.adapt(pair, "accounts do not nest, so it caps each one below it, and not their sum");
+                }
+                inherited.chain(of(account)).map(|(most, _)| *most).min()
+            };
+            let rule = Rule {
+                users: users.into_iter().collect(),
+                shares: Some((shares[place] * scale).round().max(1.0) as u32),
+                max_gpus: cap(|it| &it.max_gpus),
+                max_jobs: cap(|it| &it.group_jobs),
+                ..Rule::default()
+            };
+            plan.add(RuleKind::Account, &self.name(place), rule, &account.head.place)?;
+        }
+        Ok(())
+    }
+
+    fn add_users(&self, plan: &mut Plan) -> Reading {
+        let mut by_name: BTreeMap<&str, Vec<&Association>> = BTreeMap::new();
+        self.users.iter().for_each(|user| by_name.entry(&user.head.value).or_default().push(user));
+        for (name, all) in by_name {
+            let (account, default) =
+                (|of: &Association| self.name(of.above[0]), all.iter().find_map(|it| it.default_account.as_ref()));
+            let chosen = all.iter().find(|it| default.is_some_and(|default| default.says(&account(it))));
+            let chosen = chosen.unwrap_or(&all[0]);
+            let (rule, first) = (self.user_rule(chosen), all.iter().map(|it| account(it)).min().unwrap_or_default());
+            for other in all.iter().filter(|other| self.user_rule(other) != rule) {
+                let how = format!("a user has the same shares and caps everywhere: those in {}", account(chosen));
+                plan.adapt(&other.head, how);
+            }
+            if let Some(default) = default.filter(|default| !default.says(&first)) {
+                plan.leave_out(default, format!("a job that names no account goes to the user's first, {first}"));
+            }
+            if rule != Rule::default() {
+                plan.add(RuleKind::User, name, rule, &chosen.head.place)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn user_rule(&self, user: &Association) -> Rule {
+        let jobs_each = user.jobs_each.or_else(|| user.above.iter().find_map(|&above| self.accounts[above].jobs_each));
+        Rule {
+            shares: Some(user.shares.min(MOST_SHARES) as u32).filter(|shares| *shares > 1),
+            max_gpus: user.max_gpus.as_ref().map(|(most, _)| *most),
+            max_jobs: jobs_each.into_iter().chain(user.group_jobs.as_ref().map(|(most, _)| *most)).min(),
+            ..Rule::default()
+        }
+    }
+}
+
+impl Association {
+    fn read(head: Pair, above: Vec<usize>, pairs: &mut Pairs, plan: &mut Plan) -> Reading<Self> {
+        let mut max_gpus = None;
+        for pair in pairs.take("GrpTRES").iter() {
+            for item in pair.items() {
+                match item.to_lowercase().strip_prefix("gres/gpu=") {
+                    Some(count) => max_gpus = cap(pair.narrowed(count))?.map(|(most, _)| (most, pair.narrowed(item))),
+                    None => plan.leave_out(&pair.narrowed(item), "only running jobs, and GPUs of any type, are capped"),
+                }
+            }
+        }
+        Ok(Self {
+            shares: pairs.take("Fairshare").map_or(Ok(1), |pair| shares(&pair, plan))? as f64,
+            max_gpus,
+            group_jobs: pairs.take("GrpJobs").map_or(Ok(None), cap)?,
+            jobs_each: pairs.take("MaxJobs").map_or(Ok(None), cap)?.map(|(most, _)| most),
+            default_account: pairs.take("DefaultAccount"),
+            head,
+            above,
+        })
+    }
+}
+
+fn shares(pair: &Pair, plan: &mut Plan) -> Reading<u64> {
+    // A dump has this number for `parent`.
+    if pair.says("parent") || pair.says("2147483647") || pair.number()? == 0 {
+        plan.adapt(pair, "it counts as one share");
+        return Ok(1);
+    }
+    pair.number()
+}
+
+/// Slurm writes "no limit" as -1, or as the largest number of 32 or 64 bits.
+fn cap(pair: Pair) -> Reading<Option<(u32, Pair)>> {
+    let most = if pair.says("-1") { u64::MAX } else { pair.number()? };
+    Ok(u32::try_from(most).ok().filter(|most| *most < u32::MAX - 1).map(|most| (most, pair)))
+}
+
+fn leave_out(pair: &Pair, of: &Pair, plan: &mut Plan) {
+    let key = pair.key.to_lowercase();
+    let reason = match key.trim_end_matches(['+', '-']) {
+        "description" | "organization" | "comment" => "an account has only a name".into(),
+        "adminlevel" if of.says(ROOT) => return,
+        "adminlevel" | "coordinator" => format!("`peerq set admin {}` would give all of an admin's rights", of.value),
+        "qos" | "defaultqos" => "a QOS lists its own users; see `peerq set qos`".into(),
+        "partition" => "the user's shares and caps hold in every partition".into(),
+        "maxwalldurationperjob" | "maxwall" => "only a partition or a QOS has a max_time".into(),
+        _ if key.starts_with("max") || key.starts_with("grp") => {
+            "only running jobs, and GPUs of any type, are capped".into()
+        }
+        _ => String::from("Peerq has no such setting"),
+    };
+    plan.leave_out(pair, reason);
+}
