@@ -7,3 +7,4 @@ pub mod fairness;
 pub mod model;
 pub mod real;
 pub mod sim;
+pub mod slurm;

@@ -9,6 +9,8 @@ enum Command {
     Sim(sim::Args),
     /// Measures how fast real nodes start jobs
     Bench(peerq_chaos::bench::Args),
+    /// Times `squeue` over many waiting jobs, in Peerq and in Slurm (needs root)
+    BenchSqueue(peerq_chaos::bench::squeue::Args),
     /// Compares Peerq's scheduling with an ideal central scheduler's
     Fairness(fairness::Args),
     /// Checks the grant, lease and pin rules in every state of a small cluster
@@ -23,6 +25,7 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Sim(args) => sim::main(args),
         Command::Bench(args) => peerq_chaos::bench::main(args),
+        Command::BenchSqueue(args) => peerq_chaos::bench::squeue::main(args),
         Command::Fairness(args) => fairness::main(args),
         Command::Model(bounds) => model::main(bounds),
         Command::Real(args) => real::main(args),

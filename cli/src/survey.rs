@@ -66,7 +66,11 @@ impl Queue {
     }
 
     pub fn max_time_s(&self) -> Option<u64> {
-        Some(parse_time_limit(self.setting("max_time")?).ok()?.as_secs())
+        self.seconds("max_time")
+    }
+
+    pub fn seconds(&self, key: &str) -> Option<u64> {
+        Some(parse_time_limit(self.setting(key)?).ok()?.as_secs())
     }
 
     /// A key of `peerq set partition`, as it is typed.

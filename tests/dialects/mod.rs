@@ -1,6 +1,8 @@
 //! The commands of Slurm, PBS and LSF, and the programs that drive them, on real nodes.
 
+mod accounts;
 mod clients;
+mod differential;
 mod headers;
 mod lsf;
 mod manual;
@@ -90,7 +92,7 @@ impl Node {
             return None;
         }
         let mut command = self.program(python);
-        command.arg(Path::new(REPOSITORY).join("tests/clients").join(file)).env("PYTHONDONTWRITEBYTECODE", "1");
+        command.arg(Path::new(REPOSITORY).join("tests/clients").join(file));
         Some(command)
     }
 }

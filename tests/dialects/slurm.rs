@@ -108,7 +108,7 @@ fn sinfo_prints_what_slurm_prints() {
     cluster[0].shell("scontrol update NodeName=gpu-node-02 State=DRAIN Reason='new fan'").ok();
     check(
         "sinfo -h -o '%t %F %C %N %E'",
-        &["mix 2/0/0/2 4/4/0/8 gpu-node-[01,03] none", "drng 1/0/0/1 1/0/3/4 gpu-node-02 new fan"],
+        &["drng 1/0/0/1 1/0/3/4 gpu-node-02 new fan", "mix 2/0/0/2 4/4/0/8 gpu-node-[01,03] none"],
     );
     assert!(cluster[0].shell("scontrol -o show node gpu-node-02").ok().contains(" AllocMem=8192 State=MIXED+DRAIN "));
     cluster[0].shell("sinfo -o %j").refused("Invalid format");

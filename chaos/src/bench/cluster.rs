@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::process::CommandExt,
     path::PathBuf,
     process::{Child, Command, Stdio},
     thread::sleep,
@@ -44,6 +45,13 @@ impl Cluster {
         let output = self.command(node, arguments).output()?;
         ensure!(output.status.success(), "peerq {}: {}", arguments.join(" "), String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
+
+    /// One of the programs that `peerq links` makes.
+    pub fn linked(&self, name: &str) -> Command {
+        let mut command = self.command(0, &[]);
+        command.arg0(name);
+        command
     }
 
     fn command(&self, node: usize, arguments: &[&str]) -> Command {

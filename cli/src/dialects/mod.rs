@@ -48,6 +48,8 @@ pub const COMMANDS: &[Command] = &[
     slurm::sinfo::COMMAND,
     slurm::sacct::COMMAND,
     slurm::scontrol::COMMAND,
+    slurm::sacctmgr::COMMAND,
+    slurm::sshare::COMMAND,
     pbs::qsub::COMMAND,
     pbs::qstat::COMMAND,
     pbs::steer::QDEL,
@@ -70,6 +72,10 @@ pub fn run_if_named() -> Option<Result<ExitCode>> {
     let command = COMMANDS.iter().find(|command| Path::new(&called).file_name() == Some(command.name.as_ref()))?;
     console::speak_as(command.name);
     let result = command.run(words.collect());
+    if let Some(misuse) = result.as_ref().err().and_then(Error::downcast_ref::<slurm::Misuse>) {
+        console::remark(format_args!("error: {misuse}"));
+        return Some(Ok(slurm::Misuse::STATUS.into()));
+    }
     // Slurm's commands fail with "sbatch: error: ...", and scripts look for that.
     Some(if command.is_slurms() { result.map_err(|error| error.context("error")) } else { result })
 }

@@ -17,6 +17,11 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         Some(MemRate::PerGpu(mib)) => (None, Some(mib)),
         _ => (None, None),
     };
+    // `mpirun` starts this many ranks. Where the job states none, Slurm gives as many as its cores could hold.
+    let room = (allocation.cpus / layout.cpus_per_rank.unwrap_or(1).max(1)).max(1);
+    let slots = |ranks| if facts.states_ranks() { ranks } else { room };
+    let gpu_kind =
+        needs.gpus.iter().flat_map(|gpus| gpus.kinds.first()).map(|kind| format!("{kind}:")).collect::<String>();
     let of_job = vec![
         set("SLURM_CLUSTER_NAME", CLUSTER_NAME),
         set("SLURM_JOB_ID", id),
@@ -32,12 +37,12 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set("SLURM_JOB_NUM_NODES", nodes),
         set("SLURM_NNODES", nodes),
         set("SLURM_JOB_CPUS_PER_NODE", repeats((0..nodes).map(|_| allocation.cpus))),
-        set("SLURM_TASKS_PER_NODE", repeats(layout.spread(nodes))),
+        set("SLURM_TASKS_PER_NODE", repeats(layout.spread(nodes).map(slots))),
         set_if("SLURM_NTASKS", ranks),
         set_if("SLURM_NPROCS", ranks),
         set_if("SLURM_NTASKS_PER_NODE", layout.ranks_per_node),
         set_if("SLURM_CPUS_PER_TASK", layout.cpus_per_rank),
-        set_if("SLURM_GPUS_PER_TASK", layout.gpus_per_rank),
+        set_if("SLURM_GPUS_PER_TASK", layout.gpus_per_rank.map(|count| format!("{gpu_kind}{count}"))),
         set_if("SLURM_MEM_PER_CPU", per_cpu),
         set_if("SLURM_MEM_PER_GPU", per_gpu),
         set_if("SLURM_MEM_PER_NODE", per_cpu.or(per_gpu).is_none().then_some(allocation.mem_mib)),

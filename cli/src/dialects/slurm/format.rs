@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
+use jiff::Zoned;
 use peerq_api::text::printable;
 
 use crate::dialects::rows::{cut, local_time, padded};
@@ -69,14 +70,29 @@ impl<T> Format<T> {
             out.write_all(self.prefix.as_bytes())?;
             for (Column { field, is_right, suffix, .. }, &width) in self.columns.iter().zip(&widths) {
                 let text = row.map_or_else(|| field.2.into(), field.3);
-                let text =
-                    if width == 0 { printable(&text) } else { padded(&cut(&text, width), width, *is_right).into() };
-                write!(out, "{text}{suffix}")?;
+                // Slurm lets a span of time overflow a column that is aligned to the right.
+                let is_whole = || field.1.starts_with("Time") && text.contains(':') && *is_right;
+                match width {
+                    0 => out.write_all(printable(&text).as_bytes())?,
+                    _ if text.len() > width && is_whole() => out.write_all(text.as_bytes())?,
+                    _ => write_cell(out, &text, width, *is_right)?,
+                }
+                out.write_all(suffix.as_bytes())?;
             }
             writeln!(out)?;
         }
         out.flush()
     }
+}
+
+fn write_cell(out: &mut impl Write, text: &str, width: usize, is_right: bool) -> io::Result<()> {
+    // In nearly every cell each byte is one column, and nothing need be copied.
+    if !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return out.write_all(padded(&cut(text, width), width, is_right).as_bytes());
+    }
+    let text = &text.as_bytes()[..text.len().min(width)];
+    let gap = &[b' '; WIDEST][..(width - text.len()).min(WIDEST)];
+    (if is_right { [gap, text] } else { [text, gap] }).into_iter().try_for_each(|part| out.write_all(part))
 }
 
 fn split_width(text: &str) -> Result<(bool, Option<usize>, &str)> {
@@ -107,6 +123,11 @@ pub fn short_time(seconds: u64) -> String {
 pub fn long_time(seconds: u64) -> String {
     let days = if seconds >= 86_400 { format!("{}-", seconds / 86_400) } else { String::new() };
     format!("{days}{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
+}
+
+/// The first line of a long listing.
+pub fn now_line() -> String {
+    Zoned::now().strftime("%a %b %d %H:%M:%S %Y").to_string()
 }
 
 pub fn date(ms: Option<u64>, unknown: &str) -> String {

@@ -14,6 +14,9 @@ const PRIORITY_OFFSET: i32 = 1001;
 
 /// One row for all of an array's waiting tasks, and one for each other task.
 pub fn by_task(rows: Vec<Row>, splits_waiting: bool) -> Vec<Row> {
+    if rows.iter().all(|row| row.tasks.is_none()) {
+        return rows;
+    }
     let mut split = Vec::with_capacity(rows.len());
     for rows in rows.chunk_by(|one, next| one.job.id == next.job.id) {
         let is_folded = |row: &&Row| row.tasks.is_some() && row.state == JobState::Pending && !splits_waiting;
@@ -59,6 +62,7 @@ pub fn reason(row: &Row) -> String {
         (JobState::Pending, Some(Awaited::Nodes)) => "ReqNodeNotAvail",
         (JobState::Pending, Some(Awaited::Room)) => "Resources",
         (JobState::Pending, Some(Awaited::Turn)) => "Priority",
+        (JobState::Failed, _) if row.job.signal.is_some() => "JobLaunchFailure",
         (JobState::Failed, _) => "NonZeroExitCode",
         (JobState::Timeout, _) => "TimeLimit",
         (JobState::OutOfMemory, _) => "OutOfMemory",
@@ -118,8 +122,9 @@ pub fn dependency(row: &Row) -> String {
         After::Any => format!("afterany:{job}"),
         After::EachOk => format!("aftercorr:{job}"),
     };
-    let all: Vec<_> = row.job.after.iter().map(spell).collect();
-    or_null((row.state == JobState::Pending).then(|| all.join(",")))
+    let all: Vec<_> = row.job.after.iter().map(|it| spell(it) + "(unfulfilled)").collect();
+    let is_unmet = row.state == JobState::Pending && !matches!(row.job.awaits, Some(Awaited::Room | Awaited::Turn));
+    or_null(is_unmet.then(|| all.join(",")))
 }
 
 /// `STATUS:SIGNAL`

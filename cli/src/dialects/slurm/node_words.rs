@@ -16,7 +16,14 @@ pub fn hosts(home: &Home) -> Result<Vec<Host>> {
     let mut gpus = home.gpus()?;
     gpus.retain(|gpu| !matches!(gpu.state, GpuState::Missing | GpuState::Kept));
     let host = |node: NodeView| Host { gpus: gpus.extract_if(.., |gpu| gpu.node == node.name).collect(), node };
-    Ok(home.nodes()?.into_iter().map(host).collect())
+    let mut hosts: Vec<Host> = home.nodes()?.into_iter().map(host).collect();
+    hosts.sort_by_cached_key(|host| host_order(&host.node.name));
+    Ok(hosts)
+}
+
+/// Puts `n2` before `n10`.
+pub fn host_order(name: &str) -> (String, usize, String) {
+    (name.trim_end_matches(|letter: char| letter.is_ascii_digit()).into(), name.len(), name.into())
 }
 
 impl Host {

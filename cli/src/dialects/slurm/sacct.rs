@@ -2,22 +2,23 @@
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
-use anyhow::{Error, Result, anyhow, bail};
+use anyhow::{Error, Result, bail};
 use jiff::{Zoned, civil::Time};
 use nix::unistd::geteuid;
-use peerq_api::{Reply, Request, text::printable};
+use peerq_api::{Reply, Request};
 use peerq_placement::model::CLUSTER_NAME;
 
 use super::{
-    format::{date, long_time, parse_width, size},
+    format::{date, long_time, size},
     job_words as words,
+    listing::{Field, Listing},
     selecting::{Filter, parse_ids},
     values::moment,
 };
 use crate::{
     dialects::{
         Command,
-        rows::{Row, cut, padded, stdout},
+        rows::{Row, stdout},
         syntax::{Given, Style, Syntax},
         values::wall_time,
     },
@@ -41,10 +42,7 @@ const SYNTAX: Syntax = Syntax {
     ],
 };
 
-/// Its names, its width (negative if it is aligned to the left), and its value.
-type Field = (&'static str, i16, fn(&Row) -> String);
-
-const FIELDS: &[Field] = &[
+const FIELDS: &[Field<Row>] = &[
     ("JobID", -12, words::id),
     ("JobIDRaw", -12, words::raw_id),
     ("JobName", 10, |row| row.job.name.clone()),
@@ -108,54 +106,20 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         "JobID JobName Partition Account AllocCPUS State ExitCode"
     };
     let names = if given.has("--format") { given.list("--format") } else { vec![usual] };
-    let columns = names.iter().flat_map(|it| it.split_whitespace()).map(column).collect::<Result<Vec<_>>>()?;
-    let (home, delimiter) = (Home::find()?, given.value("--delimiter").unwrap_or("|"));
+    let (listing, home) = (Listing::new(&names, FIELDS, &given)?, Home::find()?);
     let rows = words::by_task(choose(&home, &given)?, false);
-    let is_parsable = given.has("--parsable") || given.has("--parsable2");
-    let mut print = |text: &dyn Fn(&Field) -> String| {
-        let cell = |field: &Field| {
-            let (text, width) = (text(field), usize::from(field.1.unsigned_abs()));
-            match text.chars().count() > width {
-                _ if is_parsable => printable(&text).into(),
-                // An id that is cut would name another job.
-                true if !field.0.starts_with("JobID") => cut(&text, width.saturating_sub(1)) + "+",
-                _ => padded(&text, width, field.1 > 0),
-            }
-        };
-        let (cells, joint): (Vec<_>, _) =
-            (columns.iter().map(cell).collect(), if is_parsable { delimiter } else { " " });
-        writeln!(out, "{}{}", cells.join(joint), if given.has("--parsable2") { "" } else { joint })
-    };
-    if !given.has("--noheader") {
-        print(&|field| field.0.into())?;
-    }
-    if !given.has("--noheader") && !is_parsable {
-        print(&|field| "-".repeat(field.1.unsigned_abs().into()))?;
-    }
-    let needs_runner = columns.iter().any(|field| OF_RUNNER.contains(&field.0));
+    listing.print_heading(&mut out)?;
+    let needs_runner = listing.columns.iter().any(|field| OF_RUNNER.contains(&field.0));
     for mut row in rows {
         if let Some(task) = row.task().filter(|_| needs_runner && row.state.is_final())
             && let Reply::Job(job) = home.ask(&Request::Task { job: row.number(), task, waits: false })?
         {
             row = Row { tasks: row.tasks, ..Row::whole(*job) };
         }
-        print(&|field| field.2(&row))?;
+        listing.print_row(&mut out, &row)?;
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// `State%20`, or `%-20` to align it to the left. A name may be cut short.
-fn column(text: &str) -> Result<Field> {
-    let (name, width) = text.split_once('%').map_or((text, None), |(name, width)| (name, Some(width)));
-    let starts = |field: &&Field| !name.is_empty() && field.0.to_lowercase().starts_with(&name.to_lowercase());
-    let field = FIELDS.iter().find(|field| field.0.eq_ignore_ascii_case(name)).or(FIELDS.iter().find(starts));
-    let &(title, usual, value) =
-        field.ok_or(anyhow!("Invalid field requested: {name:?}\ntry: `sacct --helpformat`"))?;
-    let signed = |width: &str| {
-        Ok(parse_width(width.trim_start_matches('-'))? as i16 * if width.starts_with('-') { -1 } else { 1 })
-    };
-    Ok((title, width.map_or(anyhow::Ok(usual), signed)?, value))
 }
 
 /// Without ids, the user's own jobs since midnight.

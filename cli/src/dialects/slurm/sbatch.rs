@@ -2,10 +2,13 @@
 
 use std::{ffi::OsString, process::ExitCode};
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Result, bail};
 use peerq_placement::model::Dialect;
 
-use super::options::{SYNTAX, Sbatch};
+use super::{
+    Misuse,
+    options::{SYNTAX, Sbatch},
+};
 use crate::{
     console::{remark, say},
     dialects::{
@@ -22,18 +25,18 @@ use crate::{
 pub const COMMAND: Command = Command { name: "sbatch", operands: "[SCRIPT [ARGS]...]", syntax: &SYNTAX, main };
 
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
-    let mut line = SYNTAX.parse(words, true).map_err(Error::msg)?;
+    let mut line = SYNTAX.parse(words, true).map_err(Misuse)?;
     // The command line is read last, and must be known to be sound before stdin is waited for.
     let mut early = Sbatch::default();
-    early.read(&line).map_err(Error::msg)?;
-    early.wish.notes.require_no_refusal()?;
+    early.read(&line).map_err(Misuse)?;
+    early.wish.notes.require_no_refusal().map_err(|refusal| Misuse(refusal.to_string()))?;
     let work = match (early.wrapped, std::mem::take(&mut line.operands)) {
         (Some(_), operands) if !operands.is_empty() => bail!("--wrap takes no script\ntry: quotes around the command"),
         (Some(command), _) => Work::line("wrap", command.as_bytes()),
         (None, operands) if operands.is_empty() => Work::stdin("sbatch")?,
         (None, operands) => Work::script(operands)?,
     };
-    let Sbatch { mut wish, is_parsable, is_quiet, is_test, .. } = read(&work, Some(&line)).map_err(Error::msg)?;
+    let Sbatch { mut wish, is_parsable, is_quiet, is_test, .. } = read(&work, Some(&line)).map_err(Misuse)?;
     if is_quiet {
         wish.notes.idle.clear();
     }

@@ -3,22 +3,23 @@
 use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::{Error, Result, anyhow, bail};
-use peerq_api::{JobChange, Request};
+use peerq_api::{JobChange, Reply, Request};
 
 use super::{scontrol_show, selecting::parse_ids, values};
 use crate::{
+    console::say,
     dialects::{
         Command,
         steering::{Deed, Steering},
         syntax::{Style, Syntax},
         values::{hosts, priority, time_limit},
     },
-    home::Home,
+    home::{Home, unexpected},
 };
 
 pub const COMMAND: Command = Command {
     name: "scontrol",
-    operands: "show | hold | release | suspend | resume | requeue | update ...",
+    operands: "show | hold | release | suspend | resume | requeue | update | ping ...",
     syntax: &SYNTAX,
     main,
 };
@@ -37,12 +38,13 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let change = match &*verb {
         "show" => return scontrol_show::show(rest, given.has("--oneliner")),
         "update" => return update(rest),
+        "ping" => return ping(),
         "hold" | "uhold" => JobChange::Hold,
         "release" => JobChange::Release,
         "suspend" => JobChange::Suspend,
         "resume" => JobChange::Resume,
         "requeue" => JobChange::Requeue(None),
-        _ => bail!("invalid keyword: {verb}\ntry: show, hold, release, suspend, resume, requeue or update"),
+        _ => bail!("invalid keyword: {verb}\ntry: show, hold, release, suspend, resume, requeue, update or ping"),
     };
     let lists: Vec<&str> = rest.iter().map(|word| word.rsplit('=').next().unwrap_or_default()).collect();
     let (ids, mut steering) = (parse_ids(&lists)?, Steering::new()?);
@@ -53,6 +55,13 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         steering.apply(id, Deed::Change(change))?;
     }
     Ok(steering.status(1))
+}
+
+/// The local node stands for the controller.
+fn ping() -> Result<ExitCode> {
+    let Reply::Status(status) = Home::find()?.ask(&Request::Status)? else { return unexpected() };
+    say(format_args!("Slurmctld(primary) at {} is UP", status.node))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Every pair is checked before anything is changed.

@@ -7,12 +7,12 @@ use peerq_api::{
     text::printable,
     units::{expand_hosts, fold_hosts},
 };
-use peerq_placement::model::{CLUSTER_NAME, limits};
+use peerq_placement::model::{CLUSTER_NAME, MemRate, limits};
 
 use super::{
     format::{date, long_time, or_null, size},
     job_words as words,
-    node_words::{Host, hosts},
+    node_words::{Host, host_order, hosts},
     selecting::parse_ids,
 };
 use crate::{
@@ -39,8 +39,12 @@ pub fn show(words: &[String], is_one_line: bool) -> Result<ExitCode> {
                 .try_for_each(|host| writeln!(out, "{}", printable(host)))?;
             Vec::new()
         }
-        "hostlist" => {
-            writeln!(out, "{}", printable(&fold_hosts(&names()?.unwrap_or_default()))).map(|()| Vec::new())?
+        "hostlist" | "hostlistsorted" => {
+            let mut names = names()?.unwrap_or_default();
+            if subject.ends_with("sorted") {
+                names.sort_by_cached_key(|name| host_order(name));
+            }
+            writeln!(out, "{}", printable(&fold_hosts(&names))).map(|()| Vec::new())?
         }
         "config" => {
             let values = [
@@ -112,7 +116,7 @@ fn job(row: &Row) -> Vec<String> {
         format!("StartTime={} EndTime={}", date(row.started_ms, "Unknown"), date(words::end_ms(row), "Unknown")),
         format!("Partition={}", row.queue()),
         format!("ReqNodeList={} ExcNodeList={}", hosts(&job.on), hosts(&job.not_on)),
-        format!("NodeList={}", hosts(&row.nodes)),
+        format!("NodeList={}", words::nodes(row)),
         row.nodes.first().map(|host| format!("BatchHost={host}")).unwrap_or_default(),
         format!(
             "NumNodes={} NumCPUs={} NumTasks={} CPUs/Task={each}",
@@ -121,6 +125,11 @@ fn job(row: &Row) -> Vec<String> {
             words::ranks(row)
         ),
         format!("TRES={}", words::tres(row)),
+        format!(
+            "MinMemory{}={}",
+            if matches!(job.mem_rate, Some(MemRate::PerCpu(_))) { "CPU" } else { "Node" },
+            words::memory(row)
+        ),
         format!("WorkDir={}", job.workdir),
         job.comment.as_ref().map(|text| format!("Comment={text}")).unwrap_or_default(),
         format!("StdErr={}", or_null(job.error.as_ref().or(job.output.as_ref()))),
@@ -132,6 +141,11 @@ fn job(row: &Row) -> Vec<String> {
 
 fn node(host: &Host) -> Vec<String> {
     let (node, (gpus, used_gpus)) = (&host.node, host.gpu_counts());
+    let tres = |cpus: u32, mib: u64, gpus: usize| match (cpus, gpus) {
+        (0, 0) => String::new(),
+        (_, 0) => format!("cpu={cpus},mem={}", size(mib)),
+        _ => format!("cpu={cpus},mem={},gres/gpu={gpus}", size(mib)),
+    };
     let state = match host.state().0 {
         "drained" => "IDLE+DRAIN".into(),
         "draining" => "MIXED+DRAIN".into(),
@@ -148,8 +162,8 @@ fn node(host: &Host) -> Vec<String> {
         format!("RealMemory={} AllocMem={}", node.mem_mib, node.used_mem_mib),
         format!("State={state}"),
         format!("Partitions={}", if node.partitions.is_empty() { "(null)".into() } else { node.partitions.join(",") }),
-        format!("CfgTRES=cpu={},mem={},gres/gpu={gpus}", node.cpus, size(node.mem_mib)),
-        format!("AllocTRES=cpu={},mem={},gres/gpu={used_gpus}", node.used_cpus, size(node.used_mem_mib)),
+        format!("CfgTRES={}", tres(node.cpus, node.mem_mib, gpus)),
+        format!("AllocTRES={}", tres(node.used_cpus, node.used_mem_mib, used_gpus)),
         node.reason.as_ref().map(|reason| format!("Reason={reason}")).unwrap_or_default(),
     ]
 }
@@ -162,6 +176,7 @@ fn partition(queue: &Queue, hosts: &[Host]) -> Vec<String> {
     vec![
         format!("PartitionName={}", queue.name),
         format!("Default={}", if queue.is_default { "YES" } else { "NO" }),
+        format!("DefaultTime={}", queue.seconds("default_time").map_or("NONE".into(), long_time)),
         format!("MaxNodes=UNLIMITED MaxTime={}", queue.max_time_s().map_or("UNLIMITED".into(), long_time)),
         format!("Nodes={}", fold_hosts(&members().map(|host| &host.node.name).collect::<Vec<_>>())),
         format!("State=UP TotalCPUs={cpus} TotalNodes={nodes}"),

@@ -1,12 +1,12 @@
 //! `sinfo`
 
-use std::{env, ffi::OsString, process::ExitCode, rc::Rc};
+use std::{env, ffi::OsString, io::Write, process::ExitCode, rc::Rc};
 
 use anyhow::{Error, Result, bail};
 use peerq_api::{NodeState, units::fold_hosts};
 
 use super::{
-    format::{Field, Format, short_time},
+    format::{Field, Format, now_line, short_time},
     node_words::{Host, hosts},
 };
 use crate::{
@@ -51,6 +51,11 @@ const FIELDS: &[Field<Group>] = &[
     ('R', "PartitionName", "PARTITION", |it| it.queue.name.clone()),
     ('a', "Available", "AVAIL", |_| "up".into()),
     ('l', "Time", "TIMELIMIT", |it| it.queue.max_time_s().map_or("infinite".into(), short_time)),
+    ('L', "DefaultTime", "DEFAULTTIME", |it| it.queue.seconds("default_time").map_or("n/a".into(), short_time)),
+    ('s', "Size", "JOB_SIZE", |_| "1-infinite".into()),
+    ('r', "Root", "ROOT", |it| if it.queue.setting("users") == Some("root") { "yes" } else { "no" }.into()),
+    ('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
+    ('g', "Groups", "GROUPS", |_| "all".into()),
     ('p', "PriorityTier Priority", "PRIO_TIER", |it| it.queue.setting("priority").unwrap_or("0").into()),
     ('D', "Nodes", "NODES", |it| it.hosts.len().to_string()),
     ('A', "NodeAI", "NODES(A/I)", |it| slashed(&it.node_counts()[..2])),
@@ -72,7 +77,17 @@ const FIELDS: &[Field<Group>] = &[
     (' ', "GresUsed", "GRES_USED", |it| it.first(Host::gres_used)),
     ('f', "Features", "AVAIL_FEATURES", |it| it.first(Host::features)),
     ('b', "features_act", "ACTIVE_FEATURES", |it| it.first(Host::features)),
+    ('w', "Weight", "WEIGHT", |_| "1".into()),
+    // Nodes do not gossip these. They keep their columns, for scripts that count them.
+    ('z', "SocketCoreThread", "S:C:T", |_| "N/A".into()),
+    ('d', "Disk", "TMP_DISK", |_| "N/A".into()),
+    ('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
+    ('u', "User", "USER", |_| "Unknown".into()),
+    ('H', "TimeStamp", "TIMESTAMP", |_| "Unknown".into()),
 ];
+
+/// The order of a partition's lines.
+const STATE_ORDER: [&str; 7] = ["down*", "drng", "drain", "mix", "alloc", "idle", "unk"];
 
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (given, home) = (SYNTAX.read(words)?, Home::find()?);
@@ -94,20 +109,30 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let mut singles: Vec<_> =
         pairs.map(|(queue, host)| Group { queue: queue.clone(), hosts: vec![host.clone()] }).collect();
     if !given.has("--Node") {
-        singles.sort_by(|one, other| one.queue.name.cmp(&other.queue.name));
         singles = gather(singles, &format, given.has("--exact"));
+        if format.columns.iter().any(|column| "PR".contains(column.field.0)) {
+            queues.retain(|queue| !singles.iter().any(|group| Rc::ptr_eq(&group.queue, queue)));
+            singles.extend(queues.into_iter().map(|queue| Group { queue, hosts: Vec::new() }));
+        }
+        let place = |group: &Group| STATE_ORDER.iter().position(|it| *it == group.first(|host| host.state().1.into()));
+        singles.sort_by_cached_key(|group| (group.queue.name.clone(), place(group)));
     }
-    format.print(&mut stdout(), &singles, !given.has("--noheader"))?;
+    let (mut out, has_heading) = (stdout(), !given.has("--noheader"));
+    if has_heading && given.has("--long") {
+        writeln!(out, "{}", now_line())?;
+    }
+    format.print(&mut out, &singles, has_heading)?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn usual_format(given: &Given) -> String {
     match (given.has("--Node"), given.has("--long")) {
-        _ if given.has("--summarize") => "%#P %.5a %.10l %.16F  %N".into(),
-        _ if given.has("--list-reasons") => "%20E %6t %N".into(),
-        (true, true) => "%#N %.6D %#P %.11T %.4c %.6m %.8f %20E".into(),
+        _ if given.has("--summarize") => "%#P %.5a %.10l %.16F %N".into(),
+        (_, true) if given.has("--list-reasons") => "%20E %12u %19H %6t %N".into(),
+        _ if given.has("--list-reasons") => "%20E %9u %19H %N".into(),
+        (true, true) => "%#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E".into(),
         (true, false) => "%#N %.6D %.#P %6t".into(),
-        (false, true) => "%#P %.5a %.10l %.6D %.11T %N".into(),
+        (false, true) => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N".into(),
         (false, false) => env::var("SINFO_FORMAT").unwrap_or("%#P %.5a %.10l %.6D %.6t %N".into()),
     }
 }
@@ -116,7 +141,13 @@ fn admits(given: &Given, host: &Host) -> bool {
     let ((long, short), is_down) = (host.state(), host.node.state == NodeState::Down);
     let is_state = |word: &&str| {
         let word = word.to_lowercase();
-        word == "all" || long.starts_with(&word) || short == word
+        // Slurm keeps draining apart from whether a node has jobs, and counts any job as an allocation.
+        let wider: &[&str] = match short {
+            "drain" => &["idle"],
+            "drng" | "mix" => &["allocated"],
+            _ => &[],
+        };
+        word == "all" || short == word || [long].iter().chain(wider).any(|state| state.starts_with(&word))
     };
     (!given.has("--states") || given.list("--states").iter().any(is_state))
         && (!given.has("--list-reasons") || host.node.state != NodeState::Up)
@@ -140,7 +171,7 @@ fn gather(singles: Vec<Group>, format: &Format<Group>, is_exact: bool) -> Vec<Gr
 
 impl Group {
     fn first(&self, text: fn(&Host) -> String) -> String {
-        text(&self.hosts[0])
+        self.hosts.first().map_or("n/a".into(), |host| text(host))
     }
 
     fn least(&self, amount: fn(&Host) -> u64) -> String {

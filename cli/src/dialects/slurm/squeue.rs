@@ -3,12 +3,11 @@
 use std::{cmp::Reverse, env, ffi::OsString, io::Write, process::ExitCode};
 
 use anyhow::{Result, bail};
-use jiff::Zoned;
 use peerq_api::units::fold_hosts;
 use peerq_placement::model::{CLUSTER_NAME, JobState};
 
 use super::{
-    format::{Field, Format, date, or_null, short_time, size},
+    format::{Field, Format, date, now_line, or_null, short_time, size},
     job_words as words,
     selecting::{Filter, parse_ids},
 };
@@ -96,9 +95,14 @@ const FIELDS: &[Field<Row>] = &[
     (' ', "Cluster", "CLUSTER", |_| CLUSTER_NAME.into()),
 ];
 
+const TASK_NUMBER_DIGITS: usize = 18;
+/// A task's own number would name nothing if it were cut, so its short form stands in.
+const NARROW_ID: Field<Row> =
+    ('A', "JobID", "JOBID", |row| if row.task().is_some() { words::id(row) } else { words::raw_id(row) });
+
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (given, mut out) = (SYNTAX.read(words)?, stdout());
-    let format = match (given.value("--format"), given.value("--Format")) {
+    let mut format = match (given.value("--format"), given.value("--Format")) {
         (Some(letters), _) => Format::of_letters(letters, FIELDS),
         (None, Some(names)) => Format::of_names(names, FIELDS),
         (None, None) if given.has("--long") => Format::of_letters(LONG, FIELDS),
@@ -107,13 +111,17 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
             Err(_) => Format::of_letters(&env::var("SQUEUE_FORMAT").unwrap_or(USUAL.into()), FIELDS),
         },
     }?;
+    let is_too_narrow = |width: usize| (1..TASK_NUMBER_DIGITS).contains(&width);
+    for column in format.columns.iter_mut().filter(|it| it.field.0 == 'A' && it.width.is_some_and(is_too_narrow)) {
+        column.field = &NARROW_ID;
+    }
     let mut rows = words::by_task(choose(&given)?, given.has("--array"));
     rows.sort_by(|one, other| one.queue().cmp(other.queue()).then_with(|| place(one).cmp(&place(other))));
     for key in given.list("--sort").into_iter().rev() {
         sort(&mut rows, key)?;
     }
     if given.has("--long") && !given.has("--noheader") {
-        writeln!(out, "{}", Zoned::now().strftime("%a %b %d %H:%M:%S %Y"))?;
+        writeln!(out, "{}", now_line())?;
     }
     format.print(&mut out, &rows, !given.has("--noheader"))?;
     Ok(ExitCode::SUCCESS)

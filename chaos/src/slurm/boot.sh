@@ -1,0 +1,25 @@
+# The first process of private mount, network, PID and host name namespaces. It runs Slurm there until its stdin closes,
+# and the kernel then ends every daemon and job. Arguments: the unpacked packages, the folder of slurm.conf, the nodes.
+set -eu
+packages=$1 folder=$2
+shift 2
+
+# Slurm has the paths of its plugins and of slurmstepd built in.
+mount -t overlay overlay -o "lowerdir=$packages/usr:/usr" /usr
+mount -t tmpfs tmpfs /run
+hostname "$1"
+echo "127.0.0.1 localhost $*" >/run/hosts
+mount --bind /run/hosts /etc/hosts
+ip link set lo up
+# With only 127.0.0.1, the resolver takes the machine to have no IPv4 at all.
+ip address add 127.1.1.1/8 dev lo
+
+mkdir /run/munge /run/slurm
+mungekey --keyfile /run/munge/key
+munged --key-file /run/munge/key --seed-file /run/munge/seed --log-file /run/munge/log
+slurmctld -D >"$folder/controller.log" 2>&1 &
+for node; do
+    slurmd -D -N "$node" >"$folder/$node.log" 2>&1 &
+done
+echo started
+read -r _ || true
