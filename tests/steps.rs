@@ -63,18 +63,18 @@ fn one_rank_passes_any_bytes_both_ways() {
 fn steps_run_at_once_each_with_a_port_of_its_own_up_to_the_limit() {
     let cluster = Cluster::of(1);
     let shell = format!(
-        "for i in $(seq 64); do step -- sh -c 'echo $MASTER_PORT >>ports; exec sleep 600' & done
+        "for i in $(seq 256); do step -- sh -c 'echo $MASTER_PORT >>ports; exec sleep 600' & done
          {AWAIT_GO}; step -- true"
     );
     let id = cluster[0].submit(&[], &with_step(&shell));
-    let mut ports = cluster.await_lines("ports", 64);
+    let mut ports = cluster.await_lines("ports", 256);
     ports.sort_unstable();
     ports.dedup();
-    assert_eq!(ports.len(), 64);
+    assert_eq!(ports.len(), 256);
     std::net::TcpListener::bind(format!("127.0.0.1:{}", ports[0])).unwrap();
     cluster.write("go", "");
     assert_eq!(cluster[0].finished(&id)["exit_code"], 1);
-    assert!(cluster[0].run(&["logs", &id]).ok().contains("too many steps are running (a node allows 64 for a job"));
+    assert!(cluster[0].run(&["logs", &id]).ok().contains("too many steps are running (a node allows 256 for a job"));
 }
 
 #[test]

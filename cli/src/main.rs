@@ -1,5 +1,7 @@
 //! `peerq`: the node, its supervisor and every client command, in one binary.
 
+mod allocation;
+mod attached;
 mod console;
 mod dialects;
 mod home;
@@ -7,6 +9,7 @@ mod ids;
 mod import;
 mod job_options;
 mod render;
+mod steps;
 mod survey;
 mod verbs;
 mod wish;

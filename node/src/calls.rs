@@ -11,9 +11,10 @@ use std::{
 };
 
 use futures::future::join_all;
+use peerq_api::SeatOrder;
 use peerq_gossip::{NodeId, WallTime};
 use peerq_net::{read_frame, write_frame};
-use peerq_placement::model::{About, ClaimId, JobKey, JobNumber, Outcome};
+use peerq_placement::model::{About, ClaimId, Dialect, JobKey, JobNumber, Outcome, User};
 use peerq_supervisor::{
     protocol::{self, Open},
     step::StepKey,
@@ -26,7 +27,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{clock, node::Node, scripts, supervision, users};
+use crate::{clock, node::Node, ports, scripts, seats, supervision, users, venues};
 
 const CALL_BYTES: usize = 256 << 10;
 const CALL_LIMIT: Duration = Duration::from_secs(4);
@@ -46,7 +47,7 @@ pub enum Call {
         task: Option<u32>,
         is_expected: bool,
     },
-    /// These three are answered by a `Result<(), String>`, and then by the supervisor's own frames.
+    /// These five are answered by a `Result<(), String>`, and then go on as a stream.
     Read {
         about: Arc<About>,
         task: Option<u32>,
@@ -54,11 +55,15 @@ pub enum Call {
         offset: u64,
         follow: Option<ClaimId>,
     },
-    Attach(ClaimId),
+    Attach(ClaimId, u64),
     Step {
         key: StepKey,
         is_new: bool,
     },
+    Seats(ClaimId, SeatOrder),
+    Forward(User, u16),
+    /// Answered by an `Option<Site>`.
+    Venue(ClaimId, Option<Dialect>),
     /// Answered by whether the supervisor was told.
     EndStep(StepKey),
     /// Answered by the addresses of that node to which a connection could be made, as a `Vec<IpAddr>`.
@@ -126,7 +131,13 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
             let path = about.output_path(task, &runner).unwrap_or_default().into();
             relay(&node, &Open::Read { user, path, offset, follow: follow.map(|claim| claim.0) }, &mut stream).await
         }
-        Call::Attach(claim) => relay(&node, &Open::Attach { run: claim.0 }, &mut stream).await,
+        Call::Attach(claim, client) => relay(&node, &Open::Attach { run: claim.0, client }, &mut stream).await,
+        Call::Seats(claim, order) => match write_frame(&mut stream, &Ok::<(), String>(())).await {
+            Ok(()) => seats::serve(&node, claim, order, &mut stream).await,
+            failed => failed,
+        },
+        Call::Forward(user, port) => ports::forward(&user, port, &mut stream).await,
+        Call::Venue(claim, dialect) => write_frame(&mut stream, &venues::describe(&node, claim, dialect)).await,
         Call::Recall(number) => write_frame(&mut stream, &scripts::recall(&node, number)).await,
         Call::Step { key, is_new } => relay(&node, &Open::Step { key, is_new }, &mut stream).await,
         Call::EndStep(key) => {

@@ -49,7 +49,7 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
 
     let bytes = |text: &[u8]| ByteBuf::from(text);
     let visible = devices.visible(&uuids, node.supervisor.borrow().fences_devices);
-    let spoken = dialects::variables(node, launch, &nodes, &visible);
+    let spoken = dialects::variables(about.request.dialect, node, launch, &nodes, &visible);
     let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(spoken.names()).any(|it| it.as_bytes() == name);
     let inherited = payload.environment.iter().filter(|(name, _)| !is_stale(name)).cloned();
     let added = facts.iter().chain(&visible).map(|(name, value)| (bytes(name.as_bytes()), bytes(value.as_bytes())));
@@ -60,13 +60,14 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         Command::Program(words) => (None, words.clone()),
         Command::Nothing => (None, Vec::new()),
     };
+    let is_placeholder = launch.is_placeholder || payload.command == Command::Nothing;
     let is_rerun = launch.attempt > 1;
-    let output = about.output_path(launch.task, &name).filter(|_| !launch.is_placeholder).map(|path| Output {
+    let output = about.output_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
         append: is_rerun || about.request.append_output || about.tasks_share_output(),
         marker: is_rerun.then(|| format!("peerq: attempt {} of job {} starts on {name}", launch.attempt, about.number)),
     });
-    let error = about.error_path(launch.task, &name).filter(|_| !launch.is_placeholder).map(|path| Output {
+    let error = about.error_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
         append: is_rerun || about.request.append_error || about.tasks_share_error(),
         marker: None,
@@ -89,7 +90,9 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         error,
         input: about.input_path(launch.task, &name).map(Into::into),
         attached: about.request.attached && !launch.is_placeholder,
-        is_placeholder: launch.is_placeholder,
+        terminal: about.request.terminal,
+        keep: about.request.keep,
+        is_placeholder,
         time_limit: about.request.class.time_limit,
         warning: about.request.warning.map(|it| protocol::Warning {
             signal: it.signal,

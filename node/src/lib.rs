@@ -16,12 +16,15 @@ mod identity;
 mod joining;
 mod launch;
 mod node;
+mod ports;
 mod scripts;
+mod seats;
 mod serve;
 mod store;
 mod supervision;
 mod suspension;
 mod users;
+mod venues;
 mod views;
 
 use std::{net::SocketAddr, path::PathBuf};

@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use crate::{
-    config::Config, devices::Devices, identity::Identity, store::Store, supervision::Supervision,
+    config::Config, devices::Devices, identity::Identity, seats::Seats, store::Store, supervision::Supervision,
     suspension::Suspensions, users::Users,
 };
 
@@ -49,6 +49,7 @@ pub struct Node {
     pub devices: RefCell<Devices>,
     pub supervisor: RefCell<Supervision>,
     pub suspensions: RefCell<Suspensions>,
+    pub seats: Seats,
     pub users: Users,
     pub admissions: Mutex<()>,
     /// Once stopping: when to go, whatever votes it still has.
@@ -83,6 +84,7 @@ impl Node {
             devices: devices.into(),
             supervisor: RefCell::default(),
             suspensions: Suspensions::new().into(),
+            seats: Seats::new(),
             users: Users::default(),
             admissions: Mutex::default(),
             stop_by: Cell::default(),

@@ -17,6 +17,8 @@ fn every_option_is_taken_remarked_on_or_refused_as_the_manual_says() {
                 // The 1 is the option's value, or else an operand. A flag that submits needs a job.
                 let line = match command {
                     "sbatch" | "qsub" | "bsub" => format!("echo true | {command} {option} 1"),
+                    // With no node to ask, they end once they have read their options.
+                    "srun" | "salloc" => format!("PEERQ_DIR=none {command} {option} 1"),
                     _ => format!("{command} {option} 1"),
                 };
                 let said = cluster[0].shell(&format!("echo true > 1; chmod +x 1; {line}")).err;

@@ -9,6 +9,7 @@ mod manual;
 mod pbs;
 mod samples;
 mod slurm;
+mod srun;
 mod variables;
 
 use std::{

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod outcome;
+mod terminal;
 
 use std::{
     fmt::Debug,
@@ -12,6 +13,7 @@ use std::{
 pub use cluster::{BINARY, Cluster, Node};
 use nix::{sys::signal::Signal, unistd::Pid};
 pub use outcome::Outcome;
+pub use terminal::Terminal;
 
 /// Tests wait for a condition and never for a time. This only ends one that would hang.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -28,7 +28,7 @@ use crate::{
     wish::{Wish, Work},
 };
 
-const NO_TERMINAL: &str = "a job has no terminal; `peerq run -- COMMAND` attaches its input and output";
+const NO_DISPLAY: &str = "X11 is not forwarded; `peerq forward` brings a job's port to this machine";
 /// The Slurm whose commands these follow. Clients choose their options by it.
 const SLURM_RELEASE: &str = "22.05.8";
 
@@ -43,6 +43,8 @@ pub struct Command {
 
 pub const COMMANDS: &[Command] = &[
     slurm::sbatch::COMMAND,
+    slurm::srun::COMMAND,
+    slurm::salloc::COMMAND,
     slurm::scancel::COMMAND,
     slurm::squeue::COMMAND,
     slurm::sinfo::COMMAND,

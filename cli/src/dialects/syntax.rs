@@ -138,6 +138,10 @@ impl<W: Spelt> Syntax<W> {
         self.entries().find(|entry| entry.has_name(|it| it == name))
     }
 
+    pub fn working(&self, name: &str) -> Option<&'static W> {
+        if let Support::Works(option) = self.named(name)?.support { Some(option) } else { None }
+    }
+
     fn starting_with(&self, prefix: &str) -> Result<Option<Entry<W>>, String> {
         let mut entries: Vec<_> = self.entries().filter(|entry| entry.has_name(|it| it.starts_with(prefix))).collect();
         if entries.len() > 1 {
@@ -220,7 +224,20 @@ impl<W: Spelt> Syntax<W> {
 
 impl Syntax {
     pub fn read(&self, words: Vec<OsString>) -> Result<Given> {
-        let (parsed, mut notes) = (self.parse(words, false).map_err(|problem| anyhow!(problem))?, Notes::default());
+        Given::of(self.parse(words, false).map_err(|problem| anyhow!(problem))?)
+    }
+
+    /// Also returns the command that follows the options.
+    pub fn read_before_command(&self, words: Vec<OsString>) -> Result<(Given, Vec<OsString>)> {
+        let mut parsed = self.parse(words, true).map_err(|problem| anyhow!(problem))?;
+        let command = std::mem::take(&mut parsed.operands);
+        Ok((Given::of(parsed)?, command))
+    }
+}
+
+impl Given {
+    fn of(parsed: Parsed<&'static str>) -> Result<Self> {
+        let mut notes = Notes::default();
         for found in &parsed.options {
             match found.support {
                 Support::Works(_) => {}
@@ -231,11 +248,14 @@ impl Syntax {
         notes.require_no_refusal()?;
         notes.tell();
         let operands = parsed.operands.iter().map(|word| word.to_string_lossy().into()).collect();
-        Ok(Given { options: parsed.options, operands })
+        Ok(Self { options: parsed.options, operands })
     }
-}
 
-impl Given {
+    /// Each option in order: its name, as it was typed, and its value.
+    pub fn each(&self) -> impl Iterator<Item = (&'static str, &str, &str)> {
+        self.options.iter().map(|found| (found.name, found.typed.as_str(), found.value.as_str()))
+    }
+
     fn values(&self, name: &str) -> impl DoubleEndedIterator<Item = &str> {
         self.options.iter().filter(move |found| found.name == name).map(|found| found.value.as_str())
     }

@@ -5,6 +5,8 @@ mod cancel;
 mod doctor;
 mod down;
 mod drain;
+mod exec;
+mod forward;
 mod import;
 mod invite;
 mod links;
@@ -13,10 +15,10 @@ mod logs;
 mod membership;
 mod rerun;
 mod rules;
-pub mod run;
+mod run;
 mod set;
 mod signal;
-mod step;
+pub mod step;
 pub mod submit;
 mod up;
 pub mod wait;
@@ -36,6 +38,12 @@ pub enum Verb {
     Submit(submit::Submit),
     /// Run a command through the queue, attached to this terminal
     Run(run::Run),
+    /// Go back to a job of `peerq run --keep`
+    Attach(run::Attach),
+    /// Run a command, or a shell, inside a running job
+    Exec(exec::Exec),
+    /// Bring a job's port, such as Jupyter's, to this machine
+    Forward(forward::Forward),
     /// Inside a job: start ranks of a command on its nodes
     Step(step::Step),
     /// Wait for jobs to end; succeed only if all completed
@@ -107,6 +115,9 @@ impl Verb {
         match self {
             Self::Submit(verb) => verb.run(),
             Self::Run(verb) => verb.run(),
+            Self::Attach(verb) => verb.run(),
+            Self::Exec(verb) => verb.run(),
+            Self::Forward(verb) => verb.run(),
             Self::Step(verb) => verb.run(),
             Self::Wait(verb) => verb.run(),
             Self::Logs(verb) => verb.run(),

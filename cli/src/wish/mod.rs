@@ -8,7 +8,7 @@ mod work;
 
 use std::{env, os::unix::ffi::OsStringExt, path::PathBuf, process::ExitCode, sync::Arc};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::{
     resource::{Resource, getrlimit},
     stat::{Mode, umask},
@@ -18,6 +18,7 @@ use peerq_placement::{
     model::{After, Class, Dependency, Dialect, JobNumber, Payload, Request, Token},
     policy::counted,
 };
+use peerq_supervisor::Session;
 use serde_json::{Value, json};
 
 pub use self::{
@@ -27,10 +28,10 @@ pub use self::{
     work::Work,
 };
 use crate::{
+    attached::{self, Attached, conclude},
     console::remark,
     ids::Target,
     verbs::{
-        run,
         submit::{self, Sent},
         wait,
     },
@@ -96,13 +97,11 @@ impl Wish {
             ..self.request
         };
         work.words.extend(self.arguments.iter().map(Into::into));
-        let mask = umask(Mode::empty());
-        umask(mask);
         let environment = self.export.environment().into_iter();
         let payload = Payload {
             command: work.into_command(self.shell.as_deref()),
             environment: environment.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect(),
-            umask: mask.bits(),
+            umask: own_umask(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
             parcel: Default::default(),
         };
@@ -111,6 +110,11 @@ impl Wish {
 
     /// `announce` prints the job's id in the command's own words.
     pub fn submit(self, work: Work, announce: impl FnOnce(&Sent) -> Result<()>) -> Result<ExitCode> {
+        if self.request.attached {
+            bail!(
+                "the script asks for an interactive job, which this command cannot start\ntry: `qsub -I`, `bsub -I` or `peerq run`"
+            );
+        }
         let waits = self.waits;
         let sent = submit::send(self.submission(work)?)?;
         announce(&sent)?;
@@ -118,7 +122,23 @@ impl Wish {
             return Ok(sent.status());
         }
         let job = wait::until_final(&sent.home, Target(sent.number, None))?;
-        Ok(run::conclude(&job))
+        Ok(conclude(&job))
+    }
+
+    /// As [`Self::submit`], with this process's streams for the job's. `on_start` is told the job's node.
+    pub fn attach(
+        mut self,
+        work: Work,
+        announce: impl FnOnce(&Sent) -> Result<()>,
+        on_start: impl FnOnce(JobNumber, &str),
+    ) -> Result<ExitCode> {
+        let request = &mut self.request;
+        request.terminal.take_if(|_| request.input.is_some() || request.output.is_some() || request.error.is_some());
+        let (has_terminal, keep) = (request.terminal.is_some(), request.keep);
+        let sent = attached::submit(self.submission(work)?)?;
+        announce(&sent)?;
+        let number = sent.number;
+        Attached::new(sent, Session::new()?, has_terminal, keep).run(|node| on_start(number, node))
     }
 
     /// The request as it was understood, in which what it leaves open is null.
@@ -159,4 +179,10 @@ impl Wish {
         self.notes.tell();
         self.notes.refusals.iter().for_each(remark);
     }
+}
+
+pub fn own_umask() -> u32 {
+    let mask = umask(Mode::from_bits_truncate(0o077));
+    umask(mask);
+    mask.bits()
 }

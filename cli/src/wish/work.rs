@@ -1,6 +1,7 @@
 //! What a job runs: a command, or a script however it was saved.
 
 use std::{
+    env,
     ffi::{OsStr, OsString},
     fs::File,
     io::{self, IsTerminal, Read},
@@ -34,6 +35,16 @@ impl Work {
         Ok(Self { name: file_name(program), source: String::new(), script: None, words })
     }
 
+    pub fn shell() -> Self {
+        let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
+        Self { name: file_name(&shell), source: String::new(), script: None, words: vec![shell] }
+    }
+
+    /// For a job that only holds its resources.
+    pub fn nothing(name: String) -> Self {
+        Self { name, source: String::new(), script: None, words: Vec::new() }
+    }
+
     /// `words` are the script's path and its arguments.
     pub fn script(words: Vec<OsString>) -> Result<Self> {
         let mut work = Self::command(words)?;
@@ -65,8 +76,10 @@ impl Work {
 
     /// `shell` runs a script that names no interpreter.
     pub fn into_command(self, shell: Option<&str>) -> Command {
-        let words = self.words.into_iter().map(|word| word.into_vec().into()).collect();
-        let Some(script) = self.script else { return Command::Program(words) };
+        let words: Vec<_> = self.words.into_iter().map(|word| word.into_vec().into()).collect();
+        let Some(script) = self.script else {
+            return if words.is_empty() { Command::Nothing } else { Command::Program(words) };
+        };
         let body = match shell {
             _ if script.trim_ascii_start().starts_with(b"#!") => script.trim_ascii_start().into(),
             Some(shell) => [b"#!", shell.as_bytes(), b"\n", &script].concat(),

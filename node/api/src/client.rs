@@ -81,7 +81,11 @@ impl Client {
         }
     }
 
-    /// For what follows [`Reply::Stream`].
+    /// These two are for what follows [`Reply::Stream`].
+    pub fn stream(&self) -> &UnixStream {
+        &self.0
+    }
+
     pub fn into_stream(self) -> UnixStream {
         self.0
     }

@@ -5,10 +5,13 @@
 mod client;
 mod protocol;
 pub mod rules;
+pub mod sockets;
+mod steps;
 pub mod text;
 pub mod units;
 mod views;
 
 pub use client::{Client, ClientError, SOCKET_NAME, with_socket_path};
 pub use protocol::{JobChange, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit};
+pub use steps::{Seat, SeatOrder, Seating, Venue, Within};
 pub use views::*;

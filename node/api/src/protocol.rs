@@ -5,11 +5,14 @@ use std::{net::IpAddr, time::Duration};
 use peerq_gossip::{Removal, WallTime};
 use peerq_placement::{
     Setting, Submission, Submitted,
-    model::{ClaimId, JobNumber, Reach, RuleKind, Token, limits},
+    model::{Dialect, JobNumber, Reach, RuleKind, Token, limits},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView};
+use crate::{
+    Check, GpuView, JobView, NodeView, SeatOrder, SettingsView, ShareView, StatusView, TasksView, Venue, WhyView,
+    Within,
+};
 
 /// The largest script, arguments, environment and parcel, with room for the rest of a request.
 pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + limits::PARCEL_BYTES + (256 << 10);
@@ -28,7 +31,7 @@ pub enum Request {
     Submit(Box<Submission>),
     /// Answered when the job is final.
     Wait(JobNumber),
-    /// As `Wait`, but the job is cancelled if the client goes first.
+    /// As `Wait`, but the job is cancelled if the client goes first, unless it has started and is to be kept.
     Tether(JobNumber),
     Cancel(JobNumber),
     /// Answered by `Stream`, or by `Job` if the task has not run. `resume` is an attempt and a byte offset in its
@@ -42,18 +45,32 @@ pub enum Request {
         resume: (u32, u64),
     },
     /// Answered by `Stream` once the job has started, or by `Job` if it ended without.
-    Attach(JobNumber),
-    /// Answered by `Step`. The step `id`, of the attempt that has `claim` on this node, ends when the client goes.
+    Attach {
+        job: JobNumber,
+        client: u64,
+    },
+    /// Answered by `Step`. The step `id`, on the nodes in these places of the attempt, ends when the client goes.
     Step {
-        claim: ClaimId,
+        within: Within,
         id: u64,
+        places: Vec<u32>,
     },
     /// Answered by `Stream`, which leads to the step's shepherd on one of the attempt's nodes.
     Ranks {
-        claim: ClaimId,
+        within: Within,
         id: u64,
-        node_rank: u32,
+        place: u32,
         is_new: bool,
+    },
+    /// With the variables of that dialect, or else of the job's own.
+    Venue(Within, Option<Dialect>),
+    /// Answered by `Stream`, on which [`crate::Seating`] follows.
+    Seats(Within, SeatOrder),
+    /// Answered by `Stream`, which leads to that TCP port on the node in that place.
+    Forward {
+        within: Within,
+        place: u32,
+        port: u16,
     },
     Invite {
         lifetime: Duration,
@@ -148,11 +165,9 @@ pub enum Reply {
     Submitted(Submitted),
     /// The supervisor's own frames follow.
     Stream(Place),
-    /// The attempt's nodes in order, and the first one's address.
-    Step {
-        nodes: Vec<String>,
-        master: IpAddr,
-    },
+    /// The address of the step's first node.
+    Step(IpAddr),
+    Venue(Box<Venue>),
     Ticket {
         ticket: String,
         remark: Option<String>,

@@ -151,6 +151,13 @@ fn in_range(seconds: f64) -> Result<Duration, String> {
     span.filter(|span| limits::TIME_LIMIT.contains(span)).ok_or_else(|| "a time runs from 1s to 3650d".into())
 }
 
+/// 2, 2, 2 and 1 are `2(x3),1`.
+pub fn fold_counts(counts: impl Iterator<Item = u32>) -> String {
+    let counts: Vec<u32> = counts.collect();
+    let spell = |run: &[u32]| if run.len() > 1 { format!("{}(x{})", run[0], run.len()) } else { run[0].to_string() };
+    counts.chunk_by(u32::eq).map(spell).collect::<Vec<_>>().join(",")
+}
+
 #[cfg(test)]
 mod tests {
     use peerq_placement::policy::size_text;

@@ -54,6 +54,8 @@ pub struct JobView {
     pub on_lost: String,
     pub lease_s: u64,
     pub may_rerun: bool,
+    pub has_terminal: bool,
+    pub keep_s: Option<u64>,
     pub pinned: bool,
     pub cancel: Option<Cancel>,
     pub array: Option<ArrayView>,

@@ -33,10 +33,16 @@ struct Facts<'a> {
     visible: &'a str,
 }
 
-pub fn variables(node: &Node, launch: &Launch, hosts: &[String], visible: &[(String, String)]) -> Variables {
+pub fn variables(
+    dialect: Dialect,
+    node: &Node,
+    launch: &Launch,
+    hosts: &[String],
+    visible: &[(String, String)],
+) -> Variables {
     let visible = visible.iter().find(|(name, _)| name == "CUDA_VISIBLE_DEVICES").map_or("", |(_, value)| value);
     let facts = Facts { launch, request: &launch.about.request, node, hosts, visible };
-    match facts.request.dialect {
+    match dialect {
         Dialect::Native => Variables::default(),
         Dialect::Slurm => slurm::variables(&facts),
         Dialect::Pbs => pbs::variables(&facts),

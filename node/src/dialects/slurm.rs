@@ -1,6 +1,6 @@
 //! `SLURM_*`
 
-use peerq_api::units::fold_hosts;
+use peerq_api::units::{fold_counts, fold_hosts};
 use peerq_placement::model::{CLUSTER_NAME, MemRate};
 
 use super::{Facts, Variables, set, set_if};
@@ -36,8 +36,8 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set("SLURM_NODELIST", &hosts),
         set("SLURM_JOB_NUM_NODES", nodes),
         set("SLURM_NNODES", nodes),
-        set("SLURM_JOB_CPUS_PER_NODE", repeats((0..nodes).map(|_| allocation.cpus))),
-        set("SLURM_TASKS_PER_NODE", repeats(layout.spread(nodes).map(slots))),
+        set("SLURM_JOB_CPUS_PER_NODE", fold_counts((0..nodes).map(|_| allocation.cpus))),
+        set("SLURM_TASKS_PER_NODE", fold_counts(layout.spread(nodes).map(slots))),
         set_if("SLURM_NTASKS", ranks),
         set_if("SLURM_NPROCS", ranks),
         set_if("SLURM_NTASKS_PER_NODE", layout.ranks_per_node),
@@ -69,11 +69,4 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set_if("SLURM_JOB_GPUS", Some(gpus.join(",")).filter(|list| !list.is_empty())),
     ];
     Variables { of_job, of_node, files: Vec::new() }
-}
-
-/// 2, 2, 2 and 1 are `2(x3),1`.
-fn repeats(counts: impl Iterator<Item = u32>) -> String {
-    let counts: Vec<u32> = counts.collect();
-    let spell = |run: &[u32]| if run.len() > 1 { format!("{}(x{})", run[0], run.len()) } else { run[0].to_string() };
-    counts.chunk_by(u32::eq).map(spell).collect::<Vec<_>>().join(",")
 }

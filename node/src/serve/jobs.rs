@@ -94,7 +94,8 @@ impl Client {
             self.require_owner(&job.about, "attach to it")?;
         }
         let ended = self.while_present(node.until_job(&job, |job| job.state().is_final())).await;
-        if ended.is_none() && is_tether {
+        let is_kept = job.about.request.keep.is_some() && node.job(job.key).is_some_and(|job| job.attempt > 0);
+        if ended.is_none() && is_tether && !is_kept {
             node.give(Input::Cancel(job.key));
         }
         Ok(ended.map(|job| self.view(&job)))

@@ -118,11 +118,14 @@ impl Client {
             Request::Logs { job, task, follow, of_errors, resume } => {
                 return self.logs(job, task, follow, of_errors, resume).await;
             }
-            Request::Attach(number) => return self.attach(number).await,
-            Request::Step { claim, id } => return self.hold_step(claim, id).await,
-            Request::Ranks { claim, id, node_rank, is_new } => {
-                return self.reach_ranks(claim, id, node_rank, is_new).await;
+            Request::Attach { job, client } => return self.attach(job, client).await,
+            Request::Step { within, id, places } => return self.hold_step(within, id, &places).await,
+            Request::Ranks { within, id, place, is_new } => return self.reach_ranks(within, id, place, is_new).await,
+            Request::Venue(within, dialect) => {
+                self.site(within, dialect).await?.map_or_else(Reply::Unavailable, |it| Reply::Venue(it.venue.into()))
             }
+            Request::Seats(within, order) => return self.take_seats(within, order).await,
+            Request::Forward { within, place, port } => return self.forward(within, place, port).await,
             Request::Invite { lifetime } => self.invite(lifetime).await?,
             Request::Down { cancel_jobs } => return self.down(cancel_jobs).await,
             Request::Drain { node, gpu, reason } => self.drain(node, gpu, reason).await?,

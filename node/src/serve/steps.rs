@@ -1,6 +1,6 @@
-//! Steps: connects a client inside a job to the supervisors of that job's nodes.
+//! Connects a job's owner to that job's nodes, for a step or a forwarded port.
 //!
-//! All that it needs is in this node's own record of the attempt. Each supervisor checks that the client owns the job.
+//! On one of those nodes, all that it needs is in the node's own record of the attempt.
 
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -9,19 +9,23 @@ use std::{
 };
 
 use futures::future::join_all;
-use peerq_api::{Place, Reply};
+use peerq_api::{Place, Reply, SeatOrder, Within};
 use peerq_gossip::NodeId;
-use peerq_placement::model::ClaimId;
+use peerq_placement::{
+    Attempt,
+    model::{About, ClaimId, Dialect, JobNumber},
+};
 use peerq_supervisor::step::{PATIENCE, StepKey};
 use tokio::{
     task::spawn_local,
     time::{sleep, timeout},
 };
 
-use super::{Answer, Client};
+use super::{Answer, Client, streams::search};
 use crate::{
     calls::{self, Call},
     node::Node,
+    venues::{self, Site},
 };
 
 /// Of a node with several addresses, this many others are asked which they can reach.
@@ -29,45 +33,122 @@ const MOST_WITNESSES: usize = 16;
 const END_RETRY: Duration = Duration::from_secs(1);
 
 impl Client {
-    /// Tells where the job's nodes are, and ends the step on all of them once the client has gone.
-    pub(super) async fn hold_step(&mut self, claim: ClaimId, id: u64) -> Answer<Option<Reply>> {
+    /// Ends the step on all of its nodes once the client has gone.
+    pub(super) async fn hold_step(&mut self, within: Within, id: u64, places: &[u32]) -> Answer<Option<Reply>> {
         let (node, uid) = (self.node.clone(), self.user.uid);
-        let (peers, _) = peers(&node, claim)?;
-        let nodes = peers.iter().map(|(peer, _)| node.name_of(*peer)).collect();
+        let site = match self.site(within, None).await? {
+            Ok(site) => site,
+            Err(cause) => return Ok(Some(Reply::Unavailable(cause))),
+        };
+        let peers = site.peers.iter().zip(0..).filter(|(_, place)| places.contains(place));
+        let peers: Vec<_> = peers.map(|(peer, _)| *peer).collect();
         let master = master_address(&node, &peers).await?;
-        if self.send(&Reply::Step { nodes, master }).await.is_ok() {
+        if self.send(&Reply::Step(master)).await.is_ok() {
             self.while_present(std::future::pending::<()>()).await;
         }
         for (peer, run) in peers {
-            spawn_local(timeout(PATIENCE, end(node.clone(), claim, peer, StepKey { run: run.0, id, uid })));
+            spawn_local(timeout(PATIENCE, end(node.clone(), peer, StepKey { run: run.0, id, uid })));
         }
         Ok(None)
     }
 
     pub(super) async fn reach_ranks(
         &mut self,
-        claim: ClaimId,
+        within: Within,
         id: u64,
-        node_rank: u32,
+        place: u32,
         is_new: bool,
     ) -> Answer<Option<Reply>> {
-        let (peers, attempt) = peers(&self.node, claim)?;
-        let &(peer, run) = peers.get(node_rank as usize).ok_or(format!("the job has no node {node_rank}"))?;
-        let place = Place { node: self.node.name_of(peer), attempt, path: None, remark: None };
-        self.relay(peer, &Call::Step { key: StepKey { run: run.0, id, uid: self.user.uid }, is_new }, place).await
+        let uid = self.user.uid;
+        self.relay_within(within, place, |run| Call::Step { key: StepKey { run: run.0, id, uid }, is_new }).await
     }
-}
 
-/// The nodes of a running attempt, and its number.
-fn peers(node: &Node, claim: ClaimId) -> Answer<(Vec<(NodeId, ClaimId)>, u32)> {
-    let peer = node.peer.borrow();
-    let Some(attempt) = peer.runner().running().find(|attempt| attempt.claim == claim) else {
-        return Err(format!(
-            "the job that this environment comes from is not running on {}\ntry: `peerq step` in the job's script",
-            node.name()
-        ));
-    };
-    Ok((if attempt.peers.is_empty() { vec![(node.id, claim)] } else { attempt.peers.clone() }, attempt.number))
+    pub(super) async fn take_seats(&mut self, within: Within, order: SeatOrder) -> Answer<Option<Reply>> {
+        self.relay_within(within, 0, |claim| Call::Seats(claim, order)).await
+    }
+
+    pub(super) async fn forward(&mut self, within: Within, place: u32, port: u16) -> Answer<Option<Reply>> {
+        let user = self.user.clone();
+        self.relay_within(within, place, |_| Call::Forward(user, port)).await
+    }
+
+    async fn relay_within(
+        &mut self,
+        within: Within,
+        place: u32,
+        call: impl FnOnce(ClaimId) -> Call,
+    ) -> Answer<Option<Reply>> {
+        let site = match self.site(within, None).await? {
+            Ok(site) => site,
+            Err(cause) => return Ok(Some(Reply::Unavailable(cause))),
+        };
+        let &(peer, claim) = site.peers.get(place as usize).ok_or(format!("the job has no node {place}"))?;
+        let place = Place { node: self.node.name_of(peer), attempt: site.attempt, path: None, remark: None };
+        self.relay(peer, &call(claim), place).await
+    }
+
+    /// The inner error is a node that does not answer.
+    pub(super) async fn site(&self, within: Within, dialect: Option<Dialect>) -> Answer<Result<Site, String>> {
+        let node = &self.node;
+        let is_meant = |attempt: &&Attempt| match within {
+            Within::Claim(claim) => attempt.claim == claim,
+            Within::Job(number, task) => (attempt.about.number, attempt.task) == (number, task),
+        };
+        let own = node.peer.borrow().runner().running().find(is_meant).map(|attempt| attempt.claim);
+        let site = match (own.and_then(|claim| venues::describe(node, claim, dialect)), within) {
+            (Some(site), _) => Ok(site),
+            (None, Within::Job(number, task)) => self.distant_site(number, task, dialect).await?,
+            (None, Within::Claim(_)) => {
+                return Err(format!(
+                    "the job that this environment comes from is not running on {}\n\
+                     try: `peerq step` in the job's script",
+                    node.name()
+                ));
+            }
+        };
+        site.as_ref().map_or(Ok(()), |site| self.require_self(&site.venue.about)).map(|()| site)
+    }
+
+    async fn distant_site(
+        &self,
+        number: JobNumber,
+        task: Option<u32>,
+        dialect: Option<Dialect>,
+    ) -> Answer<Result<Site, String>> {
+        let job = self.look_up(number).await?;
+        self.require_self(&job.about)?;
+        let name = match (&job.about.request.array, task) {
+            (Some(_), None) => {
+                return Err(format!("job {number} is an array\ntry: one of its tasks, as in {number}_5"));
+            }
+            (None, Some(_)) => return Err(format!("job {number} is not an array\ntry: {number} alone")),
+            _ => task.map_or(number.to_string(), |task| format!("{number}_{task}")),
+        };
+        let (search, not_running) =
+            (search(&self.node, &job, task).await, format!("job {name} is not running\ntry: `peerq why {number}`"));
+        let (runner, found) = match (search.latest.filter(|(_, found)| found.ending.is_none()), search.silent.last()) {
+            (Some(running), _) => running,
+            (None, Some(&silent)) if job.running > 0 => {
+                return Ok(Err(self.cannot_reach(silent, "it does not answer")));
+            }
+            (None, _) => return Err(not_running),
+        };
+        match calls::call::<Option<Site>>(&self.node, runner, &Call::Venue(found.claim, dialect)).await {
+            Ok((site, _)) => site.map(Ok).ok_or(not_running),
+            Err(error) => Ok(Err(self.cannot_reach(runner, error))),
+        }
+    }
+
+    /// Not even an admin acts inside another's job.
+    fn require_self(&self, about: &About) -> Answer<()> {
+        if about.user == self.user {
+            return Ok(());
+        }
+        let owner = &about.user.name;
+        Err(format!(
+            "permission denied: the job belongs to {owner}, and only its owner may start a step or forward a port"
+        ))
+    }
 }
 
 /// The first of the first node's addresses that the most others can reach.
@@ -85,11 +166,8 @@ async fn master_address(node: &Rc<Node>, peers: &[(NodeId, ClaimId)]) -> Answer<
     best.ok_or(format!("{} has no address for MASTER_ADDR\ntry: `peerq up --listen IP:PORT`", node.name_of(*first)))
 }
 
-/// Tries for as long as the job runs here. Its end takes the ranks with it.
-async fn end(node: Rc<Node>, claim: ClaimId, peer: NodeId, key: StepKey) {
-    while !matches!(calls::call::<bool>(&node, peer, &Call::EndStep(key)).await, Ok((true, _)))
-        && peers(&node, claim).is_ok()
-    {
+async fn end(node: Rc<Node>, peer: NodeId, key: StepKey) {
+    while !matches!(calls::call::<bool>(&node, peer, &Call::EndStep(key)).await, Ok((true, _))) {
         sleep(END_RETRY).await;
     }
 }

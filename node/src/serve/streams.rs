@@ -26,7 +26,7 @@ const SEARCH_PAUSE: Duration = Duration::from_millis(2);
 pub(super) struct Search {
     pub latest: Option<(NodeId, Found)>,
     /// Nodes that may have run the task, and did not answer.
-    silent: Vec<NodeId>,
+    pub silent: Vec<NodeId>,
 }
 
 impl Client {
@@ -82,11 +82,11 @@ impl Client {
         self.relay(source, &Call::Read { about, task, runner, offset, follow }, place).await
     }
 
-    pub(super) async fn attach(&mut self, number: JobNumber) -> Answer<Option<Reply>> {
+    pub(super) async fn attach(&mut self, number: JobNumber, client: u64) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
         if job.about.user != self.user || !job.about.request.attached {
             return Err(format!(
-                "permission denied: only the `peerq run` that submitted job {number} may attach to it"
+                "permission denied: only the owner of job {number} may attach to it, and only if `peerq run` started it"
             ));
         }
         let Some((job, search)) = self.while_present(search_until(&node, job, None, 0, true)).await else {
@@ -94,7 +94,7 @@ impl Client {
         };
         let Some((runner, found)) = search.latest else { return Ok(Some(self.view(&job))) };
         let place = Place { node: node.name_of(runner), attempt: found.attempt, path: None, remark: None };
-        self.relay(runner, &Call::Attach(found.claim), place).await
+        self.relay(runner, &Call::Attach(found.claim, client), place).await
     }
 
     pub(super) async fn relay(&mut self, source: NodeId, call: &Call, place: Place) -> Answer<Option<Reply>> {
@@ -107,7 +107,13 @@ impl Client {
             Ok((Err(cause), _)) => cause,
             Err(error) => error.to_string(),
         };
-        Ok(Some(Reply::Unavailable(format!("cannot reach {}: {cause}\ntry: `peerq nodes`", self.node.name_of(source)))))
+        Ok(Some(Reply::Unavailable(self.cannot_reach(source, cause))))
+    }
+
+    pub(super) fn cannot_reach(&self, other: NodeId, cause: impl ToString) -> String {
+        let cause = cause.to_string();
+        let remedy = if cause.contains("\ntry: ") { "" } else { "\ntry: `peerq nodes`" };
+        format!("cannot reach {}: {cause}{remedy}", self.node.name_of(other))
     }
 }
 

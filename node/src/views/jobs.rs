@@ -98,6 +98,8 @@ impl<'a> JobViewer<'a> {
             on_lost: about.on_lost.to_string(),
             lease_s: about.lease.as_secs(),
             may_rerun: about.may_rerun(),
+            has_terminal: request.terminal.is_some(),
+            keep_s: request.keep.map(|keep| keep.as_secs()),
             pinned: job.live.iter().any(|attempt| attempt.pinned),
             cancel: job.cancelled.then_some(Cancel::Confirmed).or(is_requested.then_some(Cancel::Requested)),
             array: array_view(job),

@@ -3,37 +3,28 @@
 use std::{
     collections::VecDeque,
     fs::File,
-    io::{self, Write},
-    mem,
+    io::{self, IsTerminal, Write},
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
     },
-    ptr,
-    sync::atomic::{AtomicI32, Ordering},
 };
 
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, PollTimeout, poll},
-    unistd::{getpgrp, tcgetpgrp},
-};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use peerq_gossip::codec;
 
 use crate::{
+    catcher::Catcher,
     link::Inbox,
     protocol::{ByteBuf, FromJob, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES, Stream, ToJob, WINDOW_BYTES},
     sys,
+    terminal::{self, Escape, RawMode},
 };
 
-const FORWARDED: [i32; 6] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
 /// Signals beyond this many unacknowledged ones are dropped.
 const MAX_PENDING_SIGNALS: usize = 64;
 /// How often a client in the background looks whether it has the terminal again. Nothing announces that.
 const BACKGROUND_MILLIS: u16 = 250;
-
-/// The pipe into which the signal handler writes, or -1.
-static SIGNAL_PIPE: AtomicI32 = AtomicI32::new(-1);
 
 /// Why [`Session::pump`] returned.
 #[derive(Debug)]
@@ -45,6 +36,8 @@ pub enum Pumped {
     Refused(String),
     /// Our own stdout or stderr failed, as when a pipe's reader has gone. Pumping again drops that stream's output.
     OutputFailed(Stream, io::Error),
+    /// The person has typed the escape, or hung up on a job that is kept.
+    Left,
 }
 
 /// Relays an attached run over any number of connections, one after another, and loses or repeats nothing.
@@ -62,6 +55,11 @@ pub struct Session {
     /// Frames that the present connection has had no room for.
     outbox: Vec<u8>,
     catcher: Option<Catcher>,
+    /// For a job that has a terminal.
+    escape: Option<Escape>,
+    /// The job outlives this client, so a hangup is not passed on.
+    pub is_kept: bool,
+    has_left: bool,
 }
 
 impl Session {
@@ -85,7 +83,15 @@ impl Session {
             output_written: 0,
             outbox: Vec::new(),
             catcher: None,
+            escape: None,
+            is_kept: false,
+            has_left: false,
         }
+    }
+
+    /// For a job that has a terminal. While it is connected, stdin is raw and its size is passed on.
+    pub fn use_terminal(&mut self) {
+        self.escape = Some(Escape::default());
     }
 
     /// Has the next `pump` send a signal to the job.
@@ -99,7 +105,7 @@ impl Session {
     /// The signals that have not reached the job. Look here between connections, so that Ctrl-C can end the wait.
     pub fn pending_signals(&mut self) -> Vec<i32> {
         self.catch_signals();
-        self.signals.iter().copied().collect()
+        self.signals.iter().copied().chain(self.has_left.then_some(libc::SIGHUP)).collect()
     }
 
     /// Relays over `stream`, which is past its `Open::Attach` frame, for as long as it can.
@@ -109,7 +115,9 @@ impl Session {
         for (index, signal) in (self.signals_acknowledged..).zip(self.signals.clone()) {
             self.send(&ToJob::Signal { index, signal });
         }
+        self.send_size();
         self.send_input(0);
+        let _raw = self.escape.and_then(|_| RawMode::enter());
         if stream.set_nonblocking(true).is_err() {
             return Pumped::Disconnected;
         }
@@ -123,8 +131,9 @@ impl Session {
 
     fn step(&mut self, stream: &UnixStream, inbox: &mut Inbox) -> Result<(), Pumped> {
         self.flush(stream);
-        let stdin = self.stdin.as_ref().filter(|_| self.input.len() < WINDOW_BYTES);
-        let in_background = stdin.is_some_and(|stdin| tcgetpgrp(stdin).is_ok_and(|group| group != getpgrp()));
+        // One byte is left for a tilde that was held back.
+        let stdin = self.stdin.as_ref().filter(|_| self.input.len() + 1 < WINDOW_BYTES);
+        let in_background = stdin.is_some_and(terminal::is_behind);
         let timeout = if in_background { BACKGROUND_MILLIS.into() } else { PollTimeout::NONE };
         if self.wait(
             stream,
@@ -135,6 +144,9 @@ impl Session {
             self.read_input();
         }
         self.catch_signals();
+        if self.has_left {
+            return Err(Pumped::Left);
+        }
         inbox.fill(stream).map_err(|_| Pumped::Disconnected)?;
         let unreadable = |error| Pumped::Refused(format!("cannot understand the job's node: {error}"));
         while let Some(frame) = inbox.take(MAX_STREAM_FRAME_BYTES).map_err(unreadable)? {
@@ -197,14 +209,29 @@ impl Session {
     fn read_input(&mut self) {
         let Some(stdin) = &self.stdin else { return };
         let held = self.input.len();
-        match sys::read_into(stdin, &mut self.input, MAX_CHUNK_BYTES.min(WINDOW_BYTES - held)) {
-            Ok(1..) => {}
+        match sys::read_into(stdin, &mut self.input, MAX_CHUNK_BYTES.min(WINDOW_BYTES - 1 - held)) {
+            Ok(1..) => self.look_for_escape(held),
             Err(error) if sys::would_block(&error) => {}
             // We were put in the background just now.
-            Err(_) if tcgetpgrp(stdin).is_ok_and(|group| group != getpgrp()) => {}
+            Err(_) if terminal::is_behind(stdin) => {}
             _ => self.stdin = None,
         }
         self.send_input(held);
+    }
+
+    /// In the input from index `from`. What comes through a pipe is data, whatever it holds.
+    fn look_for_escape(&mut self, from: usize) {
+        if let Some(escape) = self.escape.as_mut().filter(|_| io::stdin().is_terminal()) {
+            let passed = escape.filter(&self.input.split_off(from));
+            self.has_left |= passed.is_none();
+            self.input.extend(passed.unwrap_or_default());
+        }
+    }
+
+    fn send_size(&mut self) {
+        if self.escape.is_some() {
+            self.send(&ToJob::Resize(terminal::size_of(io::stdin())));
+        }
     }
 
     fn catch_signals(&mut self) {
@@ -212,7 +239,13 @@ impl Session {
         if let Some(catcher) = &self.catcher {
             let _ = sys::read_into(&catcher.reader, &mut caught, MAX_PENDING_SIGNALS);
         }
-        caught.into_iter().for_each(|signal| self.signal(signal.into()));
+        for signal in caught.into_iter().map(i32::from) {
+            match signal {
+                libc::SIGWINCH => self.send_size(),
+                libc::SIGHUP if self.is_kept => self.has_left = true,
+                _ => self.signal(signal),
+            }
+        }
     }
 
     fn acknowledged(&mut self, input: u64, input_closed: bool, signals: u64) -> Result<(), Pumped> {
@@ -228,6 +261,10 @@ impl Session {
     }
 
     fn write_output(&mut self, stream: &UnixStream, which: Stream, offset: u64, bytes: &[u8]) -> Result<(), Pumped> {
+        if self.is_kept && self.escape.is_some() {
+            // What scrolled by while we were away is gone.
+            self.output_written = self.output_written.max(offset);
+        }
         let repeated = self.output_written.checked_sub(offset).ok_or_else(another_client)?;
         let mut rest = bytes.get(repeated as usize..).unwrap_or_default();
         while !rest.is_empty() {
@@ -259,54 +296,4 @@ impl Session {
 
 fn another_client() -> Pumped {
     Pumped::Refused("another client has been attached to this job".into())
-}
-
-/// Turns this process's signals into bytes on a pipe, for as long as it lives.
-struct Catcher {
-    reader: File,
-    _writer: File,
-    earlier: Vec<(i32, libc::sigaction)>,
-}
-
-extern "C" fn on_signal(signal: i32) {
-    let errno = Errno::last_raw();
-    // SAFETY: `write` is safe in a handler, and reads one byte of a local.
-    unsafe { libc::write(SIGNAL_PIPE.load(Ordering::SeqCst), [signal as u8].as_ptr().cast(), 1) };
-    Errno::set_raw(errno);
-}
-
-impl Catcher {
-    fn install() -> io::Result<Self> {
-        let (reader, writer) = sys::pipe()?;
-        sys::set_blocking(&reader, false)?;
-        sys::set_blocking(&writer, false)?;
-        if SIGNAL_PIPE.compare_exchange(-1, writer.as_raw_fd(), Ordering::SeqCst, Ordering::SeqCst).is_err() {
-            return Err(io::Error::other("this process is already attached to a job"));
-        }
-        let caught = FORWARDED.map(|signal| (signal, on_signal as extern "C" fn(i32) as libc::sighandler_t));
-        // Ignoring these turns a closed pipe, and a read from the background, into errors.
-        let ignored = [libc::SIGPIPE, libc::SIGTTIN].map(|signal| (signal, libc::SIG_IGN));
-        let replace = |(signal, handler)| {
-            // SAFETY: zeroes are a valid `sigaction`, and the handler does only what is safe in one.
-            unsafe {
-                let (mut earlier, mut action): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
-                libc::sigaction(signal, ptr::null(), &mut earlier);
-                // What `nohup` ignores stays ignored.
-                action.sa_sigaction = if earlier.sa_sigaction == libc::SIG_IGN { libc::SIG_IGN } else { handler };
-                libc::sigaction(signal, &action, ptr::null_mut());
-                (signal, earlier)
-            }
-        };
-        Ok(Self { reader, _writer: writer, earlier: caught.into_iter().chain(ignored).map(replace).collect() })
-    }
-}
-
-impl Drop for Catcher {
-    fn drop(&mut self) {
-        for (signal, action) in &self.earlier {
-            // SAFETY: this puts back what the process had.
-            unsafe { libc::sigaction(*signal, action, ptr::null_mut()) };
-        }
-        SIGNAL_PIPE.store(-1, Ordering::SeqCst);
-    }
 }

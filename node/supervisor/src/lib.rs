@@ -18,6 +18,7 @@
 //! `KillMode=process`. Without cgroups, runs are followed through the process tree and frozen with STOP. `Hello`
 //! says what is not enforced.
 
+mod catcher;
 mod child;
 mod client;
 mod fence;
@@ -31,6 +32,7 @@ mod server;
 mod spool;
 pub mod step;
 mod sys;
+pub mod terminal;
 
 use std::{io, os::unix::net::UnixStream, path::Path, process::ExitCode, time::Duration};
 

@@ -8,6 +8,7 @@
 //! | [`Open::Attach`], [`Open::Step`] | [`ToJob`] | [`FromJob`] |
 //! | [`Open::Read`] | nothing | [`FromFile`] |
 //! | [`Open::EndStep`] | nothing | nothing |
+//! | [`Open::NumberStep`] | nothing | a `u32` |
 //!
 //! The supervisor trusts whoever can connect, so the daemon checks that a client may see a run or act as a user. A
 //! frame that is too large or cannot be read closes its connection, and nothing else.
@@ -17,7 +18,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
-use crate::step::StepKey;
+use crate::{step::StepKey, terminal::Size};
 
 /// The largest [`Command`] or [`Event`].
 pub const MAX_CONTROL_FRAME_BYTES: usize = 16 << 20;
@@ -52,8 +53,9 @@ pub type Micros = u64;
 pub enum Open {
     /// Replaces the earlier control connection, once the commands that it had already delivered are carried out.
     Control,
-    /// Replaces the run's earlier client.
-    Attach { run: RunId },
+    /// Replaces the run's earlier connection. `client` is drawn by each one. A new client is taken only with
+    /// [`Launch::keep`]: its offsets count from 0, and the one before it is refused from then on.
+    Attach { run: RunId, client: u64 },
     /// Sends the regular file at `path`, as `user` may read it, from `offset`. With `follow` it waits for that run to
     /// start, and goes on until it has ended. Closing either direction of the connection ends the reading.
     Read { user: User, path: ByteBuf, offset: u64, follow: Option<RunId> },
@@ -62,6 +64,8 @@ pub enum Open {
     Step { key: StepKey, is_new: bool },
     /// Ends the step's ranks, if any are left, and forgets it.
     EndStep(StepKey),
+    /// Answered by how often this was asked of the run before.
+    NumberStep { run: RunId },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,8 +142,13 @@ pub struct Launch {
     pub input: Option<ByteBuf>,
     /// Whether a client will come through [`Open::Attach`]. Otherwise stdin is `/dev/null`.
     pub attached: bool,
-    /// Holds the fence and the scratch folder for the ranks of a job whose script runs on another node. It has no
-    /// command, output or client, and no signal reaches it. Once stopped, it ends as soon as its ranks have.
+    /// An attached run's streams are a terminal.
+    pub terminal: Option<Size>,
+    /// Replaces [`CLIENT_PATIENCE`]. A terminal that waits so keeps only its latest output, and never holds up the job.
+    pub keep: Option<Duration>,
+    /// Holds the fence and the scratch folder for ranks. It has no command or output, and no signal reaches it. Once
+    /// stopped, it ends as soon as its ranks have. If attached, it also ends at its first byte of input, which is its
+    /// exit status.
     pub is_placeholder: bool,
     /// Counted from `Started`. Time spent frozen counts, and time spent suspended does not.
     pub time_limit: Option<Duration>,
@@ -402,6 +411,7 @@ pub enum ToJob {
     },
     /// `Finished` arrived, so the supervisor need not wait for another connection.
     Bye,
+    Resize(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::unix::fs::fchown,
+    time::Duration,
 };
 
 use crate::{
@@ -12,10 +13,12 @@ use crate::{
     poller::{NOTHING, Poller, READ, Token, WRITE, Watched},
     protocol::{ByteBuf, FromJob, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES, Micros, Stream, ToJob, WINDOW_BYTES},
     sys,
+    terminal::{self, Size},
 };
 
 /// What may wait for the client once the job has ended: the window, two pipes at their largest, and some notes.
 const MAX_LAST_OUTPUT_BYTES: usize = WINDOW_BYTES + (3 << 20);
+const MAX_FORMER_CLIENTS: usize = 64;
 
 /// Output that the client has not acknowledged.
 #[derive(Default)]
@@ -50,6 +53,14 @@ impl Backlog {
         }
     }
 
+    /// For a new client, whose offsets count from 0.
+    fn restart(&mut self) {
+        let former = std::mem::take(self);
+        for (start, stream, chunk) in former.chunks {
+            self.push(stream, &chunk[former.acknowledged.saturating_sub(start) as usize..]);
+        }
+    }
+
     fn send(&mut self, link: &mut Link) {
         let first = self.chunks.partition_point(|(start, _, chunk)| start + chunk.len() as u64 <= self.sent);
         for (start, stream, chunk) in self.chunks.range(first..) {
@@ -62,6 +73,10 @@ impl Backlog {
 
 pub struct Relay {
     client: Option<Link>,
+    /// The present one is last.
+    client_ids: VecDeque<u64>,
+    pub keep: Option<Duration>,
+    is_terminal: bool,
     /// Since when there has been no client.
     pub alone_since: Option<Micros>,
     stdin: Option<Watched>,
@@ -93,10 +108,26 @@ impl Relay {
             true => pipe().and_then(|(ours, theirs)| Ok((Some(poller.watch_pipe(ours, token, READ)?), Some(theirs)))),
         };
         let ((job_stdin, stdin), (stdout, job_stdout), (stderr, job_stderr)) = (pipe()?, output()?, output()?);
-        let relay = Self {
+        let relay = Self::between(poller.watch_pipe(stdin, token, NOTHING)?, stdout, stderr);
+        Ok((relay, [Some(job_stdin), job_stdout, job_stderr]))
+    }
+
+    /// As [`Self::new`], with a terminal for all three.
+    pub fn on_terminal(poller: &Poller, token: Token, uid: u32, size: Size) -> io::Result<(Self, [Option<File>; 3])> {
+        let (ours, theirs) = terminal::open(size, uid)?;
+        let stdin = poller.watch_pipe(ours.try_clone()?, token, NOTHING)?;
+        let relay = Self::between(stdin, Some(poller.watch_pipe(ours, token, READ)?), None);
+        Ok((Self { is_terminal: true, ..relay }, [theirs.try_clone()?, theirs.try_clone()?, theirs].map(Some)))
+    }
+
+    fn between(stdin: Watched, stdout: Option<Watched>, stderr: Option<Watched>) -> Self {
+        Self {
             client: None,
+            client_ids: VecDeque::new(),
+            keep: None,
+            is_terminal: false,
             alone_since: Some(sys::now()),
-            stdin: Some(poller.watch_pipe(stdin, token, NOTHING)?),
+            stdin: Some(stdin),
             input: VecDeque::new(),
             input_received: 0,
             input_ended: false,
@@ -106,8 +137,39 @@ impl Relay {
             backlog: Backlog::default(),
             run_ended: false,
             done: false,
-        };
-        Ok((relay, [Some(job_stdin), job_stdout, job_stderr]))
+        }
+    }
+
+    /// Whether this client may attach. For a new one, the counts start again.
+    pub fn admit(&mut self, client: u64) -> bool {
+        match self.client_ids.back() {
+            Some(present) if *present == client => return true,
+            Some(_) if self.keep.is_none() || self.client_ids.contains(&client) => return false,
+            Some(_) => {
+                self.backlog.restart();
+                self.input.clear();
+                (self.input_received, self.input_ended, self.signals) = (0, false, 0);
+                // The client's own size follows, and the change makes a full-screen program draw itself again.
+                self.resize(|(rows, columns)| (rows, columns.saturating_sub(1)));
+            }
+            None => {}
+        }
+        self.client_ids.push_back(client);
+        if self.client_ids.len() > MAX_FORMER_CLIENTS {
+            self.client_ids.pop_front();
+        }
+        true
+    }
+
+    /// Whether it is a terminal at which nobody sits.
+    pub fn is_hung_up(&self) -> bool {
+        self.is_terminal && self.client.is_none()
+    }
+
+    fn resize(&self, change: impl FnOnce(Size) -> Size) {
+        if let Some(terminal) = self.stdin.as_ref().filter(|_| self.is_terminal) {
+            terminal::resize(&terminal.file, change(terminal::size_of(&terminal.file)));
+        }
     }
 
     pub fn attach(&mut self, link: Link) {
@@ -127,6 +189,10 @@ impl Relay {
         if received.and_then(|()| self.send()).is_err() {
             (self.client, self.alone_since) = (None, Some(sys::now()));
         }
+        if self.keep.is_some() && self.is_hung_up() && self.backlog.len() >= WINDOW_BYTES {
+            self.backlog.acknowledge(self.backlog.end - WINDOW_BYTES as u64 / 2);
+            self.read_job(0);
+        }
         signals
     }
 
@@ -135,6 +201,7 @@ impl Relay {
         // One pipe's worth. Reading on would let a job that is still writing past the window.
         self.read_job(MAX_LAST_OUTPUT_BYTES.min(self.backlog.len() + MAX_CHUNK_BYTES));
         if self.backlog.len() < MAX_LAST_OUTPUT_BYTES {
+            let line = if self.is_terminal { line.replace('\n', "\r\n") } else { line.into() };
             self.backlog.push(Stream::Stderr, line.as_bytes());
         }
     }
@@ -149,7 +216,7 @@ impl Relay {
 
     fn receive(&mut self, signals: &mut Vec<i32>) -> io::Result<()> {
         let Some(link) = &mut self.client else { return Ok(()) };
-        let filled = link.fill();
+        let (filled, mut size) = (link.fill(), None);
         while let Some(frame) = link.inbox.take(MAX_STREAM_FRAME_BYTES)? {
             match frame {
                 ToJob::Input { .. } if self.stdin.is_none() => {}
@@ -162,6 +229,7 @@ impl Relay {
                     self.input.extend(fresh);
                     self.input_received += fresh.len() as u64;
                 }
+                ToJob::InputEnd { .. } if self.is_terminal => {}
                 ToJob::InputEnd { offset } => self.input_ended |= offset == self.input_received,
                 ToJob::Signal { index, signal } if index == self.signals => {
                     self.signals += 1;
@@ -170,8 +238,10 @@ impl Relay {
                 ToJob::Signal { .. } => {}
                 ToJob::Ack { offset } => self.backlog.acknowledge(offset),
                 ToJob::Bye => self.done = self.run_ended,
+                ToJob::Resize(latest) => size = Some(latest),
             }
         }
+        size.into_iter().for_each(|size| self.resize(|_| size));
         filled.map(drop)
     }
 

@@ -8,12 +8,15 @@ use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, RunId, Status, Stream};
+use crate::{
+    protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, RunId, Status, Stream},
+    terminal::Size,
+};
 
 pub const MAX_FRAME_BYTES: usize = MAX_CONTROL_FRAME_BYTES;
 pub const MAX_RANKS_PER_NODE: u32 = 1024;
 /// The most steps at once on one node, of one run and of all.
-pub const MAX_STEPS_PER_RUN: usize = 64;
+pub const MAX_STEPS_PER_RUN: usize = 256;
 pub const MAX_STEPS: usize = 1024;
 /// A longer line is passed on in pieces.
 pub const MAX_LINE_BYTES: usize = 64 << 10;
@@ -41,13 +44,14 @@ pub enum ToRanks {
     Start {
         master_port: u16,
     },
-    /// For rank 0. The next is sent only after `InputTaken`.
+    /// For each rank that reads the client. The next is sent only after `InputTaken`.
     Input(ByteBuf),
     InputEnd,
     /// USR1 and USR2 go to each rank's first process, and any other signal to its process group.
     Signal(i32),
     /// TERM to every process of the ranks, and KILL after [`crate::protocol::GRACE`].
     End,
+    Resize(Size),
 }
 
 /// One node's ranks.
@@ -60,11 +64,40 @@ pub struct Ranks {
     pub umask: u32,
     /// Whether each line starts with its rank.
     pub label: bool,
-    pub first: u32,
-    pub count: u32,
+    /// Whether output waits for the end of its line.
+    pub keeps_lines: bool,
+    /// Whether the ranks' files keep what they hold.
+    pub appends: bool,
+    pub each: Vec<Rank>,
     pub world_size: u32,
     pub node_rank: u32,
     pub master: IpAddr,
+    /// Whether `RANK` and the rest are also set without `PEERQ_` in front.
+    pub sets_plain_names: bool,
+    /// These override even the node's own.
+    pub variables: Vec<(String, String)>,
+    /// The name of a variable for each rank's process id.
+    pub pid_variable: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rank {
+    pub number: u32,
+    pub variables: Vec<(String, String)>,
+    /// Its visible GPUs, by their places among the job's on this node. It can still open the others.
+    pub gpus: Option<Vec<u32>>,
+    /// Of stdin, stdout and stderr.
+    pub routes: [Route; 3],
+    /// Takes the place of the routes.
+    pub terminal: Option<Size>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    #[default]
+    Client,
+    Nowhere,
+    File(ByteBuf),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,9 +109,11 @@ pub enum FromRanks {
     /// No rank was started on this node, or not all.
     Refused(String),
     Lines(Stream, ByteBuf),
-    InputTaken,
-    /// The first rank of this node to fail. The shepherd is ending the others.
-    Failed {
+    /// Without `wants_more`, no rank here reads on.
+    InputTaken {
+        wants_more: bool,
+    },
+    Exited {
         rank: u32,
         status: Status,
     },

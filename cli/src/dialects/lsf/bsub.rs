@@ -1,6 +1,12 @@
 //! `bsub`
 
-use std::{ffi::OsString, fs::File, io::Read, os::unix::ffi::OsStrExt, process::ExitCode};
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Read, Write},
+    os::unix::ffi::OsStrExt,
+    process::ExitCode,
+};
 
 use anyhow::{Error, Result};
 use peerq_api::{Reply, Request};
@@ -14,6 +20,7 @@ use crate::{
         header::{Header, Reading},
         warn_of_other_headers,
     },
+    verbs::submit::Sent,
     wish::{Wish, Work},
 };
 
@@ -34,7 +41,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     warn_of_other_headers(&header, &work, &mut wish);
     let wish = Bsub::read_all(wish, &header, Some(&line)).map_err(Error::msg)?;
     let named = wish.partitions.first().cloned();
-    wish.submit(work, |sent| {
+    let announce = |sent: &Sent| {
         let chosen = match sent.home.ask(&Request::Show(sent.number)) {
             Ok(Reply::Job(job)) => job.partition,
             _ => None,
@@ -42,7 +49,13 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         let default = if named.is_some() { "" } else { "default " };
         let queue = chosen.or(named).unwrap_or(ONLY_QUEUE.into());
         Ok(say(format_args!("Job <{}> is submitted to {default}queue <{queue}>.", sent.number))?)
-    })
+    };
+    if !wish.request.attached {
+        return wish.submit(work, announce);
+    }
+    let note = |text: &str| drop(writeln!(io::stderr(), "<<{text}>>"));
+    let announce = |sent: &Sent| announce(sent).map(|()| note("Waiting for dispatch ..."));
+    wish.attach(work, announce, |_, node| note(&format!("Starting on {node}")))
 }
 
 /// Such a file is a job script, which is copied. Any other is a command, which the job finds when it runs.

@@ -8,8 +8,9 @@ use peerq_placement::model::{After, Dialect, JobNumber, Reach, Warning, limits};
 
 use super::resources::{memory_mib, read_gpus, read_requirement, size_mib};
 use crate::{
+    attached::own_terminal,
     dialects::{
-        NO_TERMINAL,
+        NO_DISPLAY,
         header::{Header, Reading},
         syntax::{Parsed, Setter, Style, Syntax},
         values::{
@@ -49,6 +50,11 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-gpu=", |it, text| read_gpus(&mut it.wish, text)),
         ("-H", |it, _| put(&mut it.wish.request.held, true)),
         ("-i=", |it, path| put(&mut it.wish.request.input, Some(pattern(path, "in")?.into()))),
+        ("-I, -IS", |it, _| put(&mut it.wish.request.attached, true)),
+        ("-Ip, -Is, -ISp, -ISs", |it, _| {
+            it.wish.request.terminal = own_terminal();
+            put(&mut it.wish.request.attached, true)
+        }),
         ("-J=", Bsub::name),
         ("-Jd=", |it, text| put(&mut it.wish.request.comment, stated(text))),
         ("-K", |it, _| put(&mut it.wish.waits, true)),
@@ -90,7 +96,8 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
     idle: "-alloc_flags=, -ar, -B, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -N, -Ne, -notify=, -p=, -S=, -T=, \
            -ti, -u=, -ul, -v=, -We=",
     refused: &[
-        ("-I, -Ip, -Is, -IS, -ISp, -ISs, -IX, -tty, -XF", NO_TERMINAL),
+        ("-IX, -XF", NO_DISPLAY),
+        ("-tty", "an interactive job writes to its files or to the terminal; use `tee`"),
         ("-a=, -app=, -jsdl=, -pack=, -sla=", "there are no profiles; give the options themselves"),
         ("-E=, -Ep=, -f=, -is=, -outdir=, -data=, -stage=, -Zs", "do that in the script"),
         ("-k=, -mig=, -Q=", "use -wa, and `peerq requeue` in the script"),
@@ -128,7 +135,7 @@ impl Bsub {
             (None, Some(_)) => wish.notes.idle("-wt without -wa"),
             (None, None) => {}
         }
-        if wish.request.dialect == Dialect::Lsf {
+        if wish.request.dialect == Dialect::Lsf && !wish.request.attached {
             wish.request.output.get_or_insert(b"lsf-%j.out".to_vec().into());
         }
         Ok(wish)

@@ -9,7 +9,7 @@ use peerq_placement::model::{After, Dialect};
 use super::{files::Files, parse_job, resources::Resources};
 use crate::{
     dialects::{
-        NO_TERMINAL,
+        NO_DISPLAY,
         header::{Header, Reading},
         syntax::{Parsed, Setter, Style, Syntax},
         values::{Done, array, items, next_moment, priority, put, rank_count, stated, time_of_day, whole},
@@ -24,6 +24,8 @@ pub struct Qsub {
     /// What marks a directive, in place of `#PBS`.
     pub prefix: Option<String>,
     pub is_quiet: bool,
+    /// An interactive job runs its script, and not a shell.
+    pub runs_script: bool,
     resources: Resources,
     files: Files,
 }
@@ -41,6 +43,7 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         ("-e=", |it, path| put(&mut it.files.error, stated(path))),
         ("-F=", |it, words| put(&mut it.wish.arguments, words.split_whitespace().map(Into::into).collect())),
         ("-h", |it, _| put(&mut it.wish.request.held, true)),
+        ("-I", |it, _| put(&mut it.wish.request.attached, true)),
         ("-j=", |it, join| match join {
             "oe" | "eo" | "n" => put(&mut it.files.join, join.into()),
             _ => Err("say oe, eo or n".into()),
@@ -68,11 +71,12 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         ("-v=", |it, list| items(list).iter().try_for_each(|item| it.wish.export.add(item))),
         ("-V", |it, _| put(&mut it.wish.export.is_bare, false)),
         ("-W=", Qsub::set_attributes),
+        ("-x", |it, _| put(&mut it.runs_script, true)),
         ("-z", |it, _| put(&mut it.is_quiet, true)),
     ],
     idle: "-b=, -c=, -f, -k=, -m=, -M=, -R=",
     refused: &[
-        ("-I, -x, -X, -G", NO_TERMINAL),
+        ("-X, -G", NO_DISPLAY),
         ("-D=, -T=", "a job cannot change its root or its prologue; ask an admin"),
         ("-L=", "use -l nodes= or -l select="),
         ("-u=", "a job runs as whoever submits it; submit as that user"),
@@ -95,7 +99,9 @@ impl Qsub {
         qsub.read_header(header)?;
         line.map_or(Ok(()), |line| qsub.read(line))?;
         std::mem::take(&mut qsub.resources).finish(&mut qsub.wish);
-        qsub.files.name(&mut qsub.wish);
+        if !qsub.wish.request.attached {
+            qsub.files.name(&mut qsub.wish);
+        }
         if qsub.wish.request.dialect == Dialect::Pbs {
             let names = ["HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ"];
             let original = names.into_iter().filter_map(|name| Some((format!("PBS_O_{name}"), env::var_os(name)?)));

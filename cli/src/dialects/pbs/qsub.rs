@@ -10,12 +10,14 @@ use super::{
     options::{Qsub, SYNTAX},
 };
 use crate::{
-    console::say,
+    attached::own_terminal,
+    console::{remark, say},
     dialects::{
         Command,
         header::{Header, Reading},
         warn_of_other_headers,
     },
+    verbs::submit::Sent,
     wish::{Wish, Work},
 };
 
@@ -27,6 +29,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     early.read(&line).map_err(Error::msg)?;
     early.wish.notes.require_no_refusal()?;
     let work = match std::mem::take(&mut line.operands) {
+        words if words.is_empty() && early.wish.request.attached => Work { name: "STDIN".into(), ..Work::shell() },
         words if words.is_empty() || words == ["-"] => Work::stdin("STDIN")?,
         words if line.has_dashes => Work::command(words)?,
         words => Work::script(words)?,
@@ -37,6 +40,31 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     warn_of_other_headers(&header, &work, &mut wish);
     let mut qsub = Qsub::read_all(wish, &header, Some(&line)).map_err(Error::msg)?;
     qsub.start_at_home();
+    if qsub.wish.request.attached {
+        return interact(qsub, work);
+    }
     let tasks = qsub.wish.request.array.is_some().then_some("");
     qsub.wish.submit(work, |sent| if qsub.is_quiet { Ok(()) } else { Ok(say(job_id(sent.number.0, tasks))?) })
+}
+
+/// A script gives only its directives, unless `-x` says to run it.
+fn interact(Qsub { mut wish, runs_script, .. }: Qsub, mut work: Work) -> Result<ExitCode> {
+    if work.script.is_some() && !runs_script {
+        work = Work { name: work.name, ..Work::shell() };
+    }
+    if let Some(shell) = wish.shell.as_ref().filter(|_| work.words == Work::shell().words) {
+        work.words = vec![shell.into()];
+    }
+    wish.export.add("TERM").map_err(Error::msg)?;
+    wish.request.terminal = own_terminal();
+    let mut id = String::new();
+    let announce = |sent: &Sent| {
+        id = job_id(sent.number.0, None);
+        remark(format_args!("waiting for job {id} to start"));
+        Ok(())
+    };
+    let status =
+        wish.attach(work, announce, |number, _| remark(format_args!("job {} ready", job_id(number.0, None))))?;
+    remark(format_args!("job {id} completed"));
+    Ok(status)
 }

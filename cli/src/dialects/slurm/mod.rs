@@ -1,13 +1,16 @@
 //! Slurm's commands.
 
+mod allocating;
 mod associations;
 mod format;
 mod job_words;
 mod listing;
 mod node_words;
 mod options;
+mod refusals;
 pub mod sacct;
 pub mod sacctmgr;
+pub mod salloc;
 pub mod sbatch;
 pub mod scancel;
 pub mod scontrol;
@@ -15,6 +18,7 @@ mod scontrol_show;
 mod selecting;
 pub mod sinfo;
 pub mod squeue;
+pub mod srun;
 pub mod sshare;
 pub(super) mod values;
 

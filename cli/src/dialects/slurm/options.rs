@@ -5,10 +5,12 @@ use std::env;
 use jiff::Zoned;
 use peerq_placement::model::{After, JobNumber, Reach, Warning, limits};
 
-use super::values::{self, size_mib};
+use super::{
+    refusals,
+    values::{self, size_mib},
+};
 use crate::{
     dialects::{
-        NO_TERMINAL,
         header::Reading,
         syntax::{Setter, Style, Syntax},
         values::{Done, array, count_within, cpu_count, items, node_count, priority, put, rank_count, stated, whole},
@@ -112,21 +114,7 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
            --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --propagate?, --sockets-per-node=, \
            --spread-job, --switches=, --threads-per-core=, --time-min=, --tres-bind=, --use-min-nodes, -v --verbose, \
            --wait-all-nodes=, --wckey=",
-    refused: &[
-        ("--batch=", "the script runs on the job's first node; use --constraint for all of them"),
-        ("--bb=, --bbf=", "there are no burst buffers; --tmp reserves local scratch"),
-        ("--container=, --container-id=", "start the container in the script"),
-        ("-S --core-spec=, --thread-spec=", "no cores are set aside; leave it out"),
-        ("--cpu-freq=, --gpu-freq=, --power=, --reboot", "a job cannot change its machine; ask an admin"),
-        ("--deadline=", "jobs have no deadlines; use --time"),
-        ("--export-file=", "use --export"),
-        ("--gid=, --uid=", "a job runs as whoever submits it; submit as that user"),
-        ("--gpus-per-socket=, --tres-per-task=", "use --gpus-per-node or --gpus-per-task"),
-        ("-L --licenses=", "licences are not counted; a QOS with max_jobs can stand in"),
-        ("-k --no-kill?", "a job stops when it loses a node; leave it out"),
-        ("--reservation=", "there are no reservations; a partition with `users` can stand in"),
-        ("--pty, --x11?", NO_TERMINAL),
-    ],
+    refused: refusals::BY_SBATCH,
 };
 
 /// The variables that stand for options, where the name is not the option's own in capitals.
@@ -170,6 +158,12 @@ impl Sbatch {
         }
         self.wish.notes.next_layer();
         Ok(())
+    }
+
+    /// Takes one of its options from another command, which calls it `typed`.
+    pub fn set(&mut self, option: &str, typed: &str, value: &str) -> Done {
+        let (_, set) = SYNTAX.working(option).ok_or(format!("{typed} does not describe a job"))?;
+        set(self, value).map_err(|problem| format!("{typed} cannot be {value:?}: {problem}"))
     }
 
     /// Settles what depends on several options.
@@ -306,7 +300,7 @@ impl Sbatch {
 }
 
 /// A backslash anywhere turns every `%` into plain text.
-fn pattern(path: &str) -> Option<Vec<u8>> {
+pub fn pattern(path: &str) -> Option<Vec<u8>> {
     match path {
         "" => None,
         _ if path.eq_ignore_ascii_case("none") => Some(b"/dev/null".into()),

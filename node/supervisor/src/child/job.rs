@@ -34,6 +34,7 @@ use crate::{
     process::Inheritance,
     protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome, Output},
     sys::{self, Pid},
+    terminal,
 };
 
 /// Room for an account with the most groups that Linux allows.
@@ -111,6 +112,9 @@ impl Job<'_> {
     fn become_job(&self, report: BorrowedFd) -> Result<Infallible, Outcome> {
         let launch = self.launch;
         fcntl(report, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map_err(node_fault("report"))?;
+        if launch.attached && launch.terminal.is_some() {
+            terminal::adopt().map_err(node_fault("give the job its terminal"))?;
+        }
         let account = match self.account {
             Some(account) => account.clone(),
             None => {
@@ -198,12 +202,17 @@ impl Job<'_> {
     }
 }
 
-/// Reports the start as an exec would, by closing the pipe, and then waits for KILL.
+/// Reports the start as an exec would, by closing the pipe, and then waits for an exit status on stdin, or KILL.
 fn hold_place() -> Result<Infallible, Outcome> {
     at(HOLDING);
     SigSet::all().thread_block().map_err(node_fault("block signals"))?;
     // SAFETY: this never returns to the values that own them.
     unsafe { sys::close_from(REPORT_FD) };
+    let mut status = [0];
+    if nix::unistd::read(io::stdin(), &mut status) == Ok(1) {
+        // SAFETY: this is a forked child, which must run none of its parent's exit handlers.
+        unsafe { libc::_exit(status[0].into()) }
+    }
     loop {
         nix::unistd::pause();
     }

@@ -9,15 +9,20 @@ pub struct Lines {
     held: Vec<u8>,
     /// Whether what was passed on stops in the middle of a line.
     is_open: bool,
+    /// Passes on every byte as it comes.
+    pub is_eager: bool,
 }
 
 impl Lines {
     pub fn new(label: String) -> Self {
-        Self { label, held: Vec::new(), is_open: false }
+        Self { label, held: Vec::new(), is_open: false, is_eager: false }
     }
 
     /// Takes more output, and returns what can be passed on now.
     pub fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        if self.is_eager {
+            return bytes.into();
+        }
         self.held.extend(bytes);
         // A progress bar never writes a newline. A return at the very end may yet be followed by one.
         let last = self.held.len().saturating_sub(1);

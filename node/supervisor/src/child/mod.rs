@@ -2,11 +2,13 @@
 
 pub mod account;
 pub mod chore;
+mod inlets;
 pub mod job;
 mod lines;
 mod program;
 mod ranks;
 pub mod reader;
+mod routes;
 pub mod scratch;
 mod shepherd;
 

@@ -15,14 +15,20 @@ use nix::{
         signal::{SigSet, Signal},
         stat::{Mode, umask},
     },
-    unistd::{getppid, setpgid},
+    unistd::{getppid, setpgid, setsid},
 };
 
-use super::{job::absolute, lines::Lines, program::Program, words};
+use super::{
+    job::absolute,
+    program::Program,
+    routes::{self, Ends},
+    words,
+};
 use crate::{
-    protocol::{Launch, Stream},
+    protocol::Launch,
     step::{MAX_RANKS_PER_NODE, Ranks},
     sys::{self, Pid},
+    terminal,
 };
 
 /// Below the ports that Linux gives to outgoing connections, one of which could take it before rank 0 listens.
@@ -39,15 +45,10 @@ pub struct Setting {
     pub open_files: (u64, u64),
 }
 
-pub struct Rank {
+pub struct Started {
     pub number: u32,
     pub pid: Pid,
-}
-
-pub struct Outlet {
-    pub pipe: File,
-    pub stream: Stream,
-    pub lines: Lines,
+    pub has_terminal: bool,
 }
 
 pub struct Prepared {
@@ -60,8 +61,8 @@ pub struct Prepared {
 impl Prepared {
     /// Finds what would keep the ranks from starting, and enters their folder.
     pub fn new(mut ranks: Ranks, setting: &Setting) -> Result<Self, String> {
-        let fits = ranks.first.checked_add(ranks.count).is_some_and(|end| end <= ranks.world_size);
-        if !fits || !(1..=MAX_RANKS_PER_NODE).contains(&ranks.count) {
+        let fits = ranks.each.iter().all(|rank| rank.number < ranks.world_size);
+        if !fits || !(1..=MAX_RANKS_PER_NODE as usize).contains(&ranks.each.len()) {
             return Err(format!("a step has 1 to {MAX_RANKS_PER_NODE} ranks on a node"));
         }
         umask(Mode::from_bits_truncate(ranks.umask & 0o777));
@@ -71,7 +72,8 @@ impl Prepared {
         let (argv, env) = (std::mem::take(&mut ranks.argv), std::mem::take(&mut ranks.env));
         let command = Launch { argv, env, ..Launch::default() };
         Program::prepare(&command, None, &setting.variables)?;
-        let reservation = (ranks.first == 0).then(reserve_port).transpose()?;
+        routes::prepare_files(&ranks)?;
+        let reservation = ranks.each.iter().any(|rank| rank.number == 0).then(reserve_port).transpose()?;
         Ok(Self { ranks, command, reservation })
     }
 
@@ -79,39 +81,14 @@ impl Prepared {
         Some(self.reservation.as_ref()?.local_addr().ok()?.port())
     }
 
-    /// Starts the rank that is number `local` on this node. Without `stdin` it reads nothing.
-    pub fn start(
-        &self,
-        local: u32,
-        master_port: u16,
-        stdin: Option<&File>,
-        setting: &Setting,
-    ) -> io::Result<(Rank, [Outlet; 2])> {
-        let Ranks { first, count, world_size, node_rank, master, label, .. } = self.ranks;
-        let number = first + local;
-        let own = [
-            format!("RANK={number}"),
-            format!("LOCAL_RANK={local}"),
-            format!("WORLD_SIZE={world_size}"),
-            format!("LOCAL_WORLD_SIZE={count}"),
-            format!("NODE_RANK={node_rank}"),
-            format!("MASTER_ADDR={master}"),
-            format!("MASTER_PORT={master_port}"),
-        ];
-        let own = own.into_iter().flat_map(|entry| [format!("PEERQ_{entry}"), entry]).map(String::into_bytes);
-        let variables: Vec<_> = setting.variables.iter().cloned().chain(own).collect();
-
-        let width = (world_size - 1).to_string().len();
-        let outlet = |stream| {
-            let (pipe, theirs) = sys::pipe()?;
-            sys::set_blocking(&pipe, false)?;
-            let label = if label { format!("{number:>width$}: ") } else { String::new() };
-            io::Result::Ok((Outlet { pipe, stream, lines: Lines::new(label) }, theirs))
-        };
-        let ((out, stdout), (err, stderr)) = (outlet(Stream::Stdout)?, outlet(Stream::Stderr)?);
-        let (nothing, shepherd) = (File::open("/dev/null")?, nix::unistd::getpid());
+    /// Starts the rank that is number `local` on this node.
+    pub fn start(&self, local: usize, master_port: u16, setting: &Setting) -> io::Result<(Started, Ends)> {
+        let rank = &self.ranks.each[local];
+        let (streams, ends) = routes::connect(&self.ranks, rank)?;
+        let (has_terminal, shepherd) = (rank.terminal.is_some(), nix::unistd::getpid());
         let pid = sys::fork(None, |_| {
-            let parted = become_rank([stdin.unwrap_or(&nothing), &stdout, &stderr], setting).map_err(words);
+            let parted = become_rank(&streams, has_terminal, setting).map_err(words);
+            let variables = self.variables(local, master_port, setting);
             match parted.and_then(|()| Program::prepare(&self.command, None, &variables)) {
                 Ok(_) if getppid() != shepherd => {}
                 Ok(program) => drop(writeln!(io::stderr(), "peerq: {}", program.execute())),
@@ -119,27 +96,67 @@ impl Prepared {
             }
             CANNOT_EXECUTE
         })?;
-        // Both sides do it, so that the group is there for a signal whichever runs first.
-        let _ = setpgid(nix::unistd::Pid::from_raw(pid), nix::unistd::Pid::from_raw(pid));
-        Ok((Rank { number, pid }, [out, err]))
+        // Both sides do it, so that the group is there for a signal whichever runs first. But the leader of a group
+        // cannot start the session that a terminal needs.
+        if !has_terminal {
+            let _ = setpgid(nix::unistd::Pid::from_raw(pid), nix::unistd::Pid::from_raw(pid));
+        }
+        Ok((Started { number: rank.number, pid, has_terminal }, ends))
+    }
+
+    /// Of two equal names the later wins. Call it in the rank's own process.
+    fn variables(&self, local: usize, master_port: u16, setting: &Setting) -> Vec<Vec<u8>> {
+        let (ranks, rank) = (&self.ranks, &self.ranks.each[local]);
+        let own = [
+            format!("RANK={}", rank.number),
+            format!("LOCAL_RANK={local}"),
+            format!("WORLD_SIZE={}", ranks.world_size),
+            format!("LOCAL_WORLD_SIZE={}", ranks.each.len()),
+            format!("NODE_RANK={}", ranks.node_rank),
+            format!("MASTER_ADDR={}", ranks.master),
+            format!("MASTER_PORT={master_port}"),
+        ];
+        let mut added: Vec<String> = own.iter().map(|entry| format!("PEERQ_{entry}")).collect();
+        added.extend(own.into_iter().filter(|_| ranks.sets_plain_names));
+        added.extend(ranks.variables.iter().chain(&rank.variables).map(|(name, value)| format!("{name}={value}")));
+        added.extend(ranks.pid_variable.iter().map(|name| format!("{name}={}", std::process::id())));
+        added.extend(rank.gpus.iter().flat_map(|gpus| setting.variables.iter().filter_map(|it| narrow(it, gpus))));
+        setting.variables.iter().cloned().chain(added.into_iter().map(String::into_bytes)).collect()
     }
 }
 
-fn become_rank(streams: [&File; 3], setting: &Setting) -> io::Result<()> {
+/// What a variable that lists the job's GPUs becomes, for a rank that has those in these places.
+fn narrow(entry: &[u8], places: &[u32]) -> Option<String> {
+    let (name, list) = str::from_utf8(entry).ok()?.split_once('=')?;
+    let all: Vec<&str> = list.split(',').filter(|gpu| !gpu.is_empty()).collect();
+    let own: Vec<&str> = match name {
+        "CUDA_VISIBLE_DEVICES" | "ROCR_VISIBLE_DEVICES" => {
+            places.iter().filter_map(|place| all.get(*place as usize).copied()).collect()
+        }
+        // It counts within what ROCr lets through.
+        "HIP_VISIBLE_DEVICES" => all.into_iter().take(places.len()).collect(),
+        _ => return None,
+    };
+    Some(format!("{name}={}", own.join(",")))
+}
+
+fn become_rank(streams: &[File; 3], has_terminal: bool, setting: &Setting) -> io::Result<()> {
     (0..).zip(streams).try_for_each(|(fd, stream)| sys::copy_fd(stream, fd))?;
     // SAFETY: this is a forked child, which never returns to the values that own them.
     unsafe { sys::close_from(3) };
     let this = nix::unistd::Pid::from_raw(0);
-    setpgid(this, this)?;
+    if has_terminal { setsid().and_then(|_| terminal::adopt()) } else { setpgid(this, this) }?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     setrlimit(Resource::RLIMIT_NOFILE, setting.open_files.0, setting.open_files.1)?;
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
 fn reserve_port() -> Result<UdpSocket, String> {
+    // Every shepherd inherits the same keys from the supervisor, so its own id must tell it apart.
     let random = RandomState::new();
     let reserve = |attempt| {
-        let port = MASTER_PORTS.start + (random.hash_one(attempt) % MASTER_PORTS.len() as u64) as u16;
+        let port =
+            MASTER_PORTS.start + (random.hash_one((std::process::id(), attempt)) % MASTER_PORTS.len() as u64) as u16;
         let reservation = UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
         drop(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).ok()?);
         let over_v6 = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port));

@@ -3,11 +3,7 @@
 //! It reads [`ToRanks`] and writes [`FromRanks`]. The end of its input means that the client is gone for good. As a
 //! subreaper it has no child left only when nothing of its ranks is left.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-    os::fd::AsFd,
-};
+use std::{io, os::fd::AsFd};
 
 use nix::{
     errno::Errno,
@@ -23,18 +19,21 @@ use peerq_gossip::codec;
 
 use super::{
     account::Account,
+    inlets::Inlets,
     job::Job,
     part_ways,
-    ranks::{Outlet, Prepared, Rank, Setting},
+    ranks::{Prepared, Setting, Started},
+    routes::Outlet,
     words,
 };
 use crate::{
     fence::{self, Cgroup, KILL_PATIENCE},
     link::Inbox,
     process,
-    protocol::{GRACE, MAX_CHUNK_BYTES, Micros, Status, WINDOW_BYTES},
+    protocol::{GRACE, MAX_CHUNK_BYTES, Micros, WINDOW_BYTES},
     step::{FromRanks, MAX_FRAME_BYTES, ToRanks},
     sys::{self, Pid},
+    terminal,
 };
 
 /// While its ranks are being ended, it looks at the clock and for what is left this often.
@@ -77,11 +76,9 @@ struct Shepherd {
     prepared: Option<Prepared>,
     has_started: bool,
     /// Those whose first process lives.
-    ranks: Vec<Rank>,
+    ranks: Vec<Started>,
     outlets: Vec<Outlet>,
-    /// Rank 0's, with the input that it has had no room for.
-    stdin: Option<File>,
-    input: Vec<u8>,
+    inlets: Inlets,
     last_term: Option<Micros>,
     /// Set once the ranks are being ended.
     kill_at: Option<Micros>,
@@ -102,8 +99,7 @@ impl Shepherd {
             has_started: false,
             ranks: Vec::new(),
             outlets: Vec::new(),
-            stdin: None,
-            input: Vec::new(),
+            inlets: Inlets::default(),
             last_term: None,
             kill_at: None,
         })
@@ -115,7 +111,7 @@ impl Shepherd {
             self.hear_signals();
             self.hear_client();
             self.reap();
-            self.feed_rank_0();
+            self.feed_ranks();
             self.read_ranks(&readable);
             self.flush();
         }
@@ -158,8 +154,7 @@ impl Shepherd {
         let outlets = if self.outbox.len() < WINDOW_BYTES { &self.outlets[..] } else { &[] };
         let reading = outlets.iter().map(|outlet| outlet.pipe.as_fd()).chain([self.signals.as_fd()]);
         let reading = reading.chain(self.has_client.then(|| from_client.as_fd()));
-        let writing = self.stdin.iter().filter(|_| !self.input.is_empty()).map(AsFd::as_fd);
-        let writing = writing.chain((!self.outbox.is_empty()).then(|| to_client.as_fd()));
+        let writing = self.inlets.behind().chain((!self.outbox.is_empty()).then(|| to_client.as_fd()));
         let mut fds: Vec<_> = reading.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         fds.extend(writing.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)));
         let _ = poll(&mut fds, self.kill_at.map_or(PollTimeout::NONE, |_| SWEEP_MILLIS.into()));
@@ -192,7 +187,7 @@ impl Shepherd {
     }
 
     fn lose_client(&mut self) {
-        (self.has_client, self.stdin) = (false, None);
+        (self.has_client, self.inlets) = (false, Inlets::default());
         self.outbox.clear();
         self.end();
     }
@@ -211,8 +206,9 @@ impl Shepherd {
                     self.refuse(format!("cannot start a rank: {}", words(error)));
                 }
             }
-            ToRanks::Input(bytes) if self.input.is_empty() => self.input = bytes.into_vec(),
-            ToRanks::InputEnd => self.stdin = None,
+            ToRanks::Input(bytes) => self.inlets.offer(bytes.into_vec()),
+            ToRanks::InputEnd => self.inlets = Inlets::default(),
+            ToRanks::Resize(size) => self.outlets.iter().for_each(|outlet| terminal::resize(&outlet.pipe, size)),
             ToRanks::Signal(signal) => {
                 // A wrapper's children, and a trainer's workers, would die of a signal that asks for a checkpoint.
                 let is_for_first = [libc::SIGUSR1, libc::SIGUSR2].contains(&signal);
@@ -222,23 +218,18 @@ impl Shepherd {
                 }
             }
             ToRanks::End => self.end(),
-            ToRanks::Prepare(_) | ToRanks::Start { .. } | ToRanks::Input(_) => {}
+            ToRanks::Prepare(_) | ToRanks::Start { .. } => {}
         }
     }
 
     fn start(&mut self, master_port: u16) -> io::Result<()> {
         let Some(prepared) = &self.prepared else { return Ok(()) };
         self.has_started = true;
-        let mut stdin = None;
-        if prepared.ranks.first == 0 {
-            let (theirs, ours) = sys::pipe()?;
-            sys::set_blocking(&ours, false)?;
-            (stdin, self.stdin) = (Some(theirs), Some(ours));
-        }
-        for local in 0..prepared.ranks.count {
-            let (rank, outlets) = prepared.start(local, master_port, stdin.take().as_ref(), &self.setting)?;
+        for local in 0..prepared.ranks.each.len() {
+            let (rank, ends) = prepared.start(local, master_port, &self.setting)?;
             self.ranks.push(rank);
-            self.outlets.extend(outlets);
+            self.inlets.extend(ends.inlet);
+            self.outlets.extend(ends.outlets);
         }
         Ok(())
     }
@@ -253,6 +244,8 @@ impl Shepherd {
             return;
         }
         self.kill_at = Some(sys::from_now(GRACE));
+        // An interactive shell ignores TERM.
+        self.ranks.iter().filter(|rank| rank.has_terminal).for_each(|rank| sys::kill(rank.pid, libc::SIGHUP));
         // Many programs take a second TERM as the word to quit without saving.
         if self.last_term.is_none_or(|time| sys::after(time, GRACE) < sys::now()) {
             for pid in fence::descendants() {
@@ -266,23 +259,13 @@ impl Shepherd {
         while let Some(pid) = process::next_exited() {
             let (status, _) = process::reap(pid);
             let Some(rank) = self.ranks.extract_if(.., |rank| rank.pid == pid).next() else { continue };
-            if status != Status::Code(0) && self.kill_at.is_none() {
-                self.send(&FromRanks::Failed { rank: rank.number, status });
-                self.hear_signals();
-                self.end();
-            }
+            self.send(&FromRanks::Exited { rank: rank.number, status });
         }
     }
 
-    fn feed_rank_0(&mut self) {
-        let Some(stdin) = self.stdin.as_mut().filter(|_| !self.input.is_empty()) else { return };
-        match stdin.write(&self.input) {
-            Ok(count) => drop(self.input.drain(..count)),
-            Err(error) if sys::would_block(&error) => {}
-            Err(_) => self.stdin = None,
-        }
-        if self.input.is_empty() {
-            self.send(&FromRanks::InputTaken);
+    fn feed_ranks(&mut self) {
+        if let Some(wants_more) = self.inlets.feed() {
+            self.send(&FromRanks::InputTaken { wants_more });
         }
     }
 

@@ -59,8 +59,11 @@ impl Server {
             Err(_) => {}
             Ok(None) => drop(self.callers.insert(caller, (link, until))),
             Ok(Some(Open::Control)) => self.welcome_daemon(link),
-            Ok(Some(Open::Attach { run })) => match world.relays.get_mut(&run) {
+            Ok(Some(Open::Attach { run, client })) => match world.relays.get_mut(&run) {
                 Some(relay) => {
+                    if !relay.admit(client) {
+                        return link.close_with(&FromJob::Refused("another client attached to this job".into()));
+                    }
                     link.socket.wake(Token::Relay(run));
                     relay.attach(link);
                     world.stirred.push(run);
@@ -73,6 +76,12 @@ impl Server {
             },
             Ok(Some(Open::Step { key, is_new })) => self.open_step(link, key, is_new),
             Ok(Some(Open::EndStep(key))) => world.steps.end(key),
+            Ok(Some(Open::NumberStep { run })) => {
+                if let Some(run) = self.runs.get_mut(&run) {
+                    link.close_with(&run.steps_numbered);
+                    run.steps_numbered = run.steps_numbered.saturating_add(1);
+                }
+            }
             Ok(Some(Open::Read { user, path, offset, follow })) => {
                 let followed = follow.and_then(|run| self.runs.get(&run)).filter(|run| run.ending.is_none());
                 let account = world.accounts.get(&user);
@@ -160,19 +169,23 @@ impl Server {
             return world.emit(&Event::Ended { run: id, ending });
         }
         if launch.is_placeholder {
-            (launch.script, launch.output, launch.error, launch.attached) = (None, None, None, false);
+            (launch.script, launch.output, launch.error) = (None, None, None);
         }
         let mut run = Box::new(Run::new(launch));
-        let relay = || Relay::new(&world.poller, Token::Relay(id), run.launch.user.uid, run.launch.output.is_none());
+        let relay = || match run.launch.terminal {
+            Some(size) => Relay::on_terminal(&world.poller, Token::Relay(id), run.launch.user.uid, size),
+            None => Relay::new(&world.poller, Token::Relay(id), run.launch.user.uid, run.launch.output.is_none()),
+        };
         match run.launch.attached.then(relay).transpose() {
             Ok(attached) => {
-                if let Some((relay, streams)) = attached {
+                if let Some((mut relay, streams)) = attached {
+                    relay.keep = run.launch.keep;
                     world.relays.insert(id, relay);
                     run.streams = streams;
                 }
                 run.begin(world);
             }
-            Err(error) => run.abandon(world, declined(Fault::Node, format!("cannot make the job's pipes: {error}"))),
+            Err(error) => run.abandon(world, declined(Fault::Node, format!("cannot make the job's streams: {error}"))),
         }
         self.runs.insert(id, run);
     }

@@ -290,11 +290,11 @@ impl Server {
                 return true;
             }
             relay.alone_since = Some(now);
-            deserted.push(run);
+            deserted.push((run, patience(relay)));
             !relay.run_ended
         });
-        for run in deserted {
-            let line = format!("peerq: stopping the job: its client has been gone for {} s", CLIENT_PATIENCE.as_secs());
+        for (run, waited) in deserted {
+            let line = format!("peerq: stopping the job: its client has been gone for {} s", waited.as_secs());
             self.with_run(run, |run, world| run.stop(world, Cause::ClientGone, Some(&line)));
         }
 
@@ -360,7 +360,11 @@ impl Server {
 }
 
 fn patience_ends(relay: &Relay) -> Option<Micros> {
-    relay.alone_since.map(|since| sys::after(since, CLIENT_PATIENCE))
+    relay.alone_since.map(|since| sys::after(since, patience(relay)))
+}
+
+fn patience(relay: &Relay) -> Duration {
+    relay.keep.filter(|_| !relay.run_ended).unwrap_or(CLIENT_PATIENCE)
 }
 
 /// Reads away the notice that made a descriptor ready.

@@ -67,6 +67,7 @@ pub struct Run {
     pub status: Option<Status>,
     /// One for each step, until it is reaped.
     pub shepherds: Vec<Pid>,
+    pub steps_numbered: u32,
     pub started: bool,
     /// For want of a lease.
     pub frozen: bool,
@@ -105,6 +106,7 @@ impl Run {
             first: None,
             status: None,
             shepherds: Vec::new(),
+            steps_numbered: 0,
             started: false,
             frozen: false,
             clock: Clock::default(),

@@ -73,6 +73,10 @@ impl Run {
         let has_work = !self.launch.is_placeholder || !self.shepherds.is_empty();
         match &self.fence {
             Some(fence) if self.started && self.may_run() && has_work => {
+                // An interactive shell ignores TERM.
+                if world.relays.get(&self.id).is_some_and(|relay| relay.is_hung_up()) {
+                    fence.signal(libc::SIGHUP);
+                }
                 fence.signal(libc::SIGTERM);
                 // A process that was suspended must run to see it.
                 fence.signal(libc::SIGCONT);

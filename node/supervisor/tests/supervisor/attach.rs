@@ -59,7 +59,8 @@ fn broken_connections_lose_and_repeat_nothing() {
     let (mut session, mut connections) = (session(&node, input.as_bytes()), 0);
     loop {
         connections += 1;
-        match session.pump(failing_daemon(node.open(&Open::Attach { run }), connections * 37_123 % 300_000)) {
+        match session.pump(failing_daemon(node.open(&Open::Attach { run, client: 0 }), connections * 37_123 % 300_000))
+        {
             Pumped::Finished => break,
             Pumped::Disconnected => assert!(connections < 5000),
             other => panic!("{other:?}"),
@@ -76,12 +77,12 @@ fn output_waits_for_a_client_that_comes_after_the_end() {
     let job = Launch { time_limit: Some(Duration::from_secs(1)), ..attached(&mut node, "echo out; exec sleep 600") };
     let run = job.run;
     node.finish(job);
-    assert!(matches!(session(&node, b"unread").pump(node.open(&Open::Attach { run })), Pumped::Finished));
+    assert!(matches!(session(&node, b"unread").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Finished));
     assert_eq!(written(&node, "stdout"), "out\n");
     assert!(written(&node, "stderr").contains("time limit"));
     for run in [run, 99] {
         eventually("it is refused", || {
-            matches!(session(&node, b"").pump(node.open(&Open::Attach { run })), Pumped::Refused(_))
+            matches!(session(&node, b"").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Refused(_))
         });
     }
 }
@@ -91,7 +92,7 @@ fn an_output_file_takes_the_output_of_an_attached_run() {
     let mut node = Node::start();
     let job = Launch { attached: true, ..node.job("cat") };
     let (run, _) = node.begin(job);
-    assert!(matches!(session(&node, b"typed\n").pump(node.open(&Open::Attach { run })), Pumped::Finished));
+    assert!(matches!(session(&node, b"typed\n").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Finished));
     assert_eq!((node.output(run), written(&node, "stdout")), ("typed\n".into(), String::new()));
 }
 

@@ -17,11 +17,15 @@ fn placeholder_with_rank(node: &mut Node, shell: &str) -> (StepKey, UnixStream) 
         workdir: job.workdir.clone(),
         umask: 0o022,
         label: false,
-        first: 0,
-        count: 1,
+        keeps_lines: true,
+        appends: false,
+        each: vec![Rank::default()],
         world_size: 1,
         node_rank: 0,
         master: Ipv4Addr::LOCALHOST.into(),
+        sets_plain_names: true,
+        variables: Vec::new(),
+        pid_variable: None,
     };
     node.begin(job);
     let mut client = node.open(&Open::Step { key, is_new: true });

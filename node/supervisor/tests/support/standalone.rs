@@ -26,7 +26,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         ["attach", dir, run] => {
             let mut session = Session::new()?;
             let mut stream = peerq_supervisor::connect(Path::new(dir))?;
-            codec::write_frame(&mut stream, &Open::Attach { run: run.parse()? })?;
+            codec::write_frame(&mut stream, &Open::Attach { run: run.parse()?, client: 0 })?;
             match session.pump(stream) {
                 Pumped::Finished => Ok(ExitCode::SUCCESS),
                 other => Err(format!("{other:?}").into()),

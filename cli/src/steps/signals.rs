@@ -7,8 +7,8 @@ use nix::{
     libc,
     sys::{
         signal::{
-            SigSet,
-            Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
+            SigSet, SigmaskHow,
+            Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH},
         },
         signalfd::SignalFd,
     },
@@ -17,11 +17,11 @@ use peerq_supervisor::step::SENT_TO_ALL;
 
 use super::{News, spawn};
 
-const FORWARDED: [Signal; 6] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
+const CAUGHT: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH];
 
-/// Turns them into news. Call it before any other thread starts, since each inherits the mask.
+/// Turns them into news. Call it in the main thread.
 pub fn catch(tell: Sender<News>) -> Result<()> {
-    let caught: SigSet = FORWARDED.into_iter().filter(|signal| !is_ignored(*signal)).collect();
+    let caught: SigSet = CAUGHT.into_iter().filter(|signal| !is_ignored(*signal)).collect();
     caught.thread_block()?;
     let signals = SignalFd::new(&caught)?;
     spawn(move || {
@@ -30,6 +30,14 @@ pub fn catch(tell: Sender<News>) -> Result<()> {
             drop(tell.send(News::Signal { number: signal.ssi_signo as i32, has_reached_ranks }));
         }
     })
+    .map(drop)
+}
+
+/// A thread that `start` starts inherits the mask.
+pub fn with_all_blocked<T>(start: impl FnOnce() -> T) -> nix::Result<T> {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let started = start();
+    before.thread_set_mask().map(|()| started)
 }
 
 /// What `nohup` ignores stays ignored.

@@ -1,0 +1,210 @@
+//! A job whose input, output and signals are this process's.
+
+use std::{
+    io::{self, ErrorKind},
+    process::ExitCode,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use nix::libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
+use peerq_api::{Client, ClientError, JobView, Place, Reply, Request};
+use peerq_placement::{
+    Submission,
+    model::{JobNumber, JobState},
+    policy::duration_text,
+};
+use peerq_supervisor::{Pumped, Session, protocol::CLIENT_PATIENCE, terminal};
+
+use crate::{
+    console::remark,
+    home::Home,
+    ids::Target,
+    verbs::{
+        submit::{self, Sent},
+        wait,
+    },
+};
+
+/// How often a waiting client looks for Ctrl-C, and the pause before it connects again.
+const PAUSE: Duration = Duration::from_millis(100);
+/// A job that starts sooner than this needs no word about waiting.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+
+pub struct Attached {
+    pub home: Home,
+    pub number: JobNumber,
+    pub session: Session,
+    /// Whether to say why the job waits.
+    pub explains: bool,
+    /// From then on, a kept job outlives this client.
+    pub has_started: bool,
+    /// Tells this client from any that comes after it.
+    id: u64,
+    keep: Option<Duration>,
+    /// The node cancels the job when this connection closes, so a client that is killed leaves nothing queued.
+    tether: Client,
+    reached: Option<(Place, Client)>,
+}
+
+/// Why the relaying stopped.
+pub enum Parting {
+    Ended,
+    /// By this signal, while the job could not be reached.
+    Interrupted(i32),
+    Left,
+    Refused(String),
+    TimedOut,
+}
+
+/// The size for a job's terminal, if it should have one.
+pub fn own_terminal() -> Option<terminal::Size> {
+    terminal::is_interactive().then(|| terminal::size_of(io::stdin()))
+}
+
+pub fn submit(mut submission: Submission) -> Result<Sent> {
+    submission.request.attached = true;
+    // A job that has had no client for this long is ended anyway, so a longer lease would only delay the news.
+    submission.request.lease.get_or_insert(CLIENT_PATIENCE);
+    submit::send(submission)
+}
+
+impl Attached {
+    pub fn new(sent: Sent, mut session: Session, has_terminal: bool, keep: Option<Duration>) -> Self {
+        if has_terminal {
+            session.use_terminal();
+        }
+        session.is_kept = keep.is_some();
+        let Sent { home, number, client: tether, .. } = sent;
+        Self {
+            home,
+            number,
+            session,
+            explains: true,
+            has_started: false,
+            id: rand::random(),
+            keep,
+            tether,
+            reached: None,
+        }
+    }
+
+    /// Returns the job's exit status. `on_start` is told the job's node.
+    pub fn run(mut self, on_start: impl FnOnce(&str)) -> Result<ExitCode> {
+        let started = self.await_start(None)?;
+        let has_started = self.has_started || started.is_ok();
+        let parting = started.map(|node| on_start(&node)).map_or_else(Ok, |()| self.relay())?;
+        // Nothing is left to forward signals to, so they end this process as usual.
+        let Self { home, number, keep, session, .. } = self;
+        drop(session);
+        let signal = match parting {
+            Parting::Interrupted(signal) => signal,
+            Parting::Left => SIGHUP,
+            Parting::Refused(cause) if keep.is_some() => anyhow::bail!("job {number} is left: {cause}"),
+            Parting::Refused(cause) => {
+                remark(format_args!("lost the output of job {number}: {cause}"));
+                return Ok(conclude(&wait::until_final(&home, Target(number, None))?));
+            }
+            Parting::Ended | Parting::TimedOut => {
+                return Ok(conclude(&wait::until_final(&home, Target(number, None))?));
+            }
+        };
+        if let Some(keep) = keep.filter(|_| has_started) {
+            remark(format_args!("job {number} is kept for {}: `peerq attach {number}`", duration_text(keep.as_secs())));
+            return Ok(ExitCode::SUCCESS);
+        }
+        drop(home.ask(&Request::Cancel(number)));
+        remark(format_args!("job {number} is cancelled"));
+        Ok(exit_code(128 + signal))
+    }
+
+    /// Returns the job's node.
+    pub fn await_start(&mut self, limit: Option<Duration>) -> Result<Result<String, Parting>> {
+        let (began, mut last_heard) = (Instant::now(), Instant::now());
+        loop {
+            match self.reach(limit.map(|limit| limit.saturating_sub(began.elapsed()))) {
+                Ok(reached) => return Ok(reached.map(|reached| self.reached.insert(reached).0.node.clone())),
+                Err(ClientError::Interrupted) => last_heard = Instant::now(),
+                Err(error) if error.is_passing() && last_heard.elapsed() < 2 * CLIENT_PATIENCE => {}
+                Err(error) => return Err(error.into()),
+            }
+            if let Some(signal) = self.fatal_signal() {
+                return Ok(Err(Parting::Interrupted(signal)));
+            }
+            sleep(PAUSE);
+        }
+    }
+
+    /// Goes on over any number of connections.
+    pub fn relay(&mut self) -> Result<Parting> {
+        loop {
+            let Some((_, client)) = self.reached.take() else {
+                match self.await_start(None)? {
+                    Ok(_) => continue,
+                    Err(parting) => return Ok(parting),
+                }
+            };
+            match self.session.pump(client.into_stream()) {
+                Pumped::Finished => return Ok(Parting::Ended),
+                Pumped::Left => return Ok(Parting::Left),
+                Pumped::Refused(cause) => return Ok(Parting::Refused(cause)),
+                Pumped::Disconnected => {}
+                Pumped::OutputFailed(..) if self.keep.is_some() => return Ok(Parting::Left),
+                Pumped::OutputFailed(_, error) if error.kind() == ErrorKind::BrokenPipe => self.session.signal(SIGPIPE),
+                Pumped::OutputFailed(_, error) => {
+                    return Err(anyhow::Error::new(error).context("cannot write the job's output"));
+                }
+            }
+            if let Some(signal) = self.fatal_signal() {
+                return Ok(Parting::Interrupted(signal));
+            }
+            sleep(PAUSE);
+        }
+    }
+
+    fn reach(&mut self, limit: Option<Duration>) -> Result<Result<(Place, Client), Parting>, ClientError> {
+        if self.tether.has_reply(Duration::ZERO) {
+            self.tether = self.home.send(&Request::Tether(self.number))?;
+        }
+        let mut client = self.home.send(&Request::Attach { job: self.number, client: self.id })?;
+        let (began, mut next_look, mut told) = (Instant::now(), Instant::now() + QUIET_WAIT, None);
+        while !client.has_reply(PAUSE) {
+            if let Some(signal) = self.fatal_signal() {
+                return Ok(Err(Parting::Interrupted(signal)));
+            } else if limit.is_some_and(|limit| began.elapsed() >= limit) {
+                return Ok(Err(Parting::TimedOut));
+            }
+            if self.explains && Instant::now() >= next_look {
+                next_look += QUIET_WAIT;
+                let Reply::Job(job) = self.home.ask(&Request::Show(self.number))? else { continue };
+                if let Some(reason) = job.reason.filter(|reason| told.as_ref() != Some(reason) && !job.state.is_final())
+                {
+                    remark(format_args!("job {} is {}: {}", self.number, job.state, told.insert(reason)));
+                }
+            }
+        }
+        Ok(if let Reply::Stream(place) = client.receive()? { Ok((place, client)) } else { Err(Parting::Ended) })
+    }
+
+    fn fatal_signal(&mut self) -> Option<i32> {
+        self.session.pending_signals().into_iter().find(|signal| [SIGINT, SIGTERM, SIGHUP, SIGQUIT].contains(signal))
+    }
+}
+
+/// The command's own status, but never success for a job that Peerq had to end.
+pub fn conclude(job: &JobView) -> ExitCode {
+    let is_own_exit =
+        job.state == JobState::Failed && job.exit_code.is_some_and(|code| code < 128 || code == 128 + SIGPIPE);
+    if let Some(reason) = job.reason.as_ref().filter(|_| !is_own_exit) {
+        remark(format_args!("job {} ended as {}: {reason}", job.id, job.state));
+    }
+    match job.state {
+        JobState::Completed => ExitCode::SUCCESS,
+        _ => exit_code(job.exit_code.filter(|code| *code != 0).unwrap_or(1)),
+    }
+}
+
+pub fn exit_code(code: i32) -> ExitCode {
+    u8::try_from(code).unwrap_or(u8::MAX).into()
+}

@@ -1,0 +1,57 @@
+//! What a step's client learns of its job, and the share of that job that it asks for.
+
+use std::sync::Arc;
+
+use peerq_placement::model::{About, ClaimId, JobNumber};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// Names the running attempt that a step belongs to.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Within {
+    /// Of this node.
+    Claim(ClaimId),
+    /// Of any node. One that runs here is found without asking another.
+    Job(JobNumber, Option<u32>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Venue {
+    pub about: Arc<About>,
+    pub task: Option<u32>,
+    pub nodes: Vec<String>,
+    /// These two are of each node.
+    pub cpus: u32,
+    pub gpus: u32,
+    /// Those of its dialect that are the same on every node. One without a value is not to be inherited.
+    pub variables: Vec<(String, Option<ByteBuf>)>,
+}
+
+/// A step's share of one of its job's nodes. Nodes and GPUs are named by their places in the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub node: u32,
+    pub cpus: u32,
+    pub gpus: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SeatOrder {
+    New {
+        among: Vec<u32>,
+        /// Cores and GPUs, for each node that it wants.
+        needs: Vec<(u32, u32)>,
+        /// It neither waits for other steps nor makes them wait.
+        overlaps: bool,
+    },
+    /// Tells a daemon that has restarted what the step holds.
+    Again(Vec<Seat>),
+}
+
+/// The seats are held until the connection closes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Seating {
+    Waiting,
+    Seated { step: u32, seats: Vec<Seat> },
+    Refused(String),
+}

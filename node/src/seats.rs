@@ -1,0 +1,149 @@
+//! Shares a job's cores and GPUs among its steps, so that many can be started at once and take turns.
+//!
+//! The job's first node keeps the list, and only in memory: after a restart the steps say again what they hold.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    io,
+    time::Duration,
+};
+
+use peerq_api::{Seat, SeatOrder, Seating};
+use peerq_gossip::WallTime;
+use peerq_net::{read_frame, write_frame};
+use peerq_placement::model::ClaimId;
+use peerq_supervisor::protocol::Open;
+use tokio::{
+    io::AsyncReadExt,
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
+
+use crate::{calls::Pipe, clock, node::Node, supervision};
+
+/// After a restart, steps have this long to come back before their seats go to others. They try every second at least.
+const RETURN_TIME: Duration = Duration::from_secs(2);
+
+pub struct Seats {
+    taken: RefCell<BTreeMap<(ClaimId, u64), Vec<Seat>>>,
+    last_ticket: Cell<u64>,
+    freed: Notify,
+    since: (Instant, WallTime),
+}
+
+/// Gives its seats up when it is dropped.
+struct Ticket<'a>(&'a Seats, (ClaimId, u64));
+
+impl Seats {
+    pub fn new() -> Self {
+        let since = (Instant::now(), clock::wall());
+        Self { taken: RefCell::default(), last_ticket: Cell::new(0), freed: Notify::new(), since }
+    }
+
+    fn take(&self, claim: ClaimId, seats: Vec<Seat>) -> Ticket<'_> {
+        let key = (claim, self.last_ticket.replace(self.last_ticket.get() + 1));
+        self.taken.borrow_mut().insert(key, seats);
+        Ticket(self, key)
+    }
+
+    fn taken_of(&self, claim: ClaimId) -> Vec<Seat> {
+        self.taken.borrow().range((claim, 0)..=(claim, u64::MAX)).flat_map(|(_, seats)| seats).cloned().collect()
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.0.taken.borrow_mut().remove(&self.1);
+        self.0.freed.notify_waiters();
+    }
+}
+
+/// Returns once the step has gone.
+pub async fn serve(node: &Node, claim: ClaimId, order: SeatOrder, stream: &mut impl Pipe) -> io::Result<()> {
+    let _ticket = match order {
+        SeatOrder::Again(seats) => node.seats.take(claim, seats),
+        SeatOrder::New { among, needs, overlaps } => {
+            let mut has_told = false;
+            let seats = loop {
+                let Some((each, started)) = size_of(node, claim) else {
+                    return write_frame(stream, &Seating::Refused("the job has ended".into())).await;
+                };
+                if started < node.seats.since.1 {
+                    sleep_until(node.seats.since.0 + RETURN_TIME).await;
+                }
+                let taken = if overlaps { Vec::new() } else { node.seats.taken_of(claim) };
+                match choose(each, &taken, &among, &needs) {
+                    Some(seats) => break seats,
+                    None if taken.is_empty() => {
+                        return write_frame(stream, &Seating::Refused("the job is too small for it".into())).await;
+                    }
+                    None => {}
+                }
+                let freed = node.seats.freed.notified();
+                if !std::mem::replace(&mut has_told, true) {
+                    write_frame(stream, &Seating::Waiting).await?;
+                }
+                tokio::select! {
+                    () = freed => {}
+                    _ = stream.read_u8() => return Ok(()),
+                }
+            };
+            let ticket = node.seats.take(claim, if overlaps { Vec::new() } else { seats.clone() });
+            let step = read_frame(&mut supervision::open(node, &Open::NumberStep { run: claim.0 }).await?, 16).await?;
+            write_frame(stream, &Seating::Seated { step, seats }).await?;
+            ticket
+        }
+    };
+    drop(stream.read_u8().await);
+    Ok(())
+}
+
+/// The cores and GPUs that an attempt has here, and when it started.
+fn size_of(node: &Node, claim: ClaimId) -> Option<((u32, u32), WallTime)> {
+    let peer = node.peer.borrow();
+    let attempt = peer.runner().running().find(|attempt| attempt.claim == claim)?;
+    Some(((attempt.allocation.cpus, attempt.allocation.gpus.len() as u32), attempt.started))
+}
+
+/// Meets each need on the next node that has room for it.
+fn choose((cpus, gpus): (u32, u32), taken: &[Seat], among: &[u32], needs: &[(u32, u32)]) -> Option<Vec<Seat>> {
+    let mut nodes = among.iter();
+    let seat = |&(wanted_cpus, wanted_gpus): &(u32, u32)| {
+        nodes.find_map(|&node| {
+            let there = || taken.iter().filter(move |seat| seat.node == node);
+            let busy = there().fold(wanted_cpus, |sum, seat| sum.saturating_add(seat.cpus));
+            let free = (0..gpus).filter(|gpu| there().all(|seat| !seat.gpus.contains(gpu)));
+            let gpus: Vec<u32> = free.take(wanted_gpus as usize).collect();
+            (busy <= cpus && gpus.len() == wanted_gpus as usize).then_some(Seat { node, cpus: wanted_cpus, gpus })
+        })
+    };
+    needs.iter().map(seat).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn steps_never_share_a_gpu_or_outnumber_the_cores(
+            steps in prop::collection::vec(prop::collection::vec((1..5u32, 0..3u32), 1..4), 1..20),
+        ) {
+            let mut taken = Vec::new();
+            for needs in &steps {
+                taken.extend(choose((4, 2), &taken, &[0, 1, 2], needs).unwrap_or_default());
+            }
+            prop_assert!(taken.len() >= steps[0].len());
+            for node in 0..3 {
+                let there: Vec<_> = taken.iter().filter(|seat| seat.node == node).collect();
+                let mut gpus: Vec<u32> = there.iter().flat_map(|seat| seat.gpus.clone()).collect();
+                gpus.sort_unstable();
+                prop_assert!([&[][..], &[0], &[0, 1]].contains(&&gpus[..]), "{gpus:?}");
+                prop_assert!(there.iter().map(|seat| seat.cpus).sum::<u32>() <= 4);
+            }
+        }
+    }
+}
