@@ -28,6 +28,24 @@ fn a_job_cannot_open_another_jobs_gpu_whatever_it_calls_visible() {
 }
 
 #[test]
+fn each_rank_has_its_own_default_gpu_and_opens_its_siblings_but_no_other_jobs() {
+    let (machine, cluster) = one_node(&[], a100s(3));
+    if !can_fence(&machine) {
+        return;
+    }
+    let node = &cluster[0];
+    hold(&cluster, &["--gpus", "1"]);
+    let devices = try_gpus(&machine, &["GPU-0", "GPU-1", "GPU-2"]);
+    cluster.write("rank.sh", format!("echo $PEERQ_RANK $CUDA_VISIBLE_DEVICES $({devices})"));
+    let binary = crate::support::BINARY;
+    let native = format!("{binary} run --gpus 2 -- {binary} step --ranks 2 --gpus-per-rank 1");
+    for launcher in ["srun -n2 --gpus-per-task=1", &native] {
+        let seen = node.shell(&format!("{launcher} -- sh rank.sh | sort")).ok();
+        assert_eq!(seen, "0 0 denied open open\n1 1 denied open open\n", "{launcher}");
+    }
+}
+
+#[test]
 fn a_slice_opens_its_card_and_not_its_sibling() {
     let (machine, cluster) = one_node(&[], Script::with([FakeGpu::a100("GPU-0").mig(&["3g.20gb"; 2])]));
     if !can_fence(&machine) {
