@@ -24,11 +24,16 @@ pub struct Queue {
 impl Home {
     /// Oldest first.
     pub fn jobs(&self, all: bool) -> Result<Vec<JobView>> {
-        let (mut client, mut jobs) = (self.send(&Request::Jobs { all })?, Vec::new());
+        self.gather_jobs(all, Ok)
+    }
+
+    /// Digests each page while the node makes the next.
+    pub fn gather_jobs<T>(&self, all: bool, digest: impl Fn(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let (mut client, mut gathered) = (self.send(&Request::Jobs { all })?, Vec::new());
         while let Reply::Jobs(page) = client.receive_within(ANSWER_LIMIT)? {
-            jobs.extend(page);
+            gathered.extend(digest(page)?);
         }
-        Ok(jobs)
+        Ok(gathered)
     }
 
     pub fn nodes(&self) -> Result<Vec<NodeView>> {

@@ -32,7 +32,7 @@ impl Client {
             let queue = &peer.gossip().state().queue;
             if all { queue.all().cloned().collect() } else { queue.unfinished().cloned().collect() }
         };
-        jobs.sort_unstable_by_key(|job| (job.about.submitted, job.key));
+        jobs.sort_by_cached_key(|job| (job.about.submitted, job.key));
         for page in jobs.chunks(PAGE_JOBS) {
             let views = {
                 let peer = self.node.peer.borrow();

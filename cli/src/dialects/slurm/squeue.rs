@@ -124,6 +124,8 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         writeln!(out, "{}", now_line())?;
     }
     format.print(&mut out, &rows, !given.has("--noheader"))?;
+    // The process ends here, and freeing a long queue piece by piece would only delay that.
+    std::mem::forget(rows);
     Ok(ExitCode::SUCCESS)
 }
 
@@ -132,17 +134,21 @@ fn choose(given: &Given) -> Result<Vec<Row>> {
         bail!("Unrecognized option: {stray}\ntry: -j {stray}");
     }
     let (home, filter, ids) = (Home::find()?, Filter::of(given)?, parse_ids(&given.list("--jobs"))?);
+    let admitted = |mut rows: Vec<Row>| {
+        rows.retain(|row| filter.admits(row) && (filter.states.is_some() || !row.state.is_final()));
+        rows
+    };
     let mut rows = Vec::new();
     for &id in &ids {
         rows.extend(home.rows_of(id)?);
     }
     if ids.is_empty() {
-        rows = home.rows(home.jobs(filter.states.iter().flatten().any(|state| state.is_final()))?)?;
+        let shows_finished = filter.states.iter().flatten().any(|state| state.is_final());
+        return home.gather_jobs(shows_finished, |page| home.rows(page).map(admitted));
     } else if rows.is_empty() && ids.len() == 1 {
         bail!("Invalid job id specified\ntry: `squeue -t all`");
     }
-    rows.retain(|row| filter.admits(row) && (filter.states.is_some() || !row.state.is_final()));
-    Ok(rows)
+    Ok(admitted(rows))
 }
 
 /// Slurm's order within a partition: by the state's letters, and then by priority.
