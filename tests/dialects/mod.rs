@@ -85,14 +85,23 @@ impl Node {
         self.shell(line).ok().lines().map(|row| row.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
     }
 
-    /// A program of `tests/clients`. `None`, with a word about it, where the test must be skipped.
-    pub fn client(&self, file: &str) -> Option<Command> {
-        let python = Path::new(REPOSITORY).join("target/clients/bin/python");
-        if !python.exists() {
+    /// A program of the Python packages. `None`, with a word about it, where the test must be skipped.
+    pub fn installed(&self, program: &str) -> Option<Command> {
+        let folder = Path::new(REPOSITORY).join("target/clients/bin");
+        if !folder.join(program).exists() {
             skip("the Python packages that .ci/install fetches");
             return None;
         }
-        let mut command = self.program(python);
+        let mut command = self.program(folder.join(program));
+        command.env("PATH", format!("{}:{}:{}", self.links().display(), folder.display(), env::var("PATH").unwrap()));
+        // The install compiles nothing, so the first to import a module does that for the rest.
+        command.env_remove("PYTHONDONTWRITEBYTECODE");
+        Some(command)
+    }
+
+    /// A program of `tests/clients`.
+    pub fn client(&self, file: &str) -> Option<Command> {
+        let mut command = self.installed("python")?;
         command.arg(Path::new(REPOSITORY).join("tests/clients").join(file));
         Some(command)
     }

@@ -22,4 +22,6 @@ for node; do
     slurmd -D -N "$node" >"$folder/$node.log" 2>&1 &
 done
 echo started
-read -r _ || true
+# A shell that waits for a child also reaps orphans, and Slurm holds a job until those are gone.
+cat >/dev/null
+exit

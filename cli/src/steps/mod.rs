@@ -58,6 +58,8 @@ pub struct Plan {
     /// How long the other ranks may go on once one has ended.
     pub linger: Option<Duration>,
     pub time_limit: Option<Duration>,
+    /// A further name for the address of the first node.
+    pub address_variable: Option<&'static str>,
 }
 
 impl Plan {
@@ -72,6 +74,7 @@ impl Plan {
             ends_on_failure: false,
             linger: None,
             time_limit: None,
+            address_variable: None,
         })
     }
 }
@@ -123,7 +126,8 @@ impl Job {
         let outputs = Arc::new(Mutex::new([plan.outputs[0].try_clone()?, plan.outputs[1].try_clone()?]));
         let has_terminal = plan.shares.iter().flat_map(|(_, ranks)| &ranks.each).any(|rank| rank.terminal.is_some());
         let mut parts = Vec::new();
-        for (index, (place, ranks)) in std::mem::take(&mut plan.shares).into_iter().enumerate() {
+        for (index, (place, mut ranks)) in std::mem::take(&mut plan.shares).into_iter().enumerate() {
+            ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
             let (channel, node) = (Arc::new(Channel::default()), self.venue.nodes[place as usize].clone());
             let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
             channel.send(&ToRanks::Prepare(Box::new(Ranks { master, ..ranks })));

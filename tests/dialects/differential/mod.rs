@@ -2,6 +2,7 @@
 
 mod jobs;
 mod listings;
+mod steps;
 
 use std::{cell::RefCell, collections::BTreeMap, fs, path::PathBuf, process::Command, time::Instant};
 

@@ -30,6 +30,10 @@ pub struct Misuse(pub String);
 
 impl Misuse {
     pub const STATUS: u8 = 255;
+
+    fn of(error: anyhow::Error) -> Self {
+        Self(format!("{error:#}"))
+    }
 }
 
 impl std::fmt::Display for Misuse {

@@ -18,7 +18,10 @@ use nix::{
 use peerq_api::{Reply, Request, Within};
 use peerq_placement::model::{Dialect, JobNumber, JobState};
 
-use super::allocating::{self, FOR_JOB};
+use super::{
+    Misuse,
+    allocating::{self, FOR_JOB},
+};
 use crate::{
     allocation::Allocation,
     console::remark,
@@ -51,7 +54,7 @@ const NOT_FOR_SHELL: [&str; 5] = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID
 const LOOK_PAUSE: Duration = Duration::from_millis(100);
 
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
-    let (given, words) = SYNTAX.read_before_command(words)?;
+    let (given, words) = SYNTAX.read_before_command(words).map_err(Misuse::of)?;
     let mut job = allocating::read_job(&given, allocating::variables("SALLOC"))?;
     job.finish();
     let (mut wish, is_shell) = (job.wish, words.is_empty());

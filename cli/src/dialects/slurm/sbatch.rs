@@ -29,7 +29,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     // The command line is read last, and must be known to be sound before stdin is waited for.
     let mut early = Sbatch::default();
     early.read(&line).map_err(Misuse)?;
-    early.wish.notes.require_no_refusal().map_err(|refusal| Misuse(refusal.to_string()))?;
+    early.wish.notes.require_no_refusal().map_err(Misuse::of)?;
     let work = match (early.wrapped, std::mem::take(&mut line.operands)) {
         (Some(_), operands) if !operands.is_empty() => bail!("--wrap takes no script\ntry: quotes around the command"),
         (Some(command), _) => Work::line("wrap", command.as_bytes()),

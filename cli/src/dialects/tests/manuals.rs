@@ -133,8 +133,8 @@ fn a_bad_value_is_refused_with_its_line() {
 fn what_cannot_be_honoured_is_refused_and_never_dropped() {
     let slurm =
         ["--reservation=x", "--gres=gpu:1,fpga:1", "-C [a|b]", "-d afterok:1?afterok:2", "--tiem 5", "-G a:1,b:1"];
-    let pbs = ["-I", "-l select=1:ncpus=1+2:ncpus=4", "-l matlab=1", "-W stagein=a@b:c", "-W depend=before:1"];
-    let lsf = ["-Is", "-R select[ut<0.5]", "-R rusage[lic=1]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
+    let pbs = ["-X", "-l select=1:ncpus=1+2:ncpus=4", "-l matlab=1", "-W stagein=a@b:c", "-W depend=before:1"];
+    let lsf = ["-XF", "-R select[ut<0.5]", "-R rusage[lic=1]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
     for (mark, cases) in [("#SBATCH", &slurm[..]), ("#PBS", &pbs), ("#BSUB", &lsf)] {
         for directives in cases {
             let refusals = wish(&script(mark, directives)).notes.refusals;

@@ -12,7 +12,7 @@ use peerq_api::Within;
 use peerq_placement::model::Dialect;
 
 use self::{options::SYNTAX, step::Step};
-use super::{allocating, options::Sbatch};
+use super::{Misuse, allocating, options::Sbatch};
 use crate::{
     allocation::Allocation,
     attached::exit_code,
@@ -27,7 +27,7 @@ use crate::{
 pub const COMMAND: Command = Command { name: "srun", operands: "COMMAND [ARGS]...", syntax: &SYNTAX, main };
 
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
-    let (given, words) = SYNTAX.read_before_command(words)?;
+    let (given, words) = SYNTAX.read_before_command(words).map_err(Misuse::of)?;
     options::check_values(&given)?;
     let name = allocating::name_of(&words)?;
     let Some(within) = enclosing_job(&given)? else { return run_alone(&given, name, words) };

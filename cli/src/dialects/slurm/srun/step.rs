@@ -68,6 +68,7 @@ impl Step<'_> {
         let mut plan = Plan::of(seats.iter().take(layout.ranks.len()).enumerate().map(share).collect())?;
         streams.open_shared(&mut plan, common.appends)?;
         let kills = given.value("--kill-on-bad-exit").map(Into::into).or(env::var("SLURM_KILL_BAD_EXIT").ok());
+        plan.address_variable = Some("SLURM_LAUNCH_NODE_IPADDR");
         plan.ends_on_failure = kills.is_some_and(|value: String| value != "0");
         (plan.linger, plan.time_limit) = (linger.filter(|it| !it.is_zero()), self.wish.request.class.time_limit);
 
