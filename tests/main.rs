@@ -11,6 +11,8 @@ mod forwarding;
 mod gpus;
 mod lab_life;
 mod logs;
+mod mail;
+mod manners;
 mod on_lost;
 mod operating;
 mod placing;

@@ -4,6 +4,7 @@ mod allocation;
 mod attached;
 mod console;
 mod dialects;
+mod help;
 mod home;
 mod ids;
 mod import;
@@ -16,14 +17,14 @@ mod wish;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// A batch scheduler for GPU machines, with no master.
 #[derive(Parser)]
 #[command(name = "peerq", version, max_term_width = 110, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
-    verb: verbs::Verb,
+    verb: Option<verbs::Verb>,
 }
 
 const EXAMPLES: &str = "\
@@ -39,8 +40,18 @@ PEERQ_DIR names the node's state folder, for `up` and for every other command.";
 /// What a shell reports for a command whose reader has gone.
 const CLOSED_PIPE: u8 = 141;
 
+fn command() -> clap::Command {
+    help::with_examples(Arguments::command())
+}
+
+fn run_verb() -> anyhow::Result<ExitCode> {
+    let arguments = Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
+    render::colour::allow_on_terminal();
+    arguments.verb.map_or_else(verbs::welcome::run, verbs::Verb::run)
+}
+
 fn main() -> ExitCode {
-    match dialects::run_if_named().unwrap_or_else(|| Arguments::parse().verb.run()) {
+    match dialects::run_if_named().unwrap_or_else(run_verb) {
         Ok(status) => status,
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) => {
             CLOSED_PIPE.into()

@@ -55,6 +55,7 @@ pub async fn start(options: Options) -> Result<()> {
     let node = Rc::new(Node::new(place, identity, config, peer, store, devices, net.caller()));
     spawn_local(supervision::keep_connected(node.clone()));
     spawn_local(devices::follow(node.clone(), snapshots));
+    crate::mail::resume(&node);
     spawn_local(open_to_clients(node.clone(), listener, how));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let signalled = node.clone();

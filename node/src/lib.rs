@@ -15,6 +15,7 @@ mod folder;
 mod identity;
 mod joining;
 mod launch;
+mod mail;
 mod node;
 mod ports;
 mod scripts;

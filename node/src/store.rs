@@ -119,9 +119,12 @@ impl Store {
         written.map(drop).map_err(|error| self.explain(&error))
     }
 
+    pub fn note_names(&self) -> rusqlite::Result<Vec<String>> {
+        self.connection.prepare("SELECT name FROM notes")?.query_map([], |row| row.get(0))?.collect()
+    }
+
     pub fn remove_notes(&self, is_spent: impl Fn(&str) -> bool) -> rusqlite::Result<()> {
-        let mut all = self.connection.prepare("SELECT name FROM notes")?;
-        let names: Vec<String> = all.query_map([], |row| row.get(0))?.collect::<rusqlite::Result<_>>()?;
+        let names = self.note_names()?;
         let mut spent = names.iter().filter(|name| is_spent(name));
         spent.try_for_each(|name| self.connection.execute("DELETE FROM notes WHERE name = ?", [name]).map(drop))
     }

@@ -42,6 +42,11 @@ pub async fn uid_named(name: String) -> Result<Option<u32>, String> {
     Ok(look_up(move || Account::from_name(&name)).await?.map(|account| account.uid.as_raw()))
 }
 
+pub async fn gid_of(uid: u32) -> Result<u32, String> {
+    let account = look_up(move || Account::from_uid(Uid::from_raw(uid))).await?;
+    account.map(|account| account.gid.as_raw()).ok_or(format!("this machine has no user {uid}"))
+}
+
 async fn look_up(
     query: impl FnOnce() -> nix::Result<Option<Account>> + Send + 'static,
 ) -> Result<Option<Account>, String> {

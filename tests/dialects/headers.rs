@@ -25,11 +25,11 @@ fn links_are_made_again_and_never_over_another_program() {
 fn sbatch_runs_a_script_from_windows_with_its_files_and_arguments() {
     let cluster = Cluster::of(1);
     let script =
-        "\u{feff}#SBATCH -J train -o %x-%j.out\n#SBATCH -e %x.err -i in --mail-type=END --hint=x\ncat; echo $1 >&2\n";
+        "\u{feff}#SBATCH -J train -o %x-%j.out\n#SBATCH -e %x.err -i in --wckey=w --hint=x\ncat; echo $1 >&2\n";
     cluster.write("job.sh", script.replace('\n', " \r\n"));
     cluster.write("in", "input\n");
     let sent = cluster[0].shell("sbatch --wait job.sh --mem");
-    assert_eq!(sent.err, "sbatch: accepted, with no effect here: --mail-type, --hint\n");
+    assert_eq!(sent.err, "sbatch: accepted, with no effect here: --wckey, --hint\n");
     assert_eq!(sent.ok(), "Submitted batch job 11\n");
     assert_eq!([cluster.read("train-11.out"), cluster.read("train.err")], ["input\n", "--mem\n"]);
     assert_eq!(cluster[0].run(&["logs", "--errors", "11"]).ok(), "--mem\n");

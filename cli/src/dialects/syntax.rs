@@ -80,6 +80,7 @@ struct Entry<W: 'static> {
 /// A name as it was typed, its option, and what is glued to it.
 type Identified<'a, W> = (&'a str, Option<Entry<W>>, Option<&'a str>);
 
+const MOST_TYPOS: usize = 2;
 const UNKNOWN: &str = "there is no such option; `--help` lists them";
 
 impl Spelt for &'static str {
@@ -175,7 +176,7 @@ impl<W: Spelt> Syntax<W> {
                 let Some(entry) = entry else {
                     // What looks like its value must not be mistaken for a second fault.
                     words.next_if(|next| glued.is_none() && !is_ordered && !is_option(next));
-                    let support = Support::Refused(UNKNOWN);
+                    let support = Support::Refused(self.guess(typed).unwrap_or(UNKNOWN));
                     parsed.options.push(Found { name: "", typed: typed.into(), value: String::new(), support });
                     break;
                 };
@@ -195,6 +196,14 @@ impl<W: Spelt> Syntax<W> {
         }
         parsed.operands.extend(words);
         Ok(parsed)
+    }
+
+    /// A command ends soon after a refusal, so the text need never be freed.
+    fn guess(&self, typed: &str) -> Option<&'static str> {
+        let names = self.entries().flat_map(|entry| entry.names.split(' ')).filter(|name| name.len() > 4);
+        let near = names.filter(|name| name.len().abs_diff(typed.len()) <= MOST_TYPOS);
+        let (typos, name) = near.map(|name| (strsim::damerau_levenshtein(name, typed), name)).min()?;
+        (typos <= MOST_TYPOS).then(|| &*format!("there is no such option; did you mean {name}?").leak())
     }
 
     fn identify<'a>(&self, word: &'a str) -> Result<Identified<'a, W>, String> {

@@ -8,7 +8,7 @@ use peerq_placement::policy::{counted, listed, size_text};
 use super::table::Table;
 
 pub fn status(status: &StatusView) -> String {
-    let mut text = overview(status).to_string();
+    let mut text = overview(status);
     let mut add = |line: String| text.extend([&printable(&line), "\n"]);
     for problem in &status.problems {
         add(String::new());
@@ -30,7 +30,7 @@ pub fn status(status: &StatusView) -> String {
     text
 }
 
-fn overview(status: &StatusView) -> Table {
+pub fn overview(status: &StatusView) -> String {
     let mut states: BTreeMap<NodeState, usize> = BTreeMap::new();
     status.nodes.iter().for_each(|node| *states.entry(node.state).or_default() += 1);
     let sum = |amount: fn(&NodeView) -> u64| status.nodes.iter().map(amount).fold(0, u64::saturating_add);
@@ -54,7 +54,7 @@ fn overview(status: &StatusView) -> Table {
             counted(status.problems.len(), "problem")
         },
     );
-    table
+    table.to_string()
 }
 
 pub fn checks(checks: &[Check]) -> String {

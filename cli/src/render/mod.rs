@@ -1,8 +1,10 @@
 //! Views as people read them.
 
+pub mod colour;
 mod gpus;
 mod health;
 mod jobs;
+mod progress;
 mod table;
 mod why;
 
@@ -12,8 +14,9 @@ use peerq_placement::policy::size_text;
 use self::table::Table;
 pub use self::{
     gpus::gpus,
-    health::{checks, status},
+    health::{checks, overview, status},
     jobs::{job, jobs, understood},
+    progress::{bar, ended_tasks, progress},
     why::{shares, why},
 };
 

@@ -5,6 +5,8 @@ use std::fmt::{self, Display, Write};
 use peerq_api::text::printable;
 use unicode_width::UnicodeWidthStr;
 
+use super::colour::{BOLD, of_state, painted};
+
 const GAP: usize = 2;
 
 pub struct Table {
@@ -27,6 +29,15 @@ impl Table {
         self.rows.push(cells.into_iter().map(safe).collect());
     }
 
+    fn style(&self, row: usize, column: usize, cell: &str) -> Option<u8> {
+        let title = if self.has_header { self.rows[0].get(column) } else { self.rows[row].first() };
+        match title {
+            _ if self.has_header && row == 0 => Some(BOLD),
+            Some(title) if title.eq_ignore_ascii_case("state") => of_state(cell),
+            _ => None,
+        }
+    }
+
     pub fn field(&mut self, name: &str, value: impl Display) {
         self.row([name.to_string(), value.to_string()]);
     }
@@ -45,11 +56,11 @@ impl Display for Table {
         let columns: Vec<(usize, usize)> =
             used.map(|column| (column, cells(column).map(|it| it.width()).max().unwrap_or(0))).collect();
         let mut line = String::new();
-        for row in &self.rows {
+        for (place, row) in self.rows.iter().enumerate() {
             line.clear();
             for &(column, width) in &columns {
                 let cell = row.get(column).map_or("", String::as_str);
-                line.push_str(cell);
+                line.push_str(&painted(cell, self.style(place, column, cell)));
                 line.extend(std::iter::repeat_n(' ', width + GAP - cell.width()));
             }
             f.write_str(line.trim_end())?;

@@ -12,6 +12,7 @@ mod invite;
 mod links;
 mod list;
 mod logs;
+mod manuals;
 mod membership;
 mod rerun;
 mod rules;
@@ -20,8 +21,10 @@ mod set;
 mod signal;
 pub mod step;
 pub mod submit;
+mod top;
 mod up;
 pub mod wait;
+pub mod welcome;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -80,6 +83,8 @@ pub enum Verb {
     Nodes(Format),
     /// Show which GPUs are free now, and who holds the rest
     Gpus(Format),
+    /// Watch the nodes, the GPUs, the queue and a job's output
+    Top,
     /// Show the cluster's health
     Status(Format),
     /// Check this machine's driver, cgroups, port, peers, clock and user ids
@@ -106,6 +111,10 @@ pub enum Verb {
     Import(import::Import),
     /// Put sbatch, qsub, bsub and the rest into a folder, as links to this binary
     Links(links::Links),
+    /// Print the script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { dir: PathBuf },
     #[command(name = peerq_node::SUPERVISE_VERB, hide = true)]
     Supervise { dir: PathBuf },
 }
@@ -149,6 +158,9 @@ impl Verb {
             Self::Signal(verb) => verb.run(),
             Self::Import(verb) => verb.run(),
             Self::Links(verb) => verb.run(),
+            Self::Top => top::run(),
+            Self::Completions { shell } => manuals::completions(shell),
+            Self::Man { dir } => manuals::man(&dir),
             Self::Supervise { dir } => Ok(peerq_supervisor::main(&dir)),
         }
     }

@@ -3,8 +3,8 @@
 use std::{env, ffi::OsString, process::ExitCode};
 
 use anyhow::{Result, bail};
-use clap::Args;
-use peerq_api::{Client, ClientError, Reply, Request};
+use clap::{Args, ValueEnum};
+use peerq_api::{Client, ClientError, Mail, Reply, Request};
 use peerq_placement::{Submission, Submitted, model::JobNumber};
 use serde_json::json;
 
@@ -34,6 +34,12 @@ pub struct Sent {
 pub struct Submit {
     #[command(flatten)]
     options: JobOptions,
+    /// Send mail when it does these
+    #[arg(long, value_name = "WHEN[,WHEN]", value_delimiter = ',', ignore_case = true)]
+    mail: Vec<Event>,
+    /// Where that goes [default: your user name]
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+    mail_to: Vec<String>,
     /// Print the request as it was understood, and submit nothing
     #[arg(long)]
     dry_run: bool,
@@ -44,11 +50,27 @@ pub struct Submit {
     words: Vec<OsString>,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Event {
+    Start,
+    End,
+    Fail,
+}
+
 impl Submit {
     pub fn run(self) -> Result<ExitCode> {
         let is_script = env::args_os().rev().nth(self.words.len()).is_none_or(|before| before != "--");
         let work = if is_script { Work::script(self.words) } else { Work::command(self.words) }?;
-        let wish = self.options.apply(dialects::read_directives(&work)?)?;
+        let mut wish = self.options.apply(dialects::read_directives(&work)?)?;
+        if !self.mail.is_empty() {
+            let [on_start, on_end, on_failure] =
+                [Event::Start, Event::End, Event::Fail].map(|it| self.mail.contains(&it));
+            wish.mail = Mail { on_start, on_end, on_failure, ..wish.mail };
+        }
+        if !self.mail_to.is_empty() {
+            wish.mail.to = self.mail_to;
+            wish.mail.check().map_err(anyhow::Error::msg)?;
+        }
         if self.dry_run {
             wish.rehearse();
             return self.format.print(&wish.understood(&work)?, render::understood);
@@ -65,6 +87,14 @@ impl Sent {
             say(self.number)?;
         }
         Ok(self.status())
+    }
+
+    /// The job is queued already, so a failure is only remarked on.
+    pub fn ask_for(&self, mail: Mail) {
+        let request = mail.is_wanted().then_some(Request::Mail(self.number, mail));
+        if let Some(Err(cause)) = request.map(|request| self.home.persist(|| self.home.ask(&request))) {
+            remark(format_args!("warning: no mail will be sent: {cause}"));
+        }
     }
 
     pub fn status(&self) -> ExitCode {

@@ -1,6 +1,11 @@
 //! `peerq wait`
 
-use std::process::ExitCode;
+use std::{
+    env,
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use clap::Args;
@@ -11,7 +16,10 @@ use crate::{
     console::remark,
     home::{Home, unexpected},
     ids::{Target, parse_target},
+    render,
 };
+
+const REDRAW: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct Wait {
@@ -29,6 +37,9 @@ impl Wait {
         }
         let mut status = ExitCode::SUCCESS;
         for id in self.ids {
+            if io::stderr().is_terminal() && env::var_os("TERM").is_some_and(|it| it != "dumb") {
+                show_progress(&home, id);
+            }
             let job = until_final(&home, id)?;
             if job.state != JobState::Completed {
                 remark(format_args!("job {id} ended as {}: {}", job.state, job.reason.unwrap_or_default()));
@@ -37,6 +48,20 @@ impl Wait {
         }
         Ok(status)
     }
+}
+
+/// Returns when the array has ended or the node has gone, and at once for any other job.
+fn show_progress(home: &Home, id: Target) {
+    let array = || if let Ok(Reply::Job(job)) = home.ask(&id.request(false)) { job.array } else { None };
+    let Some(first) = array() else { return };
+    let Ok(ending) = home.send(&id.request(true)) else { return };
+    let (began, draw) = (Instant::now(), |line: &str| drop(write!(io::stderr(), "\r\x1b[?7l{line}\x1b[?7h\x1b[K")));
+    while !ending.has_reply(REDRAW)
+        && let Some(array) = array()
+    {
+        draw(&render::progress(&array, began.elapsed(), render::ended_tasks(&first)));
+    }
+    draw("");
 }
 
 pub fn until_final(home: &Home, id: Target) -> Result<JobView> {

@@ -13,6 +13,7 @@ use nix::sys::{
     resource::{Resource, getrlimit},
     stat::{Mode, umask},
 };
+use peerq_api::Mail;
 use peerq_placement::{
     Submission,
     model::{After, Class, Dependency, Dialect, JobNumber, Payload, Request, Token},
@@ -54,6 +55,7 @@ pub struct Wish {
     pub after_named: Vec<(After, String)>,
     /// The command returns only when the job has ended.
     pub waits: bool,
+    pub mail: Mail,
     pub notes: Notes,
 }
 
@@ -115,8 +117,9 @@ impl Wish {
                 "the script asks for an interactive job, which this command cannot start\ntry: `qsub -I`, `bsub -I` or `peerq run`"
             );
         }
-        let waits = self.waits;
+        let (waits, mail) = (self.waits, self.mail.clone());
         let sent = submit::send(self.submission(work)?)?;
+        sent.ask_for(mail);
         announce(&sent)?;
         if !waits {
             return Ok(sent.status());

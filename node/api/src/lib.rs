@@ -3,6 +3,7 @@
 //! The views are also the JSON that `--json` prints, so a field is never renamed or removed.
 
 mod client;
+mod mail;
 mod protocol;
 pub mod rules;
 pub mod sockets;
@@ -12,6 +13,7 @@ pub mod units;
 mod views;
 
 pub use client::{Client, ClientError, SOCKET_NAME, with_socket_path};
+pub use mail::Mail;
 pub use protocol::{JobChange, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit};
 pub use steps::{Seat, SeatOrder, Seating, Venue, Within};
 pub use views::*;

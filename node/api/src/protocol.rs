@@ -125,6 +125,8 @@ pub enum Request {
     },
     /// How the tasks of an array stand.
     Tasks(JobNumber),
+    /// Has this node send mail about a job.
+    Mail(JobNumber, crate::Mail),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

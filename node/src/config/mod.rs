@@ -36,6 +36,7 @@ pub struct Config {
     pub max_processes: Option<u32>,
     pub prolog: Option<PathBuf>,
     pub epilog: Option<PathBuf>,
+    pub mailer: Option<PathBuf>,
     pub hook_timeout: Duration,
 }
 
@@ -65,6 +66,7 @@ impl Default for Config {
             max_processes: None,
             prolog: None,
             epilog: None,
+            mailer: None,
             hook_timeout: Duration::from_secs(60),
         }
     }
@@ -94,7 +96,8 @@ impl Config {
             cause: error.message().into(),
         };
         let document = DeTable::parse(text).map_err(syntax)?;
-        let keys = ["gpu", "keep", "scratch", "scratch_size", "max_processes", "prolog", "epilog", "hook_timeout"];
+        let keys =
+            ["gpu", "keep", "scratch", "scratch_size", "max_processes", "prolog", "epilog", "mailer", "hook_timeout"];
         let top = Table::new(document.get_ref(), 0, &keys)?;
         let usual = Self::default();
         Ok(Self {
@@ -105,6 +108,7 @@ impl Config {
             max_processes: top.read("max_processes", |value| value.parsed(|text| number(text, 16, 1 << 22)))?,
             prolog: top.read("prolog", |value| value.parsed(program))?,
             epilog: top.read("epilog", |value| value.parsed(program))?,
+            mailer: top.read("mailer", |value| value.parsed(program))?,
             hook_timeout: top.read("hook_timeout", |value| value.parsed(parse_duration))?.unwrap_or(usual.hook_timeout),
         })
     }

@@ -145,6 +145,11 @@ impl Client {
                 let job = self.look_up(number).await?;
                 Reply::Tasks(views::tasks(&node.peer.borrow(), &job))
             }
+            Request::Mail(number, mail) => {
+                let job = self.look_up(number).await?;
+                self.require_owner(&job.about, "ask for mail about it")?;
+                crate::mail::promise(&node, job, mail).map(|()| Reply::Done(String::new()))?
+            }
             Request::Shares => Reply::Shares(views::shares(&node.peer.borrow())),
             Request::Rules(edits) => self.edit_rules(edits).await?,
             Request::Window { node, begins } => self.window(node, begins).await?,

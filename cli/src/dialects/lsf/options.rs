@@ -40,6 +40,7 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
             let moment = moment(when, &Zoned::now()).ok_or("write a time as [[[YEAR:]MONTH:]DAY:]HOUR:MINUTE")?;
             put(&mut it.wish.request.begin, Some(moment))
         }),
+        ("-B", |it, _| put(&mut it.wish.mail.on_start, true)),
         ("-cwd=", |it, dir| match dir.contains("%J") || dir.contains("%I") {
             true => it.wish.notes.refused("-cwd with a pattern", "make the folder in the script, with $LSB_JOBID"),
             false => put(&mut it.wish.workdir, stated(dir)),
@@ -75,6 +76,8 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
             let least = rank_count(least)?;
             put(&mut it.wish.shape.ranks, count_within(most, least, limits::RANKS).map(|_| Some(least))?)
         }),
+        ("-N", |it, _| put(&mut it.wish.mail.on_end, true)),
+        ("-Ne", |it, _| put(&mut it.wish.mail.on_failure, true)),
         ("-nnodes=", |it, count| {
             it.wish.shape.set_nodes(node_count(count)?);
             put(&mut it.wish.class().needs.exclusive, true)
@@ -87,14 +90,15 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-R=", |it, text| read_requirement(&mut it.wish, text)),
         ("-rn", |it, _| put(&mut it.wish.request.no_requeue, true)),
         ("-sp=", |it, rank| put(&mut it.wish.class().priority, priority(rank)?)),
+        ("-u=", |it, list| put(&mut it.wish.mail.to, items(list))),
         ("-w=", Bsub::depend),
         ("-W=", |it, time| put(&mut it.wish.class().time_limit, time_limit(duration(time)?)?)),
         ("-wa=", |it, signal| put(&mut it.warning_signal, Some(parse_signal(signal)?))),
         ("-wt=", |it, time| put(&mut it.notice, time_limit(duration(time)?)?)),
         ("-x", |it, _| put(&mut it.wish.class().needs.exclusive, true)),
     ],
-    idle: "-alloc_flags=, -ar, -B, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -N, -Ne, -notify=, -p=, -S=, -T=, \
-           -ti, -u=, -ul, -v=, -We=",
+    idle: "-alloc_flags=, -ar, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -notify=, -p=, -S=, -T=, \
+           -ti, -ul, -v=, -We=",
     refused: &[
         ("-IX, -XF", NO_DISPLAY),
         ("-tty", "an interactive job writes to its files or to the terminal; use `tee`"),

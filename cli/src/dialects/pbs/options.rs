@@ -50,6 +50,12 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         }),
         ("-J=", |it, range| it.set_array(range, false)),
         ("-l=", |it, list| it.resources.read(&mut it.wish, list)),
+        ("-m=", |it, letters| {
+            let (mail, has) = (&mut it.wish.mail, |any: &[char]| letters.contains(any) && !letters.contains('n'));
+            (mail.on_start, mail.on_end, mail.on_failure) = (has(&['b']), has(&['e']), has(&['a', 'f']));
+            Ok(())
+        }),
+        ("-M=", |it, list| put(&mut it.wish.mail.to, items(list))),
         ("-n", |it, _| put(&mut it.wish.class().needs.exclusive, true)),
         ("-N=", |it, name| put(&mut it.wish.name, stated(name))),
         ("-o=", |it, path| put(&mut it.files.output, stated(path))),
@@ -74,7 +80,7 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         ("-x", |it, _| put(&mut it.runs_script, true)),
         ("-z", |it, _| put(&mut it.is_quiet, true)),
     ],
-    idle: "-b=, -c=, -f, -k=, -m=, -M=, -R=",
+    idle: "-b=, -c=, -f, -k=, -R=",
     refused: &[
         ("-X, -G", NO_DISPLAY),
         ("-D=, -T=", "a job cannot change its root or its prologue; ask an admin"),

@@ -63,6 +63,8 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
             "no" => it.wish.notes.idled("--kill-on-invalid-dep=no"),
             _ => Err("say yes or no".into()),
         }),
+        ("--mail-type=", Sbatch::mail),
+        ("--mail-user=", |it, list| put(&mut it.wish.mail.to, items(list))),
         ("--mem=", |it, size| it.set_memory("--mem", Per::Node, size)),
         ("--mem-per-cpu=", |it, size| it.set_memory("--mem-per-cpu", Per::Cpu, size)),
         ("--mem-per-gpu=", |it, size| it.set_memory("--mem-per-gpu", Per::Gpu, size)),
@@ -110,7 +112,7 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
     ],
     idle: "--acctg-freq=, --cluster-constraint=, -M --cluster --clusters=, --contiguous, --cores-per-socket=, \
            --delay-boot=, -m --distribution=, -B --extra-node-info=, --get-user-env?, --gpu-bind=, --gres-flags=, \
-           --hint=, --mail-type=, --mail-user=, --mcs-label=, --mem-bind=, --network=, --ntasks-per-core=, \
+           --hint=, --mcs-label=, --mem-bind=, --network=, --ntasks-per-core=, \
            --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --propagate?, --sockets-per-node=, \
            --spread-job, --switches=, --threads-per-core=, --time-min=, --tres-bind=, --use-min-nodes, -v --verbose, \
            --wait-all-nodes=, --wckey=",
@@ -285,6 +287,18 @@ impl Sbatch {
                 "NONE" | "NIL" => {}
                 _ => export.add(&item)?,
             }
+        }
+        Ok(())
+    }
+
+    fn mail(&mut self, list: &str) -> Done {
+        let (kinds, mail) = (items(&list.to_uppercase()), &mut self.wish.mail);
+        let has = |kind: &str| kinds.iter().any(|it| it == kind || it == "ALL");
+        (mail.on_start, mail.on_end, mail.on_failure) = (has("BEGIN"), has("END"), has("FAIL") || has("TIME_LIMIT"));
+        for kind in
+            kinds.iter().filter(|it| !["ALL", "BEGIN", "END", "FAIL", "NONE", "TIME_LIMIT"].contains(&it.as_str()))
+        {
+            self.wish.notes.idle(&format!("--mail-type={kind}"));
         }
         Ok(())
     }

@@ -1,0 +1,58 @@
+//! The examples at the end of each verb's help.
+
+use clap::Command;
+
+/// For the verbs that do not bring their own.
+const EXAMPLES: &[(&str, &[&str])] = &[
+    (
+        "submit",
+        &[
+            "--gpus a100:2 --time 12h train.sh",
+            "--array 1-100%10 -- sh -c 'python fit.py --seed $PEERQ_TASK_ID'",
+            "--after-ok 11 --mail fail evaluate.sh",
+            "--dry-run train.sh",
+        ],
+    ),
+    ("run", &["--gpus 1 -- bash", "--cpus 8 --mem 32G -- make test"]),
+    ("attach", &["11"]),
+    ("exec", &["11 -- nvidia-smi"]),
+    ("forward", &["11 8888"]),
+    ("wait", &["11 21", "$(peerq submit train.sh) && echo done"]),
+    ("logs", &["-f 11", "21_5"]),
+    ("cancel", &["11 21", "31_5"]),
+    ("signal", &["USR1 11"]),
+    ("jobs", &["--user $USER", "--all --json"]),
+    ("show", &["11", "21_5 --json"]),
+    ("why", &["11"]),
+    ("update", &["11 --time 24h", "21 --priority 10"]),
+    ("rerun", &["21 --mem 64G"]),
+    ("drain", &["gpu3", "--at 2027-01-05T08:00 --all"]),
+    ("set", &["partition short nodes='gpu[1-4]' max_time=4h", "user '*' max_gpus=16", "file rules.toml"]),
+    ("links", &["~/.local/peerq"]),
+    ("completions", &["bash > ~/.local/share/bash-completion/completions/peerq", "fish | source"]),
+    ("man", &["~/.local/share/man/man1"]),
+];
+
+pub fn with_examples(peerq: Command) -> Command {
+    peerq.mut_subcommands(|verb| match EXAMPLES.iter().find(|(name, _)| *name == verb.get_name()) {
+        Some((name, lines)) if verb.get_after_help().is_none() => verb.after_help(
+            lines.iter().fold("Examples:".to_string(), |all, line| format!("{all}\n  peerq {name} {line}")),
+        ),
+        _ => verb,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_without_shell_syntax_is_accepted() {
+        for (verb, lines) in EXAMPLES {
+            for line in lines.iter().filter(|line| !line.contains(['(', '>', '|'])) {
+                let words = ["peerq", verb].into_iter().chain(line.split(' ').map(|word| word.trim_matches('\'')));
+                crate::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{verb} {line}: {error}"));
+            }
+        }
+    }
+}
