@@ -73,7 +73,7 @@ fn a_refusal_names_its_line_and_queues_nothing() {
     node.run(&["submit", "booked"]).refused("line 2 of booked: --reservation is refused");
     assert_eq!(node.understand("booked")["cpus_per_task"], 2);
     for line in ["qsub -I", "bsub -Is bash", "sbatch --pty"] {
-        node.shell(line).refused("no terminal");
+        node.shell(line).refused("X11 is not forwarded");
     }
     node.shell("sbatch -c 5 --wrap true").refused("5 cores");
     node.shell("qsub < /dev/null").refused("is empty");
