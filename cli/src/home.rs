@@ -24,6 +24,7 @@ const SYSTEM_DIR: &str = "/var/lib/peerq";
 
 /// A node answers well within this, unless it is stopped or its disk hangs.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(20);
+const GATHER_LIMIT: Duration = Duration::from_secs(600);
 /// How long a command that is under way waits for its node to restart.
 const RESTART_LIMIT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -80,6 +81,11 @@ impl Home {
 
     pub fn ask(&self, request: &Request) -> Result<Reply, ClientError> {
         self.send(request)?.receive_within(ANSWER_LIMIT)
+    }
+
+    /// For a request that the node puts to other nodes in turn, each under a time limit of its own.
+    pub fn ask_everyone(&self, request: &Request) -> Result<Reply, ClientError> {
+        self.send(request)?.receive_within(GATHER_LIMIT)
     }
 
     /// Repeats `attempt` across a restart of the node. A node that was never there is an error at once.

@@ -3,6 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use futures::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use peerq_net::{Net, Ticket};
 use peerq_placement::{
@@ -21,12 +22,13 @@ use crate::{
     devices::{self, Capacity, Devices},
     driver::Driver,
     folder::Folder,
+    history,
     identity::{self, Identity, Place},
     joining,
     node::Node,
     serve,
     store::Store,
-    supervision,
+    supervision, web,
 };
 
 /// Clients wait this long at most for a node that is starting to learn its hardware and catch up with its peers.
@@ -39,6 +41,8 @@ pub async fn start(options: Options) -> Result<()> {
     let folder = Folder::lock(&options.dir, is_shared)?;
     // Bound early, so that a client that comes during the start waits for it.
     let listener = folder.listen()?;
+    // Before joining, so that a port that is taken leaves nothing half done.
+    let page = OptionFuture::from(options.http.map(web::listen)).await.transpose()?;
     let (store, identity, how) = open_store(&folder, &options).await?;
     let profile = identity.profile();
     let peer = Peer::recover(clock::now(), rand::random(), profile, identity.introduction.clone(), &store.records()?);
@@ -56,6 +60,10 @@ pub async fn start(options: Options) -> Result<()> {
     spawn_local(supervision::keep_connected(node.clone()));
     spawn_local(devices::follow(node.clone(), snapshots));
     crate::mail::resume(&node);
+    history::start(&node);
+    if let Some(listener) = page {
+        spawn_local(web::serve(node.clone(), listener, options.http_hosts));
+    }
     spawn_local(open_to_clients(node.clone(), listener, how));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let signalled = node.clone();

@@ -27,7 +27,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{clock, node::Node, ports, scripts, seats, supervision, users, venues};
+use crate::{clock, history, node::Node, ports, scripts, seats, supervision, users, venues};
 
 const CALL_BYTES: usize = 256 << 10;
 const CALL_LIMIT: Duration = Duration::from_secs(4);
@@ -81,6 +81,7 @@ pub enum Call {
         signal: i32,
         reach: protocol::Reach,
     },
+    History(history::Question),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -146,6 +147,7 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
         Call::Signal { job, task, signal, reach } => {
             write_frame(&mut stream, &send_signal(&node, (job, task), signal, reach)).await
         }
+        Call::History(question) => history::answer(&node, question, &mut stream).await,
         Call::Reach(other) => write_frame(&mut stream, &reach(&node, other).await).await,
         Call::Checkup { users } => write_frame(&mut stream, &checkup(&node, from, users).await).await,
     };

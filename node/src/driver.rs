@@ -13,7 +13,13 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::{calls, clock, joining, launch, node::Node, scripts, suspension};
+use crate::{
+    calls, clock,
+    history::{self, Additions},
+    joining, launch,
+    node::Node,
+    scripts, suspension,
+};
 
 /// Events taken into one commit. More would delay the first of them.
 const BATCH_EVENTS: usize = 512;
@@ -87,8 +93,11 @@ impl Driver {
     fn commit(&self, peer: &mut Peer, now: Now, inputs: Vec<Input>) -> Vec<Effect> {
         inputs.into_iter().for_each(|input| peer.handle(now, input));
         let was_failing = peer.disk_failure().is_some();
-        let effects =
-            peer.commit(now, |batch| self.node.store.borrow_mut().commit(&batch).map_err(|it| it.to_string()));
+        let effects = peer.commit(now, |batch| {
+            let sampler = self.node.sampler.borrow();
+            let additions = Additions::of(batch.attempts, &sampler);
+            self.node.store.borrow_mut().commit(&batch, &additions).map_err(|it| it.to_string())
+        });
         match peer.disk_failure() {
             Some(cause) if !was_failing => {
                 tracing::error!("cannot write the store ({cause}); taking no jobs until it can")
@@ -194,6 +203,7 @@ impl Driver {
     async fn stop(mut self) -> Result<()> {
         self.node.peer.borrow_mut().save_soon();
         self.step(std::iter::empty())?;
+        history::save_traces(&self.node);
         let running = self.node.peer.borrow().runner().running().count();
         self.node.supervisor.borrow_mut().dismiss();
         sleep(FAREWELL).await;

@@ -12,6 +12,7 @@ mod devices;
 mod dialects;
 mod driver;
 mod folder;
+mod history;
 mod identity;
 mod joining;
 mod launch;
@@ -27,6 +28,7 @@ mod suspension;
 mod users;
 mod venues;
 mod views;
+mod web;
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -55,6 +57,9 @@ pub struct Options {
     pub cpus: Option<u32>,
     pub mem_mib: Option<u64>,
     pub config: Option<PathBuf>,
+    /// Where to serve the page, and the names for that address beside the node's own.
+    pub http: Option<SocketAddr>,
+    pub http_hosts: Vec<String>,
     /// Serves only its own user, even as root.
     pub private: bool,
 }

@@ -22,8 +22,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config, devices::Devices, identity::Identity, seats::Seats, store::Store, supervision::Supervision,
-    suspension::Suspensions, users::Users,
+    config::Config, devices::Devices, history::Sampler, identity::Identity, seats::Seats, store::Store,
+    supervision::Supervision, suspension::Suspensions, users::Users,
 };
 
 /// A node that is shutting down waits this long to give up its votes.
@@ -50,6 +50,7 @@ pub struct Node {
     pub supervisor: RefCell<Supervision>,
     pub suspensions: RefCell<Suspensions>,
     pub seats: Seats,
+    pub sampler: RefCell<Sampler>,
     pub users: Users,
     pub admissions: Mutex<()>,
     /// Once stopping: when to go, whatever votes it still has.
@@ -85,6 +86,7 @@ impl Node {
             supervisor: RefCell::default(),
             suspensions: Suspensions::new().into(),
             seats: Seats::new(),
+            sampler: RefCell::default(),
             users: Users::default(),
             admissions: Mutex::default(),
             stop_by: Cell::default(),

@@ -3,6 +3,8 @@
 //! `records` holds the peer's journal, `notes` what the daemon remembers for itself, and `attempts` what ran here.
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
 
+mod history;
+
 use std::{
     fs::{self, File},
     io::Read,
@@ -22,6 +24,8 @@ use peerq_placement::{
 };
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
+
+use crate::history::Additions;
 
 pub const STORE_NAME: &str = "store.db";
 
@@ -139,8 +143,8 @@ impl Store {
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&mut self, batch: &Batch) -> rusqlite::Result<()> {
-        let result = self.write(batch);
+    pub fn commit(&mut self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
+        let result = self.write(batch, additions);
         if result.is_err() {
             if !self.connection.is_autocommit() {
                 drop(self.connection.execute_batch("ROLLBACK"));
@@ -149,6 +153,10 @@ impl Store {
             drop(self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)"));
         }
         result
+    }
+
+    pub fn commit_history(&mut self, additions: &Additions) -> rusqlite::Result<()> {
+        self.commit(&Batch { writes: &Default::default(), attempts: &[] }, additions)
     }
 
     /// The last attempt of a task that ran on this node.
@@ -184,7 +192,7 @@ impl Store {
         Ok(store)
     }
 
-    fn write(&self, batch: &Batch) -> rusqlite::Result<()> {
+    fn write(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
         let statement = |sql| self.connection.prepare_cached(sql);
         statement("BEGIN")?.execute([])?;
         let (mut put, mut delete) =
@@ -210,6 +218,7 @@ impl Store {
                 value
             ])?;
         }
+        self.write_history(additions)?;
         statement("COMMIT")?.execute([]).map(drop)
     }
 
@@ -251,7 +260,7 @@ mod tests {
 
     fn commit(store: &mut Store, writes: &[(&str, Option<&str>)]) {
         let writes = writes.iter().map(|(key, value)| (key.as_bytes().into(), value.map(Into::into))).collect();
-        store.commit(&Batch { writes: &writes, attempts: &[] }).unwrap();
+        store.commit(&Batch { writes: &writes, attempts: &[] }, &Additions::default()).unwrap();
     }
 
     #[test]

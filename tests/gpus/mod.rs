@@ -7,12 +7,13 @@ mod fence;
 mod foreign;
 mod health;
 mod hooks;
+mod idle;
 mod inventory;
 mod limits;
 mod matching;
 mod sharing;
 #[path = "../../node/gpu/stand-in/stand_in.rs"]
-mod stand_in;
+pub mod stand_in;
 mod suspending;
 mod usage;
 
@@ -34,7 +35,7 @@ fn without_driver(count: usize) -> Script {
     script
 }
 
-fn add_machine(cluster: &mut Cluster, name: &str, arguments: &[&str], machine: &StandIn) {
+pub fn add_machine(cluster: &mut Cluster, name: &str, arguments: &[&str], machine: &StandIn) {
     let mut node = cluster.prepare(name, arguments);
     node.env.extend(machine.env().map(|(name, value)| (name.into(), value)));
     cluster.admit(node);

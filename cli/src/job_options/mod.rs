@@ -1,5 +1,6 @@
 //! The options of `submit` and `run`, which override a script's directives.
 
+mod like;
 mod scheduling;
 mod values;
 
@@ -11,7 +12,7 @@ use peerq_api::units::{parse_array, parse_duration, parse_size_mib, parse_time_l
 use peerq_placement::model::{Array, GpuNeeds, OnLost, Warning, limits};
 
 pub use self::values::{parse_moment, parse_signal, parse_warning};
-use self::{scheduling::Scheduling, values::parse_gpus};
+use self::{like::Like, scheduling::Scheduling, values::parse_gpus};
 use crate::wish::{Per, Shape, Wish};
 
 #[derive(Args)]
@@ -97,6 +98,8 @@ pub struct JobOptions {
     #[arg(long)]
     requeue: bool,
     #[command(flatten)]
+    like: Like,
+    #[command(flatten)]
     scheduling: Scheduling,
 }
 
@@ -123,6 +126,7 @@ impl From<LostMode> for OnLost {
 impl JobOptions {
     /// Changes only what was given.
     pub fn apply(self, mut wish: Wish) -> Result<Wish> {
+        self.like.apply(&mut wish)?;
         self.resize(&mut wish.shape)?;
         let class = wish.class();
         let names = |names: Vec<String>| {

@@ -1,10 +1,13 @@
 //! Views as people read them.
 
 pub mod colour;
+pub mod csv;
 mod gpus;
 mod health;
+pub mod history;
 mod jobs;
 mod progress;
+mod report;
 mod table;
 mod why;
 
@@ -17,6 +20,7 @@ pub use self::{
     health::{checks, overview, status},
     jobs::{job, jobs, understood},
     progress::{bar, ended_tasks, progress},
+    report::report,
     why::{shares, why},
 };
 
@@ -65,6 +69,11 @@ pub fn settings(settings: &SettingsView) -> String {
     table.field("lease", settings.lease_s.map_or("auto".into(), duration_text));
     table.field("on-lost", &settings.on_lost);
     table.field("admins", ["root".to_string()].iter().chain(&settings.admins).cloned().collect::<Vec<_>>().join(", "));
+    table.field("retention", duration_text(settings.retention_s));
+    let steps = [("warn", settings.idle_gpus_warn_s), ("end", settings.idle_gpus_end_s)];
+    let steps: Vec<String> =
+        steps.iter().filter_map(|(deed, after)| Some(format!("{deed} after {}", duration_text((*after)?)))).collect();
+    table.field("idle-gpus", if steps.is_empty() { "off".into() } else { steps.join(", ") });
     for (kind, rules) in &settings.rules {
         for (name, fields) in rules {
             let pairs: Vec<String> = fields.iter().map(|(key, value)| format!("{key}={value}")).collect();

@@ -7,6 +7,7 @@ mod down;
 mod drain;
 mod exec;
 mod forward;
+mod history;
 mod import;
 mod invite;
 mod links;
@@ -14,6 +15,7 @@ mod list;
 mod logs;
 mod manuals;
 mod membership;
+pub mod report;
 mod rerun;
 mod rules;
 mod run;
@@ -63,6 +65,12 @@ pub enum Verb {
     Show(list::Show),
     /// Say why a job waits, when it should start and what would start it now; or why it ended
     Why(list::Why),
+    /// Set what a job asked for beside what it used, name its bottleneck, and advise the next request
+    Report(report::Report),
+    /// List what has run, on any node, with what it used
+    History(history::History),
+    /// Add up the GPU-hours and core-hours that were held and used
+    Usage(history::Usage),
     /// Keep waiting jobs from starting
     Hold(amend::Jobs),
     /// Let held jobs start
@@ -134,6 +142,9 @@ impl Verb {
             Self::Jobs(verb) => verb.run(),
             Self::Show(verb) => verb.run(),
             Self::Why(verb) => verb.run(),
+            Self::Report(verb) => verb.run(),
+            Self::History(verb) => verb.run(),
+            Self::Usage(verb) => verb.run(),
             Self::Hold(jobs) => jobs.change(JobChange::Hold),
             Self::Release(jobs) => jobs.change(JobChange::Release),
             Self::Update(verb) => verb.run(),

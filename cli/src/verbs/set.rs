@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use peerq_api::{Reply, Request, units::parse_duration};
 use peerq_placement::{
-    Setting,
+    IdlePolicy, Setting,
     model::{EVERY, RuleKind},
 };
 
@@ -45,6 +45,23 @@ enum Change {
         #[arg(long)]
         remove: bool,
     },
+    /// How long each node keeps the history of what ran on it [default: 400d]
+    Retention {
+        #[arg(value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
+        span: Duration,
+    },
+    /// Warn the jobs whose GPUs sit idle, and end those that use none
+    IdleGpus {
+        /// Write a warning in a job's output once one of its GPUs has been idle for so long
+        #[arg(long, value_name = "TIME", value_parser = parse_duration, required_unless_present = "off")]
+        warn: Option<Duration>,
+        /// End it once all of its GPUs have been idle for so long
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        end: Option<Duration>,
+        /// Leave them alone, as by default
+        #[arg(long, conflicts_with_all = ["warn", "end"])]
+        off: bool,
+    },
     /// A named set of nodes: nodes, users, default, priority, preemptible, max_time, default_time, default_cpus,
     /// default_mem, max_gpus, max_jobs
     Partition(Named),
@@ -76,6 +93,10 @@ impl Set {
                 Change::Lease { lease } => Request::Set(Setting::DefaultLease(lease.0)),
                 Change::OnLost { mode } => Request::Set(Setting::DefaultOnLost(mode.into())),
                 Change::Admin { user, remove } => Request::Set(Setting::Admin { user, is_admin: !remove }),
+                Change::Retention { span } => Request::Set(Setting::Retention(span)),
+                Change::IdleGpus { warn, end: end_after, .. } => {
+                    Request::Set(Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after })))
+                }
                 Change::Partition(named) => Request::Rules(named.edits(RuleKind::Partition)?),
                 Change::Qos(named) => Request::Rules(named.edits(RuleKind::Qos)?),
                 Change::Account(named) => Request::Rules(named.edits(RuleKind::Account)?),

@@ -18,7 +18,7 @@ use crate::{home::Home, job_options::cpu_count};
 
 #[derive(Args)]
 #[command(
-    after_help = "A node remembers --name, --listen, --zone and --part-time. Give --cpus, --mem and --config each time."
+    after_help = "A node remembers --name, --listen, --zone and --part-time. Give --cpus, --mem, --config and --http each time."
 )]
 pub struct Up {
     /// The node's name [default: the host's]
@@ -39,6 +39,12 @@ pub struct Up {
     /// Declared GPUs, what to keep back, scratch and hooks, in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Serve a read-only page, JSON and Prometheus metrics here, to whoever can connect [default: off]
+    #[arg(long, value_name = "IP:PORT")]
+    http: Option<SocketAddr>,
+    /// A host name by which the page is reached, beside IP addresses, localhost and this machine's own
+    #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',', requires = "http", value_parser = parse_host)]
+    http_host: Vec<String>,
     /// A rack, room or building; keepers are spread over zones
     #[arg(long, value_parser = |zone: &str| if zone.is_empty() { Ok(String::new()) } else { check_name(zone) })]
     zone: Option<String>,
@@ -61,11 +67,44 @@ impl Up {
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(LocalTime).with_target(false);
         let filter = Targets::new().with_target("peerq", level);
         tracing_subscriber::registry().with(log.log_internal_errors(false)).with(filter).init();
-        let Self { name, listen, join, cpus, mem: mem_mib, config, zone, part_time, moved, private } = self;
+        let Self {
+            name,
+            listen,
+            join,
+            cpus,
+            mem: mem_mib,
+            config,
+            zone,
+            part_time,
+            moved,
+            private,
+            http,
+            http_host: http_hosts,
+        } = self;
         let dir = Home::for_up()?;
-        peerq_node::run(Options { dir, name, listen, zone, part_time, join, moved, cpus, mem_mib, config, private })?;
+        peerq_node::run(Options {
+            dir,
+            name,
+            listen,
+            zone,
+            part_time,
+            join,
+            moved,
+            cpus,
+            mem_mib,
+            config,
+            private,
+            http,
+            http_hosts,
+        })?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn parse_host(name: &str) -> Result<String, &'static str> {
+    let is_plain =
+        (1..=253).contains(&name.len()) && name.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it));
+    is_plain.then(|| name.into()).ok_or("give a host name alone, with no port, such as peerq.lab.example")
 }
 
 impl FormatTime for LocalTime {

@@ -3,6 +3,7 @@
 //! The views are also the JSON that `--json` prints, so a field is never renamed or removed.
 
 mod client;
+pub mod history;
 mod mail;
 mod protocol;
 pub mod rules;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Check, GpuView, JobView, NodeView, SeatOrder, SettingsView, ShareView, StatusView, TasksView, Venue, WhyView,
     Within,
+    history::{Dossier, Filter, HistoryPage, Mark, UsageTotals},
 };
 
 /// The largest script, arguments, environment and parcel, with room for the rest of a request.
@@ -127,6 +128,18 @@ pub enum Request {
     Tasks(JobNumber),
     /// Has this node send mail about a job.
     Mail(JobNumber, crate::Mail),
+    /// Answered by `Dossier`.
+    Report {
+        job: JobNumber,
+        task: Option<u32>,
+    },
+    /// The latest `count` entries before a mark.
+    History {
+        filter: Filter,
+        before: Option<Mark>,
+        count: usize,
+    },
+    Usage(Filter),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -183,6 +196,9 @@ pub enum Reply {
     Why(Box<WhyView>),
     Shares(Vec<ShareView>),
     Tasks(Vec<TasksView>),
+    Dossier(Box<Dossier>),
+    History(HistoryPage),
+    Usage(UsageTotals),
 }
 
 /// Where a stream comes from.

@@ -255,6 +255,9 @@ pub struct SettingsView {
     pub admins: Vec<String>,
     /// By kind and name, with values as they are typed.
     pub rules: BTreeMap<RuleKind, BTreeMap<String, BTreeMap<String, String>>>,
+    pub retention_s: u64,
+    pub idle_gpus_warn_s: Option<u64>,
+    pub idle_gpus_end_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -18,9 +18,10 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use peerq_gpu::{Driver, Fault, Monitor, Snapshot, Sources, Vendor};
 use peerq_placement::{
-    Hold, Input, Peer, SettingKey,
+    Attempt, Hold, Input, Peer, SettingKey,
     model::{ClaimId, Gpu, GpuId, GpuReading, GpuUsage, Hardware, Machine, Trouble},
 };
+use peerq_sizing::GpuSample;
 use peerq_supervisor::protocol::Command;
 use tokio::{sync::watch, time::timeout};
 
@@ -144,6 +145,11 @@ impl Devices {
     pub fn take_usage(&mut self, claim: ClaimId, peer: &Peer) -> Vec<GpuUsage> {
         let uuids = peer.runner().attempt(claim).map(|attempt| self.uuids(&attempt.allocation.gpus));
         uuids.unwrap_or_default().iter().map(|uuid| self.tenants.take_usage(claim, uuid)).collect()
+    }
+
+    /// The latest readings of an attempt's GPUs, in the order of its allocation.
+    pub fn latest_of(&self, attempt: &Attempt) -> Vec<GpuSample> {
+        attempt.allocation.gpus.iter().map(|&gpu| self.tenants.latest(attempt.claim, gpu)).collect()
     }
 
     fn hardware(&self, config: &Config, supervisor: &Supervision, can_lend_gpus: bool) -> Hardware {

@@ -11,6 +11,7 @@ use peerq_placement::{
     model::{ClaimId, GpuId, GpuUsage},
     policy::{listed, size_text},
 };
+use peerq_sizing::GpuSample;
 use peerq_supervisor::protocol::{Cause, Command, Handle};
 
 use crate::users::Users;
@@ -32,6 +33,7 @@ struct Tally {
     use_samples: u64,
     peak_mib: Option<u64>,
     over_share_since: Option<Instant>,
+    latest: GpuSample,
 }
 
 impl Tenants {
@@ -79,6 +81,10 @@ impl Tenants {
         self.foreign.get(&gpu).cloned()
     }
 
+    pub fn latest(&self, claim: ClaimId, gpu: GpuId) -> GpuSample {
+        self.tallies.get(&(claim, gpu)).map(|tally| tally.latest).unwrap_or_default()
+    }
+
     pub fn take_usage(&mut self, claim: ClaimId, uuid: &str) -> GpuUsage {
         let tally = self.tallies.remove(&(claim, GpuId::of(uuid))).unwrap_or_default();
         let mean_use_percent = tally.use_sum.checked_div(tally.use_samples).map(|mean| mean as u8);
@@ -94,12 +100,16 @@ impl Tenants {
         let tally = self.tallies.entry((attempt.claim, GpuId::of(&gpu.uuid))).or_default();
         let Some(share_mib) = attempt.allocation.share_mib else {
             // The whole GPU's readings are the job's own only while it has the GPU to itself.
-            tally.peak_mib = tally.peak_mib.max(own.filter(|mib| *mib > 0).or(reading.memory_used_mib));
+            let mem_mib = own.filter(|mib| *mib > 0).or(reading.memory_used_mib);
+            tally.peak_mib = tally.peak_mib.max(mem_mib);
+            // Use is a mean over the moments before, so the first reading may be the previous job's.
+            let percent = reading.use_percent.filter(|_| tally.use_samples > 0);
+            tally.latest = GpuSample { use_percent: percent.map(Into::into), peak_percent: percent, mem_mib };
             tally.use_sum += u64::from(reading.use_percent.unwrap_or(0));
             tally.use_samples += u64::from(reading.use_percent.is_some());
             return None;
         };
-        tally.peak_mib = tally.peak_mib.max(own);
+        (tally.peak_mib, tally.latest.mem_mib) = (tally.peak_mib.max(own), own);
         if own? <= share_mib {
             tally.over_share_since = None;
             return None;

@@ -43,6 +43,12 @@ impl Client {
             Setting::Admin { user, .. } if !(1..=256).contains(&user.len()) => {
                 return Err("a user's name has 1 to 256 bytes".into());
             }
+            Setting::Retention(span) if !limits::TIME_LIMIT.contains(span) => {
+                return Err("history is kept for 1s to 3650d".into());
+            }
+            Setting::IdleGpus(Some(policy)) if policy.end_after.is_some_and(|end| end <= policy.warn_after) => {
+                return Err("a job must be warned before it is ended\ntry: an --end that is longer than --warn".into());
+            }
             Setting::Drain { .. } | Setting::Window(..) | Setting::Rule(..) => {
                 return Err("that has a request of its own".into());
             }

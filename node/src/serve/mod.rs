@@ -3,6 +3,7 @@
 mod admin;
 mod amend;
 mod doctor;
+mod history;
 mod jobs;
 mod rules;
 mod signals;
@@ -150,6 +151,9 @@ impl Client {
                 self.require_owner(&job.about, "ask for mail about it")?;
                 crate::mail::promise(&node, job, mail).map(|()| Reply::Done(String::new()))?
             }
+            Request::Report { job, task } => return self.report(job, task).await,
+            Request::History { filter, before, count } => return Ok(self.history(filter, before, count).await),
+            Request::Usage(filter) => return Ok(self.usage(filter).await),
             Request::Shares => Reply::Shares(views::shares(&node.peer.borrow())),
             Request::Rules(edits) => self.edit_rules(edits).await?,
             Request::Window { node, begins } => self.window(node, begins).await?,

@@ -37,6 +37,7 @@ pub mod terminal;
 use std::{io, os::unix::net::UnixStream, path::Path, process::ExitCode, time::Duration};
 
 pub use client::{Pumped, Session};
+pub use fence::{Gauge, Reading};
 use protocol::{Handle, RunId};
 pub use sys::now;
 

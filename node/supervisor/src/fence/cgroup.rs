@@ -181,11 +181,7 @@ impl Cgroup {
     }
 
     pub fn sample_memory(&self) -> Option<MemorySample> {
-        let text = fs::read_to_string(self.memory_dir.as_ref()?.join("memory.stat")).ok()?;
-        let keys =
-            if self.v2 { ["anon", "shmem", "file_mapped"] } else { ["total_rss", "total_shmem", "total_mapped_file"] };
-        let [anonymous, shared, mapped] = keys.map(|key| files::number(&text, key));
-        Some(MemorySample { held_bytes: anonymous? + shared.unwrap_or(0), mapped_bytes: mapped.unwrap_or(0) })
+        sample_memory_in(self.memory_dir.as_ref()?, self.v2)
     }
 
     pub fn ran_out_of_memory(&mut self) -> bool {
@@ -208,6 +204,13 @@ impl Cgroup {
     pub fn remove(self) {
         self.dirs.iter().for_each(|dir| files::remove(dir));
     }
+}
+
+pub fn sample_memory_in(dir: &Path, v2: bool) -> Option<MemorySample> {
+    let text = fs::read_to_string(dir.join("memory.stat")).ok()?;
+    let keys = if v2 { ["anon", "shmem", "file_mapped"] } else { ["total_rss", "total_shmem", "total_mapped_file"] };
+    let [anonymous, shared, mapped] = keys.map(|key| files::number(&text, key));
+    Some(MemorySample { held_bytes: anonymous? + shared.unwrap_or(0), mapped_bytes: mapped.unwrap_or(0) })
 }
 
 /// `dir` gives the cgroup's folder for a controller. A limit without one is skipped, as `Hello` has said.

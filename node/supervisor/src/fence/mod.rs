@@ -3,6 +3,7 @@
 mod cgroup;
 mod devices;
 mod files;
+mod gauge;
 mod session;
 mod tree;
 
@@ -18,6 +19,7 @@ use std::{
 
 pub use cgroup::Cgroup;
 use cgroup::Shape;
+pub use gauge::{Gauge, Reading};
 use nix::unistd::geteuid;
 use peerq_gossip::codec;
 use serde::{Deserialize, Serialize};

@@ -110,7 +110,11 @@ pub fn members(leaders: &[Leader]) -> Vec<Pid> {
 }
 
 pub fn sample_memory(leaders: &[Leader]) -> Option<MemorySample> {
-    let samples = members(leaders).into_iter().filter_map(|pid| {
+    memory_of(members(leaders))
+}
+
+pub fn memory_of(pids: Vec<Pid>) -> Option<MemorySample> {
+    let samples = pids.into_iter().filter_map(|pid| {
         let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
         let bytes = |key| {
             let kibibytes = status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;

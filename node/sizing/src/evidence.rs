@@ -1,0 +1,114 @@
+//! All that is known of how a job ran.
+
+use peerq_placement::model::JobState;
+use serde::{Deserialize, Serialize};
+
+use crate::Trace;
+
+/// A GPU that reads less than this is doing nothing. An open context alone can show a few percent.
+pub const IDLE_PERCENT: u8 = 5;
+/// Advice rests on at least this much.
+pub(crate) const LEAST_SECONDS: f64 = 5.0;
+pub(crate) const LEAST_READINGS: u64 = 5;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Evidence {
+    /// One for each node of a multi-node job, the first node's first; or some of an array's tasks.
+    pub runs: Vec<Run>,
+    pub nodes: u32,
+    /// The tasks of the array, or 1.
+    pub tasks: u32,
+    pub time_limit_s: Option<u64>,
+    /// Whether it asked for a signal before its time limit.
+    pub has_signal: bool,
+    /// An earlier attempt may have done part of the work.
+    pub is_resumed: bool,
+    pub waited_s: f64,
+    /// Short jobs that its user submitted one by one at about the same time, under about the same name.
+    pub jobs_alike: u32,
+    /// The most that any node has.
+    pub most_cpus: u32,
+    pub most_mem_mib: u64,
+}
+
+/// One attempt on one node. A reading that could not be taken is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub state: JobState,
+    /// Without the time that it spent suspended.
+    pub seconds: f64,
+    /// What it was given.
+    pub cpus: u32,
+    pub mem_mib: u64,
+    pub cpu_seconds: Option<f64>,
+    pub peak_mem_mib: Option<u64>,
+    pub read_bytes: Option<u64>,
+    pub written_bytes: Option<u64>,
+    pub gpus: Vec<GpuUse>,
+    pub trace: Trace,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuUse {
+    /// The GPU's size.
+    pub mem_mib: u64,
+    pub share_mib: Option<u64>,
+    pub mig: bool,
+    pub mean_use_percent: Option<f32>,
+    pub peak_use_percent: Option<u8>,
+    pub peak_mem_mib: Option<u64>,
+}
+
+impl GpuUse {
+    /// One whose use cannot be read is never called idle.
+    pub fn is_idle(&self) -> bool {
+        self.peak_use_percent.is_some_and(|peak| peak < IDLE_PERCENT)
+    }
+}
+
+impl Run {
+    pub(crate) fn is_enough(&self) -> bool {
+        self.trace.seconds() >= LEAST_SECONDS && self.trace.readings >= LEAST_READINGS
+    }
+
+    pub(crate) fn mean_cpus(&self) -> Option<f64> {
+        let sampled = || (!self.trace.samples.is_empty()).then(|| self.trace.whole().cpus.into());
+        self.cpu_seconds.filter(|_| self.seconds > 0.0).map(|used| used / self.seconds).or_else(sampled)
+    }
+
+    pub(crate) fn gpus_in_use(&self) -> u32 {
+        self.gpus.iter().filter(|gpu| !gpu.is_idle()).count() as u32
+    }
+
+    /// The mean use of the GPUs that it used at all, if that could be read.
+    pub(crate) fn gpu_percent(&self, gpus: impl Iterator<Item = Option<f32>>) -> Option<f64> {
+        let used: Vec<f32> = gpus.zip(&self.gpus).filter(|(_, gpu)| !gpu.is_idle()).filter_map(|it| it.0).collect();
+        (!used.is_empty()).then(|| f64::from(used.iter().sum::<f32>()) / used.len() as f64)
+    }
+}
+
+impl Evidence {
+    /// The run that stands for the job: its first node's, or its longest task with enough samples.
+    pub(crate) fn lead(&self) -> Option<&Run> {
+        if self.nodes > 1 && self.tasks <= 1 {
+            return self.runs.first();
+        }
+        self.runs.iter().max_by(|a, b| a.is_enough().cmp(&b.is_enough()).then(a.seconds.total_cmp(&b.seconds)))
+    }
+
+    pub(crate) fn ended_as(&self, state: JobState) -> Option<&Run> {
+        self.runs.iter().find(|run| run.state == state)
+    }
+
+    pub(crate) fn peak_mem_mib(&self) -> Option<u64> {
+        self.runs.iter().filter_map(|run| run.peak_mem_mib).max()
+    }
+
+    pub(crate) fn longest_s(&self) -> f64 {
+        self.runs.iter().map(|run| run.seconds).fold(0.0, f64::max)
+    }
+
+    pub(crate) fn gpus_in_use(&self) -> u32 {
+        self.runs.iter().map(Run::gpus_in_use).max().unwrap_or(0)
+    }
+}

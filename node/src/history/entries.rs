@@ -1,0 +1,127 @@
+//! Makes entries of history: of attempts that have ended or still run, and of jobs that are known only from gossip.
+
+use peerq_api::history::Entry;
+use peerq_gossip::WallTime;
+use peerq_placement::{
+    Attempt,
+    model::{Allocation, AttemptRecord, Cause, ClaimId, Gpu, GpuUsage, JobKey, JobState, Outcome, Summary, Tenure},
+};
+use peerq_sizing::{GpuSample, GpuUse};
+
+use super::sampler::{Sampler, Series};
+use crate::{clock, node::Node};
+
+/// What one commit adds to history.
+#[derive(Default)]
+pub struct Additions<'a> {
+    pub entries: Vec<Entry>,
+    pub traces: Vec<(ClaimId, WallTime, &'a Series)>,
+}
+
+impl<'a> Additions<'a> {
+    pub fn of(records: &[AttemptRecord], sampler: &'a Sampler) -> Self {
+        let traces = records.iter().filter_map(|it| Some((it.claim, it.ended, sampler.series(it.claim)?)));
+        Self { entries: records.iter().filter_map(|record| ended(record, sampler)).collect(), traces: traces.collect() }
+    }
+}
+
+/// The attempts that have ended and are not in the store yet.
+pub fn unsaved(node: &Node) -> Vec<Entry> {
+    Additions::of(node.peer.borrow().runner().unsaved(), &node.sampler.borrow()).entries
+}
+
+/// The attempts that run now, as if they had just ended.
+pub fn running(node: &Node, is_wanted: impl Fn(&Attempt) -> bool) -> Vec<Entry> {
+    let (peer, sampler, now) = (node.peer.borrow(), node.sampler.borrow(), clock::wall());
+    let entry = |attempt: &Attempt| Entry {
+        task: attempt.task,
+        attempt: attempt.number,
+        is_placeholder: attempt.is_placeholder(),
+        ..measured(
+            (attempt.job, attempt.claim.0),
+            &attempt.tenure(peer.gossip().state().machine(node.id), now),
+            (attempt.started, now),
+            None,
+            sampler.series(attempt.claim),
+        )
+    };
+    peer.runner().running().filter(|attempt| is_wanted(attempt)).map(entry).collect()
+}
+
+/// A final job as its summary tells it, which has no samples and nothing of earlier attempts.
+pub fn summarised(job: &Summary, allocation: Allocation, gpus: Vec<Gpu>) -> Option<Entry> {
+    let (ended, serial) = (job.ended?, serial(job.key));
+    let started = job.started.unwrap_or(ended);
+    let tenure = Tenure { about: job.about.clone(), allocation, gpus, span: ended.since(started) };
+    Some(Entry {
+        attempt: job.attempt,
+        ..measured((job.key, serial), &tenure, (started, ended), job.outcome.as_ref(), None)
+    })
+}
+
+/// Stands in for a claim, in the entry of a job that is known only from gossip.
+pub fn serial(job: JobKey) -> u64 {
+    job.ledger.0 ^ u64::from(job.index)
+}
+
+fn ended(record: &AttemptRecord, sampler: &Sampler) -> Option<Entry> {
+    let AttemptRecord { claim, job, task, attempt, started, ended, is_placeholder, ref outcome, .. } = *record;
+    let tenure = record.tenure.as_ref().filter(|_| !outcome.cause.nothing_ran())?;
+    let entry = measured((job, claim.0), tenure, (started, ended), Some(outcome), sampler.series(claim));
+    Some(Entry { task, attempt, is_placeholder, ..entry })
+}
+
+/// The outcome's totals come first. Samples stand in for them while it runs, and if it was lost.
+fn measured(
+    (job, serial): (JobKey, u64),
+    Tenure { about, allocation, gpus, span }: &Tenure,
+    (started, ended): (WallTime, WallTime),
+    outcome: Option<&Outcome>,
+    series: Option<&Series>,
+) -> Entry {
+    let (class, usage) = (&about.request.class, outcome.and_then(|outcome| outcome.usage.as_deref()));
+    let whole = series.map(|series| series.trace.whole());
+    let gpu_use = |(index, gpu): (usize, &Gpu)| {
+        let sampled = whole.as_ref().and_then(|whole| whole.gpus.get(index)).copied().unwrap_or_default();
+        let total = usage.and_then(|usage| usage.gpus.iter().find(|it| it.uuid == gpu.uuid));
+        (gpu.kind.clone(), gpu_use(gpu, allocation.share_mib, sampled, total))
+    };
+    Entry {
+        job,
+        serial,
+        id: about.number.0,
+        task: None,
+        attempt: 0,
+        name: about.request.name.clone(),
+        user: about.user.name.clone(),
+        account: class.payer.account.clone(),
+        partition: class.partition.clone(),
+        node_count: class.nodes,
+        is_placeholder: false,
+        state: outcome.map_or(JobState::Running, Outcome::state),
+        is_requeued: outcome.is_some_and(|outcome| matches!(outcome.cause, Cause::Requeued(_))),
+        exit_code: outcome.and_then(|outcome| outcome.exit_code),
+        started,
+        ended,
+        span_ms: span.as_millis() as u64,
+        cpus: allocation.cpus,
+        mem_mib: allocation.mem_mib,
+        cpu_ms: usage.and_then(|it| it.cpu_time).or(series.map(|it| it.cpu_time)).map(|time| time.as_millis() as u64),
+        peak_mem_mib: usage.and_then(|it| it.peak_mem_mib).max(whole.as_ref().map(|whole| whole.mem_mib)),
+        read_bytes: usage.and_then(|it| it.read_bytes).or(series.map(|it| it.read_bytes)),
+        written_bytes: usage.and_then(|it| it.written_bytes).or(series.map(|it| it.written_bytes)),
+        gpus: gpus.iter().enumerate().map(gpu_use).collect(),
+    }
+}
+
+/// Samples come first here, since they outlast a restart of the daemon.
+fn gpu_use(gpu: &Gpu, share_mib: Option<u64>, sampled: GpuSample, total: Option<&GpuUsage>) -> GpuUse {
+    GpuUse {
+        mem_mib: gpu.mem_mib,
+        share_mib,
+        mig: gpu.is_mig,
+        mean_use_percent: sampled.use_percent.or(total.and_then(|it| it.mean_use_percent).map(Into::into)),
+        peak_use_percent: sampled.peak_percent,
+        peak_mem_mib: sampled.mem_mib.max(total.and_then(|it| it.peak_mem_mib)),
+    }
+}

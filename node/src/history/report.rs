@@ -1,0 +1,157 @@
+//! Gathers the evidence for a job's report from the nodes that ran it.
+
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
+
+use futures::StreamExt;
+use peerq_api::history::{Dossier, Entry, Subject};
+use peerq_gossip::NodeId;
+use peerq_placement::{
+    Shared,
+    model::{Allocation, Gpu, JobState, Load, Summary},
+    policy::Room,
+};
+use peerq_sizing::{Evidence, Run, Trace};
+
+use super::{
+    answers::{LATEST, Question},
+    entries,
+    gather::ask_each,
+};
+use crate::{node::Node, views::JobViewer};
+
+/// A wider job is judged by its first so many nodes.
+const MOST_RUNNERS: usize = 64;
+/// Jobs count as alike if each is shorter than the first of these, and they were submitted within the second.
+const SHORT_JOB: Duration = Duration::from_secs(30);
+const ONE_SITTING: Duration = Duration::from_secs(600);
+
+/// `Err` is a refusal.
+pub async fn dossier(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Result<Dossier, String> {
+    let (about, class, number) = (&job.about, job.class(), job.about.number);
+    match (&about.request.array, task) {
+        (None, Some(_)) => return Err(format!("job {number} is not an array\ntry: the id {number} alone")),
+        (Some(array), Some(task)) if !array.contains(task) => {
+            return Err(format!("job {number} has no task {task}: its tasks are {array}"));
+        }
+        _ => {}
+    }
+    let (found, missing) = find_runs(node, job, task).await;
+    let peer = node.peer.borrow();
+    let (shared, whole_state) = (peer.gossip().state(), JobViewer::new(&peer).state(job));
+    let is_one_run = task.is_some() || about.request.array.is_none();
+    let first = found.iter().map(|(_, entry, _)| entry).find(|entry| !entry.is_placeholder);
+    let state = if task.is_some() { first.map_or(JobState::Pending, |entry| entry.state) } else { whole_state };
+    let machines = || peer.gossip().members().current().filter_map(|member| shared.machine(member.id()));
+    let is_over_time =
+        |entry: &Entry| entry.is_requeued && class.time_limit.is_some_and(|it| it.as_millis() <= entry.span_ms.into());
+    let as_run = |(_, entry, trace): &(NodeId, Entry, Trace)| {
+        // A later node of a multi-node job is stopped when the script ends, however that went.
+        let leader = first
+            .filter(|_| is_one_run && entry.is_placeholder && entry.state != JobState::OutOfMemory)
+            .unwrap_or(entry);
+        run(entry, if is_over_time(leader) { JobState::Timeout } else { leader.state }, trace.clone())
+    };
+    let evidence = Evidence {
+        runs: found.iter().map(as_run).collect(),
+        nodes: class.nodes,
+        tasks: if is_one_run { 1 } else { about.task_count() },
+        time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
+        has_signal: about.request.warning.is_some(),
+        is_resumed: is_one_run && first.is_some_and(|entry| entry.attempt > 1),
+        waited_s: job.started.filter(|_| is_plain(job)).map_or(0.0, |it| it.since(about.submitted).as_secs_f64()),
+        jobs_alike: jobs_alike(shared, job),
+        most_cpus: machines().map(|machine| machine.cpus).max().unwrap_or(0),
+        most_mem_mib: machines().map(|machine| machine.mem_mib).max().unwrap_or(0),
+    };
+    let names = |nodes: Vec<NodeId>| nodes.into_iter().map(|it| peer.gossip().members().name(it)).collect::<Vec<_>>();
+    let mut nodes: Vec<NodeId> = found.iter().map(|(runner, ..)| *runner).collect();
+    nodes.dedup();
+    let subject = Subject {
+        id: number.0,
+        task,
+        name: about.request.name.clone(),
+        user: about.user.name.clone(),
+        nodes: names(nodes),
+        missing_nodes: names(missing),
+        gpu_type: about.needs().gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
+    };
+    Ok(Dossier { subject, state, evidence })
+}
+
+/// Each task's last attempt, in the order of the job's nodes; and the nodes that did not answer.
+async fn find_runs(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> (Vec<(NodeId, Entry, Trace)>, Vec<NodeId>) {
+    let is_single = job.about.request.array.is_none() && !job.class().is_gang();
+    let skipped = if is_single { job.nodes.len().saturating_sub(1) } else { 0 };
+    let runners = job.nodes.iter().copied().skip(skipped).take(if task.is_some() { usize::MAX } else { MOST_RUNNERS });
+    let question = |_| Question::Runs { job: job.key, task };
+    let mut shares = ask_each::<(Entry, Trace)>(node, runners.collect(), (LATEST, 0), &question);
+    let (mut found, mut missing, mut attempts) = (Vec::new(), Vec::new(), BTreeMap::new());
+    while let Some((runner, share)) = shares.next().await {
+        missing.extend(share.is_none().then_some(runner));
+        for (entry, trace) in share.into_iter().flatten() {
+            attempts
+                .entry(entry.task)
+                .and_modify(|last: &mut u32| *last = entry.attempt.max(*last))
+                .or_insert(entry.attempt);
+            found.push((runner, entry, trace));
+        }
+    }
+    found.retain(|(_, entry, _)| attempts[&entry.task] == entry.attempt);
+    found.sort_by_key(|(runner, ..)| job.nodes.iter().position(|other| other == runner));
+    if found.is_empty() && is_single {
+        found.extend(from_summary(node.peer.borrow().gossip().state(), job));
+    }
+    (found, missing)
+}
+
+/// Without its runner, the totals in a job's outcome are still known.
+fn from_summary(shared: &Shared, job: &Summary) -> Option<(NodeId, Entry, Trace)> {
+    let (runner, usage) = (*job.nodes.last()?, job.outcome.as_ref()?.usage.as_ref()?);
+    let (machine, needs) = (shared.machine(runner)?, job.about.needs());
+    let (cpus, mem_mib) = Room::under("", machine, &Load::default()).size(needs);
+    let share_mib = needs.gpus.as_ref().and_then(|gpus| gpus.share_mib);
+    let gpus = usage.gpus.iter().map(|used| {
+        let known = machine.gpus.iter().find(|gpu| gpu.uuid == used.uuid).cloned();
+        known.unwrap_or_else(|| Gpu { uuid: used.uuid.clone(), ..Gpu::default() })
+    });
+    let entry =
+        entries::summarised(job, Allocation { cpus, mem_mib, share_mib, ..Allocation::default() }, gpus.collect())?;
+    Some((runner, entry, Trace::default()))
+}
+
+fn run(entry: &Entry, state: JobState, trace: Trace) -> Run {
+    Run {
+        state,
+        seconds: entry.span_ms as f64 / 1e3,
+        cpus: entry.cpus,
+        mem_mib: entry.mem_mib,
+        cpu_seconds: entry.cpu_ms.map(|ms| ms as f64 / 1e3),
+        peak_mem_mib: entry.peak_mem_mib,
+        read_bytes: entry.read_bytes,
+        written_bytes: entry.written_bytes,
+        gpus: entry.gpus.iter().map(|(_, gpu)| *gpu).collect(),
+        trace,
+    }
+}
+
+/// Whether only the queue kept it waiting.
+fn is_plain(job: &Summary) -> bool {
+    let request = &job.about.request;
+    request.after.is_empty() && request.begin.is_none() && !request.held && !request.singleton && job.attempt <= 1
+}
+
+/// Only its own ledger is searched, which bounds the work and holds the jobs that were submitted around it.
+fn jobs_alike(shared: &Shared, job: &Summary) -> u32 {
+    let is_short = |job: &Summary| {
+        job.about.request.array.is_none()
+            && job.started.zip(job.ended).is_some_and(|(from, to)| to.since(from) < SHORT_JOB)
+    };
+    fn stem(job: &Summary) -> impl Iterator<Item = char> {
+        job.about.request.name.chars().filter(|letter| !letter.is_ascii_digit())
+    }
+    let is_alike = |other: &Summary| {
+        let apart = Duration::from_millis(other.about.submitted.0.abs_diff(job.about.submitted.0));
+        is_short(other) && apart <= ONE_SITTING && other.about.user == job.about.user && stem(other).eq(stem(job))
+    };
+    if is_short(job) { shared.queue.all_in(job.key.ledger).filter(|other| is_alike(other)).count() as u32 } else { 0 }
+}

@@ -1,0 +1,121 @@
+//! `peerq history` and `peerq usage`, gathered from the runners.
+
+use serde_json::{Value, json};
+
+use crate::support::{AWAIT_GO, Cluster, NOBODY, Node, has_root, until, until_equal};
+
+/// These keys of each attempt, with spaces between.
+fn attempts(node: &Node, options: &[&str], keys: &[&str]) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    let line = |attempt: &Value| keys.iter().map(|key| text(&attempt[key])).collect::<Vec<_>>().join(" ");
+    node.json(&[&["history"], options].concat())["attempts"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[test]
+fn any_node_tells_what_ran_everywhere_and_whose_share_is_missing() {
+    let cluster = Cluster::of(3);
+    for (node, shell) in [("b", "true"), ("c", "exit 3")] {
+        cluster[0].finished(&cluster[0].submit(&["--on", node, "--name", &format!("on-{node}")], shell));
+    }
+    let unrun = cluster[0].submit(&["--hold", "--name", "unrun"], "true");
+    cluster[0].run(&["cancel", &unrun]).ok();
+    let keys = ["name", "node", "state", "exit_code"];
+    let all = ["on-b b completed 0", "on-c c failed 3", "unrun null cancelled null"];
+    cluster.nodes.iter().for_each(|node| until_equal(|| attempts(node, &[], &keys), all));
+    assert_eq!(cluster[1].json(&["usage"])["usage"][0]["attempts"], 2);
+
+    cluster[2].kill();
+    for verb in ["history", "usage"] {
+        assert!(cluster[0].run(&[verb]).err.contains("what ran on c is missing"));
+        assert_eq!(cluster[0].json(&[verb])["missing_nodes"], json!(["c"]));
+    }
+    assert_eq!(attempts(&cluster[0], &[], &keys), [all[0], all[2]]);
+    cluster[2].start();
+    until_equal(|| attempts(&cluster[0], &[], &keys), all);
+
+    cluster[2].run(&["leave"]).ok();
+    until_equal(|| cluster[0].view_of("c"), Value::Null);
+    assert_eq!(cluster[0].json(&["usage"])["missing_nodes"], json!(["c"]));
+    assert_eq!(cluster[0].json(&["usage", "--since", "now"])["missing_nodes"], json!([]));
+}
+
+#[test]
+fn a_long_history_comes_in_pages_with_each_task_once() {
+    let cluster = Cluster::of(2);
+    cluster[0].finished(&cluster[0].submit(&["--array", "1-1100", "--output", "/dev/null"], "true"));
+    let listed = attempts(&cluster[1], &["--limit", "5000"], &["task"]);
+    let mut tasks: Vec<u32> = listed.iter().map(|task| task.parse().unwrap()).collect();
+    tasks.sort_unstable();
+    assert_eq!(tasks, (1..=1100).collect::<Vec<_>>());
+    assert_eq!(attempts(&cluster[0], &["--limit", "7"], &["task"]), listed[1093..]);
+    assert!(cluster[0].run(&["history"]).err.contains("the latest 50"));
+    assert_eq!(cluster[1].json(&["usage"])["usage"][0]["attempts"], 1100);
+}
+
+#[test]
+fn usage_goes_by_user_account_and_range_and_counts_what_still_runs() {
+    if !has_root() {
+        return;
+    }
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    node.run(&["set", "account", "lab", "shares=1"]).ok();
+    node.finished(node.run_as(NOBODY, &["submit", "--account", "lab", "--cpus", "3", "--", "sleep", "1"]).ok().trim());
+    let ran = node.json(&["history"])["attempts"][0].clone();
+    node.await_samples(&node.submit(&[], AWAIT_GO), 1);
+
+    let usage = |options: &[&str]| node.json(&[&["usage"], options].concat())["usage"].as_array().unwrap().clone();
+    let seconds = |row: &Value| row["core_hours_held"].as_f64().unwrap() * 3600.0;
+    let lab = usage(&["--account", "lab"]);
+    assert_eq!((lab.len(), &lab[0]["user"], &lab[0]["type"]), (1, &json!("nobody"), &Value::Null));
+    assert!((seconds(&lab[0]) - 3.0 * ran["seconds"].as_f64().unwrap()).abs() < 0.01, "{lab:?} {ran}");
+    assert!(seconds(&usage(&["--user", "root"])[0]) >= 1.0);
+    assert_eq!((usage(&[]).len(), usage(&["--by", "type"]).len()), (2, 1));
+    assert_eq!(usage(&["--until", ran["ended"].as_str().unwrap()]), lab);
+    assert_eq!(usage(&["--until", "2020-01-01"]).len() + attempts(node, &["--user", "root"], &[]).len(), 0);
+
+    node.run(&["usage", "--since", "soon"]).refused("give a date");
+    node.run(&["history", "--since", "1d", "--until", "2d"]).refused("not before");
+    node.run_as(NOBODY, &["set", "retention", "1s"]).refused("only an admin");
+}
+
+#[test]
+fn a_name_stays_text_in_the_terminal_and_in_csv() {
+    let cluster = Cluster::of(1);
+    let name = "=cmd|\"a\",\n\x1b[2J";
+    cluster[0].finished(&cluster[0].submit(&["--name", name], "true"));
+    assert_eq!(attempts(&cluster[0], &[], &["name"]), [name]);
+    let (table, csv) = (cluster[0].run(&["history"]).ok(), cluster[0].run(&["history", "--csv"]).ok());
+    assert!(table.lines().count() == 2 && !table.contains('\x1b'), "{table}");
+    let [header, row] = csv.lines().collect::<Vec<_>>()[..] else { panic!("{csv}") };
+    assert!(
+        header.starts_with("id,task,attempt,name,") && row.starts_with(r#"11,,1,"'=cmd|""a"",\n\u{1b}[2J","#),
+        "{csv}"
+    );
+    assert!(cluster[0].run(&["usage", "--csv", "--by", "user"]).ok().starts_with("user,attempts,gpu_hours_held,"));
+}
+
+#[test]
+fn what_is_older_than_the_retention_is_deleted() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    let id = node.submit(&[], AWAIT_GO);
+    node.await_samples(&id, 1);
+    cluster.write("go", "");
+    node.finished(&id);
+    let stored = || {
+        node.stop();
+        let store = rusqlite::Connection::open(node.dir.join("store.db")).unwrap();
+        let query = "SELECT (SELECT count(*) FROM history) + (SELECT count(*) FROM traces)";
+        let rows: u32 = store.query_row(query, [], |row| row.get(0)).unwrap();
+        drop(store);
+        node.start();
+        rows
+    };
+    assert_eq!((stored(), attempts(node, &[], &["id"])), (2, vec![id]));
+    assert_eq!(node.json(&["set"])["retention_s"], 400 * 86_400);
+    node.run(&["set", "retention", "1s"]).ok();
+    until("an empty history", || attempts(node, &[], &[]).is_empty());
+    assert!(node.run(&["usage", "--since", "1d"]).err.contains("set retention"));
+    until_equal(stored, 0);
+}
