@@ -1,6 +1,6 @@
 //! Real, unmodified programs that drive a scheduler, against three nodes.
 
-use std::process::Command;
+use std::{process::Command, thread};
 
 use nix::sched::{CloneFlags, unshare};
 
@@ -77,11 +77,8 @@ fn parsl_runs_workers_on_two_nodes() {
 }
 
 /// Three nodes that have their own host names, which resolve. These launchers listen on every address and look names
-/// up, so this thread first moves to a network that has only loopback.
-fn named_hosts() -> Option<Cluster> {
-    if !has_root() {
-        return None;
-    }
+/// up, so the calling thread first moves, for good, to a network that has only loopback.
+fn named_hosts() -> Cluster {
     unshare(CloneFlags::CLONE_NEWNET).unwrap();
     // With only 127.0.0.1, the resolver takes the machine to have no IPv4 at all.
     Outcome::of(Command::new("sh").args(["-c", "ip link set lo up && ip address add 127.1.1.1/8 dev lo"])).ok();
@@ -93,11 +90,17 @@ fn named_hosts() -> Option<Cluster> {
         node.wrapper.insert(1, "--uts".into());
         cluster.admit(node);
     }
-    Some(cluster)
+    cluster
 }
 
 /// The script runs on two nodes that it was not submitted on, with two ranks on each.
-fn check_sum_of_ranks(cluster: &Cluster, script: &str) {
+fn check_sum_of_ranks(script: &str) {
+    if has_root() {
+        thread::scope(|scope| _ = scope.spawn(|| run_ranks(&named_hosts(), script)));
+    }
+}
+
+fn run_ranks(cluster: &Cluster, script: &str) {
     cluster.write("job", script);
     let job = cluster[0].finished(&cluster[0].queue("sbatch -x n1 -o out -e err job"));
     assert_eq!(job["state"], "completed", "{}", cluster.read("err"));
@@ -112,18 +115,16 @@ fn open_mpi_adds_up_ranks_across_two_nodes() {
     if Command::new("mpirun.openmpi").arg("--version").output().is_err() {
         return skip("Open MPI");
     }
-    let Some(cluster) = named_hosts() else { return };
     let loopback = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo";
     let run = format!(
         "mpirun.openmpi --allow-run-as-root --bind-to none {loopback} python3 {REPOSITORY}/tests/clients/mpi_sum.py"
     );
-    check_sum_of_ranks(&cluster, &format!("#SBATCH --nodes=2 --ntasks-per-node=2\n{run}\n"));
+    check_sum_of_ranks(&format!("#SBATCH --nodes=2 --ntasks-per-node=2\n{run}\n"));
 }
 
 #[test]
 #[ignore = "it needs PyTorch; run .ci/torchrun"]
 fn torchrun_adds_up_ranks_across_two_nodes() {
-    let Some(cluster) = named_hosts() else { return };
     let script = format!(
         "#SBATCH --nodes=2 --ntasks=2 --cpus-per-task=2 --mem=3G
          head=$(scontrol show hostnames $SLURM_JOB_NODELIST | head -n 1)
@@ -132,5 +133,5 @@ fn torchrun_adds_up_ranks_across_two_nodes() {
          srun bash -c \"{REPOSITORY}/target/torch/bin/torchrun --nnodes $SLURM_NNODES --nproc-per-node 2 \
              --node-rank \\$SLURM_NODEID --master-addr $address {REPOSITORY}/tests/clients/torch_sum.py\"\n"
     );
-    check_sum_of_ranks(&cluster, &script);
+    check_sum_of_ranks(&script);
 }

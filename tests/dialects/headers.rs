@@ -72,9 +72,10 @@ fn a_refusal_names_its_line_and_queues_nothing() {
     cluster.write("booked", "#SBATCH -c 2\n#SBATCH --reservation=demo\ntrue\n");
     node.run(&["submit", "booked"]).refused("line 2 of booked: --reservation is refused");
     assert_eq!(node.understand("booked")["cpus_per_task"], 2);
-    for line in ["qsub -I", "bsub -Is bash", "sbatch --pty"] {
+    for line in ["qsub -I -X", "bsub -Is -XF bash", "sbatch --x11"] {
         node.shell(line).refused("X11 is not forwarded");
     }
+    node.shell("sbatch --pty").refused("no terminal");
     node.shell("sbatch -c 5 --wrap true").refused("5 cores");
     node.shell("qsub < /dev/null").refused("is empty");
     assert!(node.shell("sbatch --test-only -c 2 --wrap true").err.contains("cpus_per_task"));

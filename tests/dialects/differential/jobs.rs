@@ -45,18 +45,19 @@ fn files_and_exit_statuses_agree_with_slurms() {
         "job 0",
         "-o %x-%j-%u-%N.%%.txt -e %4j.err -w gpu-node-01 -i input job 3",
         "--parsable -D sub job 0",
-        "-a 1-2 job 0",
         "-a 7 -o %A_%3a.log < job",
         "--mem=1G --wrap 'kill -9 $$'",
     ] {
         twins.submit(&format!("sbatch {options}"));
     }
-    let endings = "11 COMPLETED\n21 FAILED\n31 COMPLETED\n41_1 COMPLETED\n41_2 COMPLETED\n51_7 COMPLETED\n61 FAILED\n";
+    assert_eq!(twins.submit("sbatch --wait -o /dev/null job 5"), "Submitted batch job 61\nstatus 5\n");
+    twins.submit("sbatch -a 1-2 job 0");
+    let endings =
+        "11 COMPLETED\n21 FAILED\n31 COMPLETED\n41_7 COMPLETED\n51 FAILED\n61 FAILED\n71_1 COMPLETED\n71_2 COMPLETED\n";
     twins.reach("squeue -h -t all -o '%i %T' | sort", endings);
     twins.agree("grep -r '' . | sort");
-    twins.agree("for id in 11 21 61; do scontrol show job $id | grep -oE ' (ExitCode|Reason)=[^ ]*'; done");
+    twins.agree("for id in 11 21 51; do scontrol show job $id | grep -oE ' (ExitCode|Reason)=[^ ]*'; done");
     twins.agree("squeue -t F -o '%i %t %R' -S i");
-    assert_eq!(twins.submit("sbatch --wait -o /dev/null job 5"), "Submitted batch job 71\nstatus 5\n");
     for line in [
         "sbatch -p nowhere job",
         "sbatch --gres=gpu:7g.40gb:5 job",

@@ -76,13 +76,14 @@ fn squeue_agrees_with_slurms() {
     ] {
         twins.agree(&format!("squeue {options}"));
     }
+    twins.agree("scancel 41");
     twins.submit("sbatch -J sweep --gres=gpu:1g.5gb:1 -c 1 --array=0-7%2 --mem=2G -t 10 --wrap 'exec sleep 600'");
     twins.reach("squeue -h -n sweep -o %r", "JobArrayTaskLimit\nNone\nNone\n");
     for options in ["-n sweep", "-r -n sweep", "-j 71_1", "-n sweep -o '%i %F %K'", "-j 71_5 -o '%i %t'"] {
         twins.agree(&format!("squeue {options}"));
     }
-    twins.agree("squeue -n sweep -O JobID:10,State:10,Reason | sed -E 's/^(8.  |71_.) /TASK /'");
-    twins.agree("scancel '71_[3-4]' 41 && scontrol suspend 21 && scontrol update JobId=11 TimeLimit=2-12");
+    twins.agree("squeue -n sweep -O JobID:10,State:10,Reason | sed -E 's/^(7[2-9]  |8.  |71_.) /TASK /'");
+    twins.agree("scancel '71_[3-4]' && scontrol suspend 21 && scontrol update JobId=11 TimeLimit=2-12");
     twins.reach("squeue -h -j 11,21,71 -t PD,S -o %i", "71_[2,5-7%2]\n21\n");
     twins.reach("squeue -h -j 11,41 -t all -o '%t %l' -S i", "R 2-12:00:00\nCA 2-00:00:00\n");
     twins.agree("squeue -n train,finetune,big -t all");

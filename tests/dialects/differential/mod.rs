@@ -20,8 +20,9 @@ const NODES: [Node; 3] = [
 /// Peerq imports these.
 const PARTITIONS: &str = "PartitionName=gpu Nodes=ALL Default=YES\n\
                           PartitionName=short Nodes=gpu-node-[02-03] MaxTime=1-02:30:00 DefaultTime=30";
-/// Slurm starts a job at once, and numbers it as Peerq does its first.
-const SETTINGS: &str = "FirstJobId=11\nSchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1";
+/// Slurm numbers its first job as Peerq does, starts jobs at once, and changes nothing later by backfill or by purging.
+const SETTINGS: &str = "FirstJobId=11\nMinJobAge=3600\n\
+                        SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=-1";
 
 /// For `sed -E`: dates, and spans of less than ten minutes. No job here has a limit so short.
 const TIMES: &str = r"s/[0-9]{4}-[0-9-]{5}T[0-9:]{8}/YYYY-MM-DDTHH:MM:SS/g; s/=00:0[0-9]:[0-9]{2}/=ELAPSED/g;
@@ -83,6 +84,7 @@ impl Twins {
     }
 
     /// A line that submits one job. Slurm's ids are then used up as far as Peerq's next, so that none needs a mask.
+    /// Its arrays take further ids as their tasks start, so an array must be a test's last job.
     fn submit(&self, line: &str) -> String {
         let said = self.agree(line);
         let latest =
