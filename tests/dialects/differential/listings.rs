@@ -28,11 +28,12 @@ fn sinfo_agrees_with_slurms() {
             "--Node --Format=NodeHost,Gres,GresUsed",
             // The last column is this machine's free memory in Slurm.
             "-N -O nodelist,partition,cpusstate,memory,allocmem,freemem -p gpu | sed -E '2,$s/[0-9]+ *$/FREE/'",
-            "-N",
+            // The order of a node's partitions varies in Slurm.
+            "-N | sort",
             "-s",
             "-l",
             // Peerq knows no sockets, scratch space, or who drained a node when.
-            "-Nl | sed -E '3,$s/^(.{45}).{9}(.{7}).{9}/\\1\\2/'",
+            "-Nl | sed -E '3,$s/^(.{45}).{9}(.{7}).{9}/\\1\\2/' | sort",
             "-R | sed -E '2,$s/^(.{20}).{30}/\\1/'",
             "-h -o %P",
             "-p short -o '%R|%a|%l|%L|%D|%A|%F|%C|%c|%m|%N'",

@@ -61,7 +61,7 @@ impl Twins {
     /// Slurm's output and exit status, and then Peerq's. The wording of errors differs on purpose.
     fn run(&self, line: &str) -> [String; 2] {
         let script = format!("{{ ({line}); echo \"status $?\"; }} | sed -E \"s|$PWD|WORK|g\" | sed -E '{TIMES}'");
-        let run = |mut shell: Command| Outcome::of(shell.args(["-c", &script])).out;
+        let run = |mut shell: Command| Outcome::of(shell.env("LC_ALL", "C").args(["-c", &script])).out;
         [self.slurm.command("sh", &self.slurms_work), self.cluster[0].program("sh")].map(run)
     }
 
