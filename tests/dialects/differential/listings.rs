@@ -38,10 +38,10 @@ fn sinfo_agrees_with_slurms() {
             "-h -o %P",
             "-p short -o '%R|%a|%l|%L|%D|%A|%F|%C|%c|%m|%N'",
             "-t alloc",
-            // With no state among the columns, Slurm's order varies.
+            // Without both partition and state among the columns, Slurm's order varies.
             "-e -o '%P %c %m %N' | sort",
             "-o '%20N %10c %10m %25f %10G' | sort",
-            "-o '%n %T %E'",
+            "-o '%n %T %E' | sort",
             "-t idle,mix -n gpu-node-[01,03]",
             "-p nowhere",
         ] {
