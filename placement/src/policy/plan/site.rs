@@ -1,6 +1,6 @@
 //! One node as a plan sees it: what is free now, and what is promised for later.
 
-use std::{borrow::Cow, time::Duration};
+use std::{borrow::Cow, cmp::Reverse, time::Duration};
 
 use peerq_gossip::{NodeId, WallTime};
 
@@ -14,6 +14,10 @@ const NO_LIMIT: Duration = Duration::from_secs(365 * 86_400);
 /// Such a job is expected to go on for this many times its age. Run times have heavy tails, and a booking waits for the
 /// last of several. Less keeps short jobs out of gaps that they would have fitted.
 const REMAINING_AGES: u32 = 4;
+/// About as long as a job for whole nodes waits. One with less than this left is taken to be no obstacle to it.
+const SOON: Duration = Duration::from_secs(30 * 60);
+/// For choosing a node, a job with no time limit has its age and this much left.
+const USUAL_LIFE: Duration = Duration::from_secs(2 * 3600);
 
 #[derive(Clone)]
 pub struct Site<'a> {
@@ -37,10 +41,11 @@ pub struct Booking<'a> {
     room: Room<'a>,
 }
 
-/// How well a node suits a task; the least is best. Among equal fits, jobs that end together share a node, so that
-/// whole nodes come free for large jobs with little left idle meanwhile.
+/// How well a node suits a task; the least is best. Nearly all waiting is for whole nodes, so a task keeps off those
+/// whose GPUs may soon all be free. Among equal fits, jobs that end together share a node, for the same reason.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Match {
+    odds_against_emptying: Reverse<u32>,
     fit: Fit,
     /// How long the task may outlast all that is there.
     overhang: Duration,
@@ -96,8 +101,23 @@ impl<'a> Site<'a> {
         (self.ends_before_window(class, now) && self.booking_against(class, kind, now).is_none()).then(|| {
             let ends = self.tenants.iter().map(|tenant| tenant.ends.unwrap_or(tenant.since + NO_LIMIT));
             let empty_at = ends.fold(now, WallTime::max);
-            Match { fit, overhang: (now + class.time_limit.unwrap_or(NO_LIMIT)).since(empty_at), empty_at }
+            let takes_whole_gpus = class.needs.gpus.as_ref().is_some_and(|gpus| gpus.share_mib.is_none());
+            let odds_against_emptying = Reverse(if takes_whole_gpus { self.odds_against_emptying(now) } else { 0 });
+            Match {
+                odds_against_emptying,
+                fit,
+                overhang: (now + class.time_limit.unwrap_or(NO_LIMIT)).since(empty_at),
+                empty_at,
+            }
         })
+    }
+
+    /// That all its GPUs are free [`SOON`], as a power of two. A job may end at any time before its limit, and so
+    /// multiplies them by the number of such spans that it has left. Whole powers leave ties for the fit to settle.
+    fn odds_against_emptying(&self, now: WallTime) -> u32 {
+        let left = |tenant: &Tenant| tenant.ends.map_or(now.since(tenant.since) + USUAL_LIFE, |ends| ends.since(now));
+        let staying = self.tenants.iter().filter(|it| !it.gpus.is_empty() && it.tenancy != Tenancy::Cleaning);
+        staying.map(|tenant| (left(tenant).as_secs() / SOON.as_secs()).max(1).ilog2()).sum()
     }
 
     pub fn start(

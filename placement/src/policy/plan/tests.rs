@@ -116,6 +116,15 @@ fn among_equal_fits_a_job_joins_those_that_end_just_after_it() {
 }
 
 #[test]
+fn a_job_keeps_off_the_node_that_is_likeliest_to_empty_though_it_fits_there_best() {
+    let mut cluster = Cluster::of([machine(64, &["a100"; 8]), machine(64, &["a100"; 8])]);
+    cluster.runs(0, class(gpus(6, &[]), Some(7200)), 0);
+    (0..3).for_each(|_| _ = cluster.runs(1, class(gpus(1, &[]), Some(7200)), 0));
+    let job = cluster.waits(class(gpus(1, &[]), Some(7200)), 0);
+    assert_eq!(cluster.starts(), [(job, vec![1])]);
+}
+
+#[test]
 fn a_job_with_no_gpu_takes_spare_cores_and_gives_way_beside_an_idle_gpu() {
     let with_gpu = |cpus| class(Needs { cpus: Some(cpus), mem_mib: Some(1024), ..gpus(1, &[]) }, Some(100));
     let mut cluster = Cluster::of([machine(4, &["a100"])]);
