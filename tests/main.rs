@@ -22,6 +22,7 @@ mod private;
 mod real_faults;
 mod scheduling;
 mod sizing;
+mod sending;
 mod steps;
 mod stopping;
 mod stores;

@@ -9,6 +9,7 @@ mod home;
 mod ids;
 mod import;
 mod job_options;
+mod progress;
 mod render;
 mod steps;
 mod survey;

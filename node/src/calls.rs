@@ -47,7 +47,7 @@ pub enum Call {
         task: Option<u32>,
         is_expected: bool,
     },
-    /// These five are answered by a `Result<(), String>`, and then go on as a stream.
+    /// These six are answered by a `Result<(), String>`, and then go on as a stream.
     Read {
         about: Arc<About>,
         task: Option<u32>,
@@ -62,6 +62,7 @@ pub enum Call {
     },
     Seats(ClaimId, SeatOrder),
     Forward(User, u16),
+    Fetch(Arc<About>, protocol::Wanted),
     /// Answered by an `Option<Site>`.
     Venue(ClaimId, Option<Dialect>),
     /// Answered by whether the supervisor was told.
@@ -137,6 +138,10 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
             Ok(()) => seats::serve(&node, claim, order, &mut stream).await,
             failed => failed,
         },
+        Call::Fetch(about, wanted) => {
+            let user = protocol::User { name: about.user.name.clone(), uid: about.user.uid };
+            relay(&node, &Open::Fetch { user, folder: about.request.workdir.clone(), wanted }, &mut stream).await
+        }
         Call::Forward(user, port) => ports::forward(&user, port, &mut stream).await,
         Call::Venue(claim, dialect) => write_frame(&mut stream, &venues::describe(&node, claim, dialect)).await,
         Call::Recall(number) => write_frame(&mut stream, &scripts::recall(&node, number)).await,

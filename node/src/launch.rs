@@ -78,6 +78,7 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         run: launch.claim.0,
         user: protocol::User { name: about.user.name.clone(), uid: about.user.uid },
         workdir: about.request.workdir.clone(),
+        parcel: payload.parcel.clone(),
         script,
         script_name: about.request.name.clone(),
         argv,

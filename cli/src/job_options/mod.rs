@@ -4,7 +4,7 @@ mod like;
 mod scheduling;
 mod values;
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt, time::Duration};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum, builder::RangedI64ValueParser};
@@ -70,6 +70,9 @@ pub struct JobOptions {
     /// Keep what the output and error files hold
     #[arg(long)]
     append: bool,
+    /// Ship this file or folder with the job, less what .gitignore lists; `peerq fetch` brings the results back
+    #[arg(long, value_name = "PATH")]
+    send: Vec<PathBuf>,
     /// A note that `peerq show` prints
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     comment: Option<String>,
@@ -155,6 +158,7 @@ impl JobOptions {
         (request.lease, request.on_lost) = (self.lease, self.on_lost.map(Into::into));
         (request.requeue, request.no_requeue) =
             (self.requeue, self.no_requeue || (request.no_requeue && !self.requeue));
+        wish.sent = self.send;
         self.scheduling.apply(&mut wish);
         Ok(wish)
     }

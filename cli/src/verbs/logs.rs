@@ -131,6 +131,7 @@ impl Reader {
                     Ok(()) => resume.1 += bytes.len() as u64,
                     Err(error) => return Ok(Read::Failed(error.into())),
                 },
+                FromFile::Size(_) => {}
                 FromFile::End => return Ok(Read::Whole(place)),
                 FromFile::Failed(cause) => return Ok(Read::Failed(unreadable(&place, &cause))),
             }

@@ -6,6 +6,7 @@ mod doctor;
 mod down;
 mod drain;
 mod exec;
+mod fetch;
 mod forward;
 mod history;
 mod import;
@@ -55,6 +56,8 @@ pub enum Verb {
     Wait(wait::Wait),
     /// Print a job's output, from any node
     Logs(logs::Logs),
+    /// Bring a job's results from the node where it ran
+    Fetch(fetch::Fetch),
     /// Cancel jobs: TERM, then KILL after 10 s
     Cancel(cancel::Cancel),
     /// Send a signal to running jobs
@@ -134,6 +137,7 @@ impl Verb {
             Self::Run(verb) => verb.run(),
             Self::Attach(verb) => verb.run(),
             Self::Exec(verb) => verb.run(),
+            Self::Fetch(verb) => verb.run(),
             Self::Forward(verb) => verb.run(),
             Self::Step(verb) => verb.run(),
             Self::Wait(verb) => verb.run(),

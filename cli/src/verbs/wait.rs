@@ -1,8 +1,6 @@
 //! `peerq wait`
 
 use std::{
-    env,
-    io::{self, IsTerminal, Write},
     process::ExitCode,
     time::{Duration, Instant},
 };
@@ -16,6 +14,7 @@ use crate::{
     console::remark,
     home::{Home, unexpected},
     ids::{Target, parse_target},
+    progress::{can_redraw, redraw},
     render,
 };
 
@@ -37,7 +36,7 @@ impl Wait {
         }
         let mut status = ExitCode::SUCCESS;
         for id in self.ids {
-            if io::stderr().is_terminal() && env::var_os("TERM").is_some_and(|it| it != "dumb") {
+            if can_redraw() {
                 show_progress(&home, id);
             }
             let job = until_final(&home, id)?;
@@ -55,13 +54,13 @@ fn show_progress(home: &Home, id: Target) {
     let array = || if let Ok(Reply::Job(job)) = home.ask(&id.request(false)) { job.array } else { None };
     let Some(first) = array() else { return };
     let Ok(ending) = home.send(&id.request(true)) else { return };
-    let (began, draw) = (Instant::now(), |line: &str| drop(write!(io::stderr(), "\r\x1b[?7l{line}\x1b[?7h\x1b[K")));
+    let began = Instant::now();
     while !ending.has_reply(REDRAW)
         && let Some(array) = array()
     {
-        draw(&render::progress(&array, began.elapsed(), render::ended_tasks(&first)));
+        redraw(&render::progress(&array, began.elapsed(), render::ended_tasks(&first)));
     }
-    draw("");
+    redraw("");
 }
 
 pub fn until_final(home: &Home, id: Target) -> Result<JobView> {

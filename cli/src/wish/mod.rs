@@ -3,6 +3,7 @@
 mod export;
 mod fit;
 mod notes;
+mod parcel;
 mod shape;
 mod work;
 
@@ -47,6 +48,8 @@ pub struct Wish {
     /// Any one of them will do.
     pub partitions: Vec<String>,
     pub workdir: Option<PathBuf>,
+    /// Files that travel with the job, which then has a folder of its own.
+    pub sent: Vec<PathBuf>,
     pub export: Export,
     pub shell: Option<String>,
     /// For the script, after those that follow its name.
@@ -91,11 +94,18 @@ impl Wish {
         self.notes.tell();
 
         let here = env::current_dir().context("the current folder is gone; `cd` to one that exists")?;
+        let has_parcel = !self.sent.is_empty();
+        if has_parcel && self.workdir.is_some() {
+            bail!("with --send a job has a folder of its own, and its header names another\ntry: `cd` in the script");
+        }
+        let parcel = if has_parcel { parcel::pack(&here, &self.sent)? } else { Vec::new() };
+        let here = if has_parcel { parcel::choose_folder() } else { here };
         let workdir: PathBuf = self.workdir.map_or(here.clone(), |dir| here.join(dir).components().collect());
         let request = Request {
             name: self.name.unwrap_or(work.name.clone()),
             submit_dir: (workdir != here).then(|| here.into_os_string().into_vec().into()),
             workdir: workdir.into_os_string().into_vec().into(),
+            has_parcel,
             ..self.request
         };
         work.words.extend(self.arguments.iter().map(Into::into));
@@ -105,7 +115,7 @@ impl Wish {
             environment: environment.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect(),
             umask: own_umask(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
-            parcel: Default::default(),
+            parcel: parcel.into(),
         };
         Ok(Submission { token: Token(rand::random()), request, payload: payload.into() })
     }

@@ -63,6 +63,12 @@ pub enum Request {
         place: u32,
         is_new: bool,
     },
+    /// Answered by `Stream`, which brings a tar from the job's folder on that node.
+    Fetch {
+        job: JobNumber,
+        node: String,
+        wanted: Fetching,
+    },
     /// With the variables of that dialect, or else of the job's own.
     Venue(Within, Option<Dialect>),
     /// Answered by `Stream`, on which [`crate::Seating`] follows.
@@ -140,6 +146,15 @@ pub enum Request {
         count: usize,
     },
     Usage(Filter),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Fetching {
+    /// What a job that brought its files has made or changed.
+    Results,
+    Paths(Vec<serde_bytes::ByteBuf>),
+    /// Brings nothing, and removes the folder of such a job.
+    Removal,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

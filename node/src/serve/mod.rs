@@ -3,6 +3,7 @@
 mod admin;
 mod amend;
 mod doctor;
+mod fetch;
 mod history;
 mod jobs;
 mod rules;
@@ -125,6 +126,7 @@ impl Client {
             Request::Venue(within, dialect) => {
                 self.site(within, dialect).await?.map_or_else(Reply::Unavailable, |it| Reply::Venue(it.venue.into()))
             }
+            Request::Fetch { job, node, wanted } => return self.fetch(job, &node, wanted).await,
             Request::Seats(within, order) => return self.take_seats(within, order).await,
             Request::Forward { within, place, port } => return self.forward(within, place, port).await,
             Request::Invite { lifetime } => self.invite(lifetime).await?,

@@ -24,6 +24,7 @@ mod client;
 mod fence;
 mod home;
 mod link;
+pub mod parcel;
 mod poller;
 mod process;
 pub mod protocol;

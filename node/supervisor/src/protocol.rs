@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | [`Open::Control`] | [`Command`] | [`Event`], starting with [`Event::Hello`] |
 //! | [`Open::Attach`], [`Open::Step`] | [`ToJob`] | [`FromJob`] |
-//! | [`Open::Read`] | nothing | [`FromFile`] |
+//! | [`Open::Read`], [`Open::Fetch`] | nothing | [`FromFile`] |
 //! | [`Open::EndStep`] | nothing | nothing |
 //! | [`Open::NumberStep`] | nothing | a `u32` |
 //!
@@ -66,6 +66,17 @@ pub enum Open {
     EndStep(StepKey),
     /// Answered by how often this was asked of the run before.
     NumberStep { run: RunId },
+    /// Sends files of `folder`, as `user` may read them, in a tar. It counts as one of [`MAX_READERS`].
+    Fetch { user: User, folder: ByteBuf, wanted: Wanted },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wanted {
+    /// What was made or changed since [`Launch::parcel`] was unpacked there.
+    Results,
+    Paths(Vec<ByteBuf>),
+    /// Sends nothing, and removes the folder.
+    Removal,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,6 +125,8 @@ pub struct Launch {
     pub user: User,
     /// An absolute path.
     pub workdir: ByteBuf,
+    /// A gzipped tar from which `workdir` is made, unless it is empty.
+    pub parcel: ByteBuf,
     /// A script's body. Without one, `argv[0]` is a command, looked up on the `PATH` of `env`.
     ///
     /// Its `$0` is a copy in the supervisor's folder or, if the disk is full or the user cannot reach that, one in
@@ -445,6 +458,8 @@ pub enum FromFile {
     Data(ByteBuf),
     End,
     Failed(String),
+    /// Comes first in a fetch: the bytes of all its files.
+    Size(u64),
 }
 
 impl fmt::Display for Status {

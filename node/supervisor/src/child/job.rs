@@ -28,7 +28,7 @@ use nix::{
 use peerq_gossip::codec;
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, part_ways, program::Program, scratch, words};
+use super::{account::Account, luggage, part_ways, program::Program, scratch, words};
 use crate::{
     fence::Cgroup,
     process::Inheritance,
@@ -136,6 +136,11 @@ impl Job<'_> {
 
         at(AT_WORKDIR);
         let workdir = sys::path(&launch.workdir);
+        if !launch.parcel.is_empty() {
+            absolute(workdir).and_then(|folder| luggage::unpack(&launch.parcel, folder)).map_err(|error| {
+                job_fault(format!("cannot unpack its files in {}: {}", workdir.display(), words(error)))
+            })?;
+        }
         absolute(workdir).and_then(std::env::set_current_dir).map_err(|error| {
             job_fault(format!("cannot enter the working folder {}: {}", workdir.display(), words(error)))
         })?;

@@ -5,6 +5,7 @@ pub mod chore;
 mod inlets;
 pub mod job;
 mod lines;
+mod luggage;
 mod program;
 mod ranks;
 pub mod reader;

@@ -1,4 +1,4 @@
-//! The child that sends a file as a user may read it. It writes to the client's socket itself, so a slow client or a
+//! The child that sends files as a user may read them. It writes to the client's socket itself, so a slow client or a
 //! hung mount holds up nothing else.
 
 use std::{
@@ -21,10 +21,10 @@ use nix::{
 };
 use peerq_gossip::codec;
 
-use super::{account::Account, job::absolute, or_die, part_ways, words};
+use super::{account::Account, job::absolute, luggage, or_die, part_ways, words};
 use crate::{
     process::Inheritance,
-    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User},
+    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User, Wanted},
     sys::{self, Pid},
 };
 
@@ -39,6 +39,8 @@ pub struct Reader<'a> {
     pub user: &'a User,
     pub account: Option<&'a Account>,
     pub path: &'a Path,
+    /// With this, `path` is a folder.
+    pub wanted: Option<Wanted>,
     pub offset: u64,
     /// When following, the pipe that brings [`STARTED`] and [`ENDED`].
     pub progress: Option<File>,
@@ -62,6 +64,9 @@ impl Reader<'_> {
         account.assume().map_err(failed)?;
         // A successor would not count this reader against its limit.
         prctl::set_pdeathsig(Signal::SIGKILL).map_err(words)?;
+        if let Some(wanted) = &self.wanted {
+            return absolute(self.path).and_then(|folder| luggage::send(folder, wanted, socket)).map_err(failed);
+        }
         // Before the start, the file may be missing or hold an earlier attempt's output.
         let mut live = self.progress.is_some() && !run_ends_within(PollTimeout::NONE)?;
         let file = or_die(|| open(self.path)).map_err(failed)?;

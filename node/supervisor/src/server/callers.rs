@@ -14,7 +14,7 @@ use crate::{
     poller::{NOTHING, READ, Token},
     protocol::{
         Command, Ending, Event, Fault, FromJob, HANG_LIMIT, Hello, Launch, MAX_CONTROL_FRAME_BYTES, MAX_RUNS,
-        MAX_STREAM_FRAME_BYTES, Open, Usage,
+        MAX_STREAM_FRAME_BYTES, Open, RunId, Usage, User, Wanted,
     },
     relay::Relay,
     sys,
@@ -82,15 +82,17 @@ impl Server {
                     run.steps_numbered = run.steps_numbered.saturating_add(1);
                 }
             }
-            Ok(Some(Open::Read { user, path, offset, follow })) => {
-                let followed = follow.and_then(|run| self.runs.get(&run)).filter(|run| run.ending.is_none());
-                let account = world.accounts.get(&user);
-                let reader = Reader { user: &user, account, path: sys::path(&path), offset, progress: None };
-                let pid =
-                    world.readers.start(link, reader, followed.map(|run| (run.id, run.started)), world.inheritance);
-                world.children.extend(pid.map(|pid| (pid, None)));
-            }
+            Ok(Some(Open::Read { user, path, offset, follow })) => self.read(link, &user, &path, None, (offset, follow)),
+            Ok(Some(Open::Fetch { user, folder, wanted })) => self.read(link, &user, &folder, Some(wanted), (0, None)),
         }
+    }
+
+    fn read(&mut self, link: Link, user: &User, path: &[u8], wanted: Option<Wanted>, (offset, follow): (u64, Option<RunId>)) {
+        let (world, followed) = (&mut self.world, follow.and_then(|run| self.runs.get(&run)));
+        let followed = followed.filter(|run| run.ending.is_none()).map(|run| (run.id, run.started));
+        let reader = Reader { user, account: world.accounts.get(user), path: sys::path(path), wanted, offset, progress: None };
+        let pid = world.readers.start(link, reader, followed, world.inheritance);
+        world.children.extend(pid.map(|pid| (pid, None)));
     }
 
     fn welcome_daemon(&mut self, mut link: Link) {

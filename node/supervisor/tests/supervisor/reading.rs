@@ -21,6 +21,7 @@ pub fn read_all(mut stream: UnixStream) -> Result<Vec<u8>, String> {
     loop {
         match next(&mut stream) {
             FromFile::Data(bytes) => all.extend(bytes),
+            FromFile::Size(_) => panic!("only a fetch has a size"),
             FromFile::End => return Ok(all),
             FromFile::Failed(reason) => return Err(reason),
         }

@@ -1,0 +1,137 @@
+//! `peerq fetch`
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Cursor, Read},
+    os::unix::{ffi::OsStrExt, net::UnixStream},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use peerq_api::{Fetching, Reply, Request};
+use peerq_gossip::codec;
+use peerq_placement::{model::JobNumber, policy::counted};
+use peerq_supervisor::{
+    parcel::{self, Skipped},
+    protocol::{FromFile, MAX_STREAM_FRAME_BYTES},
+};
+
+use crate::{
+    console::remark,
+    home::{Home, unexpected},
+    ids::parse_id,
+    progress::Bar,
+};
+
+/// A job of nothing but clashes should not fill the screen.
+const MOST_TOLD: usize = 20;
+
+#[derive(Args)]
+pub struct Fetch {
+    /// A job of yours, running or ended
+    #[arg(value_parser = parse_id)]
+    id: JobNumber,
+    /// Files or folders within the job's folder [default: all that a job of --send has made or changed]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Put them here
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    into: PathBuf,
+    /// Only from this node [default: each where it ran]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Replace files here that differ
+    #[arg(long)]
+    overwrite: bool,
+    /// Then remove the folder that --send made, if the job has ended and nothing was skipped
+    #[arg(long, conflicts_with = "paths")]
+    remove: bool,
+}
+
+/// The bytes of a runner's frames.
+struct Download {
+    stream: BufReader<UnixStream>,
+    chunk: Cursor<Vec<u8>>,
+    has_ended: bool,
+    bar: Option<Bar>,
+}
+
+impl Fetch {
+    pub fn run(self) -> Result<ExitCode> {
+        let home = Home::find()?;
+        let Reply::Job(job) = home.ask(&Request::Show(self.id))? else { return unexpected() };
+        if let Some(path) = self.paths.iter().find(|path| parcel::inner_path(path).is_none()) {
+            bail!("{} leads out of the job's folder\ntry: a path within {}", path.display(), job.workdir);
+        } else if self.remove && !job.state.is_final() {
+            bail!("job {} is {}, and still needs its folder\ntry: without --remove", self.id, job.state);
+        } else if job.nodes.is_empty() {
+            bail!("job {0} has not run\ntry: `peerq why {0}`", self.id);
+        }
+        // Of a lone task's attempts, the last has the results.
+        let earlier = if job.array.is_none() && job.node_count == 1 { job.nodes.len() - 1 } else { 0 };
+        let nodes = self.node.clone().map_or_else(|| job.nodes[earlier..].to_vec(), |node| vec![node]);
+        let failures = nodes.iter().filter_map(|node| self.fetch_from(&home, node).err());
+        if failures.inspect(|error| remark(format_args!("{error:#}"))).count() > 0 {
+            return Ok(ExitCode::FAILURE);
+        }
+        for node in nodes.iter().filter(|_| self.remove) {
+            let removed = io::copy(&mut self.open(&home, node, Fetching::Removal)?, &mut io::sink());
+            removed.with_context(|| format!("on {node}"))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn fetch_from(&self, home: &Home, node: &str) -> Result<()> {
+        let paths: Vec<_> = self.paths.iter().map(|path| path.as_os_str().as_bytes().to_vec().into()).collect();
+        let mut download = self.open(home, node, if paths.is_empty() { Fetching::Results } else { Fetching::Paths(paths) })?;
+        fs::create_dir_all(&self.into).with_context(|| format!("cannot make {}", self.into.display()))?;
+        let mut skipped = Vec::new();
+        let on_skip = |path: &Path, why| skipped.extend((skipped.len() < MOST_TOLD).then(|| explain(path, why)));
+        let unpacked = parcel::unpack(&mut download, &self.into, self.overwrite, on_skip)
+            .and_then(|unpacked| io::copy(&mut download, &mut io::sink()).map(|_| unpacked))
+            .with_context(|| format!("cannot fetch from {node}"))?;
+        drop(download);
+        skipped.into_iter().for_each(remark);
+        let unchanged = if unpacked.unchanged > 0 { format!("; {} here already", unpacked.unchanged) } else { String::new() };
+        remark(format_args!("fetched {} from {node}{unchanged}", counted(unpacked.files, "file")));
+        if unpacked.skipped > 0 {
+            bail!("skipped {} of {node}", counted(unpacked.skipped, "file"));
+        }
+        Ok(())
+    }
+
+    fn open(&self, home: &Home, node: &str, wanted: Fetching) -> Result<Download> {
+        let mut client = home.send(&Request::Fetch { job: self.id, node: node.into(), wanted })?;
+        client.receive()?;
+        Ok(Download { stream: BufReader::new(client.into_stream()), chunk: Cursor::default(), has_ended: false, bar: None })
+    }
+}
+
+fn explain(path: &Path, why: Skipped) -> String {
+    let why = match why {
+        Skipped::Escapes => "leads out of the folder, or through a link",
+        Skipped::IsInTheWay => "differs from what is here; use --overwrite, or --into another folder",
+        Skipped::IsSpecial => "is no plain file",
+    };
+    format!("{} {why}", path.display())
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.fill_buf()?.is_empty() && !self.has_ended {
+            let broken = |_| io::Error::other("the connection broke\ntry: again; whole files are kept");
+            match codec::read_frame(&mut self.stream, MAX_STREAM_FRAME_BYTES).map_err(broken)? {
+                FromFile::Size(total) => self.bar = Some(Bar::new("fetching", total)),
+                FromFile::Data(bytes) => {
+                    self.bar.iter_mut().for_each(|bar| bar.advance(bytes.len() as u64));
+                    self.chunk = Cursor::new(bytes.into_vec());
+                }
+                FromFile::End => self.has_ended = true,
+                FromFile::Failed(cause) => return Err(io::Error::other(cause)),
+            }
+        }
+        self.chunk.read(buffer)
+    }
+}

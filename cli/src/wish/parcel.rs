@@ -1,0 +1,77 @@
+//! The files of `--send`.
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use flate2::{Compression, write::GzEncoder};
+use ignore::WalkBuilder;
+use peerq_placement::{model::limits::PARCEL_BYTES, policy::size_text};
+use peerq_supervisor::parcel::{self, MAX_FILES, MAX_UNPACKED_BYTES};
+
+use crate::progress::Bar;
+
+/// On a disk of the runner's own, and not emptied at a reboot.
+const USUAL_PARENT: &str = "/var/tmp";
+
+/// The folder that the job will have on each of its nodes.
+pub fn choose_folder() -> PathBuf {
+    let parent = env::var_os("PEERQ_SEND_DIR").map(PathBuf::from).filter(|parent| parent.is_absolute());
+    parent.unwrap_or(USUAL_PARENT.into()).join(format!("peerq-{:016x}", rand::random::<u64>()))
+}
+
+/// Each path keeps its place beneath `here`, so a command names it as it would on this machine.
+pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
+    let mut found = BTreeSet::new();
+    sent.iter().try_for_each(|path| find(here, path, &mut found))?;
+    let total: u64 = found.iter().map(|(_, size)| size).sum();
+    let too_large = || {
+        let (largest, size) = found.iter().max_by_key(|(_, size)| *size).cloned().unwrap_or_default();
+        format!(
+            "the files to send are over the limit of 64 MiB, or 8 MiB compressed; the largest is {} ({})\n\
+             try: list data in .gitignore, or send fewer paths",
+            largest.display(),
+            size_text(size.div_ceil(1 << 20))
+        )
+    };
+    if total > MAX_UNPACKED_BYTES {
+        bail!(too_large());
+    }
+    let (mut archive, mut bar) = (tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default())), Bar::new("packing", total));
+    for (path, size) in &found {
+        parcel::pack(&mut archive, here, path).context("cannot send a file")?;
+        bar.advance(*size);
+        if archive.get_ref().get_ref().len() > PARCEL_BYTES {
+            bail!(too_large());
+        }
+    }
+    Ok(archive.into_inner()?.finish()?)
+}
+
+fn find(here: &Path, sent: &Path, found: &mut BTreeSet<(PathBuf, u64)>) -> Result<()> {
+    let start = parcel::inner_path(sent.strip_prefix(here).unwrap_or(sent));
+    let Some(start) = start.filter(|start| !parcel::is_behind_link(here, start)) else {
+        bail!("{} is outside the current folder\ntry: `cd` to one that holds all that is sent", sent.display());
+    };
+    let whole: PathBuf = here.join(&start).components().collect();
+    let is_link = whole.symlink_metadata().with_context(|| format!("cannot send {}", sent.display()))?.is_symlink();
+    let mut walk = WalkBuilder::new(&whole);
+    walk.hidden(false).ignore(false).require_git(false).max_depth(is_link.then_some(0));
+    for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
+        let entry = entry.context("cannot list the files to send")?;
+        let (path, metadata) = (entry.path().strip_prefix(here)?, entry.path().symlink_metadata()?);
+        if metadata.is_symlink() && !parcel::link_stays_inside(path, &fs::read_link(entry.path())?) {
+            bail!("{} is a link that leads out of the current folder\ntry: list it in .gitignore", path.display());
+        }
+        if (metadata.is_file() || metadata.is_symlink() || metadata.is_dir()) && !path.as_os_str().is_empty() {
+            found.insert((path.into(), if metadata.is_file() { metadata.len() } else { 0 }));
+        }
+        if found.len() > MAX_FILES {
+            bail!("there are over {MAX_FILES} files to send, which is the limit\ntry: list some in .gitignore");
+        }
+    }
+    Ok(())
+}
