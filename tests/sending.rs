@@ -10,9 +10,17 @@ use crate::support::{Cluster, NOBODY, Node, Outcome, has_root};
 
 /// A folder of code, and an empty one for the runners.
 fn project(cluster: &Cluster) -> PathBuf {
-    ["project/src", "project/.git", "runners"].iter().for_each(|dir| fs::create_dir_all(cluster.work.join(dir)).unwrap());
+    ["project/src", "project/.git", "runners"]
+        .iter()
+        .for_each(|dir| fs::create_dir_all(cluster.work.join(dir)).unwrap());
     fs::set_permissions(cluster.work.join("runners"), fs::Permissions::from_mode(0o1777)).unwrap();
-    let files = [(".gitignore", "\u{feff}*.data\r\n"), (".git/HEAD", ""), ("big.data", ""), (".env", "A=1\n"), ("notes", "old\n")];
+    let files = [
+        (".gitignore", "\u{feff}*.data\r\n"),
+        (".git/HEAD", ""),
+        ("big.data", ""),
+        (".env", "A=1\n"),
+        ("notes", "old\n"),
+    ];
     files.iter().for_each(|(name, text)| _ = cluster.write(&format!("project/{name}"), text));
     let tool = cluster.write("project/src/a tool", "#!/bin/sh\necho ran\n");
     fs::set_permissions(cluster.work.join(tool), fs::Permissions::from_mode(0o755)).unwrap();
@@ -26,11 +34,15 @@ fn in_project(node: &Node, uid: Option<u32>, arguments: &[&str]) -> Outcome {
 }
 
 fn submit(node: &Node, options: &[&str], shell: &str) -> String {
-    in_project(node, None, &[&["submit", "--send", "."], options, &["--", "sh", "-c", shell]].concat()).ok().trim().into()
+    in_project(node, None, &[&["submit", "--send", "."], options, &["--", "sh", "-c", shell]].concat())
+        .ok()
+        .trim()
+        .into()
 }
 
 fn names(folder: PathBuf) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
     names.sort_unstable();
     names
 }
@@ -39,7 +51,8 @@ fn names(folder: PathBuf) -> Vec<String> {
 fn files_outlast_their_origin_and_only_results_come_back() {
     let cluster = Cluster::of(3);
     let project = project(&cluster);
-    let shell = "mkdir out; ./tool >out/said; LC_ALL=C ls -A; echo new >notes; seq 500000 >out/long; ln -s out/said short";
+    let shell =
+        "mkdir out; ./tool >out/said; LC_ALL=C ls -A; echo new >notes; seq 500000 >out/long; ln -s out/said short";
     let id = submit(&cluster[0], &["--hold", "--on", "c"], shell);
     cluster.await_voters(3);
     fs::remove_dir_all(project.join("src")).unwrap();
@@ -51,7 +64,10 @@ fn files_outlast_their_origin_and_only_results_come_back() {
 
     cluster[1].run(&["fetch", &id, "--into", "fresh"]).ok();
     assert_eq!(names(cluster.work.join("fresh")), ["notes", "out", "short", &format!("slurm-{id}.out")]);
-    assert_eq!((cluster.read("fresh/short"), cluster.read("fresh/out/long").lines().count()), ("ran\n".into(), 500_000));
+    assert_eq!(
+        (cluster.read("fresh/short"), cluster.read("fresh/out/long").lines().count()),
+        ("ran\n".into(), 500_000)
+    );
 
     // What is here is not lost by accident, and neither is what is there.
     in_project(&cluster[1], None, &["fetch", &id, "--remove"]).refused("notes differs from what is here");
@@ -88,7 +104,9 @@ fn no_path_or_link_leaves_its_folder() {
     symlink("..", cluster.work.join("into/dir")).unwrap();
     node.run(&["fetch", &id, "--into", "into", "--overwrite"]).refused("skipped 3 files");
     assert_eq!((cluster.read("secret"), names(cluster.work.join("into")).len()), ("kept\n".into(), 2));
-    ["../../secret", "/etc/passwd", "up/secret"].iter().for_each(|path| node.run(&["fetch", &id, path]).refused("leads out"));
+    ["../../secret", "/etc/passwd", "up/secret"]
+        .iter()
+        .for_each(|path| node.run(&["fetch", &id, path]).refused("leads out"));
 
     let send = |path| in_project(node, None, &["submit", "--send", path, "--", "true"]);
     send("../secret").refused("outside the current folder");

@@ -9,6 +9,8 @@ enum Command {
     Sim(sim::Args),
     /// Measures how fast real nodes start jobs
     Bench(peerq_chaos::bench::Args),
+    /// Times a key's echo and `peerq fetch` between two real nodes
+    BenchInteractive(peerq_chaos::bench::interactive::Args),
     /// Times `squeue` over many waiting jobs, in Peerq and in Slurm (needs root)
     BenchSqueue(peerq_chaos::bench::squeue::Args),
     /// Compares Peerq's scheduling with an ideal central scheduler's
@@ -25,6 +27,7 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Sim(args) => sim::main(args),
         Command::Bench(args) => peerq_chaos::bench::main(args),
+        Command::BenchInteractive(args) => peerq_chaos::bench::interactive::main(args),
         Command::BenchSqueue(args) => peerq_chaos::bench::squeue::main(args),
         Command::Fairness(args) => fairness::main(args),
         Command::Model(bounds) => model::main(bounds),

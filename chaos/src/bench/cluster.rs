@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 const START_LIMIT: Duration = Duration::from_secs(30);
@@ -54,7 +54,16 @@ impl Cluster {
         command
     }
 
-    fn command(&self, node: usize, arguments: &[&str]) -> Command {
+    /// The most memory that any daemon has had.
+    pub fn peak_daemon_kib(&self) -> Result<u64> {
+        let peak = |daemon: &Child| {
+            let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).ok()?;
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()
+        };
+        self.daemons.iter().filter_map(peak).max().context("no daemon's memory can be read")
+    }
+
+    pub fn command(&self, node: usize, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments).env("PEERQ_DIR", self.root.path().join(format!("n{node}")));
         // Cargo sets this for what it runs, and it would make every job search those folders for its libraries.

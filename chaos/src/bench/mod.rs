@@ -1,6 +1,7 @@
 //! How fast real nodes start jobs: three nodes of four slots on this machine, with syncs, replication and fencing on.
 
 mod cluster;
+pub mod interactive;
 pub mod squeue;
 
 use std::{

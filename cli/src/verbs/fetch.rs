@@ -85,7 +85,8 @@ impl Fetch {
 
     fn fetch_from(&self, home: &Home, node: &str) -> Result<()> {
         let paths: Vec<_> = self.paths.iter().map(|path| path.as_os_str().as_bytes().to_vec().into()).collect();
-        let mut download = self.open(home, node, if paths.is_empty() { Fetching::Results } else { Fetching::Paths(paths) })?;
+        let mut download =
+            self.open(home, node, if paths.is_empty() { Fetching::Results } else { Fetching::Paths(paths) })?;
         fs::create_dir_all(&self.into).with_context(|| format!("cannot make {}", self.into.display()))?;
         let mut skipped = Vec::new();
         let on_skip = |path: &Path, why| skipped.extend((skipped.len() < MOST_TOLD).then(|| explain(path, why)));
@@ -94,7 +95,8 @@ impl Fetch {
             .with_context(|| format!("cannot fetch from {node}"))?;
         drop(download);
         skipped.into_iter().for_each(remark);
-        let unchanged = if unpacked.unchanged > 0 { format!("; {} here already", unpacked.unchanged) } else { String::new() };
+        let unchanged =
+            if unpacked.unchanged > 0 { format!("; {} here already", unpacked.unchanged) } else { String::new() };
         remark(format_args!("fetched {} from {node}{unchanged}", counted(unpacked.files, "file")));
         if unpacked.skipped > 0 {
             bail!("skipped {} of {node}", counted(unpacked.skipped, "file"));
@@ -105,7 +107,12 @@ impl Fetch {
     fn open(&self, home: &Home, node: &str, wanted: Fetching) -> Result<Download> {
         let mut client = home.send(&Request::Fetch { job: self.id, node: node.into(), wanted })?;
         client.receive()?;
-        Ok(Download { stream: BufReader::new(client.into_stream()), chunk: Cursor::default(), has_ended: false, bar: None })
+        Ok(Download {
+            stream: BufReader::new(client.into_stream()),
+            chunk: Cursor::default(),
+            has_ended: false,
+            bar: None,
+        })
     }
 }
 

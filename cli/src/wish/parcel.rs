@@ -40,7 +40,8 @@ pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
     if total > MAX_UNPACKED_BYTES {
         bail!(too_large());
     }
-    let (mut archive, mut bar) = (tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default())), Bar::new("packing", total));
+    let (mut archive, mut bar) =
+        (tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default())), Bar::new("packing", total));
     for (path, size) in &found {
         parcel::pack(&mut archive, here, path).context("cannot send a file")?;
         bar.advance(*size);

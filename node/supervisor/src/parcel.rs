@@ -102,8 +102,14 @@ pub fn unpack(
 }
 
 /// Tells whether it was written.
-fn place(entry: &mut Entry<impl Read>, root: &Path, path: &Path, overwrites: bool) -> io::Result<Result<bool, Skipped>> {
-    let (target, kind, link) = (root.join(path), entry.header().entry_type(), entry.link_name()?.map(|it| it.into_owned()));
+fn place(
+    entry: &mut Entry<impl Read>,
+    root: &Path,
+    path: &Path,
+    overwrites: bool,
+) -> io::Result<Result<bool, Skipped>> {
+    let (target, kind, link) =
+        (root.join(path), entry.header().entry_type(), entry.link_name()?.map(|it| it.into_owned()));
     match (kind, &link) {
         (EntryType::Symlink, Some(link)) if !link_stays_inside(path, link) => return Ok(Err(Skipped::Escapes)),
         (EntryType::Regular | EntryType::Directory, _) | (EntryType::Symlink, Some(_)) => {}
@@ -117,7 +123,8 @@ fn place(entry: &mut Entry<impl Read>, root: &Path, path: &Path, overwrites: boo
     }
     fs::create_dir_all(target.parent().unwrap_or(root))?;
     let partial = target.with_file_name(format!(".peerq-partial-{}", std::process::id()));
-    let written = link.filter(|_| kind.is_symlink()).map_or_else(|| write(entry, &partial), |link| symlink(link, &partial));
+    let written =
+        link.filter(|_| kind.is_symlink()).map_or_else(|| write(entry, &partial), |link| symlink(link, &partial));
     let placed = written.and_then(|()| match present {
         Some(_) if are_alike(&partial, &target)? => Ok(Ok(false)),
         Some(_) if !overwrites => Ok(Err(Skipped::IsInTheWay)),
@@ -180,7 +187,9 @@ mod tests {
 
     fn beneath(folder: &Path) -> Vec<PathBuf> {
         let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-        entries.flat_map(|path| if path.symlink_metadata().unwrap().is_dir() { beneath(&path) } else { vec![path] }).collect()
+        entries
+            .flat_map(|path| if path.symlink_metadata().unwrap().is_dir() { beneath(&path) } else { vec![path] })
+            .collect()
     }
 
     proptest! {

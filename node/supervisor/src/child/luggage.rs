@@ -103,7 +103,9 @@ fn list(folder: &Path, start: &Path, is_wanted: impl Fn(&Path, &Metadata) -> boo
     let mut found = Vec::new();
     for entry in WalkDir::new(folder.join(start)).follow_root_links(false).sort_by_file_name() {
         let (metadata, entry) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
-            Err(error) if error.depth() > 0 && error.io_error().is_some_and(|it| it.kind() == ErrorKind::NotFound) => continue,
+            Err(error) if error.depth() > 0 && error.io_error().is_some_and(|it| it.kind() == ErrorKind::NotFound) => {
+                continue;
+            }
             Err(error) => {
                 let name = error.path().and_then(|path| path.strip_prefix(folder).ok()).unwrap_or(start).to_owned();
                 return Err(context(name.display(), error.into_io_error().unwrap_or(ErrorKind::Other.into())));

@@ -82,15 +82,25 @@ impl Server {
                     run.steps_numbered = run.steps_numbered.saturating_add(1);
                 }
             }
-            Ok(Some(Open::Read { user, path, offset, follow })) => self.read(link, &user, &path, None, (offset, follow)),
+            Ok(Some(Open::Read { user, path, offset, follow })) => {
+                self.read(link, &user, &path, None, (offset, follow))
+            }
             Ok(Some(Open::Fetch { user, folder, wanted })) => self.read(link, &user, &folder, Some(wanted), (0, None)),
         }
     }
 
-    fn read(&mut self, link: Link, user: &User, path: &[u8], wanted: Option<Wanted>, (offset, follow): (u64, Option<RunId>)) {
+    fn read(
+        &mut self,
+        link: Link,
+        user: &User,
+        path: &[u8],
+        wanted: Option<Wanted>,
+        (offset, follow): (u64, Option<RunId>),
+    ) {
         let (world, followed) = (&mut self.world, follow.and_then(|run| self.runs.get(&run)));
         let followed = followed.filter(|run| run.ending.is_none()).map(|run| (run.id, run.started));
-        let reader = Reader { user, account: world.accounts.get(user), path: sys::path(path), wanted, offset, progress: None };
+        let reader =
+            Reader { user, account: world.accounts.get(user), path: sys::path(path), wanted, offset, progress: None };
         let pid = world.readers.start(link, reader, followed, world.inheritance);
         world.children.extend(pid.map(|pid| (pid, None)));
     }

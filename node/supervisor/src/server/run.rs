@@ -194,7 +194,8 @@ impl Run {
         self.first = Some(pid);
         self.fence.get_or_insert_with(|| world.fences.session_of(pid));
         self.phase = Phase::Starting { report, inbox: Inbox::default(), until: sys::from_now(HANG_LIMIT) };
-        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.parcel) = Default::default();
+        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.parcel) =
+            Default::default();
         Ok(())
     }
 
