@@ -83,9 +83,11 @@ fn first_submits_at_the_same_moment_share_one_node() {
     let Some(user) = Newcomer::new(None) else { return };
     let submits = (0..6).map(|_| {
         let mut submit = user.command(&["submit", "--", "true"]);
-        thread::spawn(move || Outcome::of(&mut submit).ok().trim().to_string())
+        thread::spawn(move || Outcome::of(&mut submit))
     });
-    let mut ids: Vec<String> = submits.collect::<Vec<_>>().into_iter().map(|it| it.join().unwrap()).collect();
+    let outcomes: Vec<Outcome> = submits.collect::<Vec<_>>().into_iter().map(|it| it.join().unwrap()).collect();
+    assert_eq!(outcomes.iter().filter(|outcome| outcome.err.contains("was started for you")).count(), 1);
+    let mut ids: Vec<String> = outcomes.into_iter().map(|outcome| outcome.ok().trim().into()).collect();
     ids.sort();
     assert_eq!(ids, ["11", "21", "31", "41", "51", "61"]);
 }

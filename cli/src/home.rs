@@ -54,8 +54,7 @@ impl Home {
     /// As [`Self::find`], but starts the private node if that is the one and it is not running.
     pub fn find_or_start() -> Result<Self> {
         let home = Self::find()?;
-        if home.is_private && !home.is_running() {
-            home.start_private()?;
+        if home.is_private && !home.is_running() && home.start_private()? {
             remark(
                 "no node is installed here, so a private one-node cluster was started for you; `peerq down` ends it",
             );
@@ -106,10 +105,16 @@ impl Home {
         !matches!(Client::send(&self.dir, &Request::Settings), Err(ClientError::NotRunning(_)))
     }
 
-    fn start_private(&self) -> Result<()> {
+    /// Returns false if another command has started it meanwhile.
+    fn start_private(&self) -> Result<bool> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.dir).with_context(|| cannot_use(&self.dir))?;
         let log_path = self.dir.join("log");
         let log = File::options().create(true).append(true).open(&log_path).with_context(|| cannot_use(&self.dir))?;
+        // A second node would wait for the folder, and take it over if the first stopped soon.
+        let turn = File::open(&self.dir).with_context(|| cannot_use(&self.dir))?;
+        if turn.lock().is_ok() && self.is_running() {
+            return Ok(false);
+        }
         let mut command = Command::new(env::current_exe()?);
         command.arg0("peerq");
         command.args(["up", "--private", "--listen", "127.0.0.1:0"]).env("PEERQ_DIR", &self.dir).current_dir("/");
@@ -118,7 +123,7 @@ impl Home {
         unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
         let mut node = command.spawn().context("cannot start a private node")?;
         let began = Instant::now();
-        // Another command may have started one at the same moment. Whichever wins will do.
+        // Where folders cannot be locked, another command may have started one too. Whichever wins will do.
         while self.ask(&Request::Settings).is_err() {
             if (node.try_wait()?.is_some() && !self.is_running()) || began.elapsed() > ANSWER_LIMIT {
                 let log = fs::read_to_string(&log_path).unwrap_or_default();
@@ -126,7 +131,7 @@ impl Home {
             }
             sleep(START_PAUSE);
         }
-        Ok(())
+        Ok(true)
     }
 }
 

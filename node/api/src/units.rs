@@ -198,7 +198,8 @@ mod tests {
     #[test]
     fn host_ranges_expand() {
         assert_eq!(expand_hosts("a, gpu[09-10,7]x,b*").unwrap(), ["a", "gpu09x", "gpu10x", "gpu7x", "b*"]);
-        for text in ["a[", "a]", "a[3-1]", "a[x]", "a[1-999999999]", "a[1][2]"] {
+        assert_eq!(expand_hosts("r[1-2]n[7,9]").unwrap(), ["r1n7", "r1n9", "r2n7", "r2n9"]);
+        for text in ["a[", "a]", "a[3-1]", "a[x]", "a[1-999999999]", "a[1-99][1-99]", "a[1[2]]"] {
             assert!(expand_hosts(text).is_err(), "{text}");
         }
     }
