@@ -6,8 +6,6 @@ use serde_json::{Value, json};
 
 use crate::support::{AWAIT_GO, Cluster, Node, has_root, until, until_equal};
 
-const SPIN: &str = "until [ -e go ]; do :; done";
-
 impl Node {
     pub fn report(&self, id: &str) -> Value {
         self.json(&["report", id])
@@ -37,7 +35,7 @@ fn real_programs_get_the_right_verdicts_on_a_crowded_core() {
     let disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let file = disk.path().join("file");
     let programs = [
-        ("cpu", 2, format!("{SPIN} & {SPIN}")),
+        ("cpu", 2, "until [ -e go ]; do :; done & until [ -e go ]; do /bin/true; done".to_string()),
         ("memory", 1, "dd if=/dev/zero of=/dev/null bs=186M & mkfifo memory; cat memory".into()),
         (
             "io",

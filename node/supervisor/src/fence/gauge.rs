@@ -128,14 +128,28 @@ fn sum_over(pids: &[Pid]) -> Reading {
     }
     let stride = threads.len().div_ceil(MOST_THREADS).max(1);
     for (pid, thread) in threads.into_iter().step_by(stride) {
-        stat_fields(&format!("/proc/{pid}/task/{thread}/stat"), |mut fields| match fields.next() {
-            Some("R") => sum.runnable += stride as u32,
-            Some("D") => sum.blocked += stride as u32,
+        let dir = format!("/proc/{pid}/task/{thread}");
+        match state(&dir) {
+            Some('R') => sum.runnable += stride as u32,
+            Some('D') if waits_for_storage(&dir) => sum.blocked += stride as u32,
             _ => {}
-        });
+        }
     }
     let ticks_per_s = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100).max(1) as u32;
     Reading { cpu_time: Duration::from_secs(ticks) / ticks_per_s, ..sum }
+}
+
+fn state(thread_dir: &str) -> Option<char> {
+    stat_fields(&format!("{thread_dir}/stat"), |mut fields| fields.next()?.chars().next())
+}
+
+/// A shell sleeps uninterruptibly too, each time that it starts a command with `vfork`.
+fn waits_for_storage(thread_dir: &str) -> bool {
+    match fs::read_to_string(format!("{thread_dir}/wchan")).unwrap_or_default().trim() {
+        // Either it has woken since, or the kernel does not say.
+        "" | "0" => state(thread_dir) == Some('D'),
+        function => !function.contains("fork") && !function.contains("clone"),
+    }
 }
 
 /// The fields that follow the name, which may hold any bytes. A process that has gone has none.
