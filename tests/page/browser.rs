@@ -44,8 +44,8 @@ impl Browser {
         command.args(["-c", START]).env("HOME", profile.path()).env("TMPDIR", profile.path()).process_group(0);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let ((sender, messages), output) = (channel(), BufReader::new(process.stdout.take().unwrap()));
-        let parsed = output.split(0).map_while(|message| serde_json::from_slice::<Value>(&message.ok()?).ok());
-        thread::spawn(move || parsed.into_iter().try_for_each(|message| sender.send(message)));
+        let mut parsed = output.split(0).map_while(|message| serde_json::from_slice::<Value>(&message.ok()?).ok());
+        thread::spawn(move || parsed.try_for_each(|message| sender.send(message)));
         let mut browser = Self { process, messages, session: None, calls: 0, errors: Vec::new(), _profile: profile };
         let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].clone();
         let attached = browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}));

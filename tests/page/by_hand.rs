@@ -22,7 +22,7 @@ use crate::support::has_root;
 
 const NODES: usize = 1000;
 const JOBS: usize = 10_000;
-const LOADS: usize = 7;
+const LOADS: usize = 5;
 
 /// A node really holds the jobs. A thousand nodes do not fit on one machine, so a proxy adds copies of that node to
 /// its answer.
@@ -40,7 +40,9 @@ fn benchmark() {
             scope.spawn(move || (first..JOBS).step_by(100).for_each(|count| submit_directly(dir, count)));
         }
     });
-    let mut node = get_json(&address, "/api/cluster")["nodes"][0].clone();
+    let began = Instant::now();
+    let snapshot = get(&address, "/api/cluster");
+    let (first, mut node) = (began.elapsed(), serde_json::from_str::<Value>(&snapshot).unwrap()["nodes"][0].clone());
     let copies = (1..NODES).map(|count| {
         node["name"] = json!(format!("gpu{count}"));
         format!("{node},")
@@ -59,17 +61,22 @@ fn benchmark() {
                 location.href + 'api/cluster')[0].responseEnd].map(Math.round))));
         }})())"
     );
-    for _ in 0..LOADS {
+    let mut load = |which: &str| {
         browser.open("about:blank");
-        // Long enough for the node's snapshot to have gone stale, so that each load pays for a new one.
-        let began = Instant::now();
-        get(&address, "/api/cluster");
-        thread::sleep(Duration::from_secs(2) + began.elapsed() * 12);
         browser.open(&url);
         let times = browser.value(&painted);
-        println!("painted after {} ms; the data had come after {} ms", times[0], times[1]);
+        println!("{which}: painted after {} ms; the data had come after {} ms", times[0], times[1]);
         browser.await_text("#waiting h2", "10,000 jobs");
+        Duration::from_millis(times[1].as_u64().unwrap())
+    };
+    let mut longest = load("with the browser's start");
+    for _ in 0..LOADS {
+        // A snapshot is served for ten times as long as it took to make.
+        thread::sleep(Duration::from_secs(1) + longest.max(first) * 11);
+        longest = load("with a new snapshot").max(load("with a shared one"));
     }
+    browser.value("document.querySelector('.node:nth-child(999)').scrollIntoView()");
+    browser.await_text(".node:nth-child(999)", "gpu999a100-40gb");
 }
 
 /// One of a hundred sizes, none of which can start.

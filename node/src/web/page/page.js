@@ -6,6 +6,7 @@ const MOST_BYTES_PER_MS = 500;
 const PATIENCE_MS = 20000;
 const FIRST_ROWS = { waiting: 15, running: 15, recent: 5, idle: 5, health: 3 };
 const MORE_ROWS = 200;
+const FIRST_CARDS = 48;
 const BOTTLENECKS = {
   cpu: "CPU", gpu: "GPU", memory: "memory", io: "I/O", scheduling: "scheduling",
   idle_gpu: "not the GPUs, which sat idle", waiting: "something outside the job", not_enough_data: "not enough data",
@@ -43,7 +44,7 @@ function fill(parent, children) {
     const old = parent.children[place];
     if (!old) parent.append(child);
     else if (old.tagName === "DETAILS" && old.textContent === child.textContent) return;
-    else if (old.classList.contains("jobs") && child.classList.contains("jobs")) fill(old, [...child.children]);
+    else if (old.matches(".jobs, .gpus") && old.className === child.className) fill(old, [...child.children]);
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
   while (parent.children.length > children.length) parent.lastChild.remove();
@@ -132,33 +133,44 @@ function gpuCell(gpu) {
   return cell;
 }
 
-function nodeCard(node) {
+function drawNode(card) {
+  const { node } = card;
   const types = [...new Set(node.gpus.map((gpu) => gpu.type))].join(", ");
   const state = node.state === "up" ? el("span", "faint clip", types) : el("span", `clip toned ${node.state}`, node.state.replace("_", " "));
   const meter = (text, used, all) => el("div", "", text, stack({ busy: used }, all));
-  const card = el("div", `card node ${node.state}`,
+  card.className = `card node ${node.state}`;
+  card.title = printable(node.reason ?? "");
+  fill(card, [
     el("div", "bar", el("b", "clip", node.name), state),
     el("div", "gpus", node.gpus.length ? node.gpus.map(gpuCell) : el("span", "faint", "no GPU")),
     el("div", "meters faint",
       meter(`${node.used_cpus}/${node.cpus} cores`, node.used_cpus, node.cpus),
-      meter(`${sizeText(node.used_mem_mib)}/${sizeText(node.mem_mib)}`, node.used_mem_mib, node.mem_mib)));
-  if (node.reason) card.title = printable(node.reason);
-  return card;
+      meter(`${sizeText(node.used_mem_mib)}/${sizeText(node.mem_mib)}`, node.used_mem_mib, node.mem_mib)),
+  ]);
 }
 
-function drawMap(matches, jobs) {
-  const hosts = new Set(jobs.flatMap((job) => job.nodes));
-  const nodes = cluster.nodes.filter((node) => hosts.has(node.name) || matches(node.name, node.state, ...node.gpus.map((gpu) => gpu.type)));
-  const keyOf = (node) => JSON.stringify(node, (key, value) => (key === "time_left_s" ? 0 : key === "idle_s" ? value !== null : value));
-  nodeCards = new Map(nodes.map((node) => [keyOf(node), node]).map(([key, node]) => [key, nodeCards.get(key) ?? nodeCard(node)]));
-  const [map, cards] = [byId("map"), [...nodeCards.values()]];
-  const kept = new Set(cards);
-  [...map.children].filter((card) => !kept.has(card)).forEach((card) => card.remove());
-  let next = map.firstChild;
-  for (const card of cards) {
-    if (card === next) next = next.nextSibling;
-    else map.insertBefore(card, next);
+// Past the first screenful a card is drawn only while it is in sight, which is what makes a thousand of them quick.
+const sight = new IntersectionObserver((changes) => {
+  for (const { target, isIntersecting } of changes) {
+    target.isInSight = isIntersecting;
+    if (isIntersecting) drawNode(target);
   }
+});
+
+function drawMap(matches, jobs) {
+  const [map, hosts, earlier] = [byId("map"), new Set(jobs.flatMap((job) => job.nodes)), nodeCards];
+  const nodes = cluster.nodes.filter((node) => hosts.has(node.name) || matches(node.name, node.state, ...node.gpus.map((gpu) => gpu.type)));
+  nodeCards = new Map(nodes.map((node) => [node.name, Object.assign(earlier.get(node.name) ?? el("div", "card node"), { node })]));
+  for (const [, card] of [...earlier].filter(([name]) => !nodeCards.has(name))) {
+    sight.unobserve(card);
+    card.remove();
+  }
+  let next = map.firstChild;
+  [...nodeCards.values()].forEach((card, place) => {
+    if (place < FIRST_CARDS || card.isInSight) drawNode(card);
+    if (card === next) next = next.nextSibling;
+    else sight.observe(map.insertBefore(card, next));
+  });
 }
 
 function drawHealth() {
