@@ -95,6 +95,8 @@ fn alone_it_makes_a_job_that_ends_as_its_worst_task_does() {
 
     assert_eq!(cluster[0].shell("srun -n2 -K sh -c '[ $SLURM_PROCID = 0 ] || exec sleep 600; false'").code, Some(143));
     assert_eq!(cluster[0].shell("srun -n2 -W1 sh -c '[ $SLURM_PROCID = 0 ] || exec sleep 600'").code, Some(143));
+    assert_eq!(cluster[0].shell("SLURM_NTASKS=2 srun echo x").ok(), "x\nx\n");
+    assert_eq!(cluster[0].shell("srun -Q yes | head -1").err, "");
     cluster[0].shell("srun -t 0:01 sleep 600").refused("ended as timeout");
     cluster[0].shell("srun no-such-command").refused("no-such-command");
     cluster[0].shell("srun -H -I true").refused("Unable to allocate resources");

@@ -5,9 +5,9 @@ mod options;
 mod step;
 mod streams;
 
-use std::{env, ffi::OsString, process::ExitCode};
+use std::{env, ffi::OsString, io, process::ExitCode};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, bail};
 use peerq_api::Within;
 use peerq_placement::model::Dialect;
 
@@ -26,9 +26,20 @@ use crate::{
 
 pub const COMMAND: Command = Command { name: "srun", operands: "COMMAND [ARGS]...", syntax: &SYNTAX, main };
 
+/// Variables that size a job of its own.
+const SIZES: [(&str, &str); 4] = [
+    ("SLURM_NNODES", "--nodes"),
+    ("SLURM_NTASKS", "--ntasks"),
+    ("SLURM_NTASKS_PER_NODE", "--ntasks-per-node"),
+    ("SRUN_CPUS_PER_TASK", "--cpus-per-task"),
+];
+
 fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (given, words) = SYNTAX.read_before_command(words).map_err(Misuse::of)?;
     options::check_values(&given)?;
+    if words.is_empty() {
+        bail!("No command given to execute.\ntry: `srun --pty bash` for a shell");
+    }
     let name = allocating::name_of(&words)?;
     let Some(within) = enclosing_job(&given)? else { return run_alone(&given, name, words) };
     let wish = read(&given, [("SRUN_CPUS_PER_TASK".into(), "--cpus-per-task")])?.wish;
@@ -66,7 +77,7 @@ fn stated_ranks(job: &Job) -> Option<u32> {
 }
 
 fn run_alone(given: &Given, name: String, words: Vec<OsString>) -> Result<ExitCode> {
-    let read = || read(given, allocating::variables("SLURM").chain([("SRUN_CPUS_PER_TASK".into(), "--cpus-per-task")]));
+    let read = || read(given, allocating::variables("SLURM").chain(SIZES.map(|(name, option)| (name.into(), option))));
     let (mut whole, mut step) = (read()?, read()?);
     whole.finish();
     step.finish();
@@ -86,6 +97,9 @@ fn run_alone(given: &Given, name: String, words: Vec<OsString>) -> Result<ExitCo
         Step { job, given, wish, inherited }.run(words)
     });
     allocation.release(code.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {
+            return crate::CLOSED_PIPE.into();
+        }
         remark(format_args!("error: {error:#}"));
         1
     }))
