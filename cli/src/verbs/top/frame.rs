@@ -75,9 +75,7 @@ fn map(scene: &Scene, columns: usize) -> Vec<String> {
         let (state, gap) = (node.state.to_string(), " ".repeat(names - name.width()));
         let load = match node.state {
             NodeState::Up => {
-                bar(node.used_cpus.into(), node.cpus.into(), BAR_WIDTH)
-                    + " "
-                    + &bar(node.used_mem_mib, node.mem_mib, BAR_WIDTH)
+                gauge(node.used_cpus.into(), node.cpus.into()) + " " + &gauge(node.used_mem_mib, node.mem_mib)
             }
             _ => painted(&format!("{state:0$}", 2 * BAR_WIDTH + 1), of_state(&state)).into(),
         };
@@ -100,6 +98,11 @@ fn map(scene: &Scene, columns: usize) -> Vec<String> {
         .into_iter()
         .chain((0..down).map(|first| row(first).trim_end().into()))
         .collect()
+}
+
+/// Full blocks would run into those of the rows above and below.
+fn gauge(part: u64, whole: u64) -> String {
+    bar(part, whole, BAR_WIDTH).replace('█', "■").replace('░', "·")
 }
 
 fn mark(gpu: &GpuView) -> String {
