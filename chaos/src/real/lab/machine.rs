@@ -195,7 +195,10 @@ impl Machine {
     /// Makes every write to the files of the state folder fail, even through a descriptor that is already open.
     pub fn set_disk_failing(&self, is_failing: bool) -> Result<()> {
         let flag = if is_failing { "+i" } else { "-i" };
-        system("find", &[text(&self.client.dir)?, "-maxdepth", "1", "-type", "f", "-exec", "chattr", flag, "{}", "+"])
+        let dir = text(&self.client.dir)?;
+        system("find", &[dir, "-maxdepth", "1", "-type", "f", "-exec", "chattr", flag, "{}", "+"])?;
+        // Otherwise a power cut just after the cure would bring the flags back, for good.
+        system("sync", &["--file-system", dir])
     }
 
     /// For a machine that is off.
