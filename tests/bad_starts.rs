@@ -55,6 +55,22 @@ fn a_port_or_folder_in_use_is_refused_and_its_owner_goes_on() {
 }
 
 #[test]
+fn installing_needs_root_and_systemd() {
+    if !crate::support::has_root() {
+        return;
+    }
+    let cluster = Cluster::empty();
+    let node = cluster.prepare("a", &[]);
+    for verb in ["install", "uninstall"] {
+        node.run_as(crate::support::NOBODY, &[verb]).refused(&format!("sudo peerq {verb}"));
+        // Behind an empty /run there is no systemd, whatever runs this machine.
+        let mut command = node.program("unshare");
+        command.args(["--mount", "sh", "-c", "mount -t tmpfs empty /run && exec \"$0\" \"$1\"", crate::support::BINARY, verb]);
+        crate::support::Outcome::of(&mut command).refused("systemd does not run this machine");
+    }
+}
+
+#[test]
 fn bad_options_of_a_node_are_refused() {
     let cluster = Cluster::empty();
     check_refused(&cluster, &["--cpus", "0"], "--cpus");

@@ -20,7 +20,7 @@ use peerq_node::STORE_NAME;
 
 use crate::console::remark;
 
-const SYSTEM_DIR: &str = "/var/lib/peerq";
+pub const SYSTEM_DIR: &str = "/var/lib/peerq";
 
 /// A node answers well within this, unless it is stopped or its disk hangs.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(20);
@@ -36,6 +36,10 @@ pub struct Home {
 }
 
 impl Home {
+    pub fn at(dir: PathBuf) -> Self {
+        Self { dir, is_private: false }
+    }
+
     /// `PEERQ_DIR`; else the user's own node, the machine's, or the user's private one, whichever has a store.
     pub fn find() -> Result<Self> {
         if let Some(dir) = named_dir() {

@@ -13,6 +13,7 @@ mod progress;
 mod render;
 mod steps;
 mod survey;
+mod unit;
 mod verbs;
 mod wish;
 

@@ -1,6 +1,6 @@
 //! Starting a node: founding, joining or resuming, and then setting its tasks going.
 
-use std::{rc::Rc, time::Duration};
+use std::{net::SocketAddr, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use futures::future::OptionFuture;
@@ -28,11 +28,30 @@ use crate::{
     node::Node,
     serve,
     store::Store,
-    supervision, web,
+    supervision, systemd, web,
 };
 
 /// Clients wait this long at most for a node that is starting to learn its hardware and catch up with its peers.
 const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
+
+const RESUMED: &str = "resumed";
+
+pub struct Enrolment {
+    pub name: String,
+    /// A guest listens nowhere.
+    pub listen: Option<SocketAddr>,
+    pub is_new: bool,
+}
+
+pub async fn enrol(options: Options) -> Result<Enrolment> {
+    let config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+    Capacity::find(&options, &config)?;
+    OptionFuture::from(options.http.map(web::listen)).await.transpose()?;
+    let folder = Folder::lock(&options.dir, true)?;
+    let (store, identity, how) = open_store(&folder, &options).await?;
+    identity.save(&store)?;
+    Ok(Enrolment { name: identity.name, listen: Some(identity.listen), is_new: how != RESUMED })
+}
 
 pub async fn start(options: Options) -> Result<()> {
     let config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
@@ -86,7 +105,7 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
             (None, _) if !is_copy => {
                 identity.update(options)?;
                 identity.place = Place::of(&store.path);
-                return Ok((store, identity, "resumed"));
+                return Ok((store, identity, RESUMED));
             }
             (Some(reason), None) => bail!(
                 "the node in {dir} cannot go on under its key: {reason}\n\
@@ -141,5 +160,6 @@ async fn open_to_clients(node: Rc<Node>, listener: UnixListener, how: &str) {
             tracing::info!("to add a machine, run `peerq invite` here and `peerq up --join TICKET` there");
         }
     }
+    systemd::announce_ready();
     serve::accept(node, listener).await;
 }

@@ -25,6 +25,7 @@ mod serve;
 mod store;
 mod supervision;
 mod suspension;
+mod systemd;
 mod users;
 mod venues;
 mod views;
@@ -33,11 +34,13 @@ mod web;
 use std::{net::SocketAddr, path::PathBuf};
 
 pub use self::{
+    boot::Enrolment,
     devices::{check_driver, check_fault},
     identity::check_name,
     launch::NOT_INHERITED,
     store::STORE_NAME,
     supervision::SUPERVISE_VERB,
+    systemd::UNIT_VARIABLE,
 };
 
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -66,8 +69,17 @@ pub struct Options {
 
 /// Runs a node until it is told to stop.
 pub fn run(options: Options) -> anyhow::Result<()> {
+    block_on(boot::start(options))
+}
+
+/// Checks the options and founds or joins a cluster, so that [`run`] has only to resume.
+pub fn enrol(options: Options) -> anyhow::Result<Enrolment> {
+    block_on(boot::enrol(options))
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()?;
-    let result = tokio::task::LocalSet::new().block_on(&runtime, boot::start(options));
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A user lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result

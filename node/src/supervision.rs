@@ -128,7 +128,7 @@ async fn connect_or_start(node: &Rc<Node>) -> io::Result<UnixStream> {
 async fn start(node: Rc<Node>) {
     // After an upgrade in place the old path names nothing, and the kernel still has the old file.
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
-    let mut command = tokio::process::Command::new(program);
+    let mut command = crate::systemd::supervisor_command(&program);
     command.arg(SUPERVISE_VERB).arg(&node.home.supervisor_dir).current_dir("/").stdin(Stdio::null());
     let cause = match command.output().await {
         Ok(output) if output.status.code().is_none_or(|code| code == 0) => return,

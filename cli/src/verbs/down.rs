@@ -18,7 +18,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(60);
 pub struct Down {
     /// Cancel the jobs that run here. Without it they go on, and the next `peerq up` takes them back
     #[arg(long)]
-    cancel_jobs: bool,
+    pub(super) cancel_jobs: bool,
 }
 
 impl Down {

@@ -10,6 +10,7 @@ mod fetch;
 mod forward;
 mod history;
 mod import;
+mod install;
 mod invite;
 mod links;
 mod list;
@@ -100,6 +101,10 @@ pub enum Verb {
     Status(Format),
     /// Check this machine's driver, cgroups, port, peers, clock and user ids
     Doctor(Format),
+    /// Run a node as a systemd unit, now and at each boot: found a cluster, join one, or upgrade
+    Install(install::Install),
+    /// Stop and remove that unit, and keep the node's data
+    Uninstall(install::Uninstall),
     /// Run a node in the foreground: found a cluster, join one, or resume
     Up(up::Up),
     /// Stop this machine's node
@@ -161,6 +166,8 @@ impl Verb {
             Self::Gpus(format) => list::gpus(format),
             Self::Status(format) => list::status(format),
             Self::Doctor(format) => doctor::run(format),
+            Self::Install(verb) => verb.run(),
+            Self::Uninstall(verb) => verb.run(),
             Self::Up(verb) => verb.run(),
             Self::Down(verb) => verb.run(),
             Self::Invite(verb) => verb.run(),

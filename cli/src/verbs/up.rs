@@ -67,6 +67,11 @@ impl Up {
             tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(LocalTime).with_target(false);
         let filter = Targets::new().with_target("peerq", level);
         tracing_subscriber::registry().with(log.log_internal_errors(false)).with(filter).init();
+        peerq_node::run(self.options()?)?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    pub fn options(self) -> Result<Options> {
         let Self {
             name,
             listen,
@@ -82,7 +87,7 @@ impl Up {
             http_host: http_hosts,
         } = self;
         let dir = Home::for_up()?;
-        peerq_node::run(Options {
+        Ok(Options {
             dir,
             name,
             listen,
@@ -96,8 +101,7 @@ impl Up {
             private,
             http,
             http_hosts,
-        })?;
-        Ok(ExitCode::SUCCESS)
+        })
     }
 }
 

@@ -1,0 +1,68 @@
+//! The text of the node's systemd unit. Each setting is one that systemd 219 knows, or can do without.
+
+use anyhow::{Result, bail};
+use peerq_node::UNIT_VARIABLE;
+
+use crate::home::SYSTEM_DIR;
+
+pub const NAME: &str = "peerq.service";
+pub const PATH: &str = "/etc/systemd/system/peerq.service";
+
+/// `options` follow `up`, and come from [`quote`] or [`options_in`].
+pub fn text(program: &str, options: &str) -> String {
+    format!(
+        r#"# `peerq install` rewrites this file. Make your own changes with `systemctl edit peerq`.
+[Unit]
+Description=Peerq node
+Documentation=man:peerq(1)
+Wants=network-online.target
+After=network-online.target nss-user-lookup.target remote-fs.target
+
+[Service]
+Type=notify
+Environment={UNIT_VARIABLE}={NAME}
+ExecStart={program} up{options}
+Restart=on-failure
+RestartSec=5
+TimeoutStartSec=10min
+LimitMEMLOCK=infinity
+TasksMax=infinity
+# Jobs and their supervisor outlive the daemon, in cgroups that the supervisor makes.
+Delegate=yes
+KillMode=process
+# At shutdown a supervisor whose folder is gone kills its jobs. They count as lost, not as failed, and are retried.
+ExecStopPost=/bin/sh -c 'test "$$(systemctl is-system-running)" != stopping || rm -rf {SYSTEM_DIR}/supervisor-*'
+
+[Install]
+WantedBy=multi-user.target
+"#
+    )
+}
+
+pub fn options_in(text: &str) -> &str {
+    let command = text.lines().find_map(|line| line.strip_prefix("ExecStart="));
+    command.and_then(|command| command.split_once(" up")).map_or("", |(_, options)| options)
+}
+
+/// Each word with a space before it, and such that systemd expands nothing in it.
+pub fn quote(words: &[String]) -> Result<String> {
+    if let Some(word) = words.iter().find(|word| word.contains(char::is_control)) {
+        bail!("{word:?} has a control character, which a unit cannot hold\ntry: a plainer name");
+    }
+    let escape = |word: &str| word.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$");
+    Ok(words.iter().map(|word| format!(" \"{}\"", escape(word))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_are_quoted_and_found_again() {
+        let options = quote(&["--cpus=2".into(), r#"--config=/a up/"100%" $\"#.into()]).unwrap();
+        assert_eq!(options, r#" "--cpus=2" "--config=/a up/\"100%%\" $$\\""#);
+        assert_eq!(options_in(&text("/usr/bin/peerq", &options)), options);
+        assert_eq!(options_in(&text("/usr/bin/peerq", "")), "");
+        assert!(quote(&["--config=/a\nExecStartPre=/b".into()]).is_err());
+    }
+}
