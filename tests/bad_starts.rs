@@ -65,7 +65,14 @@ fn installing_needs_root_and_systemd() {
         node.run_as(crate::support::NOBODY, &[verb]).refused(&format!("sudo peerq {verb}"));
         // Behind an empty /run there is no systemd, whatever runs this machine.
         let mut command = node.program("unshare");
-        command.args(["--mount", "sh", "-c", "mount -t tmpfs empty /run && exec \"$0\" \"$1\"", crate::support::BINARY, verb]);
+        command.args([
+            "--mount",
+            "sh",
+            "-c",
+            "mount -t tmpfs empty /run && exec \"$0\" \"$1\"",
+            crate::support::BINARY,
+            verb,
+        ]);
         crate::support::Outcome::of(&mut command).refused("systemd does not run this machine");
     }
 }

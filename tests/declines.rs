@@ -46,6 +46,14 @@ fn a_node_without_the_user_declines() {
 }
 
 #[test]
+fn a_node_where_the_user_has_another_id_declines() {
+    let mounts = |work: &str| {
+        format!("sed s/:x:1:/:x:4321:/ /etc/passwd > {work}/passwd && mount --bind {work}/passwd /etc/passwd")
+    };
+    check_that_a_declines(mounts, 1, "true", "has uid 4321 here, not 1");
+}
+
+#[test]
 fn a_node_whose_mount_hangs_declines() {
     // Nobody answers for this file system.
     let options = "fd=7,rootmode=40000,user_id=0,group_id=0";

@@ -4,13 +4,17 @@ use std::{
     io::{Read, Write},
     net::{Shutdown, TcpStream},
     os::unix::net::UnixStream,
+    process::Command,
 };
 
-use peerq_net::{Directory, Net, Secret, Ticket};
+use peerq_net::Secret;
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::support::{AWAIT_GO, Cluster, NOBODY, has_root, until_equal};
+use crate::support::{
+    AWAIT_GO, Cluster, NOBODY, Outcome, has_root,
+    keys::{NOTHING, Served, secret_of, served},
+    until_equal,
+};
 
 #[test]
 fn garbage_on_the_port_and_the_socket_harms_nothing() {
@@ -36,28 +40,55 @@ fn garbage_on_the_port_and_the_socket_harms_nothing() {
 }
 
 #[test]
-fn a_stranger_who_knows_a_members_key_and_address_is_served_nothing() {
+fn a_members_key_is_served_and_a_strangers_or_a_revoked_one_is_not() {
     let cluster = Cluster::of(2);
-    let members = cluster[0].ticket().parse::<Ticket>().unwrap().contacts;
-    let member = members[0].key.id();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
-        let (net, mut events) = Net::start(&Secret::generate(), None).unwrap();
-        net.set_directory(Directory { members, ..Directory::default() });
-        // Asking to join is allowed, and keeps the connection open while the cluster gossips about a job.
-        let _connection = net.caller().ask_to_join(member).await.unwrap();
-        let mut run = cluster[0].command(&["run", "--on", "b", "--", "true"]);
-        assert!(tokio::task::spawn_blocking(move || run.status()).await.unwrap().unwrap().success());
+    assert_eq!(served(&Secret::generate(), &cluster[0]), NOTHING);
+    cluster[1].stop();
+    let secret = secret_of(&cluster[1]);
+    until_equal(|| served(&secret, &cluster[0]), Served { calls: true, gossip: true });
+    cluster[0].run(&["revoke", "b"]).ok();
+    assert_eq!(served(&secret, &cluster[0]), NOTHING);
+}
 
-        // A check-up with no users, which a member would get an answer to.
-        let (mut call, mut answer) = (net.caller().call(member).await.unwrap(), Vec::new());
-        drop(call.write_all(&peerq_gossip::codec::frame(&(3u32, 0u32))).await);
-        drop((call.flush().await, call.read_to_end(&mut answer).await));
-        assert_eq!(answer, b"");
-        while let Ok(event) = events.try_recv() {
-            assert!(matches!(event, peerq_net::Event::Disconnected(_)));
-        }
-    });
+#[test]
+fn secrets_are_private_on_disk_and_stay_out_of_logs() {
+    let mut cluster = Cluster::empty();
+    for name in ["a", "b"] {
+        let mut node = cluster.prepare(name, &[]);
+        node.env.push(("PEERQ_LOG".into(), "trace".into()));
+        node.wrapper = ["sh", "-c", "umask 0 && exec \"$0\" \"$@\""].map(Into::into).into();
+        cluster.admit(node);
+    }
+    let ticket = cluster[1].arguments.last().unwrap();
+    cluster.write("job.sh", format!("echo $TOKEN > started; {AWAIT_GO} # hunter2\n"));
+    Outcome::of(cluster[0].command(&["submit", "--on", "b", "job.sh"]).env("TOKEN", "hunter2")).ok();
+    assert_eq!(cluster.await_line("started"), "hunter2");
+    for node in &cluster.nodes {
+        let find = |test: &str| Outcome::of(Command::new("find").arg(&node.dir).args(test.split(' '))).ok();
+        assert!(find("-type f").contains("store.db"));
+        assert_eq!(find("-type f -perm /077"), "");
+        assert_eq!(find("-type d -perm /022"), "");
+        let logs = node.log() + &find("-name log -exec cat {} +");
+        assert!(logs.contains("listens on") && !logs.contains("hunter2") && !logs.contains(&ticket[..30]), "{logs}");
+    }
+}
+
+#[test]
+fn an_admin_can_bar_roots_jobs() {
+    if !has_root() {
+        return;
+    }
+    let cluster = Cluster::of(2);
+    let failed = cluster[1].submit(&["--array", "1-2"], "false");
+    cluster[1].finished(&failed);
+    cluster[0].run(&["set", "root-jobs", "deny"]).ok();
+    until_equal(|| cluster[1].json(&["set"])["root_jobs"].clone(), false);
+    for command in [&["submit", "--", "true"][..], &["run", "--", "true"], &["rerun", &failed]] {
+        cluster[1].run(command).refused("no jobs from root");
+    }
+    cluster[1].run_as(NOBODY, &["run", "--", "true"]).ok();
+    cluster[1].run(&["set", "root-jobs", "allow"]).ok();
+    cluster[1].run(&["run", "--", "true"]).ok();
 }
 
 #[test]
@@ -68,14 +99,17 @@ fn a_job_runs_as_its_user_and_is_closed_to_others() {
     let (cluster, other) = (Cluster::of(2), 1);
     let script = format!("umask 077; id -un | tee started; {AWAIT_GO} # hunter2\n");
     cluster.write("job.sh", script);
-    let id = cluster[0].run_as(NOBODY, &["submit", "--on", "b", "job.sh"]).ok().trim().to_string();
+    let mut submit = cluster[0].command_as(Some(NOBODY), &["submit", "--on", "b", "job.sh"]);
+    // The kernel says who submits, whatever the environment claims.
+    submit.envs([("USER", "root"), ("LOGNAME", "root"), ("TOKEN", "hunter2")]);
+    let id = Outcome::of(&mut submit).ok().trim().to_string();
     assert_eq!(cluster.await_line("started"), "nobody");
     for node in &cluster.nodes {
         node.run_as(other, &["cancel", &id]).refused("permission denied");
         node.run_as(other, &["logs", &id]).refused("permission denied");
         let shown = node.run_as(other, &["show", &id, "--json"]).ok();
         assert!(shown.contains("nobody") && !shown.contains("hunter2"), "{shown}");
-        let mut search = std::process::Command::new("grep");
+        let mut search = Command::new("grep");
         std::os::unix::process::CommandExt::uid(search.args(["-rls", "hunter2"]).arg(&node.dir), other);
         assert_eq!(search.output().unwrap().stdout, b"");
     }

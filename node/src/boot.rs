@@ -22,13 +22,13 @@ use crate::{
     devices::{self, Capacity, Devices},
     driver::Driver,
     folder::Folder,
-    history,
+    guests, history,
     identity::{self, Identity, Place},
     joining,
     node::Node,
     serve,
     store::Store,
-    supervision, systemd, web,
+    supervision, systemd, visiting, web,
 };
 
 /// Clients wait this long at most for a node that is starting to learn its hardware and catch up with its peers.
@@ -50,7 +50,8 @@ pub async fn enrol(options: Options) -> Result<Enrolment> {
     let folder = Folder::lock(&options.dir, true)?;
     let (store, identity, how) = open_store(&folder, &options).await?;
     identity.save(&store)?;
-    Ok(Enrolment { name: identity.name, listen: Some(identity.listen), is_new: how != RESUMED })
+    let listen = identity.guest_of.is_none().then_some(identity.listen);
+    Ok(Enrolment { name: identity.name, listen, is_new: how != RESUMED })
 }
 
 pub async fn start(options: Options) -> Result<()> {
@@ -63,6 +64,11 @@ pub async fn start(options: Options) -> Result<()> {
     // Before joining, so that a port that is taken leaves nothing half done.
     let page = OptionFuture::from(options.http.map(web::listen)).await.transpose()?;
     let (store, identity, how) = open_store(&folder, &options).await?;
+    if let Some(user) = identity.guest_of.clone() {
+        drop(page);
+        identity.save(&store)?;
+        return visiting::run(store, identity, user, listener).await;
+    }
     let profile = identity.profile();
     let peer = Peer::recover(clock::now(), rand::random(), profile, identity.introduction.clone(), &store.records()?);
     let peer = peer.map_err(|error| store.unreadable(&error))?;
@@ -78,6 +84,7 @@ pub async fn start(options: Options) -> Result<()> {
     let node = Rc::new(Node::new(place, identity, config, peer, store, devices, net.caller()));
     spawn_local(supervision::keep_connected(node.clone()));
     spawn_local(devices::follow(node.clone(), snapshots));
+    spawn_local(guests::follow(node.clone()));
     crate::mail::resume(&node);
     history::start(&node);
     if let Some(listener) = page {
@@ -116,7 +123,7 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
                  try: `peerq up --join TICKET` to join as a new node, or `peerq up --moved` if this is the only and \
                  latest copy"
             ),
-            (Some(_), Some(_)) => fresh = Identity { secret: fresh.secret, retired: None, ..identity },
+            (Some(_), Some(_)) => fresh = Identity { secret: fresh.secret, retired: None, guest_of: None, ..identity },
             (None, Some(_)) => {}
         }
     }

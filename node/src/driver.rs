@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use crate::{
-    calls, clock,
+    calls, clock, guests,
     history::{self, Additions},
     joining, launch,
     node::Node,
@@ -25,7 +25,7 @@ use crate::{
 const BATCH_EVENTS: usize = 512;
 /// Streams from other nodes served at once. One more is closed unread.
 const MOST_CALLS: usize = 512;
-const MOST_JOINS: usize = 256;
+const MOST_JOINS: usize = 2 * peerq_net::MOST_STRANGER_STREAMS;
 const LOG_INTERVAL: Duration = Duration::from_millis(400);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(86_400);
 /// Time for the last messages to leave before the process ends.
@@ -119,6 +119,7 @@ impl Driver {
             Event::Disconnected(other) => return Ok(Some(Input::Disconnected(other))),
             Event::Call(from, stream) => spawn_within(&self.calls, calls::answer(node, from, stream)),
             Event::Join(key, stream) => spawn_within(&self.joins, joining::answer(node, key, stream)),
+            Event::Visit(key, stream) => drop(spawn_local(guests::answer(node, key, stream))),
             Event::Removed(_) if node.is_leaving.get() => {}
             Event::Removed(witness) => {
                 return Err(self.expel(&format!("{} says that it was revoked", node.name_of(witness))));

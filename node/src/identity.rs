@@ -31,6 +31,8 @@ pub struct Identity {
     pub place: Place,
     /// Why this key must never be used again.
     pub retired: Option<String>,
+    /// Set on a guest, to the user that the cluster takes it for.
+    pub guest_of: Option<String>,
 }
 
 /// Where a store lies. Two nodes with one key could each vote, so a store found elsewhere is taken for a copy.
@@ -58,6 +60,7 @@ impl Identity {
             introduction: Vec::new(),
             place: Place::default(),
             retired: None,
+            guest_of: None,
         }
     }
 
@@ -71,6 +74,9 @@ impl Identity {
 
     /// Applies the options, and checks the port. libp2p would share a port that is in use, without a word.
     pub fn update(&mut self, options: &Options) -> Result<()> {
+        if self.guest_of.is_some() {
+            return Ok(());
+        }
         self.name = options.name.clone().unwrap_or(self.name.clone());
         self.zone = options.zone.clone().or(self.zone.take()).filter(|zone| !zone.is_empty());
         self.part_time = options.part_time.unwrap_or(self.part_time);

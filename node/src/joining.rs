@@ -2,16 +2,20 @@
 
 use std::{rc::Rc, time::Duration};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use peerq_api::text::printable;
 use peerq_gossip::{Member, MemberFact, NodeId, NodeKey, Profile, Removal, codec::MAX_FRAME_BYTES};
 use peerq_net::{Caller, Contact, Directory, Net, Stream, Ticket, read_frame, write_frame};
-use peerq_placement::{Input, model::limits, policy::listed};
+use peerq_placement::{
+    Guest, Input, Setting,
+    model::{User, limits},
+    policy::listed,
+};
 use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncReadExt, time::timeout};
 
 use crate::{
-    clock,
+    clock, guests,
     identity::{Identity, MOST_ADDRESSES, check_name},
     node::Node,
 };
@@ -25,26 +29,58 @@ const CONVERSATION_LIMIT: Duration = Duration::from_secs(15);
 const NAME_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
-struct Application {
+pub struct Application {
     secret: [u8; 16],
     profile: Profile,
     /// The name is only the host's, so another will do.
     takes_any_name: bool,
 }
 
-/// The members, the joiner among them, or why not.
-type Decision = Result<Vec<Member>, String>;
+#[derive(Serialize, Deserialize)]
+pub struct Admission {
+    name: String,
+    /// All of them, the joiner included, or for a guest a few.
+    members: Vec<Member>,
+    guest_of: Option<String>,
+}
 
-pub async fn invite(node: &Node, lifetime: Duration) -> Result<Ticket, String> {
+type Decision = Result<Admission, String>;
+
+/// With a user, the ticket is for a guest.
+pub async fn invite(node: &Node, lifetime: Duration, user: Option<User>) -> Result<Ticket, String> {
     let (secret, expires) = (rand::random(), clock::wall() + lifetime);
-    node.write(Input::Membership(MemberFact::Ticket(Ticket::hash_of(&secret), expires))).await?;
+    let hash = Ticket::hash_of(&secret);
+    // The two kinds are recorded apart, so that a guest's ticket can never be taken for a member's.
+    node.write(match user {
+        Some(user) => Input::Set(Setting::Guest(hash, Guest { user, expires, machine: None }.into())),
+        None => Input::Membership(MemberFact::Ticket(hash, expires)),
+    })
+    .await?;
+    Ok(Ticket { secret, expires, contacts: contacts(node) })
+}
+
+pub fn contacts(node: &Node) -> Vec<Contact> {
+    likeliest_up(node).iter().map(contact).collect()
+}
+
+/// This node, and the few others that are likeliest to answer.
+fn likeliest_up(node: &Node) -> Vec<Member> {
     let peer = node.peer.borrow();
     let gossip = peer.gossip();
     let mut others: Vec<&Member> =
         gossip.members().current().filter(|it| it.id() != node.id && gossip.is_up(it.id())).collect();
     others.sort_by_key(|member| (member.profile.part_time, member.number));
-    let contacts = [gossip.me()].into_iter().chain(others).take(CONTACTS).map(contact).collect();
-    Ok(Ticket { secret, expires, contacts })
+    [gossip.me()].into_iter().chain(others).take(CONTACTS).cloned().collect()
+}
+
+pub fn addresses(contact: &Contact) -> String {
+    listed(contact.addresses.iter().map(ToString::to_string))
+}
+
+/// The names to try when this one is taken.
+pub fn numbered(name: &str) -> impl Iterator<Item = String> + use<> {
+    let stem: String = name.chars().take(limits::NODE_NAME_BYTES - 6).collect();
+    (2..=MOST_MEMBERS + guests::MOST_GUESTS + 1).map(move |count| format!("{stem}-{count}"))
 }
 
 pub fn contact(member: &Member) -> Contact {
@@ -62,17 +98,15 @@ pub async fn join(identity: &mut Identity, ticket: &Ticket, takes_any_name: bool
             .await
             .unwrap_or_else(|it| Err(it.into()))
         {
-            Ok(Ok(members)) => {
-                let me = members.iter().find(|member| member.profile.key == application.profile.key);
-                identity.name =
-                    me.ok_or_else(|| anyhow!("the member's answer leaves this node out"))?.profile.name.clone();
-                identity.introduction = members;
+            Ok(Ok(Admission { name, members, guest_of })) => {
+                if guest_of.is_none() && members.iter().all(|member| member.profile.key != application.profile.key) {
+                    bail!("the member's answer leaves this node out");
+                }
+                (identity.name, identity.introduction, identity.guest_of) = (name, members, guest_of);
                 return Ok(());
             }
             Ok(Err(refusal)) => bail!("{}", refusal.lines().map(printable).collect::<Vec<_>>().join("\n")),
-            Err(error) => {
-                failures.push(format!("{} ({error})", listed(contact.addresses.iter().map(ToString::to_string))))
-            }
+            Err(error) => failures.push(format!("{} ({error})", addresses(contact))),
         }
     }
     if ticket.expires < clock::wall() {
@@ -105,8 +139,10 @@ pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) {
 
 async fn decide(node: &Node, key: NodeKey, application: Application) -> Decision {
     let Application { secret, mut profile, takes_any_name } = application;
-    let expiry = node.peer.borrow().gossip().members().ticket_expiry(&Ticket::hash_of(&secret));
-    match expiry {
+    let hash = Ticket::hash_of(&secret);
+    let guest = node.peer.borrow().gossip().state().settings.guest(&hash).cloned();
+    let expiry = node.peer.borrow().gossip().members().ticket_expiry(&hash);
+    match guest.as_ref().map(|guest| guest.expires).or(expiry) {
         None => return Err("the ticket is not from this cluster\ntry: get one with `peerq invite` on a member".into()),
         Some(expiry) if expiry < clock::wall() => return Err(EXPIRED.into()),
         Some(_) => {}
@@ -117,6 +153,10 @@ async fn decide(node: &Node, key: NodeKey, application: Application) -> Decision
     if profile.key != key || !is_modest || check_name(&profile.name).is_err() {
         return Err("the request to join is malformed".into());
     }
+    if let Some(guest) = guest {
+        let name = guests::admit(node, hash, key, &profile.name).await?;
+        return Ok(Admission { name, members: likeliest_up(node), guest_of: Some(guest.user.name) });
+    }
     let is_in_use = |name: &str| namesakes(node, name, key).iter().any(|(_, is_alive)| *is_alive);
     if !takes_any_name {
         node.until(NAME_WAIT, || !is_in_use(&profile.name)).await;
@@ -126,9 +166,7 @@ async fn decide(node: &Node, key: NodeKey, application: Application) -> Decision
     if is_in_use(&profile.name) && !takes_any_name {
         return Err(format!("a running node is already named {}\ntry: another --name", profile.name));
     } else if is_in_use(&profile.name) {
-        let stem: String = profile.name.chars().take(limits::NODE_NAME_BYTES - 6).collect();
-        let mut names = (2..=MOST_MEMBERS + 1).map(|count| format!("{stem}-{count}"));
-        profile.name = names.find(|name| namesakes(node, name, key).is_empty()).unwrap_or_default();
+        profile.name = numbered(&profile.name).find(|name| namesakes(node, name, key).is_empty()).unwrap_or_default();
     }
     let (number, count, known) = {
         let peer = node.peer.borrow();
@@ -144,10 +182,12 @@ async fn decide(node: &Node, key: NodeKey, application: Application) -> Decision
     for (former, _) in namesakes(node, &profile.name, key) {
         node.give(Input::Membership(MemberFact::Removal(former, Removal::Revoked)));
     }
-    tracing::info!("{} joins", profile.name);
+    let name = profile.name.clone();
+    tracing::info!("{name} joins");
     let member = Member { generation: 0, boot: 0, number, joined: clock::wall(), profile };
     node.write(Input::Membership(MemberFact::Member(member))).await?;
-    Ok(node.peer.borrow().gossip().members().current().cloned().collect())
+    let members = node.peer.borrow().gossip().members().current().cloned().collect();
+    Ok(Admission { name, members, guest_of: None })
 }
 
 /// The other members of this name, and whether each seems alive.

@@ -12,6 +12,9 @@ mod devices;
 mod dialects;
 mod driver;
 mod folder;
+#[cfg(test)]
+mod fuzzing;
+mod guests;
 mod history;
 mod identity;
 mod joining;
@@ -29,6 +32,7 @@ mod systemd;
 mod users;
 mod venues;
 mod views;
+mod visiting;
 mod web;
 
 use std::{net::SocketAddr, path::PathBuf};

@@ -22,8 +22,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config, devices::Devices, history::Sampler, identity::Identity, seats::Seats, store::Store,
-    supervision::Supervision, suspension::Suspensions, users::Users,
+    config::Config, devices::Devices, guests::Visits, history::Sampler, identity::Identity, seats::Seats, serve::Crowd,
+    store::Store, supervision::Supervision, suspension::Suspensions, users::Users,
 };
 
 /// A node that is shutting down waits this long to give up its votes.
@@ -52,6 +52,8 @@ pub struct Node {
     pub seats: Seats,
     pub sampler: RefCell<Sampler>,
     pub users: Users,
+    pub crowd: Crowd,
+    pub visits: Visits,
     pub admissions: Mutex<()>,
     /// Once stopping: when to go, whatever votes it still has.
     pub stop_by: Cell<Option<Instant>>,
@@ -88,6 +90,8 @@ impl Node {
             seats: Seats::new(),
             sampler: RefCell::default(),
             users: Users::default(),
+            crowd: Crowd::default(),
+            visits: Visits::default(),
             admissions: Mutex::default(),
             stop_by: Cell::default(),
             is_leaving: Cell::default(),

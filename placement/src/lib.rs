@@ -27,5 +27,5 @@ pub use origin::{Submission, Submitted};
 pub use peer::{Batch, Effect, Input, Peer};
 pub use queue::Queue;
 pub use runner::{Attempt, Hold, Launch, Runner, Stage};
-pub use settings::{IdlePolicy, Setting, SettingKey, Settings};
+pub use settings::{Guest, GuestMachine, IdlePolicy, Setting, SettingKey, Settings};
 pub use shared::Shared;

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crdts::{CvRDT, LWWReg};
-use peerq_gossip::{NodeId, WallTime};
+use peerq_gossip::{NodeId, NodeKey, TicketHash, WallTime};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{EVERY, GpuId, OnLost, Rule, RuleKind};
+use crate::model::{EVERY, GpuId, OnLost, Rule, RuleKind, User};
 
 /// Long enough to report on a whole year after it has ended.
 const USUAL_RETENTION: Duration = Duration::from_secs(400 * 86_400);
@@ -35,6 +35,25 @@ pub enum Setting {
     /// How long each runner keeps its history.
     Retention(Duration),
     IdleGpus(Option<IdlePolicy>),
+    /// Whether root may submit.
+    RootJobs(bool),
+    Guest(TicketHash, Box<Guest>),
+}
+
+/// An invitation for one machine to act as one user.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guest {
+    pub user: User,
+    pub expires: WallTime,
+    /// The machine that has taken it up.
+    pub machine: Option<GuestMachine>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GuestMachine {
+    pub key: NodeKey,
+    pub name: String,
+    pub is_revoked: bool,
 }
 
 /// What happens to a job whose GPUs have been idle for so long.
@@ -54,6 +73,8 @@ pub enum SettingKey {
     Rule(RuleKind, String),
     Retention,
     IdleGpus,
+    RootJobs,
+    Guest(Box<TicketHash>),
 }
 
 pub type Register = LWWReg<Setting, Stamp>;
@@ -75,6 +96,8 @@ impl Setting {
             Self::Rule(kind, name, _) => SettingKey::Rule(*kind, name.clone()),
             Self::Retention(_) => SettingKey::Retention,
             Self::IdleGpus(_) => SettingKey::IdleGpus,
+            Self::RootJobs(_) => SettingKey::RootJobs,
+            Self::Guest(ticket, _) => SettingKey::Guest(Box::new(*ticket)),
         }
     }
 }
@@ -106,6 +129,28 @@ impl Settings {
             Setting::Admin { user, is_admin: true } => Some(user.as_str()),
             _ => None,
         })
+    }
+
+    pub fn allows_root_jobs(&self) -> bool {
+        self.value(&SettingKey::RootJobs) != Some(&Setting::RootJobs(false))
+    }
+
+    pub fn guest(&self, ticket: &TicketHash) -> Option<&Guest> {
+        if let Setting::Guest(_, guest) = self.value(&SettingKey::Guest(Box::new(*ticket)))? {
+            Some(guest)
+        } else {
+            None
+        }
+    }
+
+    pub fn guests(&self) -> impl Iterator<Item = (&TicketHash, &Guest)> {
+        let registers = self.registers.range(SettingKey::Guest(Box::default())..).map(|(_, register)| &register.val);
+        registers.map_while(|it| if let Setting::Guest(ticket, guest) = it { Some((ticket, &**guest)) } else { None })
+    }
+
+    /// Those that have joined and are not revoked.
+    pub fn guest_machines(&self) -> impl Iterator<Item = (&User, &GuestMachine)> {
+        self.guests().filter_map(|(_, guest)| Some((&guest.user, guest.machine.as_ref().filter(|it| !it.is_revoked)?)))
     }
 
     pub fn drain_reason(&self, node: NodeId, gpu: Option<GpuId>) -> Option<&str> {

@@ -10,6 +10,7 @@ mod hooks;
 mod idle;
 mod inventory;
 mod limits;
+mod logins;
 mod matching;
 mod sharing;
 #[path = "../../node/gpu/stand-in/stand_in.rs"]

@@ -1,6 +1,8 @@
 //! Real clusters on loopback, driven only through the command line.
 
 mod cluster;
+pub mod keys;
+pub mod noise;
 mod outcome;
 mod terminal;
 

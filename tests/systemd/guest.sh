@@ -82,6 +82,14 @@ first_boot() {
     lines 1 restarted
     passed a job and its supervisor outlive a restart, a crash and an upgrade of the daemon
 
+    printf '%s\n' {auth,account,session}' required pam_permit.so' 'session required pam_systemd.so' \
+        'session optional pam_exec.so /usr/local/bin/peerq pam' >/etc/pam.d/runuser
+    systemctl start dbus systemd-logind
+    has /session- "$(runuser -u alice -- cat /proc/self/cgroup)"
+    has 'Operation not permitted' "$(runuser -u alice -- sh -c "$open_gpu")"
+    has 'No such device' "$(runuser -u root -- sh -c "$open_gpu")"
+    passed the PAM hook keeps a login off the GPU
+
     start_job orphaned
     kill -KILL "$before"
     await lines 2 orphaned
@@ -108,6 +116,14 @@ second_boot() {
     has 'lab resumed' "$(/usr/local/bin/peerq install 2>&1)"
     has '"state":"cancelled"' "$(alice peerq show --json "$(cat /root/rebooted)")"
     passed uninstall undoes it and keeps the data
+
+    systemctl stop peerq
+    sh -c 'umask 077; cd /var/lib/peerq && tar -cf /root/peerq-backup.tar store.db*'
+    sh -c 'rm -rf /var/lib/peerq && mkdir /var/lib/peerq && tar -xf /root/peerq-backup.tar -C /var/lib/peerq'
+    has 'lab resumed' "$(/root/peerq install --moved 2>&1)"
+    has '"state":"completed"' "$(alice peerq show --json "$(cat /root/restarted)")"
+    alice peerq run -- true
+    passed a backup is restored as the manual says
 
     if [ -e /root/peerq.deb ]; then
         peerq uninstall 2>/dev/null

@@ -42,7 +42,8 @@ pub fn overview(status: &StatusView) -> String {
     ];
     let mut table = Table::plain();
     let private = if status.private { "private, " } else { "" };
-    table.field("This node", format_args!("{} ({private}peerq {}, in {})", status.node, status.release, status.dir));
+    let place = if status.dir.is_empty() { "the host of this guest".into() } else { format!("in {}", status.dir) };
+    table.field("This node", format_args!("{} ({private}peerq {}, {place})", status.node, status.release));
     table.field("Nodes", listed(states.iter().map(|(state, count)| format!("{count} {state}"))));
     table.field("Free", listed(free.iter().flatten()));
     table.field("Tasks", format_args!("{} running, {} pending", status.running_tasks, status.pending_tasks));

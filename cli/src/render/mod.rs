@@ -74,6 +74,10 @@ pub fn settings(settings: &SettingsView) -> String {
     let steps: Vec<String> =
         steps.iter().filter_map(|(deed, after)| Some(format!("{deed} after {}", duration_text((*after)?)))).collect();
     table.field("idle-gpus", if steps.is_empty() { "off".into() } else { steps.join(", ") });
+    table.field("root-jobs", if settings.root_jobs { "allow" } else { "deny" });
+    for (name, user) in &settings.guests {
+        table.field(&format!("guest {name}"), user);
+    }
     for (kind, rules) in &settings.rules {
         for (name, fields) in rules {
             let pairs: Vec<String> = fields.iter().map(|(key, value)| format!("{key}={value}")).collect();

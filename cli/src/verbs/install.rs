@@ -99,7 +99,9 @@ fn check_machine(verb: &str) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {
         bail!("only root may {verb} a node\ntry: `sudo peerq {verb}`; `peerq up` runs a node of your own without root");
     } else if !Path::new("/run/systemd/system").is_dir() {
-        bail!("systemd does not run this machine\ntry: have its own init start `peerq up`, which stays in the foreground");
+        bail!(
+            "systemd does not run this machine\ntry: have its own init start `peerq up`, which stays in the foreground"
+        );
     } else if Home::for_up()? != Path::new(SYSTEM_DIR) {
         bail!("an installed node lives in {SYSTEM_DIR}, where every user finds it\ntry: again without PEERQ_DIR");
     }

@@ -17,6 +17,7 @@ mod list;
 mod logs;
 mod manuals;
 mod membership;
+mod pam;
 pub mod report;
 mod rerun;
 mod rules;
@@ -117,7 +118,7 @@ pub enum Verb {
     Undrain(drain::Target),
     /// Take this node out of the cluster for good, once its jobs have ended
     Leave,
-    /// Stop serving a node's key
+    /// Stop serving a node's or a guest's key
     Revoke(membership::Node),
     /// Declare that a machine is gone, which frees the jobs that wait for it
     Forget(membership::Node),
@@ -125,6 +126,8 @@ pub enum Verb {
     Set(set::Set),
     /// Take over the partitions of a slurm.conf, and the accounts of a `sacctmgr dump`
     Import(import::Import),
+    /// For pam_exec: keep a login off the GPUs that its user does not hold
+    Pam(pam::Pam),
     /// Put sbatch, qsub, bsub and the rest into a folder, as links to this binary
     Links(links::Links),
     /// Print the script with which a shell completes these commands
@@ -179,6 +182,7 @@ impl Verb {
             Self::Set(verb) => verb.run(),
             Self::Signal(verb) => verb.run(),
             Self::Import(verb) => verb.run(),
+            Self::Pam(verb) => verb.run(),
             Self::Links(verb) => verb.run(),
             Self::Top => top::run(),
             Self::Completions { shell } => manuals::completions(shell),

@@ -45,6 +45,11 @@ enum Change {
         #[arg(long)]
         remove: bool,
     },
+    /// Whether root may submit jobs [default: allow]
+    RootJobs {
+        #[arg(value_parser = ["allow", "deny"])]
+        policy: String,
+    },
     /// How long each node keeps the history of what ran on it [default: 400d]
     Retention {
         #[arg(value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
@@ -93,6 +98,7 @@ impl Set {
                 Change::Lease { lease } => Request::Set(Setting::DefaultLease(lease.0)),
                 Change::OnLost { mode } => Request::Set(Setting::DefaultOnLost(mode.into())),
                 Change::Admin { user, remove } => Request::Set(Setting::Admin { user, is_admin: !remove }),
+                Change::RootJobs { policy } => Request::Set(Setting::RootJobs(policy == "allow")),
                 Change::Retention { span } => Request::Set(Setting::Retention(span)),
                 Change::IdleGpus { warn, end: end_after, .. } => {
                     Request::Set(Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after })))

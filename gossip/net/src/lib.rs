@@ -1,12 +1,14 @@
 //! The transport between nodes: libp2p, with Noise and Yamux, on one TCP port.
 //!
 //! It carries bytes and knows nothing of what they mean. Every connection is authenticated by node key. A stranger
-//! can ask to join and nothing else: it gets no link, no call and no broadcast.
+//! can ask to join or to visit, and nothing else: it gets no link, no call and no broadcast. Nor does a guest.
 
 mod frames;
+mod handshakes;
 mod identity;
 mod links;
 mod members_only;
+mod outsiders;
 mod service;
 mod streams;
 mod ticket;
@@ -25,6 +27,7 @@ use tokio_util::compat::Compat;
 pub use self::{
     frames::{read_frame, write_frame},
     identity::Secret,
+    outsiders::MOST_STRANGER_STREAMS,
     ticket::{Ticket, TicketError},
 };
 use self::{
@@ -62,6 +65,8 @@ pub enum Event {
     Call(NodeId, Stream),
     /// Anyone at all opened a stream with [`Caller::ask_to_join`].
     Join(NodeKey, Stream),
+    /// Someone who is no member opened a stream with [`Caller::visit`].
+    Visit(NodeKey, Stream),
     /// This member says that our key has been removed from the cluster.
     Removed(NodeId),
 }
@@ -72,6 +77,7 @@ enum Purpose {
     Link = 1,
     Call = 2,
     Join = 3,
+    Visit = 4,
 }
 
 /// Dropping it closes every connection.
@@ -135,6 +141,15 @@ impl Caller {
 
     pub async fn ask_to_join(&self, contact: NodeId) -> io::Result<Stream> {
         self.open(contact, Purpose::Join).await
+    }
+
+    pub async fn visit(&self, member: NodeId) -> io::Result<Stream> {
+        self.open(member, Purpose::Visit).await
+    }
+
+    /// Their connections stay open, and may carry any number of visits.
+    pub fn set_guests(&self, guests: BTreeSet<NodeKey>) {
+        self.order(Command::Guests(guests));
     }
 
     async fn open(&self, node: NodeId, purpose: Purpose) -> io::Result<Stream> {

@@ -1,7 +1,7 @@
 //! The task that owns the libp2p swarm: it dials, tells members from strangers, and broadcasts.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, HashMap},
     io, mem,
     net::SocketAddr,
     time::Duration,
@@ -30,23 +30,22 @@ use tokio::{
 
 use crate::{
     Directory, Event, Purpose, Secret, Stream,
+    handshakes::Handshakes,
     identity::{node_key, peer_id},
     links,
     members_only::MembersOnly,
+    outsiders::Outsiders,
     streams::{Inbound, Reply, Streams},
 };
 
 /// A dial into a partition hangs until this, and the next one cannot start sooner.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
-const MOST_HANDSHAKES: u32 = 512;
 const MOST_CONNECTIONS: u32 = 8192;
-/// A stranger has this long to join. When there are too many, the oldest makes way.
-const STRANGER_LIMIT: Duration = Duration::from_secs(10);
-const MOST_STRANGERS: usize = 256;
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 pub enum Command {
     Directory(Directory),
+    Guests(BTreeSet<NodeKey>),
     Open(NodeId, Reply),
     Broadcast(Vec<u8>),
     Disconnect(NodeId),
@@ -56,6 +55,7 @@ pub enum Command {
 #[derive(NetworkBehaviour)]
 struct Behaviour {
     limits: connection_limits::Behaviour,
+    handshakes: Handshakes,
     streams: Streams,
     broadcast: MembersOnly<gossipsub::Behaviour>,
 }
@@ -76,7 +76,8 @@ pub struct Service {
     members: HashMap<NodeId, Member>,
     ids: HashMap<PeerId, NodeId>,
     removed: BTreeSet<NodeKey>,
-    strangers: VecDeque<(Instant, ConnectionId)>,
+    guests: BTreeSet<NodeKey>,
+    outsiders: Outsiders,
     events: mpsc::Sender<Event>,
 }
 
@@ -89,12 +90,12 @@ impl Service {
             .multiplex(yamux::Config::default())
             .timeout(HANDSHAKE_LIMIT)
             .boxed();
-        let limits = connection_limits::ConnectionLimits::default()
-            .with_max_pending_incoming(Some(MOST_HANDSHAKES))
-            .with_max_established_incoming(Some(MOST_CONNECTIONS));
+        let limits =
+            connection_limits::ConnectionLimits::default().with_max_established_incoming(Some(MOST_CONNECTIONS));
         let topic = gossipsub::IdentTopic::new("peerq");
         let behaviour = Behaviour {
             limits: connection_limits::Behaviour::new(limits),
+            handshakes: Handshakes::default(),
             streams: Streams::default(),
             broadcast: MembersOnly::new(broadcaster(&topic)?),
         };
@@ -103,17 +104,18 @@ impl Service {
         if let Some(address) = listen {
             swarm.listen_on(multiaddr(address)).map_err(io::Error::other)?;
         }
-        let (members, ids, removed, strangers) = Default::default();
-        Ok(Self { swarm, topic, members, ids, removed, strangers, events })
+        let (members, ids, removed, guests, outsiders) = Default::default();
+        Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, events })
     }
 
     pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let oldest_stranger = self.strangers.front().map(|(since, _)| *since + STRANGER_LIMIT);
+            let expiry = self.outsiders.next_expiry();
             tokio::select! {
                 event = self.swarm.select_next_some() => self.on_event(event),
                 order = orders.recv() => match order {
                     Some(Command::Directory(directory)) => self.set_directory(directory),
+                    Some(Command::Guests(guests)) => self.set_guests(guests),
                     Some(Command::Open(node, reply)) => self.open(node, reply),
                     // It fails when no member is connected. Anti-entropy covers that.
                     Some(Command::Broadcast(bytes)) => {
@@ -122,8 +124,8 @@ impl Service {
                     Some(Command::Disconnect(node)) => self.disconnect(node),
                     Some(Command::Quit) | None => return,
                 },
-                () = async { sleep_until(oldest_stranger.unwrap_or_else(Instant::now)).await }, if oldest_stranger.is_some() => {
-                    self.drop_oldest_stranger();
+                () = async { sleep_until(expiry.map_or_else(Instant::now, |(at, _)| at)).await }, if expiry.is_some() => {
+                    self.drop_outsider(expiry.map(|(_, connection)| connection));
                 }
             }
         }
@@ -146,7 +148,16 @@ impl Service {
         }
         self.ids = self.members.iter().map(|(id, member)| (member.peer, *id)).collect();
         self.swarm.behaviour_mut().broadcast.members = self.ids.keys().copied().collect();
+        let addresses = self.members.values().flat_map(|member| &member.addresses);
+        self.swarm.behaviour_mut().handshakes.members = addresses.map(SocketAddr::ip).collect();
         self.removed = directory.removed;
+    }
+
+    fn set_guests(&mut self, guests: BTreeSet<NodeKey>) {
+        if guests != self.guests {
+            self.outsiders.guests = guests.iter().filter_map(peer_id).collect();
+            self.guests = guests;
+        }
     }
 
     fn open(&mut self, node: NodeId, reply: Reply) {
@@ -177,8 +188,9 @@ impl Service {
         }
     }
 
-    fn drop_oldest_stranger(&mut self) {
-        if let Some((_, connection)) = self.strangers.pop_front() {
+    fn drop_outsider(&mut self, connection: Option<ConnectionId>) {
+        if let Some(connection) = connection {
+            self.outsiders.remove(connection);
             self.swarm.close_connection(connection);
         }
     }
@@ -192,11 +204,8 @@ impl Service {
             SwarmEvent::ConnectionEstablished { peer_id, connection_id, .. } => {
                 let is_admitted = self.swarm.behaviour().broadcast.is_admitted(connection_id);
                 let Some(member) = self.member(&peer_id).filter(|_| is_admitted) else {
-                    self.strangers.push_back((Instant::now(), connection_id));
-                    if self.strangers.len() > MOST_STRANGERS {
-                        self.drop_oldest_stranger();
-                    }
-                    return;
+                    let displaced = self.outsiders.add(peer_id, connection_id);
+                    return self.drop_outsider(displaced);
                 };
                 member.connections.push(connection_id);
                 for reply in mem::take(&mut member.waiting) {
@@ -204,7 +213,7 @@ impl Service {
                 }
             }
             SwarmEvent::ConnectionClosed { peer_id, connection_id, .. } => {
-                self.strangers.retain(|(_, connection)| *connection != connection_id);
+                self.outsiders.remove(connection_id);
                 let Some(member) = self.member(&peer_id) else { return };
                 let was_last = member.connections == [connection_id];
                 member.connections.retain(|connection| *connection != connection_id);
@@ -238,7 +247,9 @@ impl Service {
             self.swarm.close_connection(connection);
             return;
         }
-        tokio::spawn(accept(stream, key, is_member, self.removed.contains(&key), self.events.clone()));
+        if is_member || self.outsiders.allows_stream(connection) {
+            tokio::spawn(accept(stream, key, is_member, self.removed.contains(&key), self.events.clone()));
+        }
     }
 }
 
@@ -267,6 +278,8 @@ async fn accept(mut stream: Stream, key: NodeKey, is_member: bool, is_removed: b
         drop(timeout(HANDSHAKE_LIMIT, refusal).await);
     } else if purpose == Purpose::Join as u8 {
         drop(events.try_send(Event::Join(key, stream)));
+    } else if purpose == Purpose::Visit as u8 && !is_member {
+        drop(events.try_send(Event::Visit(key, stream)));
     } else if purpose == Purpose::Link as u8 && is_member {
         links::receive(key.id(), stream, events).await;
     } else if purpose == Purpose::Call as u8 && is_member {

@@ -1,6 +1,6 @@
 //! The frames on a node's Unix socket. A connection carries one [`Request`], and then its replies.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use peerq_gossip::{Removal, WallTime};
 use peerq_placement::{
@@ -81,6 +81,8 @@ pub enum Request {
     },
     Invite {
         lifetime: Duration,
+        /// For a guest, which acts as this user only.
+        user: Option<String>,
     },
     /// Answered at once; the connection closes when the daemon has gone.
     Down {
@@ -146,6 +148,10 @@ pub enum Request {
         count: usize,
     },
     Usage(Filter),
+    /// Answered by `Login`.
+    Login {
+        user: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -214,6 +220,8 @@ pub enum Reply {
     Dossier(Box<Dossier>),
     History(HistoryPage),
     Usage(UsageTotals),
+    /// The devices that a login may not open, or `None` for an admin's.
+    Login(Option<Vec<PathBuf>>),
 }
 
 /// Where a stream comes from.

@@ -258,6 +258,9 @@ pub struct SettingsView {
     pub retention_s: u64,
     pub idle_gpus_warn_s: Option<u64>,
     pub idle_gpus_end_s: Option<u64>,
+    pub root_jobs: bool,
+    /// Each guest's name, and its user's.
+    pub guests: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

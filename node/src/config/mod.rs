@@ -235,6 +235,12 @@ mod tests {
     }
 
     #[test]
+    fn a_huge_or_deeply_nested_file_is_refused() {
+        check(&"#".repeat((1 << 20) + 1), "over the limit of 1 MiB");
+        check(&format!("gpu = {}", "[".repeat(500_000)), "line 1");
+    }
+
+    #[test]
     fn a_fault_is_refused_with_its_line() {
         check(&format!("{GPU}colour = 1\n"), "line 4: unknown key \"colour\"; use one of type, memory, devices");
         check(&format!("{GPU}devices = [\n\"/dev/no-such\"]\n"), "line 5: the device /dev/no-such is missing");
@@ -247,6 +253,13 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn any_jumble_of_its_words_is_read_or_refused_with_a_line(
+            text in r#"((gpu|keep|type|memory|cpus|gpus|devices|scratch_size|hook_timeout)? ?[=.,\[\]{}]{1,2} ?("[-0-9a-zA-Z:./é\\]{0,24}"|-?[0-9]{0,24})\n?){0,12}"#
+        ) {
+            prop_assert!(read(&text).err().is_none_or(|error| error.contains(", line ")));
+        }
+
         #[test]
         fn a_damaged_file_is_read_or_refused_with_a_place_inside_it(at: prop::sample::Index, junk in "[-\\[\\]=\"'.\n#a-z0-9{}é]{1,6}") {
             let mut text = format!("max_processes = 99\n{GPU}[keep]\ngpus = [0]\n");

@@ -6,12 +6,18 @@ use peerq_api::Reply;
 use peerq_gossip::{Member, MemberFact, NodeId, Removal, WallTime};
 use peerq_placement::{
     Input, Setting,
-    model::{GpuId, JobKey, limits},
+    model::{GpuId, JobKey, User, limits},
     policy::{counted, duration_text, listed},
 };
 
 use super::{Answer, Client};
-use crate::{clock, joining, node::STOP_LIMIT};
+use crate::{
+    clock,
+    guests::{self, MOST_GUESTS},
+    joining,
+    node::STOP_LIMIT,
+    users,
+};
 
 const LONGEST_TICKET: Duration = Duration::from_secs(366 * 86_400);
 /// Cancelled jobs get TERM, and KILL ten seconds later.
@@ -22,16 +28,33 @@ const FAREWELL_LIMIT: Duration = Duration::from_secs(3);
 const SHORTEST_ID: usize = 8;
 
 impl Client {
-    pub(super) async fn invite(&self, lifetime: Duration) -> Answer {
+    pub(super) async fn invite(&self, lifetime: Duration, user: Option<String>) -> Answer {
         self.require_admin("invite a node")?;
         if lifetime > LONGEST_TICKET {
             return Err("a ticket lasts a year at most\ntry: a shorter --expires".into());
         }
-        let ticket = joining::invite(&self.node, lifetime).await?.to_string();
+        let user = match user {
+            Some(name) => Some(self.user_for_guest(name).await?),
+            None => None,
+        };
+        let ticket = joining::invite(&self.node, lifetime, user).await?.to_string();
         let is_local = self.node.identity.borrow().listen.ip().is_loopback();
         let remark =
             is_local.then(|| "this node listens on loopback, so only nodes on this machine can join it".into());
         Ok(Reply::Ticket { ticket, remark })
+    }
+
+    async fn user_for_guest(&self, name: String) -> Answer<User> {
+        if self.node.peer.borrow().gossip().state().settings.guests().count() >= MOST_GUESTS {
+            return Err(format!("the cluster has invited {MOST_GUESTS} guests, which is the limit"));
+        }
+        match users::uid_named(name.clone()).await? {
+            None => Err(format!("this machine has no user {name:?}\ntry: create that user on every member first")),
+            Some(0) => {
+                Err("a guest cannot act as root, whose jobs could take over any member\ntry: an ordinary user".into())
+            }
+            Some(uid) => self.node.users.with_uid(uid).await,
+        }
     }
 
     pub(super) async fn set(&self, setting: Setting) -> Answer {
@@ -49,7 +72,7 @@ impl Client {
             Setting::IdleGpus(Some(policy)) if policy.end_after.is_some_and(|end| end <= policy.warn_after) => {
                 return Err("a job must be warned before it is ended\ntry: an --end that is longer than --warn".into());
             }
-            Setting::Drain { .. } | Setting::Window(..) | Setting::Rule(..) => {
+            Setting::Drain { .. } | Setting::Window(..) | Setting::Rule(..) | Setting::Guest(..) => {
                 return Err("that has a request of its own".into());
             }
             _ => self.node.write(Input::Set(setting)).await?,
@@ -141,6 +164,11 @@ impl Client {
 
     pub(super) async fn remove(&self, name: &str, removal: Removal) -> Answer {
         self.require_admin("revoke or forget a node")?;
+        // A member may have taken a guest's name since. The guest goes first, as that is the one that loses no work.
+        if let Some(revocation) = guests::revocation(&self.node, name).filter(|_| removal == Removal::Revoked) {
+            self.node.write(Input::Set(revocation)).await?;
+            return Ok(Reply::Done(format!("the guest {name} is revoked; the jobs that it submitted stay")));
+        }
         let node = self.member_named(name, removal == Removal::Forgotten)?;
         let name = self.node.name_of(node);
         let done = match removal {

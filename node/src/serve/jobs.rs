@@ -67,6 +67,11 @@ impl Client {
     }
 
     pub(super) async fn submit_as(&mut self, user: User, submission: Box<Submission>) -> Answer<Option<Reply>> {
+        if user.uid == 0 && !self.node.peer.borrow().gossip().state().settings.allows_root_jobs() {
+            return Err(
+                "this cluster takes no jobs from root\ntry: as an ordinary user, or `peerq set root-jobs allow`".into(),
+            );
+        }
         let is_attached = submission.request.attached;
         let to_keep = submission.request.array.is_some().then(|| submission.payload.clone());
         let mut result = self.node.submit(user, submission).await.ok_or("the node is stopping")?;

@@ -6,6 +6,7 @@ mod doctor;
 mod fetch;
 mod history;
 mod jobs;
+mod logins;
 mod rules;
 mod signals;
 mod steps;
@@ -14,12 +15,14 @@ mod tasks;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
 
-use peerq_api::{MAX_REQUEST_BYTES, Reply, Request};
+use peerq_api::{MAX_REQUEST_BYTES, Reply, Request, StatusView};
+use peerq_gossip::codec;
 use peerq_net::{read_frame, write_frame};
 use peerq_placement::model::{About, User};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
+    sync::Semaphore,
     task::spawn_local,
     time::{sleep, timeout},
 };
@@ -29,44 +32,66 @@ use crate::{node::Node, views};
 /// One user cannot take all of a node's connections.
 const MOST_CLIENTS: usize = 4096;
 const MOST_CLIENTS_PER_USER: usize = 1024;
-const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+/// Nor its memory: of a user's large requests, only a few are read at a time.
+const LARGE_BYTES: usize = 256 << 10;
+const MOST_LARGE_PER_USER: usize = 4;
+pub const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 /// A failure to accept, as when descriptors have run out, must not become a busy loop.
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+pub const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// `Err` is a refusal, with its cause and remedy.
 type Answer<T = Reply> = Result<T, String>;
 
-/// One client, as the kernel identifies it.
+/// One client, as the kernel identifies it, or a guest's key does.
 struct Client {
     node: Rc<Node>,
     user: User,
+    is_guest: bool,
     stream: UnixStream,
 }
 
+/// Each user's turns at sending a large request. Every client of theirs holds the `Rc`, which counts them.
+#[derive(Default)]
+pub struct Crowd(RefCell<HashMap<u32, Rc<Semaphore>>>);
+
 pub async fn accept(node: Rc<Node>, listener: UnixListener) {
-    let counts: Rc<RefCell<HashMap<u32, usize>>> = Rc::default();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
         let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
-        let (node, counts) = (node.clone(), counts.clone());
-        spawn_local(async move {
-            *counts.borrow_mut().entry(uid).or_default() += 1;
-            let is_crowded =
-                counts.borrow()[&uid] > MOST_CLIENTS_PER_USER || counts.borrow().values().sum::<usize>() > MOST_CLIENTS;
-            converse(node, uid, stream, is_crowded).await;
-            counts.borrow_mut().entry(uid).and_modify(|count| *count -= 1);
-            counts.borrow_mut().retain(|_, count| *count > 0);
-        });
+        spawn_local(converse(node.clone(), uid, false, stream));
     }
 }
 
-async fn converse(node: Rc<Node>, uid: u32, mut stream: UnixStream, is_crowded: bool) {
-    let reply = match receive(&node, uid, &mut stream, is_crowded).await {
+pub async fn attend_guest(node: Rc<Node>, user: User, stream: UnixStream) {
+    converse(node, user.uid, true, stream).await;
+}
+
+impl Crowd {
+    fn enter(&self, uid: u32) -> Answer<Rc<Semaphore>> {
+        let mut users = self.0.borrow_mut();
+        let clients = |turns: &Rc<Semaphore>| Rc::strong_count(turns) - 1;
+        users.retain(|_, turns| clients(turns) > 0);
+        // However many the others are, there is room for whoever can put a stop to it.
+        let is_full = users.values().map(clients).sum::<usize>() >= MOST_CLIENTS && !is_operator(uid);
+        let turns = users.entry(uid).or_insert_with(|| Semaphore::new(MOST_LARGE_PER_USER).into());
+        if is_full || clients(turns) >= MOST_CLIENTS_PER_USER {
+            return Err(format!(
+                "the node has too many clients (the limit is {MOST_CLIENTS_PER_USER} a user, and {MOST_CLIENTS} in all)\n\
+                 try: one `peerq wait` for many jobs"
+            ));
+        }
+        Ok(turns.clone())
+    }
+}
+
+async fn converse(node: Rc<Node>, uid: u32, is_guest: bool, mut stream: UnixStream) {
+    let turns = node.crowd.enter(uid);
+    let reply = match receive(&node, uid, &mut stream, &turns).await {
         Ok((user, request)) => {
-            let mut client = Client { node, user, stream };
+            let mut client = Client { node, user, is_guest, stream };
             let reply = client.answer(request).await;
             stream = client.stream;
             reply
@@ -78,26 +103,36 @@ async fn converse(node: Rc<Node>, uid: u32, mut stream: UnixStream, is_crowded: 
     }
 }
 
-async fn receive(node: &Node, uid: u32, stream: &mut UnixStream, is_crowded: bool) -> Answer<(User, Request)> {
-    if is_crowded {
-        return Err(format!(
-            "the node has too many clients (the limit is {MOST_CLIENTS_PER_USER} a user, and {MOST_CLIENTS} in all)\n\
-             try: one `peerq wait` for many jobs"
-        ));
-    }
+async fn receive(
+    node: &Node,
+    uid: u32,
+    stream: &mut UnixStream,
+    turns: &Answer<Rc<Semaphore>>,
+) -> Answer<(User, Request)> {
+    let turns = turns.as_ref()?;
     if !node.home.is_shared && !is_operator(uid) {
         return Err(
             "this node serves only the user who started it\ntry: a node that runs as root serves everyone".into()
         );
     }
-    let request =
-        timeout(REQUEST_LIMIT, read_frame(stream, MAX_REQUEST_BYTES)).await.unwrap_or_else(|it| Err(it.into()));
+    let reading = async {
+        let mut header = [0; 4];
+        stream.read_exact(&mut header).await?;
+        let is_large = codec::frame_length(header, MAX_REQUEST_BYTES)? > LARGE_BYTES;
+        let _turn = if is_large { turns.acquire().await.ok() } else { None };
+        read_frame(&mut (&header[..]).chain(stream), MAX_REQUEST_BYTES).await
+    };
+    let request = timeout(REQUEST_LIMIT, reading).await.unwrap_or_else(|it| Err(it.into()));
     let request = request
         .map_err(|error| format!("the request cannot be read: {error}\ntry: the `peerq` of this node's release"))?;
     Ok((node.users.with_uid(uid).await?, request))
 }
 
-fn is_operator(uid: u32) -> bool {
+fn is_admin(node: &Node, user: &User) -> bool {
+    is_operator(user.uid) || node.peer.borrow().gossip().state().settings.admins().any(|it| it == user.name)
+}
+
+pub fn is_operator(uid: u32) -> bool {
     uid == 0 || uid == nix::unistd::geteuid().as_raw()
 }
 
@@ -106,6 +141,10 @@ impl Client {
     async fn answer(&mut self, request: Request) -> Answer<Option<Reply>> {
         let node = self.node.clone();
         Ok(Some(match request {
+            // The folder is how a client tells that the node is its own machine's.
+            Request::Status if self.is_guest => {
+                Reply::Status(StatusView { dir: String::new(), ..views::status(&node) }.into())
+            }
             Request::Status => Reply::Status(views::status(&node).into()),
             Request::Nodes => Reply::Nodes(views::nodes(&node.peer.borrow())),
             Request::Gpus => Reply::Gpus(views::gpus(&node.peer.borrow())),
@@ -129,7 +168,8 @@ impl Client {
             Request::Fetch { job, node, wanted } => return self.fetch(job, &node, wanted).await,
             Request::Seats(within, order) => return self.take_seats(within, order).await,
             Request::Forward { within, place, port } => return self.forward(within, place, port).await,
-            Request::Invite { lifetime } => self.invite(lifetime).await?,
+            Request::Invite { lifetime, user } => self.invite(lifetime, user).await?,
+            Request::Login { user } => self.login(user).await?,
             Request::Down { cancel_jobs } => return self.down(cancel_jobs).await,
             Request::Drain { node, gpu, reason } => self.drain(node, gpu, reason).await?,
             Request::Leave => self.leave().await?,
@@ -177,13 +217,14 @@ impl Client {
     }
 
     fn is_admin(&self) -> bool {
-        is_operator(self.user.uid)
-            || self.node.peer.borrow().gossip().state().settings.admins().any(|it| it == self.user.name)
+        !self.is_guest && is_admin(&self.node, &self.user)
     }
 
     fn require_admin(&self, deed: &str) -> Answer<()> {
         if self.is_admin() {
             Ok(())
+        } else if self.is_guest {
+            Err(format!("only an admin may {deed}, and a guest never is one\ntry: on a member"))
         } else {
             Err(format!("only an admin may {deed}\ntry: again as root, or ask an admin"))
         }

@@ -14,8 +14,8 @@
 //!
 //! Each run has a cgroup (v1 or v2) beneath the one that the supervisor started in. On v2 a cgroup that hands out
 //! controllers may hold no process, so the supervisor moves itself and the daemon into a child named `peerq-daemon`,
-//! if nothing else is there. A systemd unit should therefore say `Delegate=yes`, `DelegateSubgroup=peerq-daemon` and
-//! `KillMode=process`. Without cgroups, runs are followed through the process tree and frozen with STOP. `Hello`
+//! if nothing else is there. Under the unit of `peerq install`, the daemon starts it in a scope of its
+//! own. Without cgroups, runs are followed through the process tree and frozen with STOP. `Hello`
 //! says what is not enforced.
 
 mod catcher;
@@ -38,7 +38,7 @@ pub mod terminal;
 use std::{io, os::unix::net::UnixStream, path::Path, process::ExitCode, time::Duration};
 
 pub use client::{Pumped, Session};
-pub use fence::{Gauge, Reading};
+pub use fence::{Gauge, LoginFence, Reading};
 use protocol::{Handle, RunId};
 pub use sys::now;
 

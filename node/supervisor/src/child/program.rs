@@ -178,7 +178,7 @@ fn find(command: &[u8], search: &[u8]) -> Result<PathBuf, &'static str> {
 /// folder that the user can reach or execute from, and it vanishes with the job.
 fn store(script: &[u8]) -> io::Result<Vec<u8>> {
     // SAFETY: the name is a C string.
-    let fd = Errno::result(unsafe { libc::memfd_create(c"script".as_ptr(), libc::MFD_CLOEXEC) })?;
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, c"script".as_ptr(), libc::MFD_CLOEXEC) })? as i32;
     // SAFETY: the descriptor is new.
     let mut file = unsafe { File::from_raw_fd(fd) };
     file.write_all(script)?;

@@ -240,7 +240,7 @@ fn write_limits(shape: &Shape, v2: bool, dir: impl Fn(&'static str) -> Option<Pa
 }
 
 /// Sorted, and without those whose files do not exist.
-fn devices_at(paths: &[PathBuf]) -> io::Result<Vec<Device>> {
+pub fn devices_at(paths: &[PathBuf]) -> io::Result<Vec<Device>> {
     if paths.len() > MAX_DENIED_DEVICES {
         return Err(io::Error::other(format!("at most {MAX_DENIED_DEVICES} devices can be denied")));
     }
@@ -252,7 +252,7 @@ fn devices_at(paths: &[PathBuf]) -> io::Result<Vec<Device>> {
     Ok(devices)
 }
 
-fn deny(dir: &Path, v2: bool, denied: &[Device]) -> io::Result<()> {
+pub fn deny(dir: &Path, v2: bool, denied: &[Device]) -> io::Result<()> {
     if v2 && !denied.is_empty() {
         return devices::deny(&File::open(dir)?, denied).map_err(|error| context("cannot deny devices", error));
     }

@@ -4,6 +4,7 @@ mod cgroup;
 mod devices;
 mod files;
 mod gauge;
+mod login;
 mod session;
 mod tree;
 
@@ -20,6 +21,7 @@ use std::{
 pub use cgroup::Cgroup;
 use cgroup::Shape;
 pub use gauge::{Gauge, Reading};
+pub use login::LoginFence;
 use nix::unistd::geteuid;
 use peerq_gossip::codec;
 use serde::{Deserialize, Serialize};

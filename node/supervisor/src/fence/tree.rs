@@ -93,12 +93,7 @@ impl Tree {
 
     fn plant_v2(name: &str, own: &Path) -> Option<Self> {
         let own = if own.ends_with(DAEMON_LEAF) { own.parent()? } else { own };
-        // cgroups-rs lists only v1 mounts.
-        let base = fs::read_to_string("/proc/self/mountinfo").ok()?.lines().find_map(|line| {
-            let mut fields = line.split_once(" - cgroup2 ")?.0.split(' ').skip(3);
-            let (mount_root, mount_point) = (fields.next()?, fields.next()?);
-            Some(Path::new(mount_point).join(own.strip_prefix(mount_root).ok()?)).filter(|base| base.exists())
-        })?;
+        let base = mounted_v2(own)?;
         access(&base.join("cgroup.procs"), AccessFlags::W_OK).ok()?;
         let dir = base.join(name);
         make(&dir).ok()?;
@@ -112,7 +107,7 @@ impl Tree {
         }
         let offered = fs::read_to_string(base.join("cgroup.controllers")).unwrap_or_default();
         let offered: Vec<_> = CONTROLLERS.into_iter().filter(|c| offered.split_whitespace().any(|o| o == *c)).collect();
-        let remedy = "start the node in a unit of its own: `systemd-run -p Delegate=yes -p KillMode=process peerq up`";
+        let remedy = "start the node in a unit of its own: `sudo peerq install`";
         let mut shortfall = Shortfall { cause: "a controller is not delegated to the node's cgroup", remedy };
         if !offered.is_empty() && !vacate(&base) {
             shortfall.cause = "other processes share the node's cgroup";
@@ -123,6 +118,15 @@ impl Tree {
         }
         Some(Self { v2: true, roots: vec![Root { dir, name: own.join(name), controllers }], shortfall })
     }
+}
+
+/// The folder of a v2 cgroup. cgroups-rs lists only v1 mounts.
+pub fn mounted_v2(name: &Path) -> Option<PathBuf> {
+    fs::read_to_string("/proc/self/mountinfo").ok()?.lines().find_map(|line| {
+        let mut fields = line.split_once(" - cgroup2 ")?.0.split(' ').skip(3);
+        let (mount_root, mount_point) = (fields.next()?, fields.next()?);
+        Some(Path::new(mount_point).join(name.strip_prefix(mount_root).ok()?)).filter(|dir| dir.exists())
+    })
 }
 
 /// Makes a cgroup that jobs can read their limits from. One that exists is taken over.

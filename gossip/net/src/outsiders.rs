@@ -1,0 +1,67 @@
+//! The connections of those who are not members: strangers, who get little and not for long, and guests.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    time::Duration,
+};
+
+use libp2p::{PeerId, swarm::ConnectionId};
+use tokio::time::Instant;
+
+/// A stranger has this long to join. When there are too many, the oldest makes way.
+const STRANGER_LIMIT: Duration = Duration::from_secs(10);
+const MOST_STRANGERS: usize = 256;
+/// Joining takes one stream. A stranger who could open many would use up the node's turns for joiners.
+const STREAMS_PER_STRANGER: usize = 2;
+/// The most streams that strangers can have open.
+pub const MOST_STRANGER_STREAMS: usize = MOST_STRANGERS * STREAMS_PER_STRANGER;
+/// A laptop that changes networks leaves dead connections behind, so here too the oldest makes way.
+const CONNECTIONS_PER_GUEST: usize = 2;
+
+struct Outsider {
+    peer: PeerId,
+    connection: ConnectionId,
+    since: Instant,
+    streams: usize,
+}
+
+#[derive(Default)]
+pub struct Outsiders {
+    pub guests: HashSet<PeerId>,
+    /// The oldest comes first.
+    connected: VecDeque<Outsider>,
+}
+
+impl Outsiders {
+    /// Returns a connection that must make way.
+    pub fn add(&mut self, peer: PeerId, connection: ConnectionId) -> Option<ConnectionId> {
+        self.connected.push_back(Outsider { peer, connection, since: Instant::now(), streams: 0 });
+        let (rivals, most): (Vec<_>, _) = if self.guests.contains(&peer) {
+            (self.connected.iter().filter(|it| it.peer == peer).collect(), CONNECTIONS_PER_GUEST)
+        } else {
+            (self.strangers().collect(), MOST_STRANGERS)
+        };
+        (rivals.len() > most).then(|| rivals[0].connection)
+    }
+
+    pub fn remove(&mut self, connection: ConnectionId) {
+        self.connected.retain(|it| it.connection != connection);
+    }
+
+    /// The stranger whose time runs out first.
+    pub fn next_expiry(&self) -> Option<(Instant, ConnectionId)> {
+        self.strangers().next().map(|it| (it.since + STRANGER_LIMIT, it.connection))
+    }
+
+    /// Counts a stream, and says whether it is to be served.
+    pub fn allows_stream(&mut self, connection: ConnectionId) -> bool {
+        self.connected.iter_mut().find(|it| it.connection == connection).is_some_and(|it| {
+            it.streams = it.streams.saturating_add(1);
+            it.streams <= STREAMS_PER_STRANGER || self.guests.contains(&it.peer)
+        })
+    }
+
+    fn strangers(&self) -> impl Iterator<Item = &Outsider> {
+        self.connected.iter().filter(|it| !self.guests.contains(&it.peer))
+    }
+}

@@ -1,0 +1,44 @@
+//! Seeded input for decoders. Uniform noise fails at the first tag, so this favours what the encoding is made of.
+
+use peerq_gossip::codec::{self, FORMAT};
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use serde::de::DeserializeOwned;
+
+pub struct Noise(StdRng);
+
+impl Noise {
+    /// The seed is that of the property tests.
+    pub fn new() -> Self {
+        let seed = std::env::var("PROPTEST_RNG_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(1);
+        eprintln!("PROPTEST_RNG_SEED={seed}");
+        Self(StdRng::seed_from_u64(seed))
+    }
+
+    /// A format number and a variant, and then small numbers with a few extreme ones among them.
+    pub fn bytes(&mut self) -> Vec<u8> {
+        let extremes: [&[u8]; 4] = [
+            &[251, 255, 255],
+            &[252, 255, 255, 255, 255],
+            &[252, 0, 0, 0, 8],
+            &[253, 255, 255, 255, 255, 255, 255, 255, 255],
+        ];
+        let variants = *[2, 8, 48].choose(&mut self.0).unwrap();
+        let mut bytes = vec![FORMAT, self.0.random_range(0..variants)];
+        while bytes.len() < 200 {
+            match self.0.random_range(0..32) {
+                0 => bytes.extend(*extremes.choose(&mut self.0).unwrap()),
+                1 => bytes.push(self.0.random()),
+                2..6 => bytes.push(self.0.random_range(2..12)),
+                6..14 => bytes.push(1),
+                _ => bytes.push(0),
+            }
+        }
+        bytes
+    }
+
+    /// Offers the decoder each prefix of some noise, and returns the value that one of them may spell.
+    pub fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
+        let bytes = self.bytes();
+        (0..=bytes.len()).find_map(|length| codec::decode(&bytes[..length]).ok())
+    }
+}
