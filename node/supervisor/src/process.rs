@@ -3,6 +3,7 @@
 use std::{fs, fs::File, io, mem, time::Duration};
 
 use nix::{
+    sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
     sys::{
         prctl,
         resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
@@ -110,6 +111,11 @@ pub fn next_exited() -> Option<Pid> {
         info.si_pid()
     };
     (pid != 0).then_some(pid)
+}
+
+pub fn is_living_child(pid: Pid) -> bool {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    waitid(Id::Pid(nix::unistd::Pid::from_raw(pid)), flags) == Ok(WaitStatus::StillAlive)
 }
 
 pub fn reap(pid: Pid) -> (Status, Spent) {

@@ -143,11 +143,14 @@ pub fn fork(cgroup: Option<BorrowedFd>, body: impl FnOnce(bool) -> i32) -> io::R
     }
     match pid {
         ..0 => Err(io::Error::last_os_error()),
-        0 => {
-            let code = catch_unwind(AssertUnwindSafe(|| body(born_inside))).unwrap_or(101);
-            // SAFETY: this ends the child without running the parent's destructors or exit handlers.
-            unsafe { libc::_exit(code) }
-        }
+        0 => exit_after(|| body(born_inside)),
         _ => Ok(pid),
     }
+}
+
+/// The whole life of a child.
+pub fn exit_after(body: impl FnOnce() -> i32) -> ! {
+    let code = catch_unwind(AssertUnwindSafe(body)).unwrap_or(101);
+    // SAFETY: this ends the child without running the parent's destructors or exit handlers.
+    unsafe { libc::_exit(code) }
 }

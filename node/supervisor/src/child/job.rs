@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{account::Account, luggage, part_ways, program::Program, scratch, words};
 use crate::{
-    fence::Cgroup,
+    fence::Doorway,
     process::Inheritance,
     protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome, Output},
     sys::{self, Pid},
@@ -62,7 +62,7 @@ pub struct Job<'a> {
     pub inheritance: Inheritance,
     /// Known already, or else looked up by the child.
     pub account: Option<&'a Account>,
-    pub cgroup: Option<&'a Cgroup>,
+    pub cgroup: Option<Doorway<'a>>,
     /// Goes into the environment where there is no cgroup.
     pub mark: &'a str,
     pub scratch: Option<&'a Path>,
@@ -88,25 +88,27 @@ fn node_fault<E: Into<io::Error>>(doing: &str) -> impl Fn(E) -> Outcome {
 impl Job<'_> {
     /// `report` is the writing end of the pipe for [`Report`]s.
     pub fn spawn(self, report: File) -> io::Result<Pid> {
-        sys::fork(self.cgroup.and_then(Cgroup::birthplace), |born_inside| {
-            let entered = match self.cgroup {
-                Some(_) if born_inside => Ok(()),
-                Some(cgroup) => cgroup.enter().map_err(node_fault("enter the job's cgroup")),
-                None => prctl::set_child_subreaper(true).map_err(node_fault("follow the job's children")),
-            };
-            let [stdin, stdout, stderr] = self.streams.each_ref().map(Option::as_ref);
-            if let Err(outcome) = entered.and_then(|()| sys::copy_fd(&report, REPORT_FD).map_err(node_fault("report")))
-            {
-                send(&report, &Report::Failed(outcome));
-                return 1;
-            }
-            let parted = part_ways(self.inheritance, &[stdin, stdout, stderr, None]);
-            // SAFETY: it was opened above, and stays open until this process execs or exits.
-            let report = unsafe { BorrowedFd::borrow_raw(REPORT_FD) };
-            let Err(outcome) = parted.map_err(node_fault("detach the job")).and_then(|()| self.become_job(report));
+        sys::fork(self.cgroup.and_then(|cgroup| cgroup.birthplace), |born_inside| self.begin(&report, born_inside))
+    }
+
+    /// In the child. It returns an exit status only if it did not become the job.
+    pub(super) fn begin(&self, report: &File, born_inside: bool) -> i32 {
+        let entered = match self.cgroup {
+            Some(_) if born_inside => Ok(()),
+            Some(cgroup) => cgroup.enter().map_err(node_fault("enter the job's cgroup")),
+            None => prctl::set_child_subreaper(true).map_err(node_fault("follow the job's children")),
+        };
+        let [stdin, stdout, stderr] = self.streams.each_ref().map(Option::as_ref);
+        if let Err(outcome) = entered.and_then(|()| sys::copy_fd(report, REPORT_FD).map_err(node_fault("report"))) {
             send(report, &Report::Failed(outcome));
-            1
-        })
+            return 1;
+        }
+        let parted = part_ways(self.inheritance, &[stdin, stdout, stderr, None]);
+        // SAFETY: it was opened above, and stays open until this process execs or exits.
+        let report = unsafe { BorrowedFd::borrow_raw(REPORT_FD) };
+        let Err(outcome) = parted.map_err(node_fault("detach the job")).and_then(|()| self.become_job(report));
+        send(report, &Report::Failed(outcome));
+        1
     }
 
     fn become_job(&self, report: BorrowedFd) -> Result<Infallible, Outcome> {

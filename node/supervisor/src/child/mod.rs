@@ -6,6 +6,7 @@ mod inlets;
 pub mod job;
 mod lines;
 mod luggage;
+pub mod nursery;
 mod program;
 mod ranks;
 pub mod reader;

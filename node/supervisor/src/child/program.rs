@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashSet,
-    ffi::CString,
+    ffi::{CStr, CString},
     fs::{self, File},
     io::{self, Read, Write},
     os::{
@@ -10,12 +10,14 @@ use std::{
         unix::{ffi::OsStrExt, fs::PermissionsExt},
     },
     path::{Path, PathBuf},
+    ptr,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use nix::{
     errno::Errno,
     fcntl::{FcntlArg, fcntl},
-    unistd::{AccessFlags, SysconfVar, access, execve, sysconf},
+    unistd::{AccessFlags, SysconfVar, access, sysconf},
 };
 
 use super::words;
@@ -26,6 +28,9 @@ pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/b
 const MAX_SHEBANG_BYTES: usize = 256;
 /// The script's descriptor: clear of those that shell scripts pick by hand.
 const SCRIPT_FD: i32 = 237;
+
+/// Tells a nurse that its child stopped using their memory at a safe point.
+pub static IS_IN_EXECVE: AtomicBool = AtomicBool::new(false);
 
 pub struct Program {
     path: CString,
@@ -74,16 +79,26 @@ impl Program {
 
     /// Returns only the reason why it could not.
     pub fn execute(mut self) -> String {
-        let Err(mut error) = execve(&self.path, &self.argv, &self.env);
+        let mut error = execve(&self.path, &self.argv, &self.env);
         if error == Errno::ENOEXEC
             && is_text(sys::path(self.path.as_bytes()))
             && let Ok(shell) = CString::new(shell())
         {
             self.argv.splice(..1, [shell.clone(), self.path.clone()]);
-            Err(error) = execve(&shell, &self.argv, &self.env);
+            error = execve(&shell, &self.argv, &self.env);
         }
         format!("cannot execute {}: {}", self.path.to_string_lossy(), error.desc())
     }
+}
+
+fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> Errno {
+    let pointers = |words: &[CString]| words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>();
+    let (argv, env) = (pointers(argv), pointers(env));
+    IS_IN_EXECVE.store(true, Ordering::SeqCst);
+    // SAFETY: both lists end with a null, and their strings outlive the call.
+    unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+    IS_IN_EXECVE.store(false, Ordering::SeqCst);
+    Errno::last()
 }
 
 /// The path of the spooled copy or, where the user cannot read that, of one in memory.
@@ -178,7 +193,8 @@ fn find(command: &[u8], search: &[u8]) -> Result<PathBuf, &'static str> {
 /// folder that the user can reach or execute from, and it vanishes with the job.
 fn store(script: &[u8]) -> io::Result<Vec<u8>> {
     // SAFETY: the name is a C string.
-    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, c"script".as_ptr(), libc::MFD_CLOEXEC) })? as i32;
+    let fd =
+        Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, c"script".as_ptr(), libc::MFD_CLOEXEC) })? as i32;
     // SAFETY: the descriptor is new.
     let mut file = unsafe { File::from_raw_fd(fd) };
     file.write_all(script)?;

@@ -27,7 +27,7 @@ use super::{
     words,
 };
 use crate::{
-    fence::{self, Cgroup, KILL_PATIENCE},
+    fence::{self, Doorway, KILL_PATIENCE},
     link::Inbox,
     process,
     protocol::{GRACE, MAX_CHUNK_BYTES, Micros, WINDOW_BYTES},
@@ -42,8 +42,8 @@ const SWEEP_MILLIS: u16 = 50;
 impl Job<'_> {
     /// Starts a shepherd in the fence of this job, which is running as `account`.
     pub fn spawn_shepherd(self, account: &Account) -> io::Result<Pid> {
-        sys::fork(self.cgroup.and_then(Cgroup::birthplace), |born_inside| {
-            let entered = self.cgroup.filter(|_| !born_inside).map_or(Ok(()), Cgroup::enter);
+        sys::fork(self.cgroup.and_then(|cgroup| cgroup.birthplace), |born_inside| {
+            let entered = self.cgroup.filter(|_| !born_inside).map_or(Ok(()), Doorway::enter);
             if part_ways(self.inheritance, &self.streams.each_ref().map(Option::as_ref)).is_err() {
                 return 1;
             }

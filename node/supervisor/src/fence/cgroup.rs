@@ -88,6 +88,21 @@ pub struct Cgroup {
     pub spoiled: bool,
 }
 
+/// What a child needs of its cgroup.
+#[derive(Clone, Copy)]
+pub struct Doorway<'a> {
+    pub name: &'a str,
+    pub entrances: &'a [File],
+    pub birthplace: Option<BorrowedFd<'a>>,
+}
+
+impl Doorway<'_> {
+    /// Moves the calling process in.
+    pub fn enter(self) -> io::Result<()> {
+        self.entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))
+    }
+}
+
 impl Cgroup {
     pub fn create(tree: &Tree, label: &str, shape: Shape) -> io::Result<Self> {
         Self::build(tree, label, shape)
@@ -132,13 +147,8 @@ impl Cgroup {
         })
     }
 
-    pub fn birthplace(&self) -> Option<BorrowedFd<'_>> {
-        self.leaf.as_ref().map(AsFd::as_fd)
-    }
-
-    /// Moves the calling process in.
-    pub fn enter(&self) -> io::Result<()> {
-        self.entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))
+    pub fn doorway(&self) -> Doorway<'_> {
+        Doorway { name: &self.name, entrances: &self.entrances, birthplace: self.leaf.as_ref().map(AsFd::as_fd) }
     }
 
     pub fn tracking(&self) -> Tracking {

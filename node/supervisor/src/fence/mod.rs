@@ -18,8 +18,8 @@ use std::{
     time::Duration,
 };
 
-pub use cgroup::Cgroup;
 use cgroup::Shape;
+pub use cgroup::{Cgroup, Doorway};
 pub use gauge::{Gauge, Reading};
 pub use login::LoginFence;
 use nix::unistd::geteuid;

@@ -35,6 +35,7 @@ use crate::{
     child::{
         account::Accounts,
         chore::{Chore, Errand, discard_scratch},
+        nursery::Nursery,
     },
     fence::Fences,
     home::{Home, RESULT, SCRATCH},
@@ -58,6 +59,7 @@ pub struct World {
     poller: Poller,
     fences: Fences,
     accounts: Accounts,
+    nursery: Nursery,
     inheritance: Inheritance,
     /// Whether the kernel counts each process's reads and writes.
     counts_io: bool,
@@ -148,6 +150,7 @@ impl Server {
             poller,
             fences,
             accounts: Accounts::default(),
+            nursery: Nursery::default(),
             inheritance,
             counts_io: Path::new("/proc/self/io").exists(),
             children: HashMap::new(),
@@ -298,6 +301,9 @@ impl Server {
             self.with_run(run, |run, world| run.stop(world, Cause::ClientGone, Some(&line)));
         }
 
+        if is_due(self.world.nursery.next_wake()) {
+            self.world.nursery.dismiss();
+        }
         self.end_deserted_steps(now);
         self.callers.retain(|_, (_, until)| *until > now);
         if is_due(self.accept_again_at) {
@@ -326,7 +332,7 @@ impl Server {
         let callers = self.callers.values().map(|(_, until)| *until);
         let own =
             [home_check, self.accept_again_at, self.idle_ends(), self.world.steps.next_wake()].into_iter().flatten();
-        runs.chain(relays).chain(callers).chain(own).min()
+        runs.chain(relays).chain(callers).chain(own).chain(self.world.nursery.next_wake()).min()
     }
 
     /// When the supervisor will leave, if nothing happens first.
@@ -342,6 +348,7 @@ impl Server {
     /// The daemon's connection closes last, so its end means that everything is gone.
     fn close(&mut self) {
         self.world.home.stop_listening();
+        self.world.nursery.dismiss();
         for run in self.runs.values() {
             if let run::Phase::Prolog(chore) | run::Phase::Cleaning(chore) = &run.phase {
                 chore.kill();

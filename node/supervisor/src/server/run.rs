@@ -183,13 +183,14 @@ impl Run {
             launch: &self.launch,
             inheritance: world.inheritance,
             account: self.account.as_ref(),
-            cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| &*cgroup),
+            cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| cgroup.doorway()),
             mark: &world.fences.mark,
             scratch: self.scratch.as_deref(),
             script: self.script.as_deref(),
             streams: std::mem::take(&mut self.streams),
         };
-        let pid = job.spawn(writer).map_err(|error| sys::context("cannot fork", error))?;
+        let pid = world.nursery.start(&job, &writer).map_or_else(|| job.spawn(writer), Ok);
+        let pid = pid.map_err(|error| sys::context("cannot fork", error))?;
         world.children.insert(pid, Some(self.id));
         self.first = Some(pid);
         self.fence.get_or_insert_with(|| world.fences.session_of(pid));

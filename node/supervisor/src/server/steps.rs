@@ -106,7 +106,7 @@ impl Run {
             launch: &self.launch,
             inheritance: world.inheritance,
             account: Some(account),
-            cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| &*cgroup),
+            cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| cgroup.doorway()),
             mark: &world.fences.mark,
             scratch: self.scratch.as_deref(),
             script: None,

@@ -19,7 +19,7 @@ use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 
-fn fenced() -> Option<Node> {
+pub fn fenced() -> Option<Node> {
     (!lacks_root()).then(Node::start).filter(|node| !lacks(node.hello.fences_devices, "writable cgroups"))
 }
 

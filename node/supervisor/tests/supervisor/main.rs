@@ -1,6 +1,7 @@
 //! The supervisor as a real process, with real jobs and cgroups. The test plays the daemon.
 
 mod attach;
+mod bursts;
 mod declines;
 mod fence;
 mod harness;
