@@ -22,6 +22,7 @@ mod operating;
 mod page;
 mod placing;
 mod private;
+mod pruning;
 mod real_faults;
 mod scheduling;
 mod sending;

@@ -6,5 +6,6 @@ pub mod check;
 pub mod fairness;
 pub mod model;
 pub mod real;
+pub mod scale;
 pub mod sim;
 pub mod slurm;

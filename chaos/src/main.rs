@@ -1,5 +1,5 @@
 use clap::Parser;
-use peerq_chaos::{fairness, model, real, sim};
+use peerq_chaos::{bench, fairness, model, real, scale, sim};
 
 /// Tests Peerq's promises under faults.
 #[derive(Parser)]
@@ -7,14 +7,22 @@ use peerq_chaos::{fairness, model, real, sim};
 enum Command {
     /// Runs whole clusters in a deterministic simulator
     Sim(sim::Args),
-    /// Measures how fast real nodes start jobs
-    Bench(peerq_chaos::bench::Args),
+    /// Measures real nodes beside Slurm, HyperQueue and bare fork and exec (needs root)
+    Bench(bench::side_by_side::Args),
+    /// Measures real nodes behind ever more jobs and tasks
+    BenchGrowth(bench::growth::Args),
+    /// Checks real nodes under floods, slow peers, slow readers and busy cores
+    BenchOverload(bench::overload::Args),
     /// Times a key's echo and `peerq fetch` between two real nodes
-    BenchInteractive(peerq_chaos::bench::interactive::Args),
-    /// Times `squeue` over many waiting jobs, in Peerq and in Slurm (needs root)
-    BenchSqueue(peerq_chaos::bench::squeue::Args),
+    BenchInteractive(bench::interactive::Args),
     /// Compares Peerq's scheduling with an ideal central scheduler's
     Fairness(fairness::Args),
+    /// Measures gossip and starts in simulated clusters of 100 and 1,000 nodes
+    Scale(scale::Args),
+    /// Measures what is left in one simulated node after very many tasks have finished
+    Finished(scale::finished::Args),
+    /// Measures idling, gossip and catching up among 10 and 100 real daemons
+    BenchNodes(bench::nodes::Args),
     /// Checks the grant, lease and pin rules in every state of a small cluster
     Model(model::Bounds),
     /// Injects faults into real nodes and jobs, and checks what clients were told and what the jobs wrote (needs root)
@@ -26,10 +34,14 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Sim(args) => sim::main(args),
-        Command::Bench(args) => peerq_chaos::bench::main(args),
-        Command::BenchInteractive(args) => peerq_chaos::bench::interactive::main(args),
-        Command::BenchSqueue(args) => peerq_chaos::bench::squeue::main(args),
+        Command::Bench(args) => bench::side_by_side::main(args),
+        Command::BenchGrowth(args) => bench::growth::main(args),
+        Command::BenchOverload(args) => bench::overload::main(args),
+        Command::BenchInteractive(args) => bench::interactive::main(args),
         Command::Fairness(args) => fairness::main(args),
+        Command::Scale(args) => scale::main(args),
+        Command::Finished(args) => scale::finished::main(args),
+        Command::BenchNodes(args) => bench::nodes::main(args),
         Command::Model(bounds) => model::main(bounds),
         Command::Real(args) => real::main(args),
         Command::Recovery(args) => real::recovery::main(args),

@@ -23,13 +23,13 @@ pub struct Format {
 
 impl Format {
     /// Prints `data` as JSON, or as `render` puts it for people.
-    pub fn print<T: Serialize + ?Sized>(self, data: &T, render: impl FnOnce(&T) -> String) -> Result<ExitCode> {
+    pub fn print<T: Serialize + ?Sized, D: Display>(self, data: &T, render: impl FnOnce(&T) -> D) -> Result<ExitCode> {
         let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
         if self.json {
             serde_json::to_writer(&mut out, data).map_err(io::Error::from)?;
             out.write_all(b"\n")?;
         } else {
-            out.write_all(render(data).as_bytes())?;
+            write!(out, "{}", render(data))?;
         }
         out.flush()?;
         Ok(ExitCode::SUCCESS)

@@ -46,6 +46,22 @@ pub fn with_examples(peerq: Command) -> Command {
 mod tests {
     use super::*;
 
+    /// `tests/examples.rs` runs most of them, but none that needs `sudo` or a fixed port.
+    #[test]
+    fn every_command_in_the_manual_that_sets_up_a_node_is_accepted() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let pages = pages.filter(|path| path.extension().is_some_and(|it| it == "md")).chain([root.join("README.md")]);
+        let manual: String = pages.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+        let sets_up = |line: &&str| ["sudo peerq ", "sudo ./peerq ", "peerq up"].iter().any(|it| line.starts_with(it));
+        let lines: Vec<&str> = manual.lines().filter(sets_up).filter_map(|line| line.split('#').next()).collect();
+        assert!(lines.len() > 10, "{lines:?}");
+        for line in lines {
+            let words = line.split_whitespace().skip_while(|word| *word == "sudo");
+            crate::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
+        }
+    }
+
     #[test]
     fn every_example_without_shell_syntax_is_accepted() {
         for (verb, lines) in EXAMPLES {

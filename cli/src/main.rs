@@ -47,9 +47,10 @@ fn command() -> clap::Command {
 }
 
 fn run_verb() -> anyhow::Result<ExitCode> {
-    let arguments = Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
+    let verb = verbs::Verb::parse_frequent()
+        .or_else(|| Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit()).verb);
     render::colour::allow_on_terminal();
-    arguments.verb.map_or_else(verbs::welcome::run, verbs::Verb::run)
+    verb.map_or_else(verbs::welcome::run, verbs::Verb::run)
 }
 
 fn main() -> ExitCode {

@@ -5,9 +5,14 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use anyhow::Result;
 use nix::unistd::{User, geteuid};
 use peerq_api::{GpuView, JobView, NodeView, Reply, Request, units::parse_time_limit};
+use peerq_gossip::WallTime;
 use peerq_placement::model::{ONLY_QUEUE, RuleKind};
 
-use crate::home::{ANSWER_LIMIT, Home, unexpected};
+use crate::{
+    console::remark,
+    home::{ANSWER_LIMIT, Home, unexpected},
+    render,
+};
 
 /// As the node names this user.
 pub static OWN_NAME: LazyLock<String> =
@@ -28,12 +33,21 @@ impl Home {
     }
 
     /// Digests each page while the node makes the next.
-    pub fn gather_jobs<T>(&self, all: bool, digest: impl Fn(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
+    pub fn gather_jobs<T>(&self, all: bool, mut digest: impl FnMut(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
         let (mut client, mut gathered) = (self.send(&Request::Jobs { all })?, Vec::new());
         while let Reply::Jobs(page) = client.receive_within(ANSWER_LIMIT)? {
             gathered.extend(digest(page)?);
         }
         Ok(gathered)
+    }
+
+    /// Warns if the queue has dropped jobs that ended at `since` or later. `what` names those that the caller misses.
+    pub fn warn_of_pruned(&self, since: WallTime, what: &str) -> Result<()> {
+        let Reply::Pruned(through) = self.ask(&Request::Pruned)? else { return unexpected() };
+        if let Some(through) = through.filter(|&through| through >= since).and_then(render::history::utc) {
+            remark(format_args!("warning: {what} by {through} may be missing, as old jobs leave the queue"));
+        }
+        Ok(())
     }
 
     pub fn nodes(&self) -> Result<Vec<NodeView>> {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Members, NodeId};
+use crate::{LARGE_CLUSTER, Members, NodeId};
 
 pub const PING_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -29,6 +29,10 @@ const SMALL_CLUSTER: usize = 17;
 
 /// In a larger one, several nodes watch each, so that it is noticed even if its watcher dies with it.
 const RING_NEIGHBOURS: usize = 3;
+
+/// In a large one, a far neighbour is any of this many in a row. Otherwise the node after a wide gap between ids would be
+/// watched by several times as many as the rest.
+const FAR_CHOICES: usize = 8;
 
 #[derive(Default)]
 struct Watch {
@@ -138,6 +142,8 @@ fn neighbours(me: NodeId, members: &Members) -> BTreeSet<NodeId> {
     let distance = |node: NodeId| node.0.wrapping_sub(me.0);
     ring.retain(|&node| !members.verdict(node).down);
     ring.sort_by_key(|&node| distance(node));
-    let far = (0..u64::BITS).filter_map(|bit| ring.get(ring.partition_point(|&node| distance(node) < 1 << bit)));
+    let shift = if ring.len() < LARGE_CLUSTER { 0 } else { me.0 as usize % FAR_CHOICES };
+    let places = (0..u64::BITS).map(|bit| ring.partition_point(|&node| distance(node) < 1 << bit));
+    let far = places.filter_map(|place| ring.get(if place < FAR_CHOICES { place } else { place + shift }));
     ring.iter().take(RING_NEIGHBOURS).chain(far).copied().collect()
 }

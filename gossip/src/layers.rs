@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MemberFact, Members, State, members::MemberKey};
+use crate::{MemberFact, Members, State, members::MemberKey, replica};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Layer<M, A> {
@@ -15,6 +15,11 @@ pub struct Layers<S> {
     pub members: Members,
     pub members_revision: u64,
     pub above: S,
+}
+
+/// The fact of the caller's state that a record holds, if it holds one.
+pub fn stored_fact<S: State>(key: &[u8], value: &[u8]) -> Option<S::Fact> {
+    if let Layer::Above(fact) = replica::stored_fact::<Layers<S>>(key, value)? { Some(fact) } else { None }
 }
 
 impl<S: State> State for Layers<S> {
@@ -44,5 +49,13 @@ impl<S: State> State for Layers<S> {
             Layer::Members(key) => self.members.fact(key).map(Layer::Members),
             Layer::Above(key) => self.above.fact(key).map(Layer::Above),
         }
+    }
+
+    fn cover(&self, key: &Self::Key) -> Option<Self::Key> {
+        if let Layer::Above(key) = key { self.above.cover(key).map(Layer::Above) } else { None }
+    }
+
+    fn take_covered(&mut self) -> Vec<Self::Key> {
+        self.above.take_covered().into_iter().map(Layer::Above).collect()
     }
 }

@@ -14,8 +14,9 @@ mod replica;
 mod time;
 
 pub use id::{NodeId, NodeKey};
+pub use layers::stored_fact;
 pub use members::{Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};
-pub use protocol::{Gossip, Message, Output};
+pub use protocol::{Gossip, LARGE_CLUSTER, MESH_DEGREES, Message, Output};
 pub use replica::{PAGE_BYTES, State};
 pub use time::{Now, Time, WallTime};
 

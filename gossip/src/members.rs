@@ -101,6 +101,10 @@ impl Members {
         self.members.iter().filter(|(id, _)| !self.removals.contains_key(id)).map(|(_, member)| member)
     }
 
+    pub fn has_removals(&self) -> bool {
+        !self.removals.is_empty()
+    }
+
     pub fn is_current(&self, node: NodeId) -> bool {
         self.members.contains_key(&node) && !self.removals.contains_key(&node)
     }
@@ -111,6 +115,11 @@ impl Members {
 
     pub fn verdict(&self, node: NodeId) -> Verdict {
         self.verdicts.get(&node).copied().unwrap_or_default()
+    }
+
+    /// The current members that are reported down.
+    pub fn down(&self) -> impl Iterator<Item = NodeId> {
+        self.verdicts.iter().filter(|(node, verdict)| verdict.down && self.is_current(**node)).map(|(node, _)| *node)
     }
 
     pub fn name(&self, node: NodeId) -> String {

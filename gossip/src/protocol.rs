@@ -21,6 +21,17 @@ const PUBLISH_INTERVAL: Duration = Duration::from_millis(20);
 /// A request to catch up is not repeated sooner, unless it was answered.
 const CATCH_UP_INTERVAL: Duration = Duration::from_millis(200);
 
+/// By then gossip has brought a joiner nearly all that it was told of the members. If each joiner published all of that,
+/// every node would hold a write for each pair of nodes.
+const HEARSAY_ROUNDS: u64 = 10;
+
+/// Past this many members, what every node does for each change costs more than a little delay does.
+pub const LARGE_CLUSTER: usize = 64;
+
+/// How many others a node passes each broadcast on to: at least, as a rule, and at most. Every node pays for each copy,
+/// and anti-entropy repairs what a thin mesh misses.
+pub const MESH_DEGREES: [usize; 3] = [3, 4, 8];
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     Ping(Beat),
@@ -64,6 +75,10 @@ pub struct Gossip<S: State> {
     also_watched: BTreeSet<NodeId>,
     /// Peers whose digests differed from ours since the last round.
     differing: Vec<NodeId>,
+    /// In a large cluster, those whose digests matched meanwhile. They differed only by deltas on their way.
+    matching: BTreeSet<NodeId>,
+    size: usize,
+    is_gathering: bool,
     caught_up: bool,
     is_vouched: bool,
     rounds: u64,
@@ -87,8 +102,8 @@ impl<S: State> Gossip<S> {
         let id = profile.key.id();
         let mut replica = Replica::<Layers<S>>::recover(id, records)?;
         for member in introduction {
-            // As writes, they are stored with the first sync. A joiner that restarted without them would know nobody.
-            replica.write(Layer::Members(MemberFact::Member(member)));
+            // They are stored with the first sync. A joiner that restarted without them would know nobody.
+            replica.write_hearsay(Layer::Members(MemberFact::Member(member)));
         }
         let (generation, number, joined) = match replica.state.members.get(id) {
             Some(earlier) => (earlier.generation.saturating_add(1), earlier.number, earlier.joined),
@@ -102,6 +117,9 @@ impl<S: State> Gossip<S> {
             detector: Detector::default(),
             also_watched: BTreeSet::new(),
             differing: Vec::new(),
+            matching: BTreeSet::new(),
+            size: 1,
+            is_gathering: false,
             caught_up: false,
             is_vouched: generation == 1,
             rounds: 0,
@@ -128,6 +146,15 @@ impl<S: State> Gossip<S> {
     /// Rises with every change to [`Self::members`].
     pub fn members_revision(&self) -> u64 {
         self.replica.state.members_revision
+    }
+
+    /// How many members there were at the last [`Self::advance`].
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.size > LARGE_CLUSTER
     }
 
     pub fn state(&self) -> &S {
@@ -293,13 +320,19 @@ impl<S: State> Gossip<S> {
             self.defend_myself();
             self.choose_watched();
             self.members_revision = self.members_revision();
+            self.size = self.members().current().count();
             self.news = true;
         }
         if !self.is_vouched && self.watched().all(|node| self.has_failed(node)) {
             (self.is_vouched, self.news) = (true, true);
         }
-        if self.can_publish() && now >= self.next_publish {
+        // A job is granted, and a reservation filled, within the interval. A large cluster is spared the first of each.
+        let may_wait = self.is_large() && self.can_publish() && self.next_publish != Time::default();
+        if may_wait && !mem::replace(&mut self.is_gathering, true) {
             self.next_publish = now + PUBLISH_INTERVAL;
+        }
+        if self.can_publish() && now >= self.next_publish {
+            (self.next_publish, self.is_gathering) = (now + PUBLISH_INTERVAL, false);
             let deltas = self.replica.publish(journal);
             self.outputs.extend(deltas.into_iter().map(|delta| Output::Broadcast(Message::Delta(delta))));
         }
@@ -337,13 +370,17 @@ impl<S: State> Gossip<S> {
             let verdict = Verdict { down: true, ..self.members().verdict(node) };
             self.write_member_fact(MemberFact::Verdict(node, verdict));
         }
+        if self.rounds >= HEARSAY_ROUNDS && self.caught_up {
+            self.replica.adopt_hearsay();
+        }
         if self.rounds.is_multiple_of(2) {
             // In a large cluster nobody watches a node that is down. This is how two halves find each other again.
-            let current = self.members().current().map(Member::id);
-            let down = current.filter(|node| self.members().verdict(*node).down && !round.ping.contains(node));
+            let down = self.members().down().filter(|node| !round.ping.contains(node));
             if let Some(node) = down.filter(|&node| node != self.me.id()).choose(random) {
                 self.ping(node);
             }
+            let matching = mem::take(&mut self.matching);
+            self.differing.retain(|node| !matching.contains(node));
             if let Some(&node) = mem::take(&mut self.differing).choose(random) {
                 self.catch_up_from(node, now);
             }
@@ -353,6 +390,7 @@ impl<S: State> Gossip<S> {
     fn compare(&mut self, now: Time, from: NodeId, beat: Beat) {
         if beat.digest == self.replica.digest() {
             self.caught_up = true;
+            self.matching.extend(self.is_large().then_some(from));
         } else if (self.news || !self.caught_up) && now >= self.next_catch_up {
             self.catch_up_from(from, now);
         } else if !self.differing.contains(&from) {

@@ -3,6 +3,9 @@
 //! Each node numbers its own writes. A replica holds an unbroken prefix of each author's writes, so one number per
 //! author (a version vector) describes it. Only an author's latest write to a key is remembered, and a peer is sent
 //! the key's merged value, which covers that write. So catching up costs no more than the state's size.
+//!
+//! A state may drop keys that another key's value covers. Their writes then count as writes to that key, so a peer that
+//! lacks them is sent the cover, and nothing is remembered of the keys themselves.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -39,6 +42,16 @@ pub trait State: Default {
     /// Returns whether anything changed.
     fn merge(&mut self, fact: Self::Fact) -> bool;
     fn fact(&self, key: &Self::Key) -> Option<Self::Fact>;
+
+    /// The key whose value has made this one void for good. That key has no cover itself.
+    fn cover(&self, _: &Self::Key) -> Option<Self::Key> {
+        None
+    }
+
+    /// The keys that have been dropped for a cover since the last call.
+    fn take_covered(&mut self) -> Vec<Self::Key> {
+        Vec::new()
+    }
 }
 
 pub type Versions = VClock<NodeId>;
@@ -69,10 +82,14 @@ pub struct Replica<S: State> {
     pub state: S,
     me: NodeId,
     versions: Versions,
+    digest: u64,
     writes: BTreeMap<NodeId, BTreeMap<u64, Write<S::Key>>>,
     dots: BTreeMap<S::Key, Dots>,
     set_aside: usize,
     unpublished: BTreeSet<S::Key>,
+    /// See [`Self::write_hearsay`].
+    hearsay: BTreeSet<S::Key>,
+    is_hearsay_unsaved: bool,
     unsaved: BTreeSet<S::Key>,
     unsaved_authors: BTreeSet<NodeId>,
 }
@@ -83,15 +100,18 @@ impl<S: State> Replica<S> {
             state: S::default(),
             me,
             versions: Versions::new(),
+            digest: 0,
             writes: BTreeMap::new(),
             dots: BTreeMap::new(),
             set_aside: 0,
             unpublished: BTreeSet::new(),
+            hearsay: BTreeSet::new(),
+            is_hearsay_unsaved: false,
             unsaved: BTreeSet::new(),
             unsaved_authors: BTreeSet::new(),
         };
         for (author, number) in journal::read_all(records, &[VERSIONS])? {
-            replica.versions.apply(Dot::new(author, number));
+            replica.raise_version(author, number);
         }
         for (dots, fact) in journal::read_all::<(Dots, S::Fact)>(records, &[FACTS])? {
             let key = S::key(&fact);
@@ -102,7 +122,8 @@ impl<S: State> Replica<S> {
                     replica.note_write(author, number, &key);
                 }
             }
-            replica.state.merge(fact);
+            replica.merge(fact);
+            replica.pass_to_cover(&key);
         }
         // After an upgrade these may make sense.
         for (author, number, bytes) in journal::read_all::<(NodeId, u64, ByteBuf)>(records, &[SET_ASIDE])? {
@@ -117,7 +138,7 @@ impl<S: State> Replica<S> {
 
     /// Equal on two replicas that hold the same writes, and almost never otherwise.
     pub fn digest(&self) -> u64 {
-        self.versions.iter().fold(0, |sum, dot| sum.wrapping_add((dot.actor.0 | 1).wrapping_mul(dot.counter)))
+        self.digest
     }
 
     pub fn set_aside(&self) -> usize {
@@ -127,11 +148,26 @@ impl<S: State> Replica<S> {
     /// Takes effect here at once, and reaches others through [`Self::publish`].
     pub fn write(&mut self, fact: S::Fact) -> bool {
         let key = S::key(&fact);
-        let changed = self.state.merge(fact);
+        let changed = self.merge(fact);
         if changed {
+            self.hearsay.remove(&key);
             self.unpublished.insert(key);
         }
         changed
+    }
+
+    /// Takes a fact that others have most likely published. It is stored with the next [`Self::publish`], and becomes a
+    /// write of ours only if gossip has not brought the same by [`Self::adopt_hearsay`] or a restart.
+    pub fn write_hearsay(&mut self, fact: S::Fact) {
+        let key = S::key(&fact);
+        if self.merge(fact) {
+            self.hearsay.insert(key);
+            self.is_hearsay_unsaved = true;
+        }
+    }
+
+    pub fn adopt_hearsay(&mut self) {
+        self.unpublished.extend(mem::take(&mut self.hearsay));
     }
 
     /// Passes on a fact that came by another road than gossip, whose author is yet to publish it.
@@ -144,17 +180,22 @@ impl<S: State> Replica<S> {
     }
 
     pub fn has_unsaved(&self) -> bool {
-        !self.unsaved_authors.is_empty()
+        !self.unsaved_authors.is_empty() || !self.unsaved.is_empty()
     }
 
     /// Numbers this node's new writes. They are synced before they are sent, so that no number is used twice.
     pub fn publish(&mut self, journal: &mut Journal) -> Vec<Delta> {
         let mut sent = self.versions.get(&self.me);
         for key in mem::take(&mut self.unpublished) {
-            let dot = self.versions.inc(self.me);
-            self.note_write(self.me, dot.counter, &key);
-            self.versions.apply(dot);
-            self.save_fact(&key, journal);
+            if !self.pass_to_cover(&key) {
+                let number = self.versions.inc(self.me).counter;
+                self.note_write(self.me, number, &key);
+                self.raise_version(self.me, number);
+                self.save_fact(&key, journal);
+            }
+        }
+        if mem::take(&mut self.is_hearsay_unsaved) {
+            self.hearsay.iter().for_each(|key| self.save_fact(key, journal));
         }
         self.save_version(self.me, journal);
         journal.require_sync();
@@ -179,7 +220,7 @@ impl<S: State> Replica<S> {
                 self.take_fact(delta.author, number, bytes, journal);
             }
         }
-        self.versions.apply(Dot::new(delta.author, delta.through));
+        self.raise_version(delta.author, delta.through);
         self.unsaved_authors.insert(delta.author);
         Ok(())
     }
@@ -203,6 +244,30 @@ impl<S: State> Replica<S> {
     pub fn save(&mut self, journal: &mut Journal) {
         mem::take(&mut self.unsaved).iter().for_each(|key| self.save_fact(key, journal));
         mem::take(&mut self.unsaved_authors).into_iter().for_each(|author| self.save_version(author, journal));
+    }
+
+    fn merge(&mut self, fact: S::Fact) -> bool {
+        let changed = self.state.merge(fact);
+        self.state.take_covered().iter().for_each(|key| _ = self.pass_to_cover(key));
+        changed
+    }
+
+    /// Returns whether the key has a cover.
+    fn pass_to_cover(&mut self, key: &S::Key) -> bool {
+        let Some(cover) = self.state.cover(key) else { return false };
+        for (author, number) in self.dots.remove(key).unwrap_or_default() {
+            self.writes.entry(author).or_default().remove(&number);
+            self.note_write(author, number, &cover);
+        }
+        self.unpublished.remove(key);
+        self.unsaved.extend([key.clone(), cover]);
+        true
+    }
+
+    fn raise_version(&mut self, author: NodeId, number: u64) {
+        let gain = number.saturating_sub(self.versions.get(&author));
+        self.digest = self.digest.wrapping_add((author.0 | 1).wrapping_mul(gain));
+        self.versions.apply(Dot::new(author, number));
     }
 
     fn page(&self, author: NodeId, after: u64, room: usize) -> Option<(Delta, usize)> {
@@ -232,7 +297,11 @@ impl<S: State> Replica<S> {
     fn take_fact(&mut self, author: NodeId, number: u64, bytes: ByteBuf, journal: &mut Journal) {
         if let Ok(fact) = codec::decode(&bytes) {
             let key = S::key(&fact);
-            self.state.merge(fact);
+            self.merge(fact);
+            let key = self.state.cover(&key).unwrap_or(key);
+            if self.hearsay.contains(&key) && self.state.fact(&key).is_some_and(|held| codec::encode(&held) == *bytes) {
+                self.hearsay.remove(&key);
+            }
             self.note_write(author, number, &key);
             self.unsaved.insert(key);
         } else {
@@ -257,18 +326,25 @@ impl<S: State> Replica<S> {
     }
 
     fn save_fact(&self, key: &S::Key, journal: &mut Journal) {
-        if let (Some(dots), Some(fact)) = (self.dots.get(key), self.state.fact(key)) {
-            // The format number is left out, so that a key stays the same from release to release.
-            let mut record = codec::encode(key);
-            record[0] = FACTS;
-            let pending = self.unpublished.contains(key).then_some((self.me, UNPUBLISHED));
-            journal.put(record, &(dots.iter().copied().chain(pending).collect::<Dots>(), fact));
+        // The format number is left out, so that a key stays the same from release to release.
+        let mut record = codec::encode(key);
+        record[0] = FACTS;
+        if let Some(fact) = self.state.fact(key) {
+            let is_pending = self.unpublished.contains(key) || self.hearsay.contains(key);
+            let dots = self.dots.get(key).into_iter().flatten().copied();
+            journal.put(record, &(dots.chain(is_pending.then_some((self.me, UNPUBLISHED))).collect::<Dots>(), fact));
+        } else if self.state.cover(key).is_some() {
+            journal.delete(record);
         }
     }
 
     fn save_version(&self, author: NodeId, journal: &mut Journal) {
         journal.put(journal::key(VERSIONS, &[author.0]), &(author, self.versions.get(&author)));
     }
+}
+
+pub fn stored_fact<S: State>(key: &[u8], value: &[u8]) -> Option<S::Fact> {
+    key.starts_with(&[FACTS]).then(|| codec::decode::<(Dots, S::Fact)>(value).ok()).flatten().map(|(_, fact)| fact)
 }
 
 #[cfg(test)]

@@ -100,6 +100,8 @@ pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) -> io::Res
             return timeout(REFUSAL_LIMIT, refusing).await?.map(drop);
         }
     };
+    // If it joined elsewhere a moment ago, the transport still takes it for a stranger, and allows it only two visits.
+    publish(&node);
     let seen = node.visits.0.borrow_mut().entry(key).or_insert_with(|| Cell::new(Instant::now()).into()).clone();
     seen.set(Instant::now());
     if Rc::strong_count(&seen) > MOST_VISITS + 1 {

@@ -51,7 +51,8 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
     let visible = devices.visible(&uuids, node.supervisor.borrow().fences_devices);
     let spoken = dialects::variables(about.request.dialect, node, launch, &nodes, &visible);
     let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(spoken.names()).any(|it| it.as_bytes() == name);
-    let inherited = payload.environment.iter().filter(|(name, _)| !is_stale(name)).cloned();
+    let inherited = payload.environment.variables().filter(|(name, _)| !is_stale(name));
+    let inherited = inherited.map(|(name, value)| (bytes(name), bytes(value)));
     let added = facts.iter().chain(&visible).map(|(name, value)| (bytes(name.as_bytes()), bytes(value.as_bytes())));
     let home = (bytes(b"PEERQ_DIR"), bytes(node.home.dir.as_os_str().as_bytes()));
 

@@ -58,15 +58,15 @@ fn mailer(node: &Node) -> &Path {
 async fn watch(node: Rc<Node>, job: Arc<Summary>, mut mail: Mail) {
     let name = note_name(job.about.number);
     if mail.on_start {
-        let job = node.until_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
-        if job.started.is_some() {
+        let latest = node.until_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
+        if let Some(job) = latest.ok().filter(|job| job.started.is_some()) {
             send(&node, &job, &mail, "started").await;
         }
         mail.on_start = false;
         drop(node.store.borrow().set_note(&name, &(job.key, &mail)));
     }
-    let job = node.until_job(&job, |job| job.state().is_final()).await;
-    if mail.on_end || (mail.on_failure && job.state() != JobState::Completed) {
+    let ended = node.until_job(&job, |job| job.state().is_final()).await.ok();
+    if let Some(job) = ended.filter(|job| mail.on_end || (mail.on_failure && job.state() != JobState::Completed)) {
         send(&node, &job, &mail, &job.state().to_string()).await;
     }
     drop(node.store.borrow().remove_notes(|other| other == name));

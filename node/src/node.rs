@@ -158,12 +158,18 @@ impl Node {
         timeout(limit, waiting).await.is_ok()
     }
 
-    /// Looks only when this job changes.
-    pub async fn until_job(&self, job: &Arc<Summary>, holds: impl Fn(&Summary) -> bool) -> Arc<Summary> {
+    /// Looks only when this job changes. It fails if the job is pruned first, as when this node was long cut off.
+    pub async fn until_job(
+        &self,
+        job: &Arc<Summary>,
+        holds: impl Fn(&Summary) -> bool,
+    ) -> Result<Arc<Summary>, String> {
         loop {
             let latest = self.job(job.key).unwrap_or_else(|| job.clone());
             if holds(&latest) {
-                return latest;
+                return Ok(latest);
+            } else if self.peer.borrow().gossip().state().queue.is_pruned(job.key.ledger) {
+                return Err(format!("job {} has ended, and is no longer kept\ntry: `peerq history`", job.about.number));
             }
             let changed = self.job_watchers.borrow_mut().entry(job.key).or_default().clone();
             changed.notified().await;

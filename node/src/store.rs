@@ -1,6 +1,6 @@
 //! A node's store: one SQLite file, which a commit syncs before it returns.
 //!
-//! `records` holds the peer's journal, `notes` what the daemon remembers for itself, and `attempts` what ran here.
+//! `records` and `large_records` hold the peer's journal, `notes` what the daemon remembers for itself, and `attempts` what ran here.
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
 
 mod history;
@@ -33,12 +33,16 @@ pub const STORE_NAME: &str = "store.db";
 const VERSION: u32 = 1;
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"PEEQ");
 
-/// `logs` can find an attempt's output for this long.
+/// `logs` can find an attempt's output for this long, unless the retention is shorter.
 const ATTEMPT_RETENTION: Duration = Duration::from_secs(90 * 86_400);
+
+/// To compare a key in `records`, SQLite reads the whole row. A ledger's snapshot there would slow all its neighbours.
+const LARGE_RECORD_BYTES: usize = 8 << 10;
 
 const TABLES: &str = "
     CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL);
     CREATE TABLE records (key BLOB PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE large_records (key BLOB PRIMARY KEY, value BLOB NOT NULL);
     CREATE TABLE attempts (
         ledger INTEGER, job INTEGER, task INTEGER, attempt INTEGER, ended INTEGER NOT NULL, value BLOB NOT NULL,
         PRIMARY KEY (ledger, job, task, attempt)
@@ -135,7 +139,7 @@ impl Store {
 
     pub fn records(&self) -> Result<Records, StoreError> {
         let rows = || -> rusqlite::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-            let mut all = self.connection.prepare("SELECT key, value FROM records")?;
+            let mut all = self.connection.prepare("SELECT * FROM records UNION ALL SELECT * FROM large_records")?;
             all.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
         };
         let rows = rows().map_err(|error| self.explain(&error))?;
@@ -195,13 +199,17 @@ impl Store {
     fn write(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
         let statement = |sql| self.connection.prepare_cached(sql);
         statement("BEGIN")?.execute([])?;
-        let (mut put, mut delete) =
-            (statement("REPLACE INTO records VALUES (?, ?)")?, statement("DELETE FROM records WHERE key = ?")?);
-        for (key, value) in batch.writes {
-            match value {
-                Some(value) => put.execute(params![key, seal(key, value)])?,
-                None => delete.execute([key])?,
-            };
+        for (holds_large, put, delete) in [
+            (false, "REPLACE INTO records VALUES (?, ?)", "DELETE FROM records WHERE key = ?"),
+            (true, "REPLACE INTO large_records VALUES (?, ?)", "DELETE FROM large_records WHERE key = ?"),
+        ] {
+            let (mut put, mut delete) = (statement(put)?, statement(delete)?);
+            for (key, value) in batch.writes {
+                match value.as_ref().filter(|value| (value.len() > LARGE_RECORD_BYTES) == holds_large) {
+                    Some(value) => put.execute(params![key, seal(key, value)])?,
+                    None => delete.execute([key])?,
+                };
+            }
         }
         let mut archive = statement("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)")?;
         for record in
@@ -273,6 +281,16 @@ mod tests {
         let store = Store::open(dir.path()).unwrap().unwrap();
         assert_eq!(store.records().unwrap(), Records::from([(b"b".to_vec(), b"3".to_vec())]));
         assert_eq!(store.note::<u8>("note").unwrap(), Some(7));
+    }
+
+    #[test]
+    fn a_record_that_grows_or_shrinks_has_only_its_last_value() {
+        let (dir, large) = (tempfile::tempdir().unwrap(), "x".repeat(LARGE_RECORD_BYTES + 1));
+        let mut store = Store::create(dir.path(), "note", |_| ()).unwrap();
+        commit(&mut store, &[("grows", Some("1")), ("shrinks", Some(&large)), ("goes", Some(&large))]);
+        commit(&mut store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
+        let expected = [("grows", &*large), ("shrinks", "2")].map(|(key, value)| (key.into(), value.into()));
+        assert_eq!(store.records().unwrap(), Records::from(expected));
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! What the simulator and the model need of the inner workings. It exists only with the `chaos` feature.
 
-use peerq_gossip::{NodeId, codec};
+use std::ops::RangeInclusive;
+
+use peerq_gossip::{NodeId, State, codec, stored_fact};
 use protobuf::Message as _;
 use raft::eraftpb::{ConfChange, ConfChangeType};
 use serde_bytes::ByteBuf;
@@ -17,6 +19,7 @@ pub use crate::{
 use crate::{
     ledger::log::{LOGS, SNAPSHOTS, StoredEntry},
     model::{JobNumber, Keepers, LedgerId},
+    shared::{Fact, FactKey, Shared},
 };
 
 /// What one write does to a ledger's copy on a disk.
@@ -52,6 +55,17 @@ pub fn stored(key: &[u8], value: Option<&[u8]>) -> Option<(LedgerId, Stored)> {
         _ => return None,
     };
     Some((LedgerId(part(0)?), stored))
+}
+
+/// The ledgers that a record says are pruned.
+pub fn pruned(key: &[u8], value: &[u8]) -> Option<Vec<RangeInclusive<LedgerId>>> {
+    let Fact::Pruned(pruned) = stored_fact::<Shared>(key, value)? else { return None };
+    Some(pruned.ledgers().collect())
+}
+
+/// The ledger whose jobs, or which itself, a record of gossip tells of.
+pub fn gossiped(key: &[u8], value: &[u8]) -> Option<LedgerId> {
+    FactKey::ledger(&Shared::key(&stored_fact::<Shared>(key, value)?))
 }
 
 fn logged(bytes: &[u8]) -> Option<Logged> {

@@ -12,6 +12,8 @@ pub mod model;
 mod origin;
 mod peer;
 pub mod policy;
+mod pruned;
+mod pruner;
 mod queue;
 mod runner;
 mod settings;

@@ -189,6 +189,7 @@ impl Origin {
     }
 
     pub fn advance(&mut self, ledgers: &mut Ledgers, ctx: &mut Context) {
+        self.drop_old_receipts(ctx);
         let now = ctx.now.time;
         let is_resend_due = !self.open.is_empty() && now >= self.next_resend;
         if is_resend_due {
@@ -287,6 +288,10 @@ impl Origin {
         ctx.journal.require_sync();
         self.counts.insert(token, count);
         self.receipts.insert(count, receipt);
+        number
+    }
+
+    fn drop_old_receipts(&mut self, ctx: &mut Context) {
         while let Some((&count, oldest)) = self.receipts.first_key_value() {
             // The newest stay whatever their age, so that a jump of the clock cannot take one that is in use.
             let is_old = self.receipts.len() > limits::OPEN_SUBMITS && ctx.now.wall.since(oldest.at) > RECEIPT_LIFETIME;
@@ -297,7 +302,6 @@ impl Origin {
             self.receipts.remove(&count);
             ctx.journal.delete(journal::key(RECEIPTS, &[count]));
         }
-        number
     }
 }
 
@@ -318,6 +322,11 @@ impl Open {
             // The steward's own answer is better, since it counts the copies.
             if let Some(key) = found.filter(|_| self.resends > 2 || ctx.shared().is_retired(ledger)) {
                 self.tell(Submitted::Accepted { number, key, copies: None }, ctx);
+                return false;
+            }
+            // Nobody can tell any more whether the ledger took it, and it must not run twice.
+            if ctx.shared().queue.is_pruned(ledger) {
+                self.tell(Submitted::Unconfirmed(number), ctx);
                 return false;
             }
             if ctx.shared().is_history(ledger) {

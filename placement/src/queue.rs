@@ -2,16 +2,18 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Range,
+    ops::{Range, RangeInclusive},
     sync::Arc,
 };
 
-use crdts::{GSet, LWWReg};
+use crdts::LWWReg;
 use peerq_gossip::WallTime;
 
 use crate::{
     model::{After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Summary, TaskPage, Topic},
+    pruned::Pruned,
     settings::Stamp,
+    shared::FactKey,
 };
 
 pub type Amended = LWWReg<Amendment, Stamp>;
@@ -22,7 +24,7 @@ pub type Line = BTreeSet<(WallTime, JobKey)>;
 #[derive(Default)]
 pub struct Queue {
     jobs: BTreeMap<JobKey, Arc<Summary>>,
-    cancels: GSet<JobKey>,
+    cancels: BTreeSet<JobKey>,
     amendments: BTreeMap<(JobKey, Topic), Amended>,
     pages: BTreeMap<(JobKey, u16), Arc<TaskPage>>,
     numbers: BTreeSet<(JobNumber, JobKey)>,
@@ -33,6 +35,8 @@ pub struct Queue {
     /// The jobs for whose start some other has waited.
     awaited: BTreeSet<JobKey>,
     claimable: BTreeMap<Arc<Class>, Line>,
+    /// By block. Nothing of their jobs enters the queue again.
+    pruned: BTreeMap<u64, Pruned>,
 }
 
 impl Queue {
@@ -89,6 +93,30 @@ impl Queue {
         known == usize::from(count) && self.unfinished_in(ledger).next().is_none()
     }
 
+    /// Whether the ledger has retired, and its jobs have since been dropped.
+    pub fn is_pruned(&self, ledger: LedgerId) -> bool {
+        self.pruned(Pruned::block_of(ledger)).is_some_and(|pruned| pruned.contains(ledger))
+    }
+
+    /// Every job that ended after this is still here. `None` if no job has been dropped.
+    pub fn pruned_through(&self) -> Option<WallTime> {
+        self.pruned.values().filter_map(|pruned| pruned.last_ending).max()
+    }
+
+    /// The ledgers of the jobs that others still wait for.
+    pub fn awaited_ledgers(&self) -> BTreeSet<LedgerId> {
+        let gated = self.gated.iter().filter_map(|key| self.get(*key));
+        gated.flat_map(|job| &job.about.request.after).filter_map(|it| Some(it.job?.ledger)).collect()
+    }
+
+    pub fn page_count_in(&self, ledger: LedgerId) -> usize {
+        self.pages.range((JobKey { ledger, index: 0 }, 0)..=(JobKey { ledger, index: u16::MAX }, u16::MAX)).count()
+    }
+
+    pub fn has_claimable_in(&self, ledger: LedgerId) -> bool {
+        self.unfinished_in(ledger).any(|key| self.get(key).is_some_and(|job| job.claimable > 0))
+    }
+
     /// The classes that have a task to start.
     pub fn claimable(&self) -> impl Iterator<Item = (&Arc<Class>, &Line)> {
         self.claimable.iter()
@@ -96,6 +124,10 @@ impl Queue {
 
     pub fn is_cancel_requested(&self, key: JobKey) -> bool {
         self.cancels.contains(&key)
+    }
+
+    pub fn cancels_in(&self, ledger: LedgerId) -> impl Iterator<Item = u16> {
+        self.cancels.range(JobKey { ledger, index: 0 }..=JobKey { ledger, index: u16::MAX }).map(|job| job.index)
     }
 
     /// Whether the whole job is to be cancelled, or this task of it.
@@ -140,7 +172,8 @@ impl Queue {
 
     pub(crate) fn merge_amendment(&mut self, job: JobKey, amended: Amended) -> bool {
         let topic = amended.val.topic();
-        let is_newer = self.amendment(job, topic).is_none_or(|held| held.marker < amended.marker);
+        let is_newer =
+            self.amendment(job, topic).is_none_or(|held| held.marker < amended.marker) && !self.is_pruned(job.ledger);
         if is_newer {
             self.amendments.insert((job, topic), amended);
         }
@@ -148,7 +181,8 @@ impl Queue {
     }
 
     pub(crate) fn merge_page(&mut self, page: Arc<TaskPage>) -> bool {
-        let is_newer = self.page(page.job, page.page).is_none_or(|held| held.version < page.version);
+        let is_newer = self.page(page.job, page.page).is_none_or(|held| held.version < page.version)
+            && !self.is_pruned(page.job.ledger);
         if is_newer {
             self.pages.insert((page.job, page.page), page);
         }
@@ -156,14 +190,41 @@ impl Queue {
     }
 
     pub(crate) fn request_cancel(&mut self, key: JobKey) -> bool {
-        let is_new = !self.is_cancel_requested(key);
-        self.cancels.insert(key);
-        is_new
+        !self.is_pruned(key.ledger) && self.cancels.insert(key)
+    }
+
+    pub(crate) fn pruned(&self, block: u64) -> Option<&Pruned> {
+        self.pruned.get(&block)
+    }
+
+    /// Returns whether it is news. The caller then drops what it names.
+    pub(crate) fn merge_pruned(&mut self, pruned: &Pruned) -> bool {
+        let held = self.pruned(pruned.block);
+        let merged = pruned.union(held);
+        let is_news = held != Some(&merged);
+        self.pruned.insert(pruned.block, merged);
+        is_news
+    }
+
+    /// Lists what it drops in `dropped`. Returns the jobs that this node had not seen end.
+    pub(crate) fn drop_jobs(&mut self, ledgers: RangeInclusive<LedgerId>, dropped: &mut Vec<FactKey>) -> Vec<JobKey> {
+        let (first, last) =
+            (JobKey { ledger: *ledgers.start(), index: 0 }, JobKey { ledger: *ledgers.end(), index: u16::MAX });
+        let unfinished = self.unfinished.range(first..=last).copied().collect();
+        let jobs: Vec<JobKey> = self.jobs.range(first..=last).map(|(key, _)| *key).collect();
+        dropped.extend(jobs.into_iter().filter_map(|key| self.take(key)).map(|job| FactKey::Job(job.key)));
+        dropped.extend(self.cancels.extract_if(first..=last, |_| true).map(FactKey::Cancel));
+        let pages = self.pages.extract_if((first, 0)..=(last, u16::MAX), |_, _| true);
+        dropped.extend(pages.map(|((job, page), _)| FactKey::Tasks(job, page)));
+        let amendments = self.amendments.extract_if((first, Topic::FIRST)..=(last, Topic::LAST), |_, _| true);
+        dropped.extend(amendments.map(|((job, topic), _)| FactKey::Amendment(job, topic)));
+        self.awaited.extract_if(first..=last, |_| true).for_each(drop);
+        unfinished
     }
 
     pub(crate) fn merge(&mut self, summary: Arc<Summary>) -> bool {
         let key = summary.key;
-        if self.get(key).is_some_and(|held| held.version >= summary.version) {
+        if self.get(key).is_some_and(|held| held.version >= summary.version) || self.is_pruned(key.ledger) {
             return false;
         }
         self.take(key);

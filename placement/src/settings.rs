@@ -32,7 +32,7 @@ pub enum Setting {
     Window(NodeId, Option<WallTime>),
     /// `None` removes it.
     Rule(RuleKind, String, Option<Box<Rule>>),
-    /// How long each runner keeps its history.
+    /// How long each runner keeps its history, and the queue a finished job at most.
     Retention(Duration),
     IdleGpus(Option<IdlePolicy>),
     /// Whether root may submit.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Queue, Settings,
     model::{GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Spent, Summary, TaskPage, Topic},
+    pruned::Pruned,
     queue::Amended,
     settings::{Register, SettingKey},
 };
@@ -31,6 +32,7 @@ pub enum Fact {
     Tasks(Arc<TaskPage>),
     Amendment(JobKey, Amended),
     Spent(NodeId, Payer, Own<Spent>),
+    Pruned(Pruned),
 }
 
 /// Facts are published in this order, so a ledger's tombstone follows its jobs' outcomes.
@@ -46,6 +48,18 @@ pub enum FactKey {
     Amendment(JobKey, Topic),
     Ledger(LedgerId),
     Setting(Box<SettingKey>),
+    Pruned(u64),
+}
+
+impl FactKey {
+    /// The ledger that the fact is pruned with.
+    pub fn ledger(&self) -> Option<LedgerId> {
+        match self {
+            Self::Job(job) | Self::Tasks(job, _) | Self::Cancel(job) | Self::Amendment(job, _) => Some(job.ledger),
+            Self::Ledger(id) => Some(*id),
+            _ => None,
+        }
+    }
 }
 
 /// What merges have changed since the peer last looked.
@@ -78,6 +92,7 @@ pub struct Shared {
     readings: BTreeMap<NodeId, Own<Vec<GpuReading>>>,
     ledgers: BTreeMap<LedgerId, LedgerFact>,
     spent: BTreeMap<Payer, BTreeMap<NodeId, Own<Spent>>>,
+    covered: Vec<FactKey>,
     pub(crate) changes: Changes,
 }
 
@@ -115,13 +130,19 @@ impl Shared {
         self.ledgers.values().filter(|ledger| ledger.retired_with.is_none())
     }
 
-    pub fn is_retired(&self, id: LedgerId) -> bool {
-        self.ledger(id).is_some_and(|ledger| ledger.retired_with.is_some())
+    /// Those that have not been pruned yet.
+    pub fn retired_ledgers(&self) -> impl Iterator<Item = &LedgerFact> {
+        self.ledgers.values().filter(|ledger| ledger.retired_with.is_some())
     }
 
-    /// Whether the ledger has retired, and this node has the outcome of every job in it.
+    pub fn is_retired(&self, id: LedgerId) -> bool {
+        self.ledger(id).map_or_else(|| self.queue.is_pruned(id), |ledger| ledger.retired_with.is_some())
+    }
+
+    /// Whether the ledger has retired, and this node has the outcome of every job in it, or has no more need of them.
     pub fn is_history(&self, id: LedgerId) -> bool {
-        self.ledger(id).and_then(|ledger| ledger.retired_with).is_some_and(|jobs| self.queue.has_all_outcomes(id, jobs))
+        let jobs = self.ledger(id).and_then(|ledger| ledger.retired_with);
+        jobs.map_or_else(|| self.queue.is_pruned(id), |jobs| self.queue.has_all_outcomes(id, jobs))
     }
 
     pub(crate) fn own_load(&self, node: NodeId) -> Option<&Own<Load>> {
@@ -130,12 +151,25 @@ impl Shared {
 
     fn merge_ledger(&mut self, ledger: LedgerFact) -> bool {
         let rank = |ledger: &LedgerFact| (ledger.retired_with, ledger.version, ledger.steward);
-        let is_newer = self.ledger(ledger.id).is_none_or(|held| rank(held) < rank(&ledger));
+        let is_newer =
+            self.ledger(ledger.id).is_none_or(|held| rank(held) < rank(&ledger)) && !self.queue.is_pruned(ledger.id);
         if is_newer {
             self.changes.ledgers.insert(ledger.id);
             self.ledgers.insert(ledger.id, ledger);
         }
         is_newer
+    }
+
+    fn merge_pruned(&mut self, pruned: &Pruned) -> bool {
+        let is_news = self.queue.merge_pruned(pruned);
+        for ledgers in pruned.ledgers().filter(|_| is_news) {
+            self.changes.jobs.extend(self.queue.drop_jobs(ledgers.clone(), &mut self.covered));
+            for (id, _) in self.ledgers.extract_if(ledgers, |_, _| true) {
+                self.changes.ledgers.insert(id);
+                self.covered.push(FactKey::Ledger(id));
+            }
+        }
+        is_news
     }
 }
 
@@ -155,6 +189,7 @@ impl State for Shared {
             Fact::Spent(node, payer, _) => FactKey::Spent(*node, payer.clone().into()),
             Fact::Ledger(ledger) => FactKey::Ledger(ledger.id),
             Fact::Setting(register) => FactKey::Setting(Box::new(register.val.key())),
+            Fact::Pruned(pruned) => FactKey::Pruned(pruned.block),
         }
     }
 
@@ -171,6 +206,7 @@ impl State for Shared {
             Fact::Spent(node, payer, spent) => merge_own(self.spent.entry(payer).or_default(), node, spent),
             Fact::Ledger(ledger) => self.merge_ledger(ledger),
             Fact::Setting(register) => self.settings.merge(register),
+            Fact::Pruned(pruned) => self.merge_pruned(&pruned),
         };
         match key {
             _ if !changed => {}
@@ -178,7 +214,7 @@ impl State for Shared {
             FactKey::Job(job) | FactKey::Tasks(job, _) => drop(self.changes.jobs.insert(job)),
             FactKey::Cancel(job) | FactKey::Amendment(job, _) => self.changes.amended.push(job),
             FactKey::Setting(_) => self.changes.settings = true,
-            FactKey::Readings(_) | FactKey::Spent(..) | FactKey::Ledger(_) => {}
+            FactKey::Readings(_) | FactKey::Spent(..) | FactKey::Ledger(_) | FactKey::Pruned(_) => {}
         }
         changed
     }
@@ -195,7 +231,16 @@ impl State for Shared {
             FactKey::Spent(node, payer) => Fact::Spent(*node, Payer::clone(payer), self.spent(*node, payer)?.clone()),
             FactKey::Ledger(id) => Fact::Ledger(self.ledger(*id)?.clone()),
             FactKey::Setting(key) => Fact::Setting(self.settings.register(key)?.clone()),
+            FactKey::Pruned(block) => Fact::Pruned(self.queue.pruned(*block)?.clone()),
         })
+    }
+
+    fn cover(&self, key: &FactKey) -> Option<FactKey> {
+        key.ledger().filter(|&id| self.queue.is_pruned(id)).map(|id| FactKey::Pruned(Pruned::block_of(id)))
+    }
+
+    fn take_covered(&mut self) -> Vec<FactKey> {
+        std::mem::take(&mut self.covered)
     }
 }
 
@@ -207,7 +252,7 @@ fn merge_own<T: PartialEq>(map: &mut BTreeMap<NodeId, Own<T>>, node: NodeId, own
 
 #[cfg(test)]
 mod tests {
-    use peerq_gossip::{WallTime, codec};
+    use peerq_gossip::{Gossip, NodeKey, Profile, WallTime, codec};
     use proptest::prelude::*;
 
     use super::*;
@@ -215,12 +260,13 @@ mod tests {
         Setting,
         ledger::job::Job,
         model::{Amendment, JobState, OnLost, Rule, RuleKind},
+        policy::is_grantable,
         testing,
     };
 
     /// Equal subjects and versions give equal facts, as they do in a cluster.
     fn fact((kind, subject, version): (u8, u16, u64)) -> Fact {
-        let key = JobKey { ledger: LedgerId(1), index: subject };
+        let key = JobKey { ledger: LedgerId(u64::from(subject % 2)), index: subject };
         match kind {
             0 => {
                 let mut summary =
@@ -245,6 +291,12 @@ mod tests {
                 let val = Setting::Rule(RuleKind::Account, subject.to_string(), rule);
                 Fact::Setting(Register { val, marker: (WallTime(version), NodeId(1)) })
             }
+            7 => Fact::Pruned(Pruned::of(LedgerId(version), Some(WallTime(subject.into())))),
+            8 => {
+                let (id, origin, retired_with) = (key.ledger, NodeId(1), (version == 4).then_some(3));
+                let keepers = Default::default();
+                Fact::Ledger(LedgerFact { id, version, origin, keepers, steward: origin, retired_with })
+            }
             _ => {
                 let mode = [OnLost::Retry, OnLost::Wait, OnLost::Race][usize::from(subject)];
                 let marker = (WallTime(version), NodeId(subject.into()));
@@ -256,17 +308,32 @@ mod tests {
     fn merged(order: &[(u8, u16, u64)], keys: &[FactKey]) -> (Vec<u8>, Vec<crate::queue::Line>) {
         let mut shared = Shared::default();
         order.iter().for_each(|&recipe| _ = shared.merge(fact(recipe)));
-        let facts: Vec<_> = keys.iter().map(|key| shared.fact(key).unwrap()).collect();
+        let facts: Vec<_> = keys.iter().map(|key| shared.fact(key)).collect();
+        assert!(keys.iter().zip(&facts).all(|(key, fact)| fact.is_some() != shared.cover(key).is_some()));
         (
             codec::encode(&(facts, shared.settings.rules(RuleKind::Account))),
             shared.queue.claimable().map(|(_, line)| line.clone()).collect(),
         )
     }
 
+    /// A runner would otherwise claim it, drop the claim for the tombstone, and look again at once, for ever.
+    #[test]
+    fn a_job_that_still_seems_to_wait_in_a_retired_ledger_cannot_be_granted() {
+        let (name, addresses, release, zone, part_time) = Default::default();
+        let profile = Profile { key: NodeKey([1; 32]), name, addresses, release, zone, part_time };
+        let mut gossip = Gossip::recover(Default::default(), 0, profile, Vec::new(), &Default::default()).unwrap();
+        let (Fact::Job(job), Fact::Ledger(mut ledger)) = (fact((0, 0, 1)), fact((8, 0, 1))) else { unreachable!() };
+        ledger.keepers.voters.insert(gossip.me().id());
+        for retired_with in [None, Some(1)] {
+            gossip.write(Fact::Ledger(LedgerFact { retired_with, ..ledger.clone() }));
+            assert_eq!(is_grantable(&gossip, &job), retired_with.is_none());
+        }
+    }
+
     proptest! {
         #[test]
         fn order_and_repeats_change_neither_the_facts_nor_the_index(
-            (recipes, shuffled) in prop::collection::vec((0..7u8, 0..3u16, 0..5u64), 0..30)
+            (recipes, shuffled) in prop::collection::vec((0..9u8, 0..3u16, 0..5u64), 0..30)
                 .prop_flat_map(|recipes| (Just(recipes.clone()), Just(recipes.repeat(2)).prop_shuffle())),
         ) {
             let keys: Vec<_> = recipes.iter().map(|&recipe| Shared::key(&fact(recipe))).collect();

@@ -1,21 +1,25 @@
 //! Real nodes on loopback, for the length of a benchmark.
 
 use std::{
-    fs,
+    fs::{self, File},
     os::unix::process::CommandExt,
     path::PathBuf,
-    process::{Child, Command, Stdio},
+    process::{Child, Command},
     thread::sleep,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use peerq_api::{Client, NodeState, NodeView, Reply, Request};
 use tempfile::TempDir;
 
-const START_LIMIT: Duration = Duration::from_secs(30);
+use super::{output_of, plain_command, processes};
+
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Cluster {
     binary: PathBuf,
+    slots: usize,
     daemons: Vec<Child>,
     root: TempDir,
 }
@@ -24,17 +28,34 @@ impl Cluster {
     pub fn start(binary: PathBuf, nodes: usize, slots: usize) -> Result<Self> {
         // Not /tmp, which is often in memory, where a sync costs nothing.
         let root = tempfile::Builder::new().prefix("peerq-bench-").tempdir_in("/var/tmp")?;
-        let mut cluster = Self { binary: binary.canonicalize()?, daemons: Vec::new(), root };
+        let mut cluster = Self { binary: binary.canonicalize()?, slots, daemons: Vec::new(), root };
         fs::create_dir(cluster.work())?;
         for node in 0..nodes {
-            let mut up = cluster.command(node, &["up", "--listen", "127.0.0.1:0", "--cpus", &slots.to_string()]);
-            if node > 0 {
-                up.args(["--join", &cluster.ask(0, &["invite"])?]);
-            }
-            cluster.daemons.push(up.arg(format!("--name=n{node}")).stderr(Stdio::null()).spawn()?);
-            (0..=node).try_for_each(|watcher| cluster.await_up(watcher, node + 1))?;
+            cluster.add()?;
+            await_that("a node to serve", || cluster.request(node, &Request::Settings).is_ok())?;
+        }
+        for node in 0..nodes {
+            let count_up = |all: &[NodeView]| all.iter().filter(|it| it.state == NodeState::Up).count();
+            let sees_all =
+                || matches!(cluster.request(node, &Request::Nodes), Ok(Reply::Nodes(all)) if count_up(&all) == nodes);
+            await_that("every node to be up", sees_all)?;
         }
         Ok(cluster)
+    }
+
+    /// Starts one more daemon, without waiting for it.
+    pub fn add(&mut self) -> Result<usize> {
+        let node = self.daemons.len();
+        let ticket = (node > 0).then(|| self.ask(0, &["invite"])).transpose()?;
+        let mut arguments = vec!["--listen", "127.0.0.1:0"];
+        arguments.extend(ticket.iter().flat_map(|ticket| ["--join", ticket]));
+        self.daemons.push(self.spawn(node, &arguments)?);
+        Ok(node)
+    }
+
+    /// As [`Self::ask`], without the cost of a process.
+    pub fn request(&self, node: usize, request: &Request) -> Result<Reply> {
+        Ok(Client::send(&self.dir(node), request)?.receive_within(PATIENCE)?)
     }
 
     pub fn work(&self) -> PathBuf {
@@ -42,9 +63,9 @@ impl Cluster {
     }
 
     pub fn ask(&self, node: usize, arguments: &[&str]) -> Result<String> {
-        let output = self.command(node, arguments).output()?;
-        ensure!(output.status.success(), "peerq {}: {}", arguments.join(" "), String::from_utf8_lossy(&output.stderr));
-        Ok(String::from_utf8(output.stdout)?.trim().into())
+        let mut said = output_of(&mut self.command(node, arguments))?;
+        said.truncate(said.trim_end().len());
+        Ok(said)
     }
 
     /// One of the programs that `peerq links` makes.
@@ -54,31 +75,62 @@ impl Cluster {
         command
     }
 
-    /// The most memory that any daemon has had.
-    pub fn peak_daemon_kib(&self) -> Result<u64> {
-        let peak = |daemon: &Child| {
-            let status = fs::read_to_string(format!("/proc/{}/status", daemon.id())).ok()?;
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()
-        };
-        self.daemons.iter().filter_map(peak).max().context("no daemon's memory can be read")
+    /// The largest of the daemons' `VmRSS` (their memory now) or `VmHWM` (their peak).
+    pub fn most_daemon_mib(&self, key: &str) -> f64 {
+        self.daemons.iter().map(|daemon| processes::mib(&[daemon.id()], "status", key)).fold(0.0, f64::max)
     }
 
-    pub fn command(&self, node: usize, arguments: &[&str]) -> Command {
-        let mut command = Command::new(&self.binary);
-        command.args(arguments).env("PEERQ_DIR", self.root.path().join(format!("n{node}")));
-        // Cargo sets this for what it runs, and it would make every job search those folders for its libraries.
-        command.env_remove("LD_LIBRARY_PATH").current_dir(self.work()).stdin(Stdio::null());
-        command
+    pub fn daemon(&self, node: usize) -> u32 {
+        self.daemons[node].id()
     }
 
-    fn await_up(&self, watcher: usize, count: usize) -> Result<()> {
-        let began = Instant::now();
-        while self.ask(watcher, &["nodes", "--json"]).unwrap_or_default().matches(r#""state":"up""#).count() < count {
-            ensure!(began.elapsed() < START_LIMIT, "the nodes did not come up");
-            sleep(Duration::from_millis(20));
+    /// Its daemon and its supervisor.
+    pub fn processes_of(&self, node: usize) -> Vec<u32> {
+        let name = self.binary.file_name().unwrap_or_default().to_string_lossy();
+        processes::family(self.daemon(node), &[&name[..name.floor_char_boundary(15)]])
+    }
+
+    pub fn dir(&self, node: usize) -> PathBuf {
+        self.root.path().join(format!("n{node}"))
+    }
+
+    /// Fails if any daemon has called another down, or frozen a job.
+    pub fn check_calm(&self) -> Result<()> {
+        for node in 0..self.daemons.len() {
+            let log = fs::read_to_string(self.dir(node).with_extension("log"))?;
+            let alarm = log.lines().find(|line| line.contains(" is down") || line.contains("froze a job"));
+            ensure!(alarm.is_none(), "n{node} logged: {}", alarm.unwrap_or_default());
         }
         Ok(())
     }
+
+    /// Kills a node's daemon and starts another, without waiting for it.
+    pub fn restart(&mut self, node: usize) -> Result<()> {
+        self.daemons[node].kill().and_then(|()| self.daemons[node].wait())?;
+        self.daemons[node] = self.spawn(node, &[])?;
+        Ok(())
+    }
+
+    pub fn command(&self, node: usize, arguments: &[&str]) -> Command {
+        let mut command = plain_command(&self.binary);
+        command.args(arguments).env("PEERQ_DIR", self.dir(node)).current_dir(self.work());
+        command
+    }
+
+    fn spawn(&self, node: usize, arguments: &[&str]) -> Result<Child> {
+        let mut up = self.command(node, &["up", "--cpus", &self.slots.to_string(), &format!("--name=n{node}")]);
+        Ok(up.args(arguments).stderr(File::create(self.dir(node).with_extension("log"))?).spawn()?)
+    }
+}
+
+pub fn await_that(what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {
+    let began = Instant::now();
+    while !holds() {
+        ensure!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        // Looking must not take much from what it times, nor add much to the time.
+        sleep(Duration::from_millis(1).max(began.elapsed() / 20));
+    }
+    Ok(())
 }
 
 /// The supervisors go when their folders do.

@@ -18,7 +18,7 @@ use nix::{
     },
 };
 
-use super::{NODES, SLOTS, build_release, cluster::Cluster, percentile, sorted};
+use super::{NODES, SLOTS, build_release, cluster::Cluster, samples::Samples};
 
 const KEYS: usize = 500;
 const FETCHES: usize = 5;
@@ -44,19 +44,16 @@ pub fn main(args: Args) -> Result<()> {
     let id = cluster.ask(0, &["submit", "--on", "n1", "--", "sh", "-c", &fill])?;
     cluster.ask(0, &["wait", &id])?;
 
-    let rates = sorted((0..FETCHES).map(|_| fetch_rate(&cluster, &id)).collect::<Result<_>>()?);
-    let [least, median, most] = [0, 50, 100].map(|rank| percentile(&rates, rank));
-    println!("fetch of {} MB: median {median:.0} MB/s, from {least:.0} to {most:.0}, of {FETCHES}", args.megabytes);
-    let (client_kib, daemon_kib) = (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss(), cluster.peak_daemon_kib()?);
-    println!("peak memory: {} MiB in a client, {} MiB in a daemon", client_kib >> 10, daemon_kib >> 10);
+    let rates = Samples::take(FETCHES, |_| fetch_rate(&cluster, &id))?;
+    println!("{FETCHES} fetches of {} MB, in MB/s: {rates}", args.megabytes);
+    let (client_kib, daemon_mib) = (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss(), cluster.most_daemon_mib("VmHWM"));
+    println!("peak memory: {} MiB in a client, {daemon_mib:.0} MiB in a daemon", client_kib >> 10);
     let ticks: Vec<u64> = fs::read_to_string(cluster.work().join("ticks"))?.lines().flat_map(str::parse).collect();
     let longest = ticks.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).max().context("no ticks")?;
     println!("longest gap in a job that ticks every 100 ms on a 2 s lease: {longest} ms");
 
     for (verb, words) in [("exec", &["exec", &watch, "--", "cat"][..]), ("run", &["run", "--on", "n1", "--", "cat"])] {
-        let echoes = sorted(echo_millis(&cluster, words)?);
-        let (median, p99) = (percentile(&echoes, 50), percentile(&echoes, 99));
-        println!("a key's echo through `{verb}`: median {median:.2} ms, p99 {p99:.2} ms, of {KEYS}");
+        println!("the echoes of {KEYS} keys through `{verb}`, in ms: {}", echo_millis(&cluster, words)?);
     }
     Ok(())
 }
@@ -70,7 +67,7 @@ fn fetch_rate(cluster: &Cluster, id: &str) -> Result<f64> {
     Ok(size as f64 / 1e6 / took.as_secs_f64())
 }
 
-fn echo_millis(cluster: &Cluster, words: &[&str]) -> Result<Vec<f64>> {
+fn echo_millis(cluster: &Cluster, words: &[&str]) -> Result<Samples> {
     let pair = openpty(None, None)?;
     let side = || pair.slave.try_clone().map(Stdio::from);
     let mut client = cluster.command(0, words).stdin(side()?).stdout(side()?).stderr(side()?).spawn()?;

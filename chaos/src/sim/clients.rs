@@ -14,6 +14,7 @@ use peerq_placement::{
 use super::{
     Check, Rare,
     action::Action,
+    host::Fate,
     owners::Asked,
     world::{HostId, Micros, SECOND, World, tell},
 };
@@ -96,6 +97,11 @@ impl Work {
 }
 
 impl Job {
+    /// A submit that was lost with a forgotten ledger is sent again, and its client knows only the later key.
+    pub fn latest_key(&self) -> Option<JobKey> {
+        if let Some(Submitted::Accepted { key, .. }) = self.told { Some(key) } else { self.key }
+    }
+
     pub fn is_task_cancelled(&self, task: Option<u32>) -> bool {
         self.is_cancelled || task.is_some_and(|task| self.asked.cancels.iter().any(|tasks| tasks.contains(&task)))
     }
@@ -171,14 +177,18 @@ impl World {
     }
 
     pub fn repeat_submit(&mut self, job: usize) {
+        // A daemon serves no client until it has heard from a peer, which is when an old copy of a store is found out.
+        let origin = self.jobs[job].origin;
+        if self.hosts[origin].fate == Fate::RolledBack && self.peer(origin).is_some_and(|it| !it.gossip().is_vouched())
+        {
+            return self.after(SECOND, Action::RepeatSubmit(job));
+        }
         self.note(Rare::RepeatedSubmit);
         self.send_submit(job);
     }
 
     pub fn cancel(&mut self, host: HostId, job: usize) {
-        // A submit that was lost with a forgotten ledger is sent again, and its client knows only the later key.
-        let told = if let Some(Submitted::Accepted { key, .. }) = self.jobs[job].told { Some(key) } else { None };
-        let Some(key) = told.or(self.jobs[job].key).filter(|_| self.peer(host).is_some()) else { return };
+        let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { return };
         tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
         self.jobs[job].is_cancelled = true;
         self.input(host, Input::Cancel(key));

@@ -24,6 +24,7 @@ pub struct Ledger {
     voters: (u64, BTreeSet<NodeId>),
     was_voter: BTreeSet<NodeId>,
     pub is_rebuilt: bool,
+    pub is_pruned: bool,
 }
 
 #[derive(Default)]
@@ -78,6 +79,8 @@ impl World {
                 jobs.into_iter().for_each(|job| self.check_copies(id, job));
             }
         }
+        let pruned = writes.iter().filter_map(|(key, value)| inspect::pruned(key, value.as_deref()?));
+        pruned.flatten().for_each(|ledgers| self.check_pruned(host, ledgers));
         self.hosts[host].store(writes);
     }
 
@@ -105,6 +108,8 @@ impl World {
                 if ledger.erased_on.insert(host) && ledger.erased_on.len() == 1 {
                     tell!(self, host, "erases {id:?}, which has retired");
                     self.note(Rare::Retired);
+                    let is_its_job = |job: &usize| self.jobs[*job].key.is_some_and(|key| key.ledger == id);
+                    (0..self.jobs.len()).find(is_its_job).into_iter().for_each(|job| self.look_for_rebuild(job));
                 }
             }
             Stored::Snapshot { index, keepers, jobs } => {

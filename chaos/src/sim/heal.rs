@@ -184,7 +184,8 @@ impl World {
                 return Some(format!("the client of {name} has no answer"));
             }
             let Some(Submitted::Accepted { key, .. }) = job.told else { continue };
-            if self.must_survive(job) && first_peer.gossip().state().queue.get(key).is_none() {
+            let is_pruned = job.ending.is_some() && first_peer.gossip().state().queue.is_pruned(key.ledger);
+            if self.must_survive(job) && first_peer.gossip().state().queue.get(key).is_none() && !is_pruned {
                 return Some(format!("{name} was acknowledged, and {} does not have it", self.name(first)));
             }
         }

@@ -27,7 +27,7 @@ pub struct Asked {
 impl World {
     /// Like the daemon, it changes only a job that the host knows as unfinished.
     pub fn amend(&mut self, by: HostId, job: usize, amendment: Amendment) {
-        let known = self.jobs[job].key.and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
+        let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some(key) = known.filter(|it| !it.state().is_final()).map(|it| it.key) else { return };
         tell!(self, by, "is asked to change {}: {amendment:?}", self.jobs[job].work.name);
         let asked = &mut self.jobs[job].asked;
@@ -44,7 +44,7 @@ impl World {
 
     /// Takes the first attempt that the host shows as running.
     pub fn requeue(&mut self, by: HostId, job: usize) {
-        let known = self.jobs[job].key.and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
+        let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some((about, live)) = known.and_then(|it| Some((&it.about, it.live.first()?))) else { return };
         if about.may_rerun() {
             let eviction =

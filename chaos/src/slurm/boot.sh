@@ -16,7 +16,7 @@ ip address add 127.1.1.1/8 dev lo
 
 mkdir /run/munge /run/slurm
 mungekey --keyfile /run/munge/key
-munged --key-file /run/munge/key --seed-file /run/munge/seed --log-file /run/munge/log
+munged --num-threads 10 --key-file /run/munge/key --seed-file /run/munge/seed --log-file /run/munge/log
 slurmctld -D >"$folder/controller.log" 2>&1 &
 for node; do
     slurmd -D -N "$node" >"$folder/$node.log" 2>&1 &

@@ -12,7 +12,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use nix::{
+    sched::{CloneFlags, setns, unshare},
+    sys::stat::{Mode, SFlag, makedev, mknod},
+};
 use peerq_placement::model::CLUSTER_NAME;
 use tempfile::TempDir;
 
@@ -70,6 +73,24 @@ impl Slurm {
         }
         command.args(["env", "--chdir"]).arg(workdir).arg(program).stdin(Stdio::null());
         command
+    }
+
+    /// Moves the calling thread into the namespaces for good, where commands start at no extra cost. It can then start
+    /// processes, but no thread.
+    pub fn take_in_thread(&self) -> Result<()> {
+        let open = |name| fs::File::open(format!("/proc/{}/ns/{name}", self.pid()));
+        let namespaces = ["net", "uts", "pid_for_children", "mnt"].map(open);
+        unshare(CloneFlags::CLONE_FS)?;
+        namespaces.into_iter().try_for_each(|namespace| Ok(setns(namespace?, CloneFlags::empty())?))
+    }
+
+    /// All of its processes descend from this one.
+    pub fn pid(&self) -> u32 {
+        self.keeper.id()
+    }
+
+    pub fn conf(&self) -> PathBuf {
+        self.folder.path().join("slurm.conf")
     }
 
     fn log(&self) -> String {

@@ -1,5 +1,7 @@
 //! The job list, one job in full, and a request as it was understood.
 
+use std::fmt::Display;
+
 use jiff::{Timestamp, tz::TimeZone};
 use peerq_api::{ArrayView, JobView, UsageView, units::duration_text};
 use peerq_placement::{
@@ -13,27 +15,49 @@ use super::{
     table::{Table, shortened},
 };
 
-pub fn jobs(jobs: &[JobView]) -> String {
-    let mut table = Table::new(&["ID", "NAME", "USER", "STATE", "TIME", "GPUS", "NODES", "NOTE"]);
-    let now = Timestamp::now();
-    for job in jobs {
-        let progress = job.array.as_ref().map(task_counts);
-        let reason = job
-            .reason
-            .clone()
-            .filter(|_| job.state != JobState::Cancelled && !(job.state.is_final() && progress.is_some()));
-        table.row([
-            job.id.to_string(),
-            shortened(&job.name, 24),
-            job.user.clone(),
-            job.state.to_string(),
-            elapsed(job, now).unwrap_or(NONE.into()),
-            gpus(job).unwrap_or_default(),
-            if job.nodes.is_empty() { NONE.into() } else { shortened(&job.nodes.join(","), 24) },
-            shortened(&progress.into_iter().chain(reason).collect::<Vec<_>>().join("; "), 80),
-        ]);
+/// It takes jobs as they arrive, so that a long list is never held whole.
+pub struct JobList {
+    table: Table,
+    now: Timestamp,
+    pub is_empty: bool,
+}
+
+impl JobList {
+    pub fn new() -> Self {
+        let table = Table::new(&["ID", "NAME", "USER", "STATE", "TIME", "GPUS", "NODES", "NOTE"]);
+        Self { table, now: Timestamp::now(), is_empty: true }
     }
-    table.to_string()
+
+    pub fn add(&mut self, job: &JobView) {
+        let reason = job.reason.as_deref().filter(|_| job.state != JobState::Cancelled);
+        let note = match (job.array.as_ref().map(task_counts), reason) {
+            (Some(progress), Some(reason)) if !job.state.is_final() => shortened(&format!("{progress}; {reason}"), 80),
+            (Some(progress), _) => shortened(&progress, 80),
+            (None, reason) => shortened(reason.unwrap_or_default(), 80),
+        };
+        let nodes = (!job.nodes.is_empty()).then(|| shortened(&job.nodes.join(","), 24));
+        self.table.row_of([
+            &job.id.to_string(),
+            &shortened(&job.name, 24),
+            &job.user,
+            &job.state.to_string(),
+            elapsed(job, self.now).as_deref().unwrap_or(NONE),
+            &gpus(job).unwrap_or_default(),
+            nodes.as_deref().unwrap_or(NONE),
+            &note,
+        ]);
+        self.is_empty = false;
+    }
+
+    pub fn text(&self) -> &impl Display {
+        &self.table
+    }
+}
+
+pub fn jobs(jobs: &[JobView]) -> String {
+    let mut list = JobList::new();
+    jobs.iter().for_each(|job| list.add(job));
+    list.table.to_string()
 }
 
 pub fn job(job: &JobView) -> String {

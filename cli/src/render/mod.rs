@@ -18,7 +18,7 @@ use self::table::Table;
 pub use self::{
     gpus::gpus,
     health::{checks, overview, status},
-    jobs::{job, jobs, understood},
+    jobs::{JobList, job, jobs, understood},
     progress::{bar, ended_tasks, progress},
     report::report,
     why::{shares, why},
@@ -36,6 +36,7 @@ pub fn nodes(nodes: &[NodeView]) -> String {
         "FREE GPUS",
         "JOBS",
         "PARTITIONS",
+        "RELEASE",
         "ADDRESS",
         "NOTE",
     ]);
@@ -57,6 +58,7 @@ pub fn nodes(nodes: &[NodeView]) -> String {
             if node.gpus == 0 { NONE.into() } else { format!("{}/{}", node.free_gpus, node.gpus) },
             if node.state == NodeState::Down { NONE.into() } else { node.jobs.to_string() },
             node.partitions.join(","),
+            node.release.clone(),
             node.addresses.first().cloned().unwrap_or_default(),
             traits.into_iter().flatten().collect::<Vec<_>>().join("; "),
         ]);

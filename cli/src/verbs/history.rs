@@ -129,6 +129,8 @@ impl History {
         let is_cut = entries.len() > limit;
         entries.truncate(limit);
         entries.reverse();
+        let oldest = entries.first().filter(|_| is_cut).map_or(filter.since, |(_, entry)| entry.ended);
+        home.warn_of_pruned(oldest, "jobs that ended without running")?;
         let whole = |rows| json!({ "attempts": rows, "missing_nodes": missing, "has_earlier": is_cut });
         let rows = (&render::ENTRY_FIELDS[..], entries.iter().map(render::entry_values));
         let status = self

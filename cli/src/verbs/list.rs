@@ -45,9 +45,19 @@ pub struct Why {
 
 impl Jobs {
     pub fn run(self) -> Result<ExitCode> {
-        let mut jobs = Home::find()?.jobs(self.all)?;
-        jobs.retain(|job| self.user.as_ref().is_none_or(|user| *user == job.user));
-        if jobs.is_empty() && !self.format.json {
+        let home = Home::find()?;
+        let mut list = render::JobList::new();
+        let for_json = home.gather_jobs(self.all, |mut page| {
+            page.retain(|job| self.user.as_ref().is_none_or(|user| *user == job.user));
+            if !self.format.json {
+                page.drain(..).for_each(|job| list.add(&job));
+            }
+            Ok(page)
+        })?;
+        if self.all {
+            home.warn_of_pruned(Default::default(), "jobs that ended")?;
+        }
+        if list.is_empty && !self.format.json {
             remark(if self.all {
                 "there are no jobs"
             } else {
@@ -55,7 +65,7 @@ impl Jobs {
             });
             return Ok(ExitCode::SUCCESS);
         }
-        self.format.print(&jobs[..], render::jobs)
+        self.format.print(&for_json[..], |_| list.text())
     }
 }
 

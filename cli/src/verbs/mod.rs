@@ -31,10 +31,10 @@ mod up;
 pub mod wait;
 pub mod welcome;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{env, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Args, Command, Subcommand};
 use peerq_api::JobChange;
 use peerq_gossip::Removal;
 
@@ -139,6 +139,23 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// The verbs that scripts call in loops, parsed without the cost of describing all the others. For help or a
+    /// mistake it returns `None`, and the whole parser then has the right words.
+    pub fn parse_frequent() -> Option<Self> {
+        fn parse<T: Args>() -> Option<T> {
+            let matches = T::augment_args(Command::new("")).try_get_matches_from(env::args_os().skip(1));
+            T::from_arg_matches_mut(&mut matches.ok()?).ok()
+        }
+        match env::args_os().nth(1)?.to_str()? {
+            "submit" => parse().map(Self::Submit),
+            "run" => parse().map(Self::Run),
+            "wait" => parse().map(Self::Wait),
+            "jobs" => parse().map(Self::Jobs),
+            "show" => parse().map(Self::Show),
+            _ => None,
+        }
+    }
+
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::Submit(verb) => verb.run(),

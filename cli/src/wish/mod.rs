@@ -21,6 +21,7 @@ use peerq_placement::{
     policy::counted,
 };
 use peerq_supervisor::Session;
+use rand::{Rng, TryRngCore, rngs::OsRng};
 use serde_json::{Value, json};
 
 pub use self::{
@@ -112,12 +113,13 @@ impl Wish {
         let environment = self.export.environment().into_iter();
         let payload = Payload {
             command: work.into_command(self.shell.as_deref()),
-            environment: environment.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect(),
+            environment: environment.map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
             umask: own_umask(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
             parcel: parcel.into(),
         };
-        Ok(Submission { token: Token(rand::random()), request, payload: payload.into() })
+        // The usual generator first asks what the processor can do, which is slow in a virtual machine.
+        Ok(Submission { token: Token(OsRng.unwrap_err().random()), request, payload: payload.into() })
     }
 
     /// `announce` prints the job's id in the command's own words.

@@ -10,6 +10,7 @@ mod links;
 mod members_only;
 mod outsiders;
 mod service;
+mod stream;
 mod streams;
 mod ticket;
 
@@ -22,12 +23,12 @@ use std::{
 
 use peerq_gossip::{NodeId, NodeKey};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::compat::Compat;
 
 pub use self::{
     frames::{read_frame, write_frame},
     identity::Secret,
     outsiders::MOST_STRANGER_STREAMS,
+    stream::Stream,
     ticket::{Ticket, TicketError},
 };
 use self::{
@@ -40,8 +41,6 @@ const EVENT_QUEUE: usize = 1024;
 /// Larger messages take a link of their own, so that a snapshot never delays a heartbeat or a lease.
 const BULK_BYTES: usize = 256 << 10;
 const OPEN_LIMIT: Duration = Duration::from_secs(5);
-
-pub type Stream = Compat<libp2p::Stream>;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Contact {

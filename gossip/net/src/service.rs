@@ -20,12 +20,12 @@ use libp2p::{
     },
     tcp, yamux,
 };
-use peerq_gossip::{NodeId, NodeKey, PAGE_BYTES};
+use peerq_gossip::{MESH_DEGREES, NodeId, NodeKey, PAGE_BYTES};
 use sha2::{Digest, Sha256};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::mpsc,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, MissedTickBehavior, interval, sleep_until, timeout},
 };
 
 use crate::{
@@ -41,6 +41,8 @@ use crate::{
 /// A dial into a partition hangs until this, and the next one cannot start sooner.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 const MOST_CONNECTIONS: u32 = 8192;
+/// A connection with no link or call for this long, or at most twice as long, is closed. Gossipsub's own streams never
+/// end, so libp2p would keep every connection that was ever made.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 pub enum Command {
@@ -109,6 +111,8 @@ impl Service {
     }
 
     pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Command>) {
+        let mut sweeps = interval(IDLE_LIMIT);
+        sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let expiry = self.outsiders.next_expiry();
             tokio::select! {
@@ -124,6 +128,7 @@ impl Service {
                     Some(Command::Disconnect(node)) => self.disconnect(node),
                     Some(Command::Quit) | None => return,
                 },
+                _ = sweeps.tick() => self.close_unused(),
                 () = async { sleep_until(expiry.map_or_else(Instant::now, |(at, _)| at)).await }, if expiry.is_some() => {
                     self.drop_outsider(expiry.map(|(_, connection)| connection));
                 }
@@ -186,6 +191,14 @@ impl Service {
         for connection in connections.unwrap_or_default() {
             self.swarm.close_connection(connection);
         }
+    }
+
+    fn close_unused(&mut self) {
+        let unused = self.swarm.behaviour_mut().streams.unused();
+        for member in self.members.values_mut().filter(|_| !unused.is_empty()) {
+            member.connections.retain(|connection| !unused.contains(connection));
+        }
+        unused.into_iter().for_each(|connection| _ = self.swarm.close_connection(connection));
     }
 
     fn drop_outsider(&mut self, connection: Option<ConnectionId>) {
@@ -289,7 +302,12 @@ async fn accept(mut stream: Stream, key: NodeKey, is_member: bool, is_removed: b
 
 /// Broadcasts are not signed: each hop is authenticated, and members trust each other.
 fn broadcaster(topic: &gossipsub::IdentTopic) -> io::Result<gossipsub::Behaviour> {
+    let [fewest, usual, most] = MESH_DEGREES;
     let config = gossipsub::ConfigBuilder::default()
+        .mesh_n_low(fewest)
+        .mesh_n(usual)
+        .mesh_n_high(most)
+        .mesh_outbound_min(1)
         .protocol_id_prefix("/peerq/broadcast")
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .message_id_fn(|message| gossipsub::MessageId::new(&Sha256::digest(&message.data)[..12]))

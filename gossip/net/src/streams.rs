@@ -1,9 +1,10 @@
 //! A libp2p behaviour that hands over plain streams, in both directions.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     convert::Infallible,
     io,
+    sync::{Arc, Weak},
     task::{Context, Poll},
 };
 
@@ -16,7 +17,6 @@ use libp2p::{
     },
 };
 use tokio::sync::oneshot;
-use tokio_util::compat::FuturesAsyncReadCompatExt;
 
 use crate::Stream;
 
@@ -34,15 +34,43 @@ pub struct Inbound {
 #[derive(Default)]
 pub struct Streams {
     actions: VecDeque<ToSwarm<Inbound, Reply>>,
+    uses: HashMap<ConnectionId, Use>,
 }
 
-#[derive(Default)]
+struct Use {
+    /// Held by the connection's handler, and by each of its streams.
+    token: Weak<()>,
+    was_unused: bool,
+}
+
 pub struct Handler {
+    token: Arc<()>,
     actions: VecDeque<ConnectionHandlerEvent<ReadyUpgrade<StreamProtocol>, Reply, Stream>>,
 }
 
 impl Streams {
+    /// The connections that have no stream of ours, and had none at the last call.
+    pub fn unused(&mut self) -> Vec<ConnectionId> {
+        self.uses.retain(|_, it| it.token.strong_count() > 0);
+        let check = |(connection, it): (&ConnectionId, &mut Use)| {
+            let is_unused = it.token.strong_count() == 1;
+            (std::mem::replace(&mut it.was_unused, is_unused) && is_unused).then_some(*connection)
+        };
+        self.uses.iter_mut().filter_map(check).collect()
+    }
+
+    fn note_use(&mut self, connection: ConnectionId) {
+        self.uses.entry(connection).and_modify(|it| it.was_unused = false);
+    }
+
+    fn handler(&mut self, connection: ConnectionId) -> Handler {
+        let token = Arc::new(());
+        self.uses.insert(connection, Use { token: Arc::downgrade(&token), was_unused: false });
+        Handler { token, actions: VecDeque::new() }
+    }
+
     pub fn open(&mut self, peer_id: PeerId, connection: ConnectionId, reply: Reply) {
+        self.note_use(connection);
         self.actions.push_back(ToSwarm::NotifyHandler {
             peer_id,
             handler: NotifyHandler::One(connection),
@@ -57,28 +85,29 @@ impl NetworkBehaviour for Streams {
 
     fn handle_established_inbound_connection(
         &mut self,
-        _: ConnectionId,
+        connection: ConnectionId,
         _: PeerId,
         _: &Multiaddr,
         _: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler::default())
+        Ok(self.handler(connection))
     }
 
     fn handle_established_outbound_connection(
         &mut self,
-        _: ConnectionId,
+        connection: ConnectionId,
         _: PeerId,
         _: &Multiaddr,
         _: Endpoint,
         _: PortUse,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler::default())
+        Ok(self.handler(connection))
     }
 
     fn on_swarm_event(&mut self, _: FromSwarm) {}
 
     fn on_connection_handler_event(&mut self, peer: PeerId, connection: ConnectionId, stream: Stream) {
+        self.note_use(connection);
         self.actions.push_back(ToSwarm::GenerateEvent(Inbound { peer, connection, stream }));
     }
 
@@ -115,10 +144,11 @@ impl ConnectionHandler for Handler {
     ) {
         match event {
             ConnectionEvent::FullyNegotiatedInbound(inbound) => {
-                self.actions.push_back(ConnectionHandlerEvent::NotifyBehaviour(inbound.protocol.compat()));
+                let stream = Stream::new(inbound.protocol, self.token.clone());
+                self.actions.push_back(ConnectionHandlerEvent::NotifyBehaviour(stream));
             }
             ConnectionEvent::FullyNegotiatedOutbound(outbound) => {
-                drop(outbound.info.send(Ok(outbound.protocol.compat())))
+                drop(outbound.info.send(Ok(Stream::new(outbound.protocol, self.token.clone()))))
             }
             ConnectionEvent::DialUpgradeError(failure) => {
                 let error: libp2p::swarm::StreamUpgradeError<Infallible> = failure.error;

@@ -2,8 +2,12 @@ use proptest::prelude::*;
 
 use super::*;
 
+/// Its value covers all the keys below that number.
+const FLOOR: u8 = u8::MAX;
+
+/// With the keys that the floor has just covered.
 #[derive(Default, Debug, PartialEq)]
-struct Maxima(BTreeMap<u8, u32>);
+struct Maxima(BTreeMap<u8, u32>, Vec<u8>);
 
 impl State for Maxima {
     type Key = u8;
@@ -14,15 +18,26 @@ impl State for Maxima {
     }
 
     fn merge(&mut self, (key, value): (u8, u32)) -> bool {
-        let grows = self.0.get(&key).is_none_or(|held| *held < value);
+        let grows = self.0.get(&key).is_none_or(|held| *held < value) && self.cover(&key).is_none();
         if grows {
             self.0.insert(key, value);
+        }
+        if key == FLOOR {
+            self.1.extend(self.0.extract_if(..value as u8, |_, _| true).map(|(key, _)| key));
         }
         grows
     }
 
     fn fact(&self, key: &u8) -> Option<(u8, u32)> {
         self.0.get(key).map(|value| (*key, *value))
+    }
+
+    fn cover(&self, key: &u8) -> Option<u8> {
+        (u32::from(*key) < *self.0.get(&FLOOR)?).then_some(FLOOR)
+    }
+
+    fn take_covered(&mut self) -> Vec<u8> {
+        mem::take(&mut self.1)
     }
 }
 
@@ -39,7 +54,12 @@ impl Node {
     }
 
     fn sync(&mut self) {
-        self.disk.extend(self.journal.writes().clone().into_iter().map(|(key, value)| (key, value.unwrap())));
+        for (key, value) in self.journal.writes().clone() {
+            match value {
+                Some(value) => self.disk.insert(key, value),
+                None => self.disk.remove(&key),
+            };
+        }
         self.journal.mark_synced();
     }
 
@@ -104,10 +124,38 @@ fn a_delta_after_a_gap_is_refused() {
     assert_eq!(reader.replica.state, Maxima::default());
 }
 
+#[test]
+fn hearsay_is_stored_at_once_and_published_only_if_gossip_does_not_bring_it() {
+    let mut nodes = [Node::new(1), Node::new(2)];
+    nodes[0].write((1, 1));
+    nodes[0].write((2, 1));
+    [(1, 1), (2, 2)].into_iter().for_each(|fact| nodes[1].replica.write_hearsay(fact));
+    assert_eq!(nodes[1].write((3, 1))[0].facts.len(), 1);
+    assert_eq!(Replica::<Maxima>::recover(NodeId(2), &nodes[1].disk).unwrap().unpublished, [1, 2].into());
+    pull(&mut nodes, 1, 0);
+    nodes[1].replica.adopt_hearsay();
+    assert_eq!(nodes[1].replica.unpublished, [2].into());
+}
+
+#[test]
+fn whoever_is_sent_a_covered_write_is_sent_its_cover() {
+    let mut nodes = [Node::new(1), Node::new(2), Node::new(3)];
+    nodes[0].write((1, 1));
+    pull(&mut nodes, 1, 0);
+    pull(&mut nodes, 2, 0);
+    nodes[0].write((1, 2));
+    pull(&mut nodes, 1, 0);
+    nodes[1].write((FLOOR, 2));
+    let (mut deltas, _) = nodes[1].replica.missing_from(nodes[2].replica.versions());
+    deltas.retain(|delta| delta.author == NodeId(1));
+    nodes[2].replica.apply(deltas.remove(0), &mut Journal::default()).unwrap();
+    assert_eq!(nodes[2].replica.state.0, [(FLOOR, 2)].into());
+}
+
 proptest! {
     #[test]
-    fn replicas_converge_on_every_write_whatever_is_lost_or_repeated(
-        steps in prop::collection::vec((0..5u8, 0..3usize, 0..6u8, 0..50u32, any::<prop::sample::Index>()), 0..80),
+    fn replicas_converge_and_keep_nothing_covered_whatever_is_lost_or_repeated(
+        steps in prop::collection::vec((0..5u8, 0..3usize, 0..7u8, 0..50u32, any::<prop::sample::Index>()), 0..80),
     ) {
         let mut nodes = [Node::new(1), Node::new(2), Node::new(3)];
         let (mut sent, mut expected) = (Vec::new(), Maxima::default());
@@ -115,8 +163,9 @@ proptest! {
             let node = &mut nodes[at];
             match action {
                 0 => {
-                    expected.merge((key, value));
-                    sent.extend(node.write((key, value)));
+                    let fact = if key == 6 { (FLOOR, value % 5) } else { (key, value) };
+                    expected.merge(fact);
+                    sent.extend(node.write(fact));
                 }
                 1 if !sent.is_empty() => drop(node.replica.apply(pick.get(&sent).clone(), &mut node.journal)),
                 2 => node.save(),
@@ -127,9 +176,15 @@ proptest! {
         for (into, from) in [(1, 0), (2, 1), (1, 2), (0, 1)] {
             pull(&mut nodes, into, from);
         }
-        for node in &nodes {
-            prop_assert_eq!(&node.replica.state, &expected);
-            prop_assert_eq!(node.replica.digest(), nodes[0].replica.digest());
+        let digest = nodes[0].replica.digest();
+        for node in &mut nodes {
+            prop_assert_eq!((&node.replica.state.0, node.replica.digest()), (&expected.0, digest));
+            prop_assert!(node.replica.dots.keys().eq(expected.0.keys()));
+            let dots: usize = node.replica.dots.values().map(Vec::len).sum();
+            prop_assert_eq!(node.replica.writes.values().map(BTreeMap::len).sum::<usize>(), dots);
+            node.save();
+            let stored = node.disk.iter().filter_map(|(key, value)| stored_fact::<Maxima>(key, value));
+            prop_assert_eq!(&stored.collect::<BTreeMap<_, _>>(), &expected.0);
         }
     }
 }

@@ -152,6 +152,8 @@ pub enum Request {
     Login {
         user: String,
     },
+    /// The latest ending among the jobs that the queue has dropped.
+    Pruned,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -222,6 +224,7 @@ pub enum Reply {
     Usage(UsageTotals),
     /// The devices that a login may not open, or `None` for an admin's.
     Login(Option<Vec<PathBuf>>),
+    Pruned(Option<WallTime>),
 }
 
 /// Where a stream comes from.

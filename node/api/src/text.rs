@@ -30,7 +30,9 @@ pub fn normalize(bytes: Vec<u8>) -> Vec<u8> {
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe =
         |letter: char| letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(is_unsafe) {
+    // Nearly all text is plain ASCII, which this can check many bytes at a time.
+    let is_plain = text.bytes().fold(true, |is_plain, byte| is_plain & (b' '..=b'~').contains(&byte));
+    if is_plain || !text.contains(is_unsafe) {
         return text.into();
     }
     let spell = |letter: char| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() };

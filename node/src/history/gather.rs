@@ -85,6 +85,9 @@ fn runners(node: &Node, filter: &Filter) -> Vec<NodeId> {
             |job: &Summary| job.ended.is_none_or(|ended| ended >= since) && job.about.submitted < filter.until;
         let jobs = peer.gossip().state().queue.all().filter(|job| is_in_range(job));
         runners.extend(jobs.flat_map(|job| &job.nodes).filter(|&&runner| !members.is_current(runner)));
+        // Who ran the jobs that have been pruned is not known.
+        let pruned = peer.gossip().state().queue.pruned_through().filter(|&through| through >= since);
+        runners.extend(members.ever().filter(|it| Some(it.joined) <= pruned).map(|member| member.id()));
         runners.sort_unstable();
         runners.dedup();
     }

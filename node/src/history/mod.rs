@@ -57,5 +57,15 @@ async fn keep_pruning(node: Rc<Node>) {
             }
             sleep(PRUNE_PAUSE).await;
         }
+        release_free_memory();
+    }
+}
+
+/// glibc would otherwise keep what pruned jobs took for as long as the daemon runs.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and touches only memory that is already free.
+    unsafe {
+        nix::libc::malloc_trim(0);
     }
 }

@@ -12,14 +12,17 @@ use peerq_placement::{
 use tokio::time::timeout;
 
 use super::{Answer, Client};
-use crate::{scripts, views::JobViewer};
+use crate::{
+    scripts,
+    views::{JobViewer, Obstacles},
+};
 
 /// How long an id that this node has not heard of is waited for, after asking its origin.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(1);
 /// How long `cancel` waits to say that the ledger has confirmed it.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
-/// Jobs listed between yields, so that a long list delays no lease.
-const PAGE_JOBS: usize = 1000;
+/// Jobs listed between yields, so that a long list delays no lease. So few stay in the processor's cache.
+const PAGE_JOBS: usize = 100;
 
 impl Client {
     pub(super) fn view(&self, job: &Summary) -> Reply {
@@ -33,11 +36,15 @@ impl Client {
             if all { queue.all().cloned().collect() } else { queue.unfinished().cloned().collect() }
         };
         jobs.sort_by_cached_key(|job| (job.about.submitted, job.key));
+        let mut obstacles = Obstacles::default();
         for page in jobs.chunks(PAGE_JOBS) {
             let views = {
                 let peer = self.node.peer.borrow();
                 let mut viewer = JobViewer::new(&peer);
-                page.iter().map(|job| viewer.view(job)).collect()
+                viewer.obstacles = obstacles;
+                let views = page.iter().map(|job| viewer.view(job)).collect();
+                obstacles = viewer.obstacles;
+                views
             };
             self.send(&Reply::Jobs(views)).await?;
             tokio::task::yield_now().await;
@@ -103,7 +110,7 @@ impl Client {
         if ended.is_none() && is_tether && !is_kept {
             node.give(Input::Cancel(job.key));
         }
-        Ok(ended.map(|job| self.view(&job)))
+        Ok(ended.transpose()?.map(|job| self.view(&job)))
     }
 
     pub(super) async fn cancel(&self, number: JobNumber) -> Answer {
@@ -114,7 +121,7 @@ impl Client {
         }
         let confirmed =
             timeout(CONFIRM_LIMIT, self.node.until_job(&job, |job| job.cancelled || job.state().is_final())).await;
-        Ok(self.view(&confirmed.unwrap_or(job)))
+        Ok(self.view(&*confirmed.unwrap_or(Ok(job))?))
     }
 
     /// Asks the origin, or else its keepers, before saying that there is no such job.
@@ -132,8 +139,12 @@ impl Client {
                     format!(" that this node can reach; {absent_origins}, where it would have been submitted, is down");
             }
         }
+        let has_pruned = || self.node.peer.borrow().gossip().state().queue.pruned_through().is_some();
         match &found()[..] {
             [job] => Ok(job.clone()),
+            [] if has_pruned() => Err(format!(
+                "there is no job {number}{remark}, or it has ended and is no longer kept\ntry: `peerq history`"
+            )),
             [] => Err(format!("there is no job {number}{remark}\ntry: `peerq jobs --all`")),
             several => {
                 let origins = listed(several.iter().map(|job| self.node.name_of(job.about.origin)));

@@ -148,6 +148,7 @@ impl Client {
             Request::Status => Reply::Status(views::status(&node).into()),
             Request::Nodes => Reply::Nodes(views::nodes(&node.peer.borrow())),
             Request::Gpus => Reply::Gpus(views::gpus(&node.peer.borrow())),
+            Request::Pruned => Reply::Pruned(node.peer.borrow().gossip().state().queue.pruned_through()),
             Request::Settings => Reply::Settings(views::settings(&node.peer.borrow())),
             Request::Doctor => Reply::Checks(self.doctor().await),
             Request::Jobs { all } => self.list(all).await?,

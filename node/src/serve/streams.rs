@@ -136,7 +136,8 @@ async fn search_until(
         if task.is_some() {
             sleep(SEARCH_PAUSE).await;
         }
-        job = changed.unwrap_or(job);
+        let Ok(latest) = changed.unwrap_or_else(|_| Ok(job.clone())) else { return (job, search) };
+        job = latest;
     }
 }
 

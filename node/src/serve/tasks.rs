@@ -37,6 +37,7 @@ impl Client {
         let Some(job) = self.while_present(node.until_job(&job, |job| !waits || state(job).is_final())).await else {
             return Ok(None);
         };
+        let job = job?;
         let (state, found) = (state(&job), search(&node, &job, Some(task)).await.latest);
         Ok(Some(Reply::Job(JobViewer::new(&node.peer.borrow()).task_view(&job, (task, state), found).into())))
     }

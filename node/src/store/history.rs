@@ -80,13 +80,16 @@ impl Store {
         self.decoded(query.query_row([signed(claim.0)], |row| row.get(0)).ok()?)
     }
 
-    /// Removes up to `count` entries and as many traces. Returns whether more may be due.
+    /// Removes up to `count` entries, with their attempts, and as many traces. Returns whether more may be due.
     pub fn prune_history(&self, oldest: WallTime, most_traces: usize, count: usize) -> rusqlite::Result<bool> {
         if !self.has_history() {
             return Ok(false);
         }
-        let entries =
-            "DELETE FROM history WHERE (ended, claim) IN (SELECT ended, claim FROM history WHERE ended < ? LIMIT ?)";
+        let attempts = "DELETE FROM attempts WHERE +ended < ?1 AND (ledger, job, task) IN
+                        (SELECT ledger, job, task FROM history WHERE ended < ?1 ORDER BY ended, claim LIMIT ?2)";
+        self.connection.execute(attempts, params![signed(oldest.0), count])?;
+        let entries = "DELETE FROM history WHERE (ended, claim) IN
+                       (SELECT ended, claim FROM history WHERE ended < ? ORDER BY ended, claim LIMIT ?)";
         let traces = "DELETE FROM traces WHERE claim IN (SELECT claim FROM traces WHERE saved < max(?,
                       coalesce((SELECT saved FROM traces ORDER BY saved DESC LIMIT 1 OFFSET ?), 0)) LIMIT ?)";
         let entries = self.connection.execute(entries, params![signed(oldest.0), count])?;

@@ -7,17 +7,19 @@ use peerq_gossip::{Gossip, NodeId};
 use peerq_placement::{
     Peer, Shared,
     model::{Cause, Class, Held, JobState, OnLost, Outcome, Summary, Tenancy, Tenant, Topic, limits},
-    policy::{Gate, Inquiry, Obstacle, counted, listed, size_text},
+    policy::{Gate, Inquiry, Obstacle, counted, listed, own_obstacle, size_text},
 };
 
 use super::why;
 use crate::{calls::Found, clock};
 
+/// Finding an obstacle visits every node, and most waiting jobs need the same.
+pub type Obstacles = BTreeMap<Arc<Class>, (Awaited, String)>;
+
 pub struct JobViewer<'a> {
     peer: &'a Peer,
     gossip: &'a Gossip<Shared>,
-    /// Finding an obstacle visits every node, and most waiting jobs need the same.
-    obstacles: BTreeMap<Arc<Class>, (Awaited, String)>,
+    pub obstacles: Obstacles,
     inquiry: Option<Inquiry<'a>>,
 }
 
@@ -149,9 +151,10 @@ impl<'a> JobViewer<'a> {
 
     fn why_it_waits(&mut self, job: &Summary) -> (Awaited, String) {
         let (gossip, now) = (self.gossip, clock::wall());
-        let inquiry = self.inquiry.get_or_insert_with(|| Inquiry::new(gossip, now, None));
-        let words = || {
-            let obstacle = inquiry.obstacle(job);
+        let mut words = || {
+            // These need no plan, and a list would otherwise make one for each page.
+            let obstacle = own_obstacle(job, &gossip.state().queue, now)
+                .unwrap_or_else(|| self.inquiry.get_or_insert_with(|| Inquiry::new(gossip, now, None)).obstacle(job));
             (awaited(&obstacle), why::words(gossip, job, &obstacle, now))
         };
         match &job.last_decline {

@@ -14,7 +14,7 @@ use peerq_placement::{
 };
 
 pub use self::{
-    jobs::JobViewer,
+    jobs::{JobViewer, Obstacles},
     nodes::{gpus, nodes},
     status::status,
     tasks::tasks,

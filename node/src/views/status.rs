@@ -184,7 +184,7 @@ fn hardware_problems(peer: &Peer) -> Vec<Problem> {
 }
 
 fn own_problems(peer: &Peer) -> Vec<Problem> {
-    let upgrade = "upgrade this node to the newest release in `peerq nodes --json`";
+    let upgrade = "upgrade this node to the newest release in `peerq nodes`";
     let frozen = peer.runner().running().filter(|attempt| attempt.is_frozen).count();
     let frozen = (frozen > 0).then(|| {
         let risk = "they thaw if their lease is regained, and are killed if they were retried elsewhere";

@@ -7,7 +7,6 @@ use super::{
 use crate::{
     breaks::Break,
     context::Context,
-    model::JobKey,
     policy::{self, Gate, counted},
 };
 
@@ -16,15 +15,13 @@ const MOST_ITEMS: usize = 2048;
 
 pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let queue = &ctx.shared().queue;
-    let is_to_cancel = |(index, job): &(u16, &Job)| {
-        !job.cancelled && queue.is_cancel_requested(JobKey { ledger: state.id, index: *index })
-    };
-    let cancels: Vec<u16> = state.unfinished().filter(is_to_cancel).map(|(index, _)| index).collect();
+    let is_to_cancel = |index: &u16| state.job(*index).is_some_and(|job| !job.cancelled && !job.is_final());
+    let cancels: Vec<u16> = queue.cancels_in(state.id).filter(is_to_cancel).collect();
     let amendments =
         queue.amendments_in(state.id).filter(|(index, it)| state.job(*index).is_some_and(|job| job.lacks(it)));
     let amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MOST_ITEMS).collect();
-    let gated = state.unfinished().filter(|(_, job)| job.gated().next().is_some());
-    let openings: Vec<Opening> = gated.flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
+    let openings: Vec<Opening> =
+        state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
     let changes = [
         (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
         (!amendments.is_empty()).then_some(Change::Amend(amendments)),

@@ -60,7 +60,8 @@ impl Duties {
     fn closing(&mut self, state: &LedgerState, ctx: &Context) -> Option<Change> {
         self.jobs_since.take_if(|(jobs, _)| *jobs != state.job_count());
         let quiet = ctx.now.time.since(self.jobs_since.get_or_insert((state.job_count(), ctx.now.time)).1);
-        let is_unused = quiet >= CLOSE_QUIET && quiet.max(ctx.now.wall.since(state.last_submit)) >= CLOSE_AFTER;
+        let patience = CLOSE_AFTER.min(ctx.shared().settings.retention());
+        let is_unused = quiet >= CLOSE_QUIET && quiet.max(ctx.now.wall.since(state.last_submit)) >= patience;
         let is_abandoned = ctx.gossip.members().removal(state.origin).is_some();
         (!state.closed && (is_unused || is_abandoned)).then_some(Change::Close)
     }

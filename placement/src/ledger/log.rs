@@ -37,6 +37,7 @@ pub struct Log {
     /// The disk has a snapshot through this index, and the entries after it.
     snapshot_index: u64,
     snapshot_bytes: usize,
+    is_snapshot_closed: bool,
     bytes_since_snapshot: usize,
 }
 
@@ -61,6 +62,7 @@ impl Log {
             entries: VecDeque::new(),
             snapshot_index: state.applied,
             snapshot_bytes,
+            is_snapshot_closed: state.closed,
             bytes_since_snapshot: 0,
             state,
         }
@@ -114,7 +116,10 @@ impl Log {
 
     pub fn compact_if_due(&mut self, journal: &mut Journal) {
         let applied = self.state.applied;
-        if self.bytes_since_snapshot < COMPACT_AT_BYTES.max(self.snapshot_bytes) || applied == self.snapshot_index {
+        // A closed ledger may wait for days, and its submits need not be held twice meanwhile.
+        let has_just_closed = self.state.closed && !self.is_snapshot_closed;
+        let most_bytes = COMPACT_AT_BYTES.max(if has_just_closed { 0 } else { self.snapshot_bytes });
+        if self.bytes_since_snapshot < most_bytes || applied == self.snapshot_index {
             return;
         }
         (self.snapshot_index + 1..=applied).for_each(|index| journal.delete(entry_key(self.state.id, index)));
@@ -144,7 +149,7 @@ impl Log {
 
     fn save_snapshot(&mut self, journal: &mut Journal) {
         self.snapshot_bytes = journal.put(journal::key(SNAPSHOTS, &[self.state.id.0]), &self.state);
-        self.snapshot_index = self.state.applied;
+        (self.snapshot_index, self.is_snapshot_closed) = (self.state.applied, self.state.closed);
         self.bytes_since_snapshot = 0;
     }
 

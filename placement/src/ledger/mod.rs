@@ -20,7 +20,6 @@ mod steward;
 use std::{collections::BTreeMap, mem, time::Duration};
 
 use peerq_gossip::{NodeId, State, Time, codec::DecodeError, journal::Records};
-use rand::Rng;
 
 pub use self::duties::EXPIRY_MARGIN;
 use self::{group::Group, log::Log, nudges::Nudges, rebuild::Rebuilds, roster::Roster, state::LedgerState};
@@ -29,6 +28,7 @@ use crate::{
     context::Context,
     model::{Keepers, LedgerId},
     policy::keepers::{self, Standing},
+    pruner::Pruner,
     shared::Fact,
     wire::{Ask, Holding, KeeperMessage, Message, Witness},
 };
@@ -45,6 +45,9 @@ pub struct Ledgers {
     /// Whether tasks or room may have appeared since the last nudges.
     should_nudge: bool,
     asked: Vec<LedgerId>,
+    /// How many ledgers this start has opened.
+    opened: u64,
+    pruner: Pruner,
 }
 
 impl Ledgers {
@@ -62,6 +65,8 @@ impl Ledgers {
             next_upkeep: Time::default(),
             should_nudge: false,
             asked: Vec::new(),
+            opened: 0,
+            pruner: Pruner::default(),
         })
     }
 
@@ -106,8 +111,10 @@ impl Ledgers {
         }
         let leads = keepers.voters.contains(&ctx.me);
         let steward = keepers.voters.first().copied().filter(|_| !leads).unwrap_or(ctx.me);
-        let state = LedgerState::genesis(LedgerId(ctx.random.random()), ctx.me, keepers.clone(), ctx.now.wall);
-        let id = state.id;
+        // Ids run on from a random one, so that one range can name all of a start's ledgers once they are pruned.
+        self.opened += 1;
+        let id = LedgerId(ctx.gossip.me().boot.wrapping_add(self.opened));
+        let state = LedgerState::genesis(id, ctx.me, keepers.clone(), ctx.now.wall);
         ctx.gossip.write(Fact::Ledger(steward::fact(&state, steward)));
         let log = Log::create(state, u64::from(!leads), &mut ctx.journal);
         let mut group = Group::new(ctx.me, log).expect("a new ledger's keepers are sound");
@@ -185,6 +192,8 @@ impl Ledgers {
     /// A keeper that cannot write can promise nothing, so the others must go on without it.
     pub(crate) fn on_disk_failure(&mut self) {
         self.groups.values_mut().for_each(Group::step_down);
+        // The latest outcomes may be out of view until then, and their time in the queue has not begun.
+        self.pruner = Pruner::default();
     }
 
     pub(crate) fn advance(&mut self, ctx: &mut Context) {
@@ -229,6 +238,7 @@ impl Ledgers {
             }
         }
         self.erase_retired(ctx);
+        self.pruner.advance(ctx);
         self.rebuilds.advance(&self.groups, ctx);
         let fellows = self.groups.values().flat_map(|group| group.state().keepers.all().chain(group.leader()));
         ctx.gossip.watch_also(fellows.collect());
@@ -253,6 +263,7 @@ impl Ledgers {
         if state.id == ledger && state.keepers.contains(ctx.me) {
             let term = state.applied_term;
             let group = Group::new(ctx.me, Log::create(state, term, &mut ctx.journal));
+            self.rebuilds.call_off(ledger);
             self.groups.insert(ledger, group.expect("a decoded ledger's keepers are sound"));
         }
     }

@@ -19,12 +19,18 @@ const NUDGE_LIMIT: Duration = Duration::from_millis(500);
 const SHUN_SILENT: Duration = Duration::from_secs(1);
 /// A node that says no, while its inventory says yes, must not be asked again in a tight loop.
 const SHUN_UNWILLING: Duration = Duration::from_millis(100);
+/// In a large cluster gossip brings news all the time, and a plan costs a look at every node. So a steward plans for
+/// others' news at most this often. Its own ledgers' news never waits.
+const PLAN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Nudges {
     open: BTreeMap<(NodeId, LedgerId), (Time, Vec<Invitation>)>,
     shunned_until: BTreeMap<NodeId, Time>,
     stalls: Stalls,
+    /// When the last plan was made, and the sum of the ledgers' applied indices then. An answer clears it.
+    last_plan: Option<(Time, u64)>,
+    is_plan_owed: bool,
 }
 
 /// This node's part of the plan for the whole cluster.
@@ -37,10 +43,11 @@ struct Plan {
 
 impl Nudges {
     pub fn is_idle(&self) -> bool {
-        self.open.is_empty() && self.shunned_until.is_empty()
+        self.open.is_empty() && self.shunned_until.is_empty() && !self.is_plan_owed
     }
 
     pub fn answered(&mut self, runner: NodeId, ledger: LedgerId, with_claims: bool, now: Time) {
+        self.last_plan = None;
         if self.open.remove(&(runner, ledger)).is_some() && !with_claims {
             self.shunned_until.insert(runner, now + SHUN_UNWILLING);
         }
@@ -53,9 +60,18 @@ impl Nudges {
             self.shunned_until.insert(node, now + SHUN_SILENT);
         }
         let leads = |group: &Group| group.steward.as_ref().is_some_and(Steward::is_ready);
-        if !groups.values().any(|group| leads(group) && group.state().has_claimable()) {
+        self.is_plan_owed = false;
+        let mut waiting = groups.values().filter(|group| leads(group) && group.state().has_claimable());
+        if !waiting.any(|group| !ctx.gossip.is_large() || !self.is_all_spoken_for(group)) {
             return;
         }
+        let applied = groups.values().filter(|it| leads(it)).fold(0, |sum, it| it.state().applied.wrapping_add(sum));
+        let is_recent = |(at, seen): (Time, u64)| seen == applied && now.since(at) < PLAN_INTERVAL;
+        if ctx.gossip.is_large() && self.last_plan.is_some_and(is_recent) {
+            self.is_plan_owed = true;
+            return;
+        }
+        self.last_plan = Some((now, applied));
         let plan = self.plan(groups, &|ledger| groups.get(&ledger).is_some_and(leads), ctx);
         self.stalls.note(plan.left_to_others, now);
         for (victim, eviction) in plan.evictions {
@@ -96,6 +112,16 @@ impl Nudges {
             steward.tell(group.state(), node, Tell::Nudge(nudge.clone()), ctx);
             self.open.insert((node, ledger), (now, nudge));
         }
+    }
+
+    /// Whether each task that could start has a nudge or a claim under way, so that a plan would add nothing.
+    fn is_all_spoken_for(&self, group: &Group) -> bool {
+        let nudges = self.open.iter().filter(|((_, ledger), _)| *ledger == group.state().id);
+        let invited = nudges.flat_map(|(_, (_, nudge))| nudge).filter(|it| !it.class.is_gang());
+        let claims = group.steward.iter().flat_map(Steward::open_claims).count();
+        let spoken_for = invited.map(|it| it.count as usize).sum::<usize>() + claims;
+        let mut jobs = group.state().unfinished();
+        jobs.try_fold(spoken_for, |left, (_, job)| left.checked_sub(job.claimable() as usize)).is_some()
     }
 
     fn plan(&self, groups: &BTreeMap<LedgerId, Group>, is_ours: &dyn Fn(LedgerId) -> bool, ctx: &Context) -> Plan {

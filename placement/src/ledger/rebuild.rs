@@ -61,6 +61,11 @@ impl Rebuilds {
         }
     }
 
+    /// A seed shows that the ledger has a steward. With it, this node would have the best log of any earlier answer.
+    pub fn call_off(&mut self, ledger: LedgerId) {
+        self.0.remove(&ledger);
+    }
+
     /// Returns whether the ledger was rebuilt.
     pub fn on_answer(
         &mut self,
@@ -143,7 +148,7 @@ pub fn is_gone(node: NodeId, ctx: &Context) -> bool {
 /// The ledgers with no steward that this node should ask about, each with its voters that are gone.
 fn suspects(groups: &Groups, ctx: &Context) -> BTreeMap<LedgerId, Vec<NodeId>> {
     let members = ctx.gossip.members();
-    if members.ever().count() == members.current().count() {
+    if !members.has_removals() {
         return BTreeMap::new();
     }
     // Where no copy survives somebody must still end the jobs, and the first member does.

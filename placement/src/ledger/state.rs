@@ -122,6 +122,7 @@ struct Index {
     unfinished: BTreeSet<u16>,
     /// Waiting jobs that some node has declined.
     declined: BTreeSet<u16>,
+    gated: BTreeSet<u16>,
     changed: BTreeSet<u16>,
 }
 
@@ -186,6 +187,10 @@ impl LedgerState {
 
     pub fn declined(&self) -> impl Iterator<Item = (u16, &Job)> {
         self.with_jobs(&self.index.declined)
+    }
+
+    pub fn gated(&self) -> impl Iterator<Item = (u16, &Job)> {
+        self.with_jobs(&self.index.gated)
     }
 
     pub fn has_claimable(&self) -> bool {
@@ -307,8 +312,19 @@ impl LedgerState {
         self.submitted_bytes = self.submitted_bytes.saturating_add(ledger_bytes(&about, &payload));
         self.index.numbers.insert(about.number, index);
         self.jobs.push(Job::new(about, payload, self.applied));
+        self.share_environment(index);
         self.closed = self.jobs.len() >= limits::LEDGER_JOBS || self.submitted_bytes >= limits::LEDGER_BYTES;
         self.reindex(index);
+    }
+
+    /// A script that submits thousands of jobs gives them all one environment, which would be most of their memory.
+    fn share_environment(&mut self, index: u16) {
+        if let [.., Job { payload: Some(earlier), .. }, Job { payload: Some(payload), .. }] =
+            &mut self.jobs[..=index.into()]
+            && let Some(payload) = Arc::get_mut(payload)
+        {
+            payload.environment.share_if_equal(&earlier.environment);
+        }
     }
 
     fn claim(&mut self, key: AttemptKey, class: &Class, pinned: bool, at: WallTime) {
@@ -377,6 +393,7 @@ impl LedgerState {
             let job = &self.jobs[usize::from(index)];
             self.index.numbers.insert(job.about.number, index);
             self.index.live.extend(job.attempts.keys().map(|&key| (key, index)));
+            self.share_environment(index);
             self.reindex(index);
         }
     }
@@ -394,6 +411,7 @@ impl LedgerState {
         }
         set(&mut self.index.unfinished, !job.is_final());
         set(&mut self.index.declined, job.waiting() > 0 && !job.declined_by.is_empty());
+        set(&mut self.index.gated, job.gated().next().is_some());
         self.index.changed.insert(index);
     }
 }

@@ -112,7 +112,7 @@ impl Payload {
 
     /// The length of each argument and variable, as the kernel counts them.
     fn word_lengths(&self) -> impl Iterator<Item = usize> {
-        let variables = self.environment.iter().map(|(name, value)| name.len() + 1 + value.len());
+        let variables = self.environment.variables().map(|(name, value)| name.len() + 1 + value.len());
         self.arguments().iter().map(|argument| argument.len()).chain(variables)
     }
 
@@ -144,8 +144,8 @@ impl Payload {
              unset large variables, or pass the data in a file"
                 .into()
         })?;
-        let mut words = self.arguments().iter().chain(self.environment.iter().flat_map(|(name, value)| [name, value]));
-        require(words.all(|word| !word.contains(&0)), || "an argument or variable holds a NUL byte".into())
+        let has_no_nul = self.environment.is_sound() && self.arguments().iter().all(|word| !word.contains(&0));
+        require(has_no_nul, || "an argument or variable holds a NUL byte".into())
     }
 }
 

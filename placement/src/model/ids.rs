@@ -79,7 +79,7 @@ impl fmt::Display for JobNumber {
 
 impl fmt::Debug for LedgerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "L{:04x}", self.0 >> 48)
+        write!(f, "L{:04x}", self.0 & 0xffff)
     }
 }
 

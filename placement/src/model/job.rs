@@ -6,7 +6,7 @@ use peerq_gossip::{NodeId, WallTime};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Array, Dialect, JobKey, JobNumber, Layout, limits};
+use super::{Array, Dialect, Environment, JobKey, JobNumber, Layout, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
@@ -195,7 +195,7 @@ pub enum Command {
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {
     pub command: Command,
-    pub environment: Vec<(ByteBuf, ByteBuf)>,
+    pub environment: Environment,
     pub umask: u32,
     pub open_files: u64,
     /// The files that travel with it, as a gzipped tar, or else nothing.

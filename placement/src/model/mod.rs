@@ -4,6 +4,7 @@ mod amendment;
 mod array;
 mod checks;
 mod dialect;
+mod environment;
 mod ids;
 mod job;
 pub mod limits;
@@ -18,6 +19,7 @@ mod tasks;
 pub use amendment::{Amendment, Eviction, Held, Topic};
 pub use array::{Array, Span};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE};
+pub use environment::Environment;
 pub use ids::{ClaimId, GpuId, JobKey, JobNumber, LedgerId, Token};
 pub use job::{
     About, After, Class, Command, Dependency, GpuNeeds, MemRate, Needs, OnLost, Payer, Payload, Reach, Request,

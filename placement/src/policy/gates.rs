@@ -22,6 +22,13 @@ pub enum Gate {
 pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
     let mut gate = request.begin.filter(|begin| now < *begin).map_or(Gate::Open, Gate::Begins);
     for &dependency in &request.after {
+        // A job is kept while any is known to wait for it, so this takes a partition or a very close race.
+        if dependency.job.is_some_and(|job| queue.is_pruned(job.ledger)) {
+            if dependency.after == After::Any {
+                continue;
+            }
+            return Gate::Never(format!("it waited for job {}, whose outcome is no longer kept", dependency.number));
+        }
         let other = dependency.job.and_then(|job| queue.get(job));
         match (other, other.map_or(Ok(false), |other| is_met(dependency.after, other))) {
             (_, Err(reason)) => return Gate::Never(format!("it waited for job {} to {reason}", dependency.number)),

@@ -12,7 +12,7 @@ use super::{
     Cap, Gate, Order, Outlook, Planner, Shortage, Site, able_nodes, gate, gpus::suits, is_grantable, open_sites,
 };
 use crate::{
-    Shared,
+    Queue, Shared,
     model::{Class, Held, JobKey, Summary, Tenant},
 };
 
@@ -75,10 +75,8 @@ impl<'a> Inquiry<'a> {
 
     pub fn obstacle(&self, job: &Summary) -> Obstacle {
         let Planner { shared, now, ref caps, ref starts, .. } = self.planner;
-        match (job.held, caps.check(job.class())) {
-            (Some(held), _) => Obstacle::Held(held),
-            _ if job.claimable == 0 && job.gated > 0 => Obstacle::Gate(gate(&job.about.request, &shared.queue, now)),
-            _ if job.claimable == 0 => Obstacle::OwnTasks,
+        match (own_obstacle(job, &shared.queue, now), caps.check(job.class())) {
+            (Some(obstacle), _) => obstacle,
             _ if starts.iter().any(|start| start.job.key == job.key) => Obstacle::None,
             (_, Err(cap)) => Obstacle::Cap(cap),
             _ => self.want_of_room(job),
@@ -162,6 +160,16 @@ impl<'a> Inquiry<'a> {
         let short =
             closest.map(|(site, shortage)| Obstacle::Short(shortage, site.node, holders(site, class, shortage)));
         booked.map(|it| Obstacle::Booked(it.job, it.at)).or(window).or(short).unwrap_or(Obstacle::MixedGpus)
+    }
+}
+
+/// What keeps a job waiting however much room there is.
+pub fn own_obstacle(job: &Summary, queue: &Queue, now: WallTime) -> Option<Obstacle> {
+    match job.held {
+        Some(held) => Some(Obstacle::Held(held)),
+        None if job.claimable > 0 => None,
+        None if job.gated > 0 => Some(Obstacle::Gate(gate(&job.about.request, queue, now))),
+        None => Some(Obstacle::OwnTasks),
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use peerq_gossip::{Now, Time};
+use peerq_gossip::{LARGE_CLUSTER, Now, Time};
 
 use super::{Claim, RESEND_INTERVAL, Runner};
 use crate::{
@@ -80,6 +80,7 @@ impl Runner {
     }
 
     pub(super) fn on_answer(&mut self, ledger: LedgerId, answer: Answer, ctx: &mut Context) {
+        self.links.entry(ledger).or_default().gathers_until = Time::default();
         answer.ended.iter().for_each(|&claim| self.on_acknowledged(ledger, claim, ctx));
         for id in answer.denied {
             if let Some(claim) = self.take_claim(ledger, id) {
@@ -119,19 +120,26 @@ impl Runner {
 
     pub(super) fn claim_if_due(&mut self, ctx: &mut Context) {
         let now = ctx.now.time;
-        if self.choice.due.take_if(|due| now >= *due).is_some() {
+        if let Some(due) = self.choice.due.take_if(|due| now >= *due) {
             self.choice.denials.retain(|_, (_, when)| now.since(*when) < DENIAL_MEMORY);
             self.choice.shunned_until.retain(|_, until| now < *until);
-            self.claim_from_queue(ctx);
+            self.claim_from_queue(due != Time::default(), ctx);
         }
         if self.choice.due.is_none() && ctx.shared().queue.claimable().next().is_some() {
-            self.choice.due = Some(now + ctx.jittered(SWEEP_INTERVAL));
+            // However large the cluster, its sweeps come at one rate, and seldom race a nudge.
+            let interval = SWEEP_INTERVAL * ctx.gossip.size().div_ceil(LARGE_CLUSTER) as u32;
+            self.choice.due = Some(now + ctx.jittered(interval));
         }
     }
 
     /// Claims what a plan that favours this node starts on it.
-    fn claim_from_queue(&mut self, ctx: &Context) {
+    fn claim_from_queue(&mut self, is_sweep: bool, ctx: &Context) {
         let (me, now, shared) = (ctx.me, ctx.now, ctx.shared());
+        // In a large cluster many nodes free up at once, and would all claim the first job in line. Its steward sorts that out.
+        let is_shy = ctx.gossip.is_large() && !is_sweep;
+        if is_shy && !self.links.keys().any(|&ledger| shared.queue.has_claimable_in(ledger)) {
+            return;
+        }
         if self.inventory.closed(ctx).is_some() || shared.queue.claimable().next().is_none() {
             return;
         }
@@ -150,6 +158,7 @@ impl Runner {
             match parts.into_iter().find(|(node, _)| *node == me) {
                 // Only its steward can gather the nodes.
                 Some(_) if job.class().is_gang() => left_to_others.push((job.key, job.version)),
+                Some(_) if is_shy && !self.links.contains_key(&job.key.ledger) => {}
                 Some((_, allocation)) => claims.push((job.key.ledger, job.class().clone(), allocation)),
                 None => {}
             }

@@ -34,6 +34,7 @@ use crate::{
 const ATTEMPTS: u8 = b'R';
 
 const RESEND_INTERVAL: Duration = Duration::from_millis(400);
+const GATHERING_LIMIT: Duration = Duration::from_millis(5);
 
 /// An attempt for the node to start.
 #[derive(Clone, Debug)]
@@ -127,6 +128,8 @@ struct Link {
     /// Grants for claims that this node does not know.
     disowned: Vec<ClaimId>,
     resend_at: Option<Time>,
+    /// News waits for the last report's answer until then, so that a busy ledger takes it in fewer entries and syncs.
+    gathers_until: Time,
     renew_at: Option<Time>,
     awaits_renewal: bool,
     /// Requests in a row that went unanswered.
@@ -182,6 +185,11 @@ impl Runner {
         &self.unsaved
     }
 
+    /// It rises by one with each claim.
+    pub fn next_claim(&self) -> ClaimId {
+        self.next_claim
+    }
+
     pub fn machine(&self) -> &Machine {
         &self.inventory.machine
     }
@@ -229,8 +237,10 @@ impl Runner {
     }
 
     pub(crate) fn next_deadline(&self) -> Time {
-        let links =
-            self.links.values().flat_map(|link| [link.resend_at, link.renew_at, link.has_news.then(Time::default)]);
+        let links = self
+            .links
+            .values()
+            .flat_map(|link| [link.resend_at, link.renew_at, link.has_news.then_some(link.gathers_until)]);
         let leases = self.running().filter(|attempt| !attempt.is_frozen).map(|attempt| attempt.deadline);
         let notices = self.running().filter(|attempt| attempt.pause.is_none()).map(|attempt| attempt.stop_at);
         links.chain(leases).chain(notices).chain([self.choice.due]).flatten().min().unwrap_or(Time::NEVER)
@@ -250,9 +260,10 @@ impl Runner {
         let Some(link) = self.links.get_mut(&ledger) else { return };
         let now = ctx.now.time;
         let is_resend = link.resend_at.take_if(|due| now >= *due).is_some();
-        if !mem::take(&mut link.has_news) && !is_resend {
+        if !is_resend && (!link.has_news || now < link.gathers_until) {
             return;
         }
+        link.has_news = false;
         // A store that was rolled back may say "never launched" of a script that ran.
         if !ctx.gossip.is_vouched() {
             link.resend_at.get_or_insert(now + RESEND_INTERVAL);
@@ -277,6 +288,7 @@ impl Runner {
         if !endings.is_empty() || !claims.is_empty() {
             link.failures += usize::from(is_resend);
             link.resend_at.get_or_insert(now + RESEND_INTERVAL);
+            link.gathers_until = now + GATHERING_LIMIT;
             link.has_news = endings.len().max(claims.len()) == REPORT_ITEMS && !is_resend;
         } else if !answers_nudge {
             return;

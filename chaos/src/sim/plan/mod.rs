@@ -96,8 +96,14 @@ pub fn play(world: &mut World, seed: u64) -> Played {
     plan.say(format!("seed {seed}"))?;
     plan.found_cluster()?;
     plan.write_first_rules()?;
+    let prunes = seed % 3 == 1;
+    if prunes {
+        let retention = plan.one_of(&["1s", "1s", "3s", "10s"]);
+        plan.say(format!("defaults by=n0 retention={retention}"))?;
+    }
     plan.storm()?;
-    plan.aftermath()
+    plan.aftermath()?;
+    if prunes && !plan.world.is_garbled() { plan.say("check pruning") } else { Ok(()) }
 }
 
 impl Theme {

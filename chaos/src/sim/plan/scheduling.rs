@@ -56,6 +56,8 @@ impl Plan<'_> {
         if one == other || !self.uses(Feature::Rules, 0.5) {
             return Ok(());
         }
+        // The storm may have destroyed every node that had the first rules.
+        self.say(format!("rule partition all by={one} default"))?;
         self.say(format!("partition {one}"))?;
         for admin in [&one, &other] {
             self.write_rule(subject, admin)?;

@@ -58,6 +58,7 @@ impl World {
             let cause = job.ending.as_ref().and_then(|ending| ending.outcome.as_ref()).map(|outcome| &outcome.cause);
             let mut on_outcomes = job.work.after.iter().filter(|(after, _)| matches!(after, After::Ok | After::NotOk));
             match cause {
+                Some(Cause::Unmet(_)) if self.has_lost_dependency(job) => false,
                 Some(Cause::Unmet(_)) => job.work.after.iter().all(|it| is_met(it) == Some(true)),
                 _ => !job.runs.is_empty() && on_outcomes.any(|it| is_met(it) == Some(false)),
             }

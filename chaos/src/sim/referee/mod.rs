@@ -3,6 +3,7 @@
 mod dependencies;
 mod gangs;
 mod orders;
+mod pruning;
 mod rules;
 
 use std::{
@@ -56,6 +57,8 @@ pub enum Check {
     Rules,
     /// A disk that has erased a retired ledger never holds it again.
     StaysRetired,
+    /// Only a job that has ended is pruned, and in the end nothing of it is left.
+    Pruned,
     /// A store is called rolled back if, and only if, it is.
     Rollback,
     /// After healing, every job ends and every node agrees.
@@ -114,7 +117,7 @@ impl World {
     }
 
     /// A ledger that is rebuilt empty retires in the same sync, and leaves only its tombstone to show for it.
-    fn look_for_rebuild(&mut self, job: usize) {
+    pub fn look_for_rebuild(&mut self, job: usize) {
         let Some(JobKey { ledger, .. }) = self.jobs[job].key.filter(|_| !self.is_salvaged(job)) else { return };
         let facts = self.peers().filter_map(|(host, peer)| Some((host, peer.gossip().state().ledger(ledger)?)));
         let witness = facts.filter(|(_, fact)| fact.version >= LEAP).map(|(host, _)| host).next();
@@ -275,7 +278,9 @@ impl World {
     /// The host has new word of a job, which its clients can now read.
     pub fn check_summary(&mut self, host: HostId, key: JobKey) {
         let Some(daemon) = &mut self.hosts[host].daemon else { return };
-        let Some(summary) = daemon.peer.gossip().state().queue.get(key).cloned() else { return };
+        let Some(summary) = daemon.peer.gossip().state().queue.get(key).cloned() else {
+            return self.check_dropped(host, key);
+        };
         let is_final = summary.state().is_final();
         let was_final = if is_final { !daemon.finals.insert(key) } else { daemon.finals.contains(&key) };
         let Some(job) = self.job_of(&summary.about.request) else { return };
@@ -333,6 +338,7 @@ impl World {
         });
         match summary.outcome.as_ref().map(|outcome| &outcome.cause) {
             Some(Cause::Declined(_)) => self.note(Rare::GaveUp),
+            Some(Cause::Unmet(_)) if self.has_lost_dependency(&self.jobs[place]) => self.note(Rare::DependencyPruned),
             Some(Cause::Unmet(_)) => self.note(Rare::Unmet),
             Some(Cause::Lost) => self.note(Rare::EndedLost),
             _ => {}

@@ -77,6 +77,7 @@ impl World {
             "orders" => self.check_orders(),
             "rules" => self.check_agreed_rules(),
             "retirement" => self.check_retirement(),
+            "pruning" => self.check_pruning(),
             other => Err(malformed(format!("there is no check {other:?}"))),
         }
     }

@@ -43,7 +43,8 @@ impl World {
         let by = words.required("by", |name| self.host_called(name))?;
         let lease = words.option("lease", span)?.map(|lease| Setting::DefaultLease(Some(Duration::from_micros(lease))));
         let mode = words.option("on-lost", on_lost)?.map(Setting::DefaultOnLost);
-        lease.into_iter().chain(mode).for_each(|setting| self.input(by, Input::Set(setting)));
+        let retention = words.option("retention", span)?.map(|span| Setting::Retention(Duration::from_micros(span)));
+        lease.into_iter().chain(mode).chain(retention).for_each(|setting| self.input(by, Input::Set(setting)));
         Ok(())
     }
 

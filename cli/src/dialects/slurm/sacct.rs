@@ -6,6 +6,7 @@ use anyhow::{Error, Result, bail};
 use jiff::{Zoned, civil::Time};
 use nix::unistd::geteuid;
 use peerq_api::{Reply, Request};
+use peerq_gossip::WallTime;
 use peerq_placement::model::CLUSTER_NAME;
 
 use super::{
@@ -142,8 +143,14 @@ fn choose(home: &Home, given: &Given) -> Result<Vec<Row>> {
     // A job that is named twice has one row.
     ids.sort_by_key(|id| (id.0, id.1));
     ids.dedup_by(|next, kept| next.0 == kept.0 && (kept.1.is_none() || next.1 == kept.1));
+    let mut is_whole = !ids.is_empty();
     for id in ids {
-        rows.extend(home.rows_of(id)?);
+        let found = home.rows_of(id)?;
+        is_whole &= !found.is_empty();
+        rows.extend(found);
+    }
+    if !is_whole {
+        home.warn_of_pruned(WallTime(start), "jobs that ended")?;
     }
     rows.retain(|row| {
         filter.admits(row) && row.job.submitted_ms <= end && row.job.ended_ms.is_none_or(|it| it >= start)

@@ -69,7 +69,8 @@ pub fn open_sites(gossip: &Gossip<Shared>) -> impl Iterator<Item = Site<'_>> {
 
 /// Whether the job's ledger could grant it now.
 pub fn is_grantable(gossip: &Gossip<Shared>, job: &Summary) -> bool {
-    let ledger = gossip.state().ledger(job.key.ledger);
+    // A tombstone can overtake the last summary of a job.
+    let ledger = gossip.state().ledger(job.key.ledger).filter(|ledger| ledger.retired_with.is_none());
     ledger.is_some_and(|ledger| ledger.keepers.has_majority(|voter| gossip.is_up(voter)))
         && !gossip.state().queue.is_cancel_requested(job.key)
 }

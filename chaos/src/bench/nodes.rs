@@ -1,0 +1,96 @@
+//! Measures real daemons on one host: what idling costs, how fast a change spreads, and how fast a new node catches up.
+
+use std::{
+    path::{Path, PathBuf},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use peerq_api::{Reply, Request};
+use peerq_placement::Setting;
+
+use super::{
+    NODES, SLOTS, backlog, build_release,
+    cluster::{Cluster, await_that},
+    processes,
+    samples::{Samples, timed},
+    sockets,
+};
+
+/// Up to this size every node stays connected to every other. Past it, the joins leave connections that take this long
+/// to close.
+const SMALL_CLUSTER: usize = 17;
+const CLOSING: Duration = Duration::from_secs(55);
+const SETTLING: Duration = Duration::from_secs(3);
+const IDLING: Duration = Duration::from_secs(8);
+const CHANGES: usize = 11;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The `peerq` to measure [default: a release build]
+    #[arg(long)]
+    binary: Option<PathBuf>,
+    /// The sizes of cluster
+    #[arg(long, value_delimiter = ',', default_value = "10,100", value_parser = clap::value_parser!(u16).range(2..=250))]
+    nodes: Vec<u16>,
+    /// The numbers of pending jobs that a new node catches up on
+    #[arg(long, value_delimiter = ',', default_value = "10000,100000", value_parser = clap::value_parser!(u32).range(1..=400_000))]
+    jobs: Vec<u32>,
+}
+
+pub fn main(mut args: Args) -> Result<()> {
+    let binary = args.binary.map_or_else(build_release, Ok)?;
+    println!("On {} cores\n", thread::available_parallelism()?);
+    println!(
+        "| Daemons | A change reaches all, ms | MiB each | CPU, % of a core | Sends, KB/s | Connections | At most |"
+    );
+    println!("|---|---|---|---|---|---|---|");
+    args.nodes.iter().try_for_each(|&nodes| measure_idle(&binary, nodes.into()))?;
+
+    println!("\n| Pending jobs | A new node has them all, s | Its memory, MiB |\n|---|---|---|");
+    let (mut cluster, mut submitted) = (Cluster::start(binary, NODES, SLOTS)?, 0);
+    backlog::occupy(&cluster)?;
+    args.jobs.sort_unstable();
+    for jobs in args.jobs.into_iter().map(|jobs| jobs as usize) {
+        backlog::fill(&cluster, std::mem::replace(&mut submitted, jobs)..jobs)?;
+        sleep(SETTLING);
+        let (began, node) = (Instant::now(), cluster.add()?);
+        let has_all = || matches!(cluster.request(node, &Request::Status), Ok(Reply::Status(it)) if it.pending_tasks == jobs as u64);
+        await_that("the new node to catch up", has_all)?;
+        let mib = processes::mib(&[cluster.daemon(node)], "status", "VmRSS");
+        println!("| {jobs} | {:.1} | {mib:.0} |", began.elapsed().as_secs_f64());
+    }
+    cluster.check_calm()
+}
+
+fn measure_idle(binary: &Path, nodes: usize) -> Result<()> {
+    let cluster = Cluster::start(binary.into(), nodes, 1)?;
+    let pids: Vec<u32> = (0..nodes).map(|node| cluster.daemon(node)).collect();
+    sleep(if nodes > SMALL_CLUSTER { CLOSING } else { SETTLING });
+    let (before, cpu_before, began) = (sockets::of(&pids)?, processes::cpu_time(&pids), Instant::now());
+    sleep(IDLING);
+    let (after, cpu) = (sockets::of(&pids)?, processes::cpu_time(&pids).saturating_sub(cpu_before));
+    let node_seconds = began.elapsed().as_secs_f64() * nodes as f64;
+    let sent =
+        after.iter().map(|(ends, it)| it.sent_bytes.saturating_sub(before.get(ends).map_or(0, |it| it.sent_bytes)));
+    let (kilobytes, percent) =
+        (sent.sum::<u64>() as f64 / 1e3 / node_seconds, 100.0 * cpu.as_secs_f64() / node_seconds);
+    let most = pids.iter().map(|&pid| after.values().filter(|it| it.owner == pid).count()).max().unwrap_or(0);
+    let (memory, connections) = (processes::mib(&pids, "status", "VmRSS") / nodes as f64, after.len() / nodes);
+    let spreads = Samples::take(CHANGES, |change| spread(&cluster, nodes, change))?;
+    println!("| {nodes} | {spreads} | {memory:.1} | {percent:.2} | {kilobytes:.1} | {connections} | {most} |");
+    cluster.check_calm()
+}
+
+/// Milliseconds from before a setting is written until every node, asked in turn, has shown it.
+fn spread(cluster: &Cluster, nodes: usize, change: usize) -> Result<f64> {
+    sleep(Duration::from_millis(200));
+    let seconds = 1_000_000 + change as u64;
+    let has_it = |node| matches!(cluster.request(node, &Request::Settings), Ok(Reply::Settings(it)) if it.retention_s == seconds);
+    let (ms, ()) = timed(|| {
+        cluster.request(change * nodes / CHANGES, &Request::Set(Setting::Retention(Duration::from_secs(seconds))))?;
+        (0..nodes).try_for_each(|node| await_that("a change to spread", || has_it(node)))
+    })?;
+    Ok(ms)
+}
