@@ -22,6 +22,8 @@ mod launch;
 mod mail;
 mod node;
 mod ports;
+#[cfg(test)]
+mod released;
 mod scripts;
 mod seats;
 mod serve;
