@@ -7,12 +7,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
+
+Crate = dict[str, Any]
 
 # Each asks only that its notice be kept.
 ALLOWED = {"0BSD", "Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "ISC", "MIT", "Unicode-3.0", "Unlicense", "Zlib"}
 
 
-def is_allowed(expression):
+def is_allowed(expression: str) -> bool:
     """Whether an SPDX expression can be met with allowed licences alone.
 
     >>> [is_allowed(it) for it in ["MIT/Apache-2.0", "GPL-3.0 OR MIT", "(MPL-2.0 OR MIT) AND ISC"]]
@@ -22,14 +25,15 @@ def is_allowed(expression):
     """
     operators = {"(": "(", ")": ")", "/": "or", "OR": "or", "AND": "and", "WITH": "and"}
     words = re.findall(r"[()/]|[^\s()/]+", expression)
-    return eval(" ".join(operators.get(word, str(word in ALLOWED)) for word in words) or "False")
+    # Every word becomes an operator, True or False, so none of a crate's own text is evaluated.
+    return bool(eval(" ".join(operators.get(word, str(word in ALLOWED)) for word in words) or "False"))
 
 
-def cargo(*words):
+def cargo(*words: str) -> str:
     return subprocess.check_output(["cargo", *words, "--locked"], cwd=Path(__file__).parent.parent, text=True)
 
 
-def shipped():
+def shipped() -> list[Crate]:
     tree = cargo("tree", "--package=peerq", "--edges=normal,no-proc-macro", "--prefix=none", "--format={p}")
     names = {tuple(line.split()[:2]) for line in tree.splitlines()}
     packages = json.loads(cargo("metadata", "--format-version=1", "--filter-platform=host-tuple"))["packages"]
@@ -38,8 +42,8 @@ def shipped():
     return crates
 
 
-def print_notices(crates):
-    holders = {}
+def print_notices(crates: list[Crate]) -> None:
+    holders: dict[str, list[str]] = {}
     for crate in crates:
         files = sorted(Path(crate["manifest_path"]).parent.iterdir())
         files = [it for it in files if it.is_file() and re.match("(UN)?LICEN[CS]E|COPY|NOTICE", it.name.upper())]
