@@ -107,7 +107,7 @@ impl Origin {
         })
     }
 
-    pub fn submit(&mut self, user: User, submission: Submission, ctx: &mut Context) {
+    pub fn submit(&mut self, user: User, submission: Submission, ledgers: &Ledgers, ctx: &mut Context) {
         let Submission { token, mut request, payload } = submission;
         if let Some(open) = self.open.iter_mut().find(|open| open.token == token) {
             (open.since, open.client_waits) = (ctx.now.time, true);
@@ -116,7 +116,7 @@ impl Origin {
         let receipt = self.receipt(token);
         Arc::make_mut(&mut request.class).payer.user = user.name.clone();
         // A repeat is never refused, since the client would take that to mean that there is no job.
-        match self.admit(&request, &payload, ctx) {
+        match self.admit(&request, &payload, ledgers, ctx) {
             Ok(class) => request.class = class,
             Err(_) if receipt.is_some() => {}
             Err(error) => return ctx.effects.push(Effect::Submitted(token, Submitted::Refused(error))),
@@ -223,7 +223,13 @@ impl Origin {
         if self.open.is_empty() { Time::NEVER } else { self.next_resend }
     }
 
-    fn admit(&self, request: &Request, payload: &Payload, ctx: &Context) -> Result<Arc<Class>, RequestError> {
+    fn admit(
+        &self,
+        request: &Request,
+        payload: &Payload,
+        ledgers: &Ledgers,
+        ctx: &Context,
+    ) -> Result<Arc<Class>, RequestError> {
         request.check()?;
         payload.check()?;
         if ctx.disk_failure.is_some() {
@@ -235,6 +241,13 @@ impl Origin {
         let open_bytes: usize = self.open.iter().map(|open| open.payload.size()).sum();
         if self.open.len() >= limits::OPEN_SUBMITS || open_bytes >= limits::OPEN_SUBMIT_BYTES {
             return Err(RequestError("this node has too many submits in hand\ntry: again in a moment".into()));
+        }
+        if ledgers.kept_bytes() + open_bytes >= limits::KEPT_BYTES {
+            let cause =
+                "the scripts, environments and files of the unfinished jobs on this node are at their limit of 2 GiB";
+            return Err(RequestError(format!(
+                "{cause}\ntry: an array, which has one copy, or again once some have ended"
+            )));
         }
         if ctx.shared().queue.unfinished_count() >= limits::QUEUED_JOBS {
             let limit = limits::QUEUED_JOBS;

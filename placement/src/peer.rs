@@ -183,7 +183,7 @@ impl Peer {
             }
             Input::Received(..) => {}
             Input::Disconnected(node) => ctx.gossip.lost_connection(node),
-            Input::Submit(user, submission) => self.origin.submit(user, *submission, ctx),
+            Input::Submit(user, submission) => self.origin.submit(user, *submission, &self.ledgers, ctx),
             Input::Cancel(job) => {
                 ctx.gossip.write(Fact::Cancel(job));
                 ctx.gossip.hurry();

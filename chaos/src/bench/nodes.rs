@@ -39,7 +39,7 @@ pub struct Args {
     jobs: Vec<u32>,
 }
 
-pub fn main(mut args: Args) -> Result<()> {
+pub fn main(args: Args) -> Result<()> {
     let binary = args.binary.map_or_else(build_release, Ok)?;
     println!("On {} cores\n", thread::available_parallelism()?);
     println!(
@@ -48,19 +48,26 @@ pub fn main(mut args: Args) -> Result<()> {
     println!("|---|---|---|---|---|---|---|");
     args.nodes.iter().try_for_each(|&nodes| measure_idle(&binary, nodes.into()))?;
 
-    println!("\n| Pending jobs | A new node has them all, s | Its memory, MiB |\n|---|---|---|");
-    let (mut cluster, mut submitted) = (Cluster::start(binary, NODES, SLOTS)?, 0);
+    println!(
+        "\n| Pending jobs | A fourth node has them all, s | Its MiB | A fifth, s | Its MiB |\n|---|---|---|---|---|"
+    );
+    args.jobs.iter().try_for_each(|&jobs| measure_catching_up(&binary, jobs as usize))
+}
+
+/// With the fifth node each ledger gains two keepers, so that one is also sent every script.
+fn measure_catching_up(binary: &Path, jobs: usize) -> Result<()> {
+    let (mut cluster, mut row) = (Cluster::start(binary.into(), NODES, SLOTS)?, format!("| {jobs} |"));
     backlog::occupy(&cluster)?;
-    args.jobs.sort_unstable();
-    for jobs in args.jobs.into_iter().map(|jobs| jobs as usize) {
-        backlog::fill(&cluster, std::mem::replace(&mut submitted, jobs)..jobs)?;
+    backlog::fill(&cluster, 0..jobs)?;
+    for _ in 0..2 {
         sleep(SETTLING);
         let (began, node) = (Instant::now(), cluster.add()?);
         let has_all = || matches!(cluster.request(node, &Request::Status), Ok(Reply::Status(it)) if it.pending_tasks == jobs as u64);
         await_that("the new node to catch up", has_all)?;
         let mib = processes::mib(&[cluster.daemon(node)], "status", "VmRSS");
-        println!("| {jobs} | {:.1} | {mib:.0} |", began.elapsed().as_secs_f64());
+        row += &format!(" {:.2} | {mib:.0} |", began.elapsed().as_secs_f64());
     }
+    println!("{row}");
     cluster.check_calm()
 }
 

@@ -36,6 +36,9 @@ pub struct Args {
     /// How long each case lasts
     #[arg(long, default_value_t = 20)]
     seconds: u64,
+    /// Only the case whose name has this in it
+    #[arg(long, default_value = "")]
+    only: String,
 }
 
 type Case = fn(&Cluster, Duration) -> Result<String>;
@@ -48,7 +51,7 @@ pub fn main(args: Args) -> Result<()> {
         ("a slow reader of logs", slow_reader),
         ("every core busy", busy_cores),
     ];
-    for (name, case) in cases {
+    for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&args.only)) {
         let cluster = Cluster::start(binary.clone(), NODES, SLOTS)?;
         let result = case(&cluster, Duration::from_secs(args.seconds)).with_context(|| format!("under {name}"))?;
         println!("{name}: {result}; a daemon's peak memory was {:.0} MiB", cluster.most_daemon_mib("VmHWM"));

@@ -24,6 +24,7 @@ const COMPACT_AT_BYTES: usize = 256 << 10;
 const ENTRY_OVERHEAD_BYTES: usize = 100;
 /// Entries kept in memory after a snapshot, so that a keeper that lags a little is not sent the whole of it.
 const TAIL_ENTRIES: u64 = 64;
+const TAIL_BYTES: usize = 2 << 20;
 
 /// Index, term, whether it changes the keepers, and data.
 pub type StoredEntry<B> = (u64, u64, bool, B);
@@ -124,7 +125,12 @@ impl Log {
         }
         (self.snapshot_index + 1..=applied).for_each(|index| journal.delete(entry_key(self.state.id, index)));
         self.save_snapshot(journal);
-        while let Some(entry) = self.entries.pop_front_if(|entry| entry.index + TAIL_ENTRIES <= applied) {
+        let mut bytes: usize = self.entries.iter().map(|entry| entry.data.len()).sum();
+        let is_spare = |entry: &Entry, bytes: usize| {
+            entry.index + TAIL_ENTRIES <= applied || (entry.index <= applied && bytes > TAIL_BYTES)
+        };
+        while let Some(entry) = self.entries.pop_front_if(|entry| is_spare(entry, bytes)) {
+            bytes -= entry.data.len();
             self.base = (entry.index, entry.term);
         }
     }

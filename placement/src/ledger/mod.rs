@@ -74,6 +74,10 @@ impl Ledgers {
         self.groups.iter().map(|(id, group)| (*id, &group.state().keepers))
     }
 
+    pub(crate) fn kept_bytes(&self) -> usize {
+        self.groups.values().map(|group| group.state().kept_bytes()).sum()
+    }
+
     pub fn halted(&self) -> impl Iterator<Item = &str> {
         self.groups.values().filter_map(|group| group.halted.as_deref())
     }

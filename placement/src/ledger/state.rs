@@ -5,7 +5,7 @@
 mod salvage;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map},
     ops::Range,
     sync::Arc,
 };
@@ -123,6 +123,9 @@ struct Index {
     /// Waiting jobs that some node has declined.
     declined: BTreeSet<u16>,
     gated: BTreeSet<u16>,
+    /// The size of each unfinished job's payload, and their sum.
+    sizes: BTreeMap<u16, usize>,
+    kept_bytes: usize,
     changed: BTreeSet<u16>,
 }
 
@@ -167,6 +170,10 @@ impl LedgerState {
 
     pub fn job_count(&self) -> u16 {
         self.jobs.len() as u16
+    }
+
+    pub fn kept_bytes(&self) -> usize {
+        self.index.kept_bytes
     }
 
     pub fn job(&self, index: u16) -> Option<&Job> {
@@ -412,6 +419,11 @@ impl LedgerState {
         set(&mut self.index.unfinished, !job.is_final());
         set(&mut self.index.declined, job.waiting() > 0 && !job.declined_by.is_empty());
         set(&mut self.index.gated, job.gated().next().is_some());
+        match (&job.payload, self.index.sizes.entry(index)) {
+            (Some(payload), btree_map::Entry::Vacant(size)) => self.index.kept_bytes += *size.insert(payload.size()),
+            (None, btree_map::Entry::Occupied(size)) => self.index.kept_bytes -= size.remove(),
+            _ => {}
+        }
         self.index.changed.insert(index);
     }
 }

@@ -61,6 +61,8 @@ pub struct Steward {
     rounds: VecDeque<(u64, Vec<Unconfirmed>)>,
     rounds_begun: u64,
     acknowledgements: Vec<Acknowledgement>,
+    /// Submits in the log that are not yet applied, by entry. Logging a resent one again would slow a slow ledger more.
+    logged_submits: VecDeque<(u64, JobNumber)>,
     /// Claims in the log that are not yet applied, by entry.
     pub(super) logged_claims: VecDeque<(u64, AttemptKey, Arc<Class>)>,
     pub(super) musters: Musters,
@@ -82,6 +84,7 @@ impl Steward {
             rounds: VecDeque::new(),
             rounds_begun: 0,
             acknowledgements: Vec::new(),
+            logged_submits: VecDeque::new(),
             logged_claims: VecDeque::new(),
             musters: Musters::default(),
             ready: BTreeSet::new(),
@@ -130,9 +133,12 @@ impl Steward {
                 self.on_applied(raft, Some(Owed::Submit { origin: asker, number: about.number }), ctx);
                 self.acknowledge(raft, ctx);
             }
+            Ask::Submit(about, _) if self.logged_submits.iter().any(|(_, number)| *number == about.number) => {}
             Ask::Submit(about, payload) => {
                 if about.origin == asker && about.request.check().is_ok() && payload.check().is_ok() {
-                    propose(raft, Change::Submit(about, payload), ctx);
+                    let number = about.number;
+                    self.logged_submits
+                        .extend(propose(raft, Change::Submit(about, payload), ctx).map(|it| (it, number)));
                 }
             }
             Ask::Report(report) => self.on_report(raft, asker, report, granting, ctx),
@@ -159,6 +165,7 @@ impl Steward {
     pub fn on_applied(&mut self, raft: &Raft, owed: Option<Owed>, ctx: &mut Context) {
         let state = &raft.store().state;
         while self.logged_claims.pop_front_if(|(entry, ..)| *entry <= state.applied).is_some() {}
+        while self.logged_submits.pop_front_if(|(entry, _)| *entry <= state.applied).is_some() {}
         self.musters.forget_applied(state.applied);
         match owed {
             // An earlier steward's entry. Whoever waits for it asks again.

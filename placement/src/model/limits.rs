@@ -47,5 +47,7 @@ pub const LEDGER_BYTES: usize = 16 << 20;
 /// Submits that one node may have waiting for their ledger.
 pub const OPEN_SUBMITS: usize = 1024;
 pub const OPEN_SUBMIT_BYTES: usize = 128 << 20;
+/// Scripts, environments and files of the unfinished jobs that one node keeps. They are in its memory.
+pub const KEPT_BYTES: usize = 2 << 30;
 /// Unfinished jobs in the whole cluster. An array is one job.
 pub const QUEUED_JOBS: usize = 500_000;

@@ -46,6 +46,17 @@ impl Ledger {
 }
 
 #[test]
+fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
+    let (mut ledger, each) = (Ledger::with(testing::about(11, None)), testing::payload().size());
+    ledger.apply(Change::Submit(testing::about(21, None).into(), testing::payload()));
+    ledger.claim(A, 1);
+    assert_eq!(ledger.0.kept_bytes(), 2 * each);
+    ledger.end(A, 1, Cause::Exited);
+    assert_eq!(ledger.0.kept_bytes(), each);
+    assert_eq!(LedgerState::decode(&codec::encode(&ledger.0)).unwrap().kept_bytes(), each);
+}
+
+#[test]
 fn a_repeated_submit_makes_one_job() {
     let mut ledger = Ledger::with(testing::about(11, None));
     ledger.apply(Change::Submit(testing::about(11, None).into(), testing::payload()));
