@@ -4,8 +4,12 @@ layout=$1
 cd /home/alice
 
 failed() {
+    # A subshell's words may be captured, so it leaves the telling to this shell.
+    [ $BASHPID = $$ ] || exit 1
+    exec >/dev/console 2>&1
     echo "FAILED at line $1: $2"
     journalctl --no-pager -n 40 || true
+    sleep 1
     systemctl poweroff --force --force
 }
 trap 'failed $LINENO "$BASH_COMMAND"' ERR
@@ -31,8 +35,12 @@ supervisor() { peerq status --json | grep -o '"supervisor_pid":[0-9][0-9]*' | cu
 # Each attempt writes its process id in the named file, and goes on until NAME.go is there.
 start_job() {
     alice touch "$1"
-    alice peerq submit --mem 64M --gpus 1 -- sh -c "echo \$\$ >>$1; until [ -e $1.go ]; do sleep 1; done" >"/root/$1"
+    alice peerq submit --cpus 1 --mem 64M --gpus 1 -- sh -c "echo \$\$ >>$1; until [ -e $1.go ]; do sleep 1; done" >"/root/$1"
     await lines 1 "$1"
+}
+# Only a driver could police shares of a GPU.
+is_fully_fenced() {
+    has '"not_enforced":["Shares of declared GPUs are not policed: no driver reports their memory."]}' "$(peerq status --json)"
 }
 open_gpu='cat /dev/example0 2>&1 || true'
 
@@ -60,7 +68,7 @@ first_boot() {
     passed it joins, names its port, and leaves the ticket nowhere
 
     [ "$(alice peerq run -- id -un)" = alice ]
-    has '"not_enforced":[]}' "$(peerq status --json)"
+    is_fully_fenced
     has 'Operation not permitted' "$(alice peerq run -- sh -c "$open_gpu")"
     has 'No such device' "$(alice peerq run --gpus 1 -- sh -c "$open_gpu")"
     refused memory alice peerq run --mem 16M -- tail /dev/zero
@@ -94,7 +102,7 @@ first_boot() {
     kill -KILL "$before"
     await lines 2 orphaned
     [ ! -e "/proc/$(head -1 orphaned)" ]
-    has '"not_enforced":[]}' "$(peerq status --json)"
+    is_fully_fenced
     touch orphaned.go
     alice peerq wait "$(cat /root/orphaned)"
     passed a dead supervisor is replaced

@@ -73,7 +73,7 @@ mke2fs -q -t ext4 -d "$root" "$work/disk" 1G >/dev/null
 layout=cgroup_no_v1=all
 [ "${CGROUPS:-v2}" = v2 ] || layout=systemd.unified_cgroup_hierarchy=0
 # The kernel has NVMe and ext4 built in, so it needs no initramfs.
-timeout 1200 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1024 -nodefaults -display none -nic none -serial stdio \
+timeout 600 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1024 -nodefaults -display none -nic none -serial stdio \
     -drive "file=$work/disk,format=raw,if=none,id=disk,cache=unsafe" -device nvme,drive=disk,serial=1 \
     -kernel "$cache/vmlinuz" -append "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet loglevel=1 $layout" \
     </dev/null | tee "$work/serial"
