@@ -90,6 +90,8 @@ first_boot() {
     lines 1 restarted
     passed a job and its supervisor outlive a restart, a crash and an upgrade of the daemon
 
+    # It includes files that only an installed package makes.
+    rm /etc/pam.d/other
     printf '%s\n' {auth,account,session}' required pam_permit.so' 'session required pam_systemd.so' \
         'session optional pam_exec.so /usr/local/bin/peerq pam' >/etc/pam.d/runuser
     systemctl start dbus systemd-logind
