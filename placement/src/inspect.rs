@@ -2,7 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use peerq_gossip::{NodeId, State, codec, stored_fact};
+use peerq_gossip::{
+    NodeId, State, codec,
+    journal::{self, Records},
+    stored_fact,
+};
 use protobuf::Message as _;
 use raft::eraftpb::{ConfChange, ConfChangeType};
 use serde_bytes::ByteBuf;
@@ -55,6 +59,12 @@ pub fn stored(key: &[u8], value: Option<&[u8]>) -> Option<(LedgerId, Stored)> {
         _ => return None,
     };
     Some((LedgerId(part(0)?), stored))
+}
+
+/// Whether an origin with these records will never give this number to another job.
+pub fn has_given_out(records: &Records, number: JobNumber) -> bool {
+    let count: u64 = journal::read(records, &[crate::origin::COUNT]).ok().flatten().unwrap_or(0);
+    number <= JobNumber::new(count, number.node_number())
 }
 
 /// The ledgers that a record says are pruned.

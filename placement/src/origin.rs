@@ -22,7 +22,7 @@ use crate::{
     wire::{Ask, Sent},
 };
 
-const COUNT: u8 = b'N';
+pub const COUNT: u8 = b'N';
 const RECEIPTS: u8 = b'T';
 
 const RESEND_INTERVAL: Duration = Duration::from_millis(250);
@@ -51,7 +51,8 @@ pub enum Submitted {
         key: JobKey,
         copies: Option<usize>,
     },
-    /// Sent to a ledger that then lost its quorum. It may yet run, and must not be submitted again.
+    /// Sent to a ledger that then lost its quorum. It may yet run, and must not be submitted again. The number is zero if
+    /// the origin could not store it.
     Unconfirmed(JobNumber),
     Refused(RequestError),
 }
@@ -186,6 +187,18 @@ impl Origin {
 
     pub fn on_disk_failure(&mut self, ctx: &mut Context) {
         self.open.retain_mut(|open| open.give_up(disk_error(ctx), ctx));
+    }
+
+    /// A number that is not on disk is told to nobody, since the next start could give it to another job.
+    pub fn withhold_unsynced_numbers(&self, ctx: &mut Context) {
+        for effect in &mut ctx.effects {
+            if let Effect::Submitted(token, Submitted::Unconfirmed(number)) = effect
+                && let Some(&count) = self.counts.get(token)
+                && ctx.journal.writes().contains_key(&journal::key(RECEIPTS, &[count]))
+            {
+                *number = JobNumber(0);
+            }
+        }
     }
 
     pub fn advance(&mut self, ledgers: &mut Ledgers, ctx: &mut Context) {

@@ -237,6 +237,8 @@ impl Peer {
         }
         if self.ctx.disk_failure.is_none() {
             self.ctx.unsynced.release(&mut self.ctx.gossip);
+        } else {
+            self.origin.withhold_unsynced_numbers(&mut self.ctx);
         }
         if !self.ctx.journal.writes().is_empty() || self.ctx.gossip.has_unsaved() {
             self.next_save.get_or_insert(now.time + SAVE_DELAY);

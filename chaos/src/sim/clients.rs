@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::WallTime;
 use peerq_placement::{
-    Input, Submission, Submitted,
+    Input, Submission, Submitted, inspect,
     model::{
         After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Summary,
         Token, User,
@@ -205,8 +205,10 @@ impl World {
                 self.check_key(job, *key);
                 self.check_acknowledgement(job, key.ledger, *number);
             }
-            Submitted::Unconfirmed(_) => {
+            Submitted::Unconfirmed(number) => {
                 tell!(self, origin, "says that {name} is unconfirmed");
+                let is_stored = *number == JobNumber(0) || inspect::has_given_out(&self.hosts[origin].disk, *number);
+                self.require(is_stored, Check::OneJob, |_| format!("the id of {name} could be given again"));
                 self.note(Rare::Unconfirmed);
                 if self.jobs[job].told.is_none() {
                     self.jobs[job].may_be_unrecorded = self.peer(origin).is_some_and(|it| it.disk_failure().is_some());

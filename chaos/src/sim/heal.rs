@@ -96,8 +96,10 @@ impl World {
                 Some((host, peer.ledgers().kept().map(|(id, _)| id).chain(open).next()?))
             })
         };
-        // An unconfirmed job that a closed ledger turns away opens another.
+        // An unconfirmed job that a closed ledger turns away opens another, and may wait there for an operator.
         for _ in 0..3 {
+            self.lift_holds();
+            self.cancel_the_impossible();
             let later = self.latest_wall_ms + 7_200_000;
             for host in self.members().collect::<Vec<_>>() {
                 self.act(Action::JumpWall(host, later - self.hosts[host].clock.wall_offset_ms));

@@ -143,6 +143,10 @@ pub fn send_request(home: Home, request: &Request) -> Result<Sent> {
             }
             (number, true)
         }
+        Reply::Submitted(Submitted::Unconfirmed(JobNumber(0))) => bail!(
+            "the node cannot write its store, so the job may or may not be queued\n\
+             try: `peerq jobs` once `peerq status` is well, before you submit again"
+        ),
         Reply::Submitted(Submitted::Unconfirmed(number)) => {
             remark(format_args!(
                 "job {number} is unconfirmed: its keepers stopped answering. It may still run, so do not submit it again\n\
