@@ -56,7 +56,7 @@ printf 'root:x:0:\nnogroup:x:65534:\n' >"$root/etc/group"
 
 # Left out: one test needs a disk, and two the v1 freezer.
 left_out='--skip page_cache --skip cannot_be_killed'
-supervisor_filters=${*:-fence:: leases:: lifetime:: running::a_job running::a_limit}
+supervisor_filters=${*:-bursts:: fence:: leases:: lifetime:: running::a_job running::a_limit}
 peerq_filters=${*:-gpus::fence:: gpus::limits:: gpus::matching::a_jobs_cores}
 cat >"$root/init" <<INIT
 #!/bin/sh
