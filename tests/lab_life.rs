@@ -237,7 +237,8 @@ fn a_node_with_a_full_disk_acknowledges_nothing_spares_its_jobs_says_so_and_reco
         lab[1].disk.fill()?;
         // The store goes on in the blocks that it has, until it is given something to keep that they cannot hold.
         fs::write(lab.witness.dir.join("large.sh"), format!("#!/bin/sh\n#{}\n", "x".repeat(3 << 20)))?;
-        lab[0].client.ask(&["submit", "--on", "a", "large.sh"]).map(drop)
+        // It is held, because a keeper that lags is not sent the script of a job that has ended.
+        lab[0].client.ask(&["submit", "--hold", "large.sh"]).map(drop)
     };
     with_a_bad_disk_on_b(fill, |lab| lab[1].disk.make_room());
 }
