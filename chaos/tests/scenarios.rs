@@ -27,9 +27,11 @@ fn every_scenario_holds() {
 }
 
 #[test]
-fn a_scenario_reaches_the_state_that_seeds_seldom_do() {
+fn scenarios_reach_the_states_that_seeds_seldom_do() {
     let report = sim::replay(include_str!("../scenarios/unconfirmed_job_outlasts_its_ledger.txt"), 0, Detail::Nothing);
     assert!(report.tally.times(Rare::LedgerFull) > 0);
+    let report = sim::replay(include_str!("../scenarios/dependency_is_pruned_in_a_partition.txt"), 0, Detail::Nothing);
+    assert!(report.tally.times(Rare::DependencyPruned) > 0);
 }
 
 #[test]

@@ -26,9 +26,9 @@ fn sweep(seeds: Range<u64>, twist: Twist) -> Tally {
 #[test]
 fn a_slice_of_seeds_keeps_the_promises_and_reaches_every_rare_state() {
     let tally = sweep(0..1200, Twist::None);
-    // A ledger turns a submit away in about one seed in a thousand, so a scenario covers that.
-    let missed =
-        Vec::from_iter(tally.unreached().into_iter().filter(|it| ![Rare::LedgerFull, Rare::Garbled].contains(it)));
+    // Seeds reach the first two seldom or never, so `scenarios.rs` requires that a scenario does.
+    let elsewhere = [Rare::LedgerFull, Rare::DependencyPruned, Rare::Garbled];
+    let missed = Vec::from_iter(tally.unreached().into_iter().filter(|it| !elsewhere.contains(it)));
     assert_eq!(missed, [], "{tally}");
 }
 

@@ -305,6 +305,9 @@ impl World {
                 tell!(self, host, "shows {name} as {}", summary.state());
                 self.check_ending(job, &summary);
                 self.jobs[job].ending = Some(summary);
+                if self.has_lost_dependency(&self.jobs[job]) {
+                    self.note(Rare::DependencyPruned);
+                }
             }
         }
     }
@@ -338,7 +341,6 @@ impl World {
         });
         match summary.outcome.as_ref().map(|outcome| &outcome.cause) {
             Some(Cause::Declined(_)) => self.note(Rare::GaveUp),
-            Some(Cause::Unmet(_)) if self.has_lost_dependency(&self.jobs[place]) => self.note(Rare::DependencyPruned),
             Some(Cause::Unmet(_)) => self.note(Rare::Unmet),
             Some(Cause::Lost) => self.note(Rare::EndedLost),
             _ => {}
