@@ -21,6 +21,9 @@ pub(crate) const BUSY_GPU_PERCENT: f64 = 70.0;
 pub(crate) const MANY: u32 = 20;
 /// Time in I/O is seen only now and then, so less than this may be one chance reading.
 const LEAST_BLOCKED: f32 = 0.04;
+/// A job that queues for a core after each write is hardly ever seen waiting for storage. Its traffic still shows.
+const HEAVY_IO_MIB_PER_S: f32 = 20.0;
+const LIGHT_CPUS: f32 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -109,6 +112,8 @@ impl Bottleneck {
                 Self::Io,
                 format!("{part} of its working time went in waiting for storage, at {io_mib_per_s:.0}M a second"),
             )
+        } else if io_mib_per_s >= HEAVY_IO_MIB_PER_S && cpus < LIGHT_CPUS {
+            (Self::Io, format!("it used {used}, and read and wrote {io_mib_per_s:.0}M a second"))
         } else if steady.demand() < ASLEEP || (steady.demand() < 0.5 && f64::from(cpus) < ASLEEP / 2.0) {
             (Self::Waiting, format!("it used {used} and mostly slept, as on a network, a lock or a timer"))
         } else if steady.demand() > f64::from(cpus) * 1.25 + 0.1 {

@@ -79,6 +79,8 @@ fn a_crowded_machine_does_not_change_the_verdict() {
     check(&polling, Bottleneck::Waiting, "--cpus 1 --mem 576M --time 25s", "");
     let writing = job(&[(20.0, Sample { runnable: 0.7, blocked: 0.3, ..computing(0.05) })]);
     check(&writing, Bottleneck::Io, "--cpus 1 --mem 576M --time 25s", "");
+    let never_seen_blocked = job(&[(20.0, Sample { runnable: 0.9, io_mib_per_s: 85.0, ..computing(0.04) })]);
+    assert_eq!(Report::of(&never_seen_blocked, 1.0).bottleneck, Bottleneck::Io);
 }
 
 #[test]
