@@ -30,7 +30,10 @@ fn an_import_is_whole_or_nothing_and_says_what_it_left_out() {
     node.run(&["set", "file", &cluster.write("rules.toml", rehearsal.out)]).ok();
     assert_eq!(rules(), imported);
     node.shell("sbatch -t 3-0 --wrap true").refused("partition batch allows 2d");
-    node.shell("sbatch -p science --wrap true").refused("may not use partition science");
+    // The dump lets `nobody` in, who then finds that the partition's nodes have not joined.
+    let is_let_in = nix::unistd::geteuid().as_raw() == NOBODY;
+    let cause = if is_let_in { "no node is in partition science" } else { "may not use partition science" };
+    node.shell("sbatch -p science --wrap true").refused(cause);
     let job = node.show(&node.complete("sbatch -C ib --wrap true"));
     assert_eq!((&job["partition"], &job["time_limit_s"]), (&"batch".into(), &3600.into()));
 }
