@@ -272,8 +272,12 @@ impl Server {
                 None => {
                     let session = getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(|session| session.as_raw());
                     let (_, spent) = process::reap(pid);
+                    // Without cgroups any run that ends may sweep it up, so its session is the better witness.
+                    let has_leader = session.is_some() && self.runs.values().any(|run| run.first == session);
                     let mut live = self.runs.values_mut().filter(|run| run.ending.is_none() && run.first.is_some());
-                    if let Some(run) = live.find(|run| run.first == session || run.swept.contains(&pid)) {
+                    if let Some(run) =
+                        live.find(|run| if has_leader { run.first == session } else { run.swept.contains(&pid) })
+                    {
                         run.spent.add(spent);
                     }
                 }
