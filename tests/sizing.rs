@@ -76,7 +76,8 @@ fn real_programs_get_the_right_verdicts_on_a_crowded_core() {
         assert_eq!((&report["bottleneck"], &report["suggest"]["cpus"]), (&json!(verdict), &json!(cpus)), "{report}");
         assert_eq!(report["suggest"]["mem_mib"].as_u64() > Some(200), verdict == "memory", "{report}");
     }
-    let screen = cluster[1].run(&["report", &ids[0]]).ok();
+    // Unscaled, a steady run this short gets the least margin, which has no spread in it.
+    let screen = cluster[1].run(&["report", &ids[0], "--scale", "10"]).ok();
     for part in ["ASKED", "▁", "Bottleneck: CPU", "crowded", "Next time: --cpus 2 --mem ", "a spread of "] {
         assert!(screen.contains(part), "{part:?} is not in:\n{screen}");
     }

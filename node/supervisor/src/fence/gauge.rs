@@ -65,7 +65,7 @@ impl Gauge {
                 let places = self.cgroup.get_or_insert_with(|| Places::of(freezer, handle.pid));
                 files::members(std::slice::from_ref(&places.members))
             }
-            Tracking::Session { .. } => session::members(&leaders_of(handle)),
+            Tracking::Session { .. } => session::glimpse(&leaders_of(handle)),
         };
         let now = (!pids.is_empty()).then(|| sum_over(&pids))?;
         // A cgroup's counter misses nothing, but it may have served an earlier run. So only its steps are used.
@@ -117,13 +117,8 @@ impl Places {
 /// Each process counts the children that it has waited for.
 fn sum_over(pids: &[Pid]) -> Reading {
     let (mut sum, mut ticks, mut threads) = (Reading::default(), 0, Vec::new());
-    for pid in pids {
-        ticks += stat_fields(&format!("/proc/{pid}/stat"), |fields| {
-            fields.skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum::<u64>()
-        });
-        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-        sum.read_bytes += files::number(&io, "read_bytes:").unwrap_or(0);
-        sum.written_bytes += files::number(&io, "write_bytes:").unwrap_or(0);
+    // States come first, and the newest processes first, as a short command is soon gone.
+    for pid in pids.iter().rev() {
         threads.extend(sys::numbered_entries(&format!("/proc/{pid}/task")).into_iter().map(|thread| (pid, thread)));
     }
     let stride = threads.len().div_ceil(MOST_THREADS).max(1);
@@ -134,6 +129,14 @@ fn sum_over(pids: &[Pid]) -> Reading {
             Some('D') if waits_for_storage(&dir) => sum.blocked += stride as u32,
             _ => {}
         }
+    }
+    for pid in pids {
+        ticks += stat_fields(&format!("/proc/{pid}/stat"), |fields| {
+            fields.skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum::<u64>()
+        });
+        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+        sum.read_bytes += files::number(&io, "read_bytes:").unwrap_or(0);
+        sum.written_bytes += files::number(&io, "write_bytes:").unwrap_or(0);
     }
     let ticks_per_s = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100).max(1) as u32;
     Reading { cpu_time: Duration::from_secs(ticks) / ticks_per_s, ..sum }

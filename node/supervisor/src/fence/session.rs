@@ -3,7 +3,7 @@
 //! The run's first process is a subreaper, so while it lives even a detached child descends from it. When it exits they
 //! fall to the supervisor, where they are the children that it did not start.
 
-use std::{collections::HashSet, fs, iter};
+use std::{collections::HashSet, fs, iter, path::Path, sync::LazyLock};
 
 use nix::{
     errno::Errno,
@@ -109,6 +109,27 @@ pub fn members(leaders: &[Leader]) -> Vec<Pid> {
     descendants(sys::numbered_entries("/proc"), |process| leaders.iter().any(|leader| leader.is(process)))
 }
 
+/// Like [`members`], but fresh enough to hold a short command, as it spares a search of every process. The kernel's lists
+/// of children can skip one while a sibling exits, so it will not do for signals.
+pub fn glimpse(leaders: &[Leader]) -> Vec<Pid> {
+    static LISTS_CHILDREN: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/thread-self/children").exists());
+    if !*LISTS_CHILDREN {
+        return members(leaders);
+    }
+    let is_there = |leader: &&Leader| Process::read(leader.pid).is_some_and(|it| leader.is(&it) && !it.dead);
+    let mut found: Vec<Pid> = leaders.iter().filter(is_there).map(|leader| leader.pid).collect();
+    let (mut seen, mut searched): (HashSet<Pid>, _) = (found.iter().copied().collect(), 0);
+    while let Some(&parent) = found.get(searched) {
+        searched += 1;
+        for thread in sys::numbered_entries(&format!("/proc/{parent}/task")) {
+            let children = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).unwrap_or_default();
+            found
+                .extend(children.split_whitespace().filter_map(|pid| pid.parse().ok()).filter(|&pid| seen.insert(pid)));
+        }
+    }
+    found
+}
+
 pub fn sample_memory(leaders: &[Leader]) -> Option<MemorySample> {
     memory_of(members(leaders))
 }
@@ -176,11 +197,30 @@ mod tests {
     }
 
     #[test]
+    fn a_glimpse_finds_grandchildren_as_a_search_does() {
+        use std::{
+            io::Read,
+            process::{Command, Stdio},
+        };
+
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "(sh -c 'echo; read line'; true); true"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut shell = shell.spawn().unwrap();
+        shell.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let leaders = [Leader::of(shell.id() as Pid)];
+        let (seen, all): (HashSet<_>, HashSet<_>) =
+            (glimpse(&leaders).into_iter().collect(), members(&leaders).into_iter().collect());
+        shell.wait().unwrap();
+        assert_eq!((seen.len(), &seen), (3, &all));
+    }
+
+    #[test]
     fn a_reused_pid_has_no_members() {
         let me = Leader::of(std::process::id() as Pid);
         assert!(me.members().contains(&me.pid));
         let earlier = Leader { start_ticks: me.start_ticks - 1, ..me };
         assert_eq!(earlier.members(), []);
+        assert_eq!(glimpse(&[earlier]), []);
         assert_eq!(earlier.leftovers("PEERQ_SUPERVISOR=none"), []);
     }
 }
