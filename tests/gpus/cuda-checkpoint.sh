@@ -1,6 +1,7 @@
 #!/bin/sh
 # A stand-in for NVIDIA's cuda-checkpoint. It keeps each process's state, and moves its lines in and out of the script
 # of the stand-in NVML, whose folder it is in. A file named fail-ACTION, hang-ACTION or fake-ACTION spoils that action.
+# With a file named grow, the process takes more GPU memory just before it is locked.
 cd "$(dirname "$0")" || exit
 action=state
 while [ $# -gt 0 ]; do
@@ -25,7 +26,7 @@ kill -USR2 "$pid" || exit
 until [ -e "answer-$pid" ]; do sleep 0.01; done
 
 case $state-$action in
-running-lock) state=locked ;;
+running-lock) state=locked && [ -e grow ] && edit="s/^\(process \S* $pid\) [0-9]*/\1 4096/" ;;
 locked-checkpoint) state=checkpointed edit="s/^process \(\S* $pid \)/moved \1/" ;;
 checkpointed-restore) state=locked edit="s/^moved \(\S* $pid \)/process \1/" ;;
 locked-unlock) state=running ;;

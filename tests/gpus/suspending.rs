@@ -142,6 +142,13 @@ fn gpu_memory_that_would_not_fit_in_the_jobs_own_memory_is_not_moved() {
 }
 
 #[test]
+fn gpu_memory_that_outgrows_the_jobs_own_just_before_the_lock_is_not_moved() {
+    let bench = Bench::new("--mem 1G");
+    bench.machine.write("grow", "");
+    assert_stays_held(&bench, "with its GPU memory it would need 4.2G", "lock unlock");
+}
+
+#[test]
 fn a_process_of_no_job_is_never_checkpointed() {
     let bench = Bench::new("--mem 1G");
     let stranger = FakeProcess::foreign(4_200_001, 0, "python", 64);

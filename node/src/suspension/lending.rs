@@ -22,6 +22,8 @@ use crate::{devices, node::Node};
 const MOST_PROCESSES: usize = 256;
 /// Host memory left over for what the job allocates during the copy.
 const MEMORY_MARGIN_MIB: u64 = 64;
+/// The job is charged for the kernel's page tables too, which take 8 bytes for each 4 KiB. This allows five times that.
+const BYTES_PER_KERNEL_BYTE: u64 = 100;
 const CLEARING_LIMIT: Duration = Duration::from_secs(5);
 const CLEARING_POLL: Duration = Duration::from_millis(100);
 const NOTE_PREFIX: &str = "checkpoint-";
@@ -39,20 +41,20 @@ pub(super) async fn vacate(node: &Node, claim: ClaimId) -> Result<Result<(), Str
         Some(_) if is_frozen => return Ok(Err("it was frozen for want of a lease".into())),
         Some(tool) => tool,
     };
-    let held_mib = ask(node, claim, &Command::Weigh { run: claim.0 }, |answer| match answer {
-        Answer::Weighed { held_bytes } => Some(held_bytes >> 20),
-        _ => None,
-    })
-    .await?;
     let look = async || processes_on(&devices::look_afresh(node, &allocation.gpus).await?);
-    let checkpointed = async {
+    let measure = async || {
         let moved = to_move(node, claim, &look().await?)?;
-        let needed_mib = moved.values().fold(held_mib + MEMORY_MARGIN_MIB, |sum, mib| sum.saturating_add(*mib));
-        if !moved.is_empty() && needed_mib > allocation.mem_mib {
-            let (needed, limit) = (size_text(needed_mib), size_text(allocation.mem_mib));
-            return Err(format!("with its GPU memory it would need {needed} of memory, and its --mem is {limit}"));
+        check_fit(node, claim, &moved, allocation.mem_mib).await.map(|()| moved)
+    };
+    let checkpointed = async {
+        let locked = measure().await?;
+        lock(node, claim, &tool, &locked).await?;
+        // It could allocate until it was locked, and a copy that does not fit would kill it.
+        let mut moved = measure().await?;
+        moved.retain(|pid, _| locked.contains_key(pid));
+        for (pid, mib) in moved {
+            tool.checkpoint(pid, mib).await?;
         }
-        checkpoint(node, claim, &tool, &moved).await?;
         let latest = Instant::now() + CLEARING_LIMIT;
         while !look().await?.is_empty() && Instant::now() < latest {
             sleep(CLEARING_POLL).await;
@@ -124,16 +126,31 @@ fn to_move(node: &Node, claim: ClaimId, processes: &[Process]) -> Result<Moved, 
     Ok(moved)
 }
 
-/// All are locked first, since one rank's queued work may wait on another's.
-async fn checkpoint(node: &Node, claim: ClaimId, tool: &Tool, moved: &Moved) -> Result<(), String> {
+async fn check_fit(node: &Node, claim: ClaimId, moved: &Moved, limit_mib: u64) -> Result<(), String> {
+    let weigh = Command::Weigh { run: claim.0 };
+    let held_mib = ask(node, claim, &weigh, |answer| match answer {
+        Answer::Weighed { held_bytes } => Some(held_bytes >> 20),
+        _ => None,
+    });
+    let held_mib = held_mib.await.map_err(|Over| "it has ended")?;
+    let sum_mib = moved.values().fold(held_mib, |sum, mib| sum.saturating_add(*mib));
+    let needed_mib = sum_mib.saturating_add(MEMORY_MARGIN_MIB + sum_mib / BYTES_PER_KERNEL_BYTE);
+    if !moved.is_empty() && needed_mib > limit_mib {
+        // Sizes are shown rounded down to a tenth of a GiB, and this one must be enough when it is asked for.
+        let rounding_mib = if needed_mib > 1024 { 1024_u64.div_ceil(10) } else { 0 };
+        let (needed, limit) = (size_text(needed_mib.saturating_add(rounding_mib)), size_text(limit_mib));
+        return Err(format!("with its GPU memory it would need {needed} of memory, and its --mem is {limit}"));
+    }
+    Ok(())
+}
+
+/// All are locked before any is checkpointed, since one rank's queued work may wait on another's.
+async fn lock(node: &Node, claim: ClaimId, tool: &Tool, moved: &Moved) -> Result<(), String> {
     let live: Vec<String> = node.peer.borrow().runner().running().map(|attempt| note_name(attempt.claim)).collect();
     drop(node.store.borrow().remove_notes(|name| name.starts_with(NOTE_PREFIX) && !live.iter().any(|it| it == name)));
     node.store.borrow().set_note(&note_name(claim), moved).map_err(|error| error.to_string())?;
     for pid in moved.keys() {
         tool.lock(*pid).await?;
-    }
-    for (pid, mib) in moved {
-        tool.checkpoint(*pid, *mib).await?;
     }
     Ok(())
 }
