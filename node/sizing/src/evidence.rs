@@ -73,7 +73,9 @@ impl Run {
 
     pub(crate) fn mean_cpus(&self) -> Option<f64> {
         let sampled = || (!self.trace.samples.is_empty()).then(|| self.trace.whole().cpus.into());
-        self.cpu_seconds.filter(|_| self.seconds > 0.0).map(|used| used / self.seconds).or_else(sampled)
+        let mean = self.cpu_seconds.filter(|_| self.seconds > 0.0).map(|used| used / self.seconds);
+        // The total holds the copying for a checkpoint too, during which the job's clock stands still.
+        mean.filter(|mean| !self.is_enough() || self.trace.peak_cpus() >= Some(*mean as f32)).or_else(sampled)
     }
 
     pub(crate) fn gpus_in_use(&self) -> u32 {

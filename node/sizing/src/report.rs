@@ -68,7 +68,7 @@ impl Report {
         let used = lead.map(|lead| Used {
             seconds: Some(evidence.longest_s()),
             mean_cpus: lead.mean_cpus(),
-            peak_cpus: lead.trace.samples.iter().map(|sample| sample.cpus).reduce(f32::max),
+            peak_cpus: lead.trace.peak_cpus(),
             read_bytes: lead.read_bytes,
             written_bytes: lead.written_bytes,
         });

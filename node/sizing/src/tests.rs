@@ -72,6 +72,17 @@ fn each_kind_of_work_gets_its_verdict() {
 }
 
 #[test]
+fn the_mean_use_of_cores_leaves_out_a_checkpoint() {
+    let mut evidence = job(&[(10.0, computing(1.0)), (10.0, computing(2.0))]);
+    let mut mean_with = |total_s| {
+        evidence.runs[0].cpu_seconds = Some(total_s);
+        Report::of(&evidence, 1.0).used.mean_cpus.unwrap()
+    };
+    assert_eq!(mean_with(32.0), 1.6);
+    assert!((mean_with(90.0) - 1.5).abs() < 0.01);
+}
+
+#[test]
 fn a_crowded_machine_does_not_change_the_verdict() {
     let starved = job(&[(20.0, Sample { runnable: 4.0, ..computing(0.8) })]);
     check(&starved, Bottleneck::Cpu, "--cpus 4 --mem 576M --time 25s", "crowded");

@@ -92,6 +92,17 @@ impl Trace {
         }
     }
 
+    /// Lets the last sample stand for a span that could not be read.
+    pub fn prolong(&mut self, span_ms: u64) {
+        if let Some(last) = self.samples.last_mut() {
+            last.span_ms = last.span_ms.saturating_add(span_ms);
+        }
+    }
+
+    pub(crate) fn peak_cpus(&self) -> Option<f32> {
+        self.samples.iter().map(|sample| sample.cpus).reduce(f32::max)
+    }
+
     pub fn seconds(&self) -> f64 {
         seconds(&self.samples)
     }

@@ -35,6 +35,9 @@ pub struct Series {
     pub(super) cpu_time: Duration,
     pub(super) read_bytes: u64,
     pub(super) written_bytes: u64,
+    /// It has been paused since. A checkpoint copies on the job's own threads, and that is none of the job's work.
+    #[serde(skip)]
+    was_paused: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +49,11 @@ impl Sampler {
     pub(super) fn series(&self, claim: ClaimId) -> Option<&Series> {
         self.series.get(&claim)
     }
+
+    /// An earlier daemon may have begun it.
+    fn resume_series(&mut self, node: &Node, claim: ClaimId) -> &mut Series {
+        self.series.entry(claim).or_insert_with(|| node.store.borrow().trace(claim).unwrap_or_default())
+    }
 }
 
 impl Series {
@@ -53,7 +61,9 @@ impl Series {
         let span = age.saturating_sub(self.age);
         let moved = reading.read_bytes.saturating_sub(self.read_bytes) as f32
             + reading.written_bytes.saturating_sub(self.written_bytes) as f32;
-        if !span.is_zero() {
+        if std::mem::take(&mut self.was_paused) {
+            self.trace.prolong(span.as_millis() as u64);
+        } else if !span.is_zero() {
             self.trace.push(Sample {
                 span_ms: span.as_millis() as u64,
                 cpus: reading.cpu_time.saturating_sub(self.cpu_time).div_duration_f32(span),
@@ -77,6 +87,7 @@ pub(super) async fn keep_sampling(node: Rc<Node>) {
         }
         sleep(FASTEST).await;
         forget_ended(&node, &mut gauges);
+        note_pauses(&node);
         let due = due(&node);
         if due.is_empty() {
             continue;
@@ -117,6 +128,13 @@ fn forget_ended(node: &Node, gauges: &mut BTreeMap<ClaimId, Gauge>) {
     gauges.retain(|claim, _| is_running(claim));
 }
 
+fn note_pauses(node: &Node) {
+    let (peer, mut sampler) = (node.peer.borrow(), node.sampler.borrow_mut());
+    for attempt in peer.runner().running().filter(|attempt| attempt.pause.is_some()) {
+        sampler.resume_series(node, attempt.claim).was_paused = true;
+    }
+}
+
 /// A frozen thread reads as if it waited for storage.
 fn is_awake(attempt: &Attempt) -> bool {
     attempt.outcome.is_none() && attempt.pause.is_none() && !attempt.is_frozen
@@ -146,10 +164,25 @@ fn record(node: &Node, claim: ClaimId, reading: Reading, when: WallTime) {
     // The cgroup of an attempt that ended during the round may already be another's.
     let is_live = |attempt: &&Attempt| is_awake(attempt) && node.supervisor.borrow().handles.contains_key(&claim);
     let Some(attempt) = peer.runner().attempt(claim).filter(is_live) else { return };
-    let series = sampler.series.entry(claim).or_insert_with(|| node.store.borrow().trace(claim).unwrap_or_default());
-    series.add(age(attempt, when), reading, devices.latest_of(attempt));
+    sampler.resume_series(node, claim).add(age(attempt, when), reading, devices.latest_of(attempt));
 }
 
 fn thread_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Into::into).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_time_spent_during_a_pause_is_in_no_sample() {
+        let mut series = Series::default();
+        for (age_s, cpu_s, was_paused) in [(1, 1, false), (2, 16, true), (3, 17, false)] {
+            series.was_paused = was_paused;
+            let reading = Reading { cpu_time: Duration::from_secs(cpu_s), ..Reading::default() };
+            series.add(Duration::from_secs(age_s), reading, Vec::new());
+        }
+        assert_eq!((series.trace.seconds(), series.trace.whole().cpus), (3.0, 1.0));
+    }
 }
