@@ -11,6 +11,7 @@ fn scancel_takes_ids_tasks_and_filters() {
     }
     node.await_state("31_1", "running");
     node.shell("scancel").refused("No job identification");
+    node.shell("scancel --me ''").refused("No job identification");
     node.shell("scancel --name '' && scancel -n drop && scancel '31_[2-3,5]'").ok();
     node.await_state("21", "cancelled");
     let states = || node.show("31")["array"]["states"].to_string();

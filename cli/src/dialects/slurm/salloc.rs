@@ -29,6 +29,7 @@ use crate::{
         Command,
         syntax::{Given, Style, Syntax},
     },
+    home::unexpected,
     job_options::parse_signal,
     steps::{Job, spawn},
     verbs::submit,
@@ -110,7 +111,9 @@ fn hold_alone(mut wish: Wish, given: &Given) -> Result<JobNumber> {
     let limit = allocating::seconds(given, "--immediate", "1")?;
     let (sent, began) = (submit::send(wish.submission(Work::nothing("no-shell".into()))?)?, Instant::now());
     loop {
-        let Reply::Job(job) = sent.home.persist(|| sent.home.ask(&Request::Show(sent.number)))? else { continue };
+        let Reply::Job(job) = sent.home.persist(|| sent.home.ask(&Request::Show(sent.number)))? else {
+            return unexpected();
+        };
         if job.state.is_final() {
             bail!("job {} ended as {} before it was granted: {}", job.id, job.state, job.reason.unwrap_or_default());
         } else if job.state == JobState::Running

@@ -42,7 +42,8 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         None | Some(SIGKILL) => Deed::Cancel,
         Some(signal) => Deed::Signal(signal, reach),
     };
-    if ids.is_empty() && filter.is_empty() {
+    // An empty word is a variable that was not set, and must not leave a filter to choose every job.
+    if ids.is_empty() && (filter.is_empty() || !given.operands.is_empty()) {
         bail!("No job identification provided\ntry: an id, or a filter such as --me or --name");
     }
     let mut steering = Steering::new()?;
