@@ -16,9 +16,15 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use peerq_placement::model::limits;
 use serde_json::Value;
 
-use super::{NODES, SLOTS, build_release, cluster::Cluster, rivals::Scheduler, samples::Samples};
+use super::{
+    NODES, SLOTS, build_release,
+    cluster::{Cluster, await_that},
+    rivals::Scheduler,
+    samples::Samples,
+};
 
 const SHELLS: usize = 64;
 const SLOW_PEER: usize = NODES - 1;
@@ -45,9 +51,10 @@ type Case = fn(&Cluster, Duration) -> Result<String>;
 
 pub fn main(args: Args) -> Result<()> {
     let binary = args.binary.map_or_else(build_release, Ok)?;
-    let cases: [(&str, Case); 4] = [
+    let cases: [(&str, Case); 5] = [
         ("a flood of submits", flood_of_submits),
         ("a slow peer", slow_peer),
+        ("a queue of the largest scripts", largest_scripts),
         ("a slow reader of logs", slow_reader),
         ("every core busy", busy_cores),
     ];
@@ -83,6 +90,24 @@ fn slow_peer(cluster: &Cluster, span: Duration) -> Result<String> {
     })?;
     flood.check_kept(cluster)?;
     Ok(flood.to_string())
+}
+
+/// Held jobs pile up until the node refuses one. Once one of them has gone, it must take another.
+fn largest_scripts(cluster: &Cluster, _: Duration) -> Result<String> {
+    fs::write(cluster.work().join("largest.sh"), "#".repeat(limits::SCRIPT_BYTES))?;
+    let (submit, mut ids) = (|| cluster.ask(0, &["submit", "--hold", "largest.sh"]), Vec::new());
+    let refusal = loop {
+        match submit() {
+            Ok(id) => ids.push(id),
+            Err(refusal) => break refusal.to_string(),
+        }
+        ensure!(ids.len() <= 2 * limits::KEPT_BYTES / limits::SCRIPT_BYTES, "no submit was refused");
+    };
+    ensure!(refusal.contains("at their limit") && refusal.contains("try: "), "after {} jobs: {refusal}", ids.len());
+    cluster.ask(0, &["cancel", ids.first().context("no submit was taken")?])?;
+    await_that("room for another job", || submit().is_ok())?;
+    cluster.check_calm()?;
+    Ok(format!("{} were taken, and one more after a cancel", ids.len()))
 }
 
 fn slow_reader(cluster: &Cluster, span: Duration) -> Result<String> {
