@@ -51,10 +51,11 @@ pub enum Submitted {
         key: JobKey,
         copies: Option<usize>,
     },
-    /// Sent to a ledger that then lost its quorum. It may yet run, and must not be submitted again. The number is zero if
-    /// the origin could not store it.
+    /// Sent to a ledger that then lost its quorum. It may yet run, and must not be submitted again.
     Unconfirmed(JobNumber),
     Refused(RequestError),
+    /// As uncertain as `Unconfirmed`, and the origin could not store its number.
+    Unnumbered,
 }
 
 /// Where a token's job was sent. It is on disk before the job leaves, so a repeat goes to the same ledger.
@@ -192,11 +193,11 @@ impl Origin {
     /// A number that is not on disk is told to nobody, since the next start could give it to another job.
     pub fn withhold_unsynced_numbers(&self, ctx: &mut Context) {
         for effect in &mut ctx.effects {
-            if let Effect::Submitted(token, Submitted::Unconfirmed(number)) = effect
+            if let Effect::Submitted(token, result @ Submitted::Unconfirmed(_)) = effect
                 && let Some(&count) = self.counts.get(token)
                 && ctx.journal.writes().contains_key(&journal::key(RECEIPTS, &[count]))
             {
-                *number = JobNumber(0);
+                *result = Submitted::Unnumbered;
             }
         }
     }

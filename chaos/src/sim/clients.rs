@@ -205,10 +205,12 @@ impl World {
                 self.check_key(job, *key);
                 self.check_acknowledgement(job, key.ledger, *number);
             }
-            Submitted::Unconfirmed(number) => {
+            Submitted::Unconfirmed(_) | Submitted::Unnumbered => {
                 tell!(self, origin, "says that {name} is unconfirmed");
-                let is_stored = *number == JobNumber(0) || inspect::has_given_out(&self.hosts[origin].disk, *number);
-                self.require(is_stored, Check::OneJob, |_| format!("the id of {name} could be given again"));
+                if let Submitted::Unconfirmed(number) = result {
+                    let is_stored = inspect::has_given_out(&self.hosts[origin].disk, number);
+                    self.require(is_stored, Check::OneJob, |_| format!("the id of {name} could be given again"));
+                }
                 self.note(Rare::Unconfirmed);
                 if self.jobs[job].told.is_none() {
                     self.jobs[job].may_be_unrecorded = self.peer(origin).is_some_and(|it| it.disk_failure().is_some());

@@ -14,6 +14,7 @@ use crate::wish::Wish;
 
 /// A job with less is more likely to have the wrong unit than to be so small.
 const LEAST_LIKELY_MIB: u64 = 16;
+pub const NOT_COUNTED: &str = "only cores, memory, GPUs and scratch are counted; leave it out";
 
 /// The error says how the value should be written.
 pub type Done = Result<(), String>;

@@ -143,7 +143,7 @@ pub fn send_request(home: Home, request: &Request) -> Result<Sent> {
             }
             (number, true)
         }
-        Reply::Submitted(Submitted::Unconfirmed(JobNumber(0))) => bail!(
+        Reply::Submitted(Submitted::Unnumbered) => bail!(
             "the node cannot write its store, so the job may or may not be queued\n\
              try: `peerq jobs` once `peerq status` is well, before you submit again"
         ),

@@ -65,13 +65,9 @@ impl Nudges {
         if !waiting.any(|group| !ctx.gossip.is_large() || !self.is_all_spoken_for(group)) {
             return;
         }
-        let applied = groups.values().filter(|it| leads(it)).fold(0, |sum, it| it.state().applied.wrapping_add(sum));
-        let is_recent = |(at, seen): (Time, u64)| seen == applied && now.since(at) < PLAN_INTERVAL;
-        if ctx.gossip.is_large() && self.last_plan.is_some_and(is_recent) {
-            self.is_plan_owed = true;
+        if ctx.gossip.is_large() && !self.take_turn_to_plan(groups.values().filter(|it| leads(it)), now) {
             return;
         }
-        self.last_plan = Some((now, applied));
         let plan = self.plan(groups, &|ledger| groups.get(&ledger).is_some_and(leads), ctx);
         self.stalls.note(plan.left_to_others, now);
         for (victim, eviction) in plan.evictions {
@@ -112,6 +108,16 @@ impl Nudges {
             steward.tell(group.state(), node, Tell::Nudge(nudge.clone()), ctx);
             self.open.insert((node, ledger), (now, nudge));
         }
+    }
+
+    /// If it is too soon, a plan is owed instead.
+    fn take_turn_to_plan<'a>(&mut self, led: impl Iterator<Item = &'a Group>, now: Time) -> bool {
+        let applied = led.fold(0, |sum, group| group.state().applied.wrapping_add(sum));
+        self.is_plan_owed = self.last_plan.is_some_and(|(at, seen)| seen == applied && now.since(at) < PLAN_INTERVAL);
+        if !self.is_plan_owed {
+            self.last_plan = Some((now, applied));
+        }
+        !self.is_plan_owed
     }
 
     /// Whether each task that could start has a nudge or a claim under way, so that a plan would add nothing.

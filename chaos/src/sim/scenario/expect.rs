@@ -76,7 +76,7 @@ impl World {
             "told" => match job.told {
                 None => "nothing",
                 Some(Submitted::Accepted { .. }) => "accepted",
-                Some(Submitted::Unconfirmed(_)) => "unconfirmed",
+                Some(Submitted::Unconfirmed(_) | Submitted::Unnumbered) => "unconfirmed",
                 Some(Submitted::Refused(_)) => "refused",
             }
             .into(),

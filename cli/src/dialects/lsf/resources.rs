@@ -5,11 +5,9 @@ use std::{env, fs, path::PathBuf, sync::LazyLock};
 use peerq_placement::model::limits;
 
 use crate::{
-    dialects::values::{Done, gpu_count, mebibytes, rank_count, split_unit, unit_bytes, warn_if_tiny},
+    dialects::values::{Done, NOT_COUNTED, gpu_count, mebibytes, rank_count, split_unit, unit_bytes, warn_if_tiny},
     wish::{Per, Wish},
 };
-
-const NOT_COUNTED: &str = "only cores, memory, GPUs and scratch are counted; leave it out";
 
 /// `LSF_UNIT_FOR_LIMITS`, from the environment or from the file in which clients look for it too.
 static SITE_UNIT: LazyLock<Option<String>> = LazyLock::new(|| {

@@ -4,8 +4,8 @@ use peerq_placement::model::limits;
 
 use crate::{
     dialects::values::{
-        Done, count_within, cpu_count, gpu_count, items, mebibytes, put, rank_count, seconds, split_unit, time_limit,
-        unit_bytes, warn_if_tiny, whole,
+        Done, NOT_COUNTED, count_within, cpu_count, gpu_count, items, mebibytes, put, rank_count, seconds, split_unit,
+        time_limit, unit_bytes, warn_if_tiny, whole,
     },
     wish::{Per, Wish},
 };
@@ -15,7 +15,6 @@ const GPU_TYPES: [&str; 5] = ["gpu_type", "gpu_model", "gputype", "gpuname", "ac
 const GPU_MODES: [&str; 5] = ["default", "shared", "exclusive_process", "exclusive_thread", "reseterr"];
 /// Limits that a job's own memory and time limits make needless.
 const IDLE: [&str; 7] = ["vmem", "pvmem", "cput", "pcput", "nice", "min_walltime", "soft_walltime"];
-const NOT_COUNTED: &str = "only cores, memory, GPUs and scratch are counted; leave it out";
 
 #[derive(Default)]
 pub struct Resources {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, text::printable};
 use peerq_placement::{model::JobState, policy::counted};
+use peerq_sizing::IDLE_PERCENT;
 use unicode_width::UnicodeWidthStr;
 
 use super::Scene;
@@ -17,8 +18,6 @@ const LEGEND: &str = "GPUs: % in use, · free, ## held, ! out of service";
 const BAR_WIDTH: usize = 6;
 const GPU_WIDTH: usize = 4;
 const GAP: usize = 4;
-/// A GPU that is held and used less than this stands out.
-const IDLE_PERCENT: u8 = 5;
 
 /// For a pipe.
 pub fn whole(scene: &Scene) -> Vec<String> {

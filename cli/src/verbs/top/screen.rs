@@ -6,17 +6,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::{
-    libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
         signal::{SigSet, Signal},
         signalfd::{SfdFlags, SignalFd},
-        termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr},
     },
     unistd::read,
 };
+use peerq_supervisor::terminal::{self, RawMode};
 
 /// The other screen, with no cursor, and with long lines cut rather than wrapped.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -50,7 +49,7 @@ const KEYS: [(&[u8], Key); 13] = [
 ];
 
 pub struct Screen {
-    before: Termios,
+    _raw: RawMode,
     /// A signal that would end the process waits here, so that the terminal is put back first.
     endings: SignalFd,
     shown: String,
@@ -61,20 +60,16 @@ impl Screen {
         let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT]);
         signals.thread_block()?;
         let endings = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        let screen = Self { before: tcgetattr(io::stdin())?, endings, shown: String::new() };
-        let mut raw = screen.before.clone();
-        cfmakeraw(&mut raw);
-        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+        let _raw = RawMode::enter()
+            .context("this process cannot take over the terminal\ntry: `peerq top` in the foreground")?;
         put(ENTER)?;
-        Ok(screen)
+        Ok(Self { _raw, endings, shown: String::new() })
     }
 
     /// Rows and columns.
     pub fn size(&self) -> (usize, usize) {
-        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: this writes one `winsize`.
-        unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
-        if size.ws_row == 0 { (24, 80) } else { (size.ws_row.into(), size.ws_col.into()) }
+        let (rows, columns) = terminal::size_of(io::stdout());
+        if rows == 0 { (24, 80) } else { (rows.into(), columns.into()) }
     }
 
     pub fn draw(&mut self, lines: &[String]) -> io::Result<()> {
@@ -101,7 +96,6 @@ impl Screen {
 impl Drop for Screen {
     fn drop(&mut self) {
         drop(put(LEAVE));
-        let _gone = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.before);
     }
 }
 
