@@ -1,8 +1,8 @@
 //! Founding, joining, and noticing who is there.
 
-use std::fs;
+use std::{fs, process::Command};
 
-use crate::support::{Cluster, Outcome, is_alive, until};
+use crate::support::{Cluster, Outcome, has_root, is_alive, until};
 
 #[test]
 fn a_job_submitted_on_one_node_runs_on_another_and_is_seen_from_a_third() {
@@ -103,4 +103,28 @@ fn a_state_folder_may_have_a_long_path() {
     fs::create_dir(node.dir.parent().unwrap()).unwrap();
     cluster.admit(node);
     assert_eq!(cluster[0].run(&["run", "--", "echo", "hello"]).ok(), "hello\n");
+}
+
+#[test]
+fn a_node_that_started_before_its_network_still_invites_and_says_what_is_stale() {
+    if !has_root() {
+        return;
+    }
+    let mut cluster = Cluster::empty();
+    let mut founder = cluster.prepare("a", &["--listen", "0.0.0.0:7477"]);
+    founder.wrapper = ["unshare", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"].map(Into::into).into();
+    cluster.admit(founder);
+    let invited = cluster[0].run(&["invite"]);
+    assert!(invited.err.contains("no address but loopback"), "{invited:?}");
+
+    let enter = format!("--net=/proc/{}/ns/net", cluster[0].json(&["status"])["pid"]);
+    Outcome::of(Command::new("nsenter").args([&enter, "ip", "address", "add", "10.9.0.1/24", "dev", "lo"])).ok();
+    let invited = cluster[0].run(&["invite"]);
+    assert!(!invited.err.contains("loopback"), "{invited:?}");
+    let ticket: peerq_net::Ticket = invited.ok().trim().parse().unwrap();
+    assert_eq!(ticket.contacts[0].addresses, ["10.9.0.1:7477".parse().unwrap()]);
+    for verb in ["status", "doctor"] {
+        let said = cluster[0].run(&[verb]).out;
+        assert!(said.contains("a is now at 10.9.0.1:7477, and the others know it at 127.0.0.1:7477"), "{said}");
+    }
 }

@@ -60,7 +60,10 @@ pub async fn invite(node: &Node, lifetime: Duration, user: Option<User>) -> Resu
 }
 
 pub fn contacts(node: &Node) -> Vec<Contact> {
-    likeliest_up(node).iter().map(contact).collect()
+    // The network may have come up, or changed, since this node told the others where it is.
+    let present = node.identity.borrow().profile();
+    let own = Contact { key: present.key, addresses: present.addresses };
+    [own].into_iter().chain(likeliest_up(node).iter().skip(1).map(contact)).collect()
 }
 
 /// This node, and the few others that are likeliest to answer.

@@ -37,11 +37,14 @@ impl Client {
             Some(name) => Some(self.user_for_guest(name).await?),
             None => None,
         };
-        let ticket = joining::invite(&self.node, lifetime, user).await?.to_string();
-        let is_local = self.node.identity.borrow().listen.ip().is_loopback();
-        let remark =
-            is_local.then(|| "this node listens on loopback, so only nodes on this machine can join it".into());
-        Ok(Reply::Ticket { ticket, remark })
+        let ticket = joining::invite(&self.node, lifetime, user).await?;
+        let is_local = ticket.contacts.iter().flat_map(|it| &it.addresses).all(|address| address.ip().is_loopback());
+        let cause = match self.node.identity.borrow().listen.ip().is_loopback() {
+            true => "this node listens on loopback",
+            false => "this machine has no address but loopback",
+        };
+        let remark = is_local.then(|| format!("{cause}, so only nodes on this machine can join it"));
+        Ok(Reply::Ticket { ticket: ticket.to_string(), remark })
     }
 
     async fn user_for_guest(&self, name: String) -> Answer<User> {

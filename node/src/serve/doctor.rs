@@ -19,6 +19,7 @@ use crate::{
     calls::{self, Call, Checkup},
     clock,
     devices::{check_driver, check_fault},
+    views,
 };
 
 /// A sample of this many peers is asked, about this many users.
@@ -55,7 +56,7 @@ impl Client {
             _ => Check::fault(
                 "peers",
                 format!("no answer from {}", listed(&absent)),
-                "start `peerq up` there, or open its port; for a machine that is gone for good, `peerq forget NODE`",
+                "start its node, or open its port; for a machine that is gone for good, `peerq forget NODE`",
             ),
         };
         let network = vec![self.port(&reports), peers, clocks(&reports)];
@@ -119,6 +120,9 @@ impl Client {
     }
 
     fn port(&self, reports: &[Report]) -> Check {
+        if let Some(stale) = views::stale_addresses(&self.node, &self.node.peer.borrow()) {
+            return Check::warning("port", stale.what, stale.remedy);
+        }
         let listen = self.node.identity.borrow().listen;
         let blocked = listed(reports.iter().filter(|report| !report.checkup.can_dial).map(|report| &report.name));
         if !blocked.is_empty() {
