@@ -11,7 +11,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering},
 };
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigHandler, Signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -166,6 +166,8 @@ impl Node {
     pub fn command_as(&self, uid: Option<u32>, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.binary_for(uid));
         command.args(arguments).env("PEERQ_DIR", &self.dir).current_dir(&self.work).stdin(Stdio::null());
+        // SAFETY: `signal` is safe between fork and exec. Tests that are run in the background inherit an ignored INT.
+        unsafe { command.pre_exec(|| Ok(nix::sys::signal::signal(Signal::SIGINT, SigHandler::SigDfl).map(drop)?)) };
         if let Some(uid) = uid {
             command.uid(uid).gid(uid).env("PATH", "/usr/bin:/bin");
         }
