@@ -1,8 +1,10 @@
 //! Jobs outlive daemons, supervisors and whole machines.
 
+use std::process::Stdio;
+
 use nix::sys::signal::Signal;
 
-use crate::support::{AWAIT_GO, Cluster, is_alive, signal, until};
+use crate::support::{AWAIT_GO, Cluster, Outcome, is_alive, signal, until};
 
 /// Node `a` takes every job. The victim runs one, while the rest are queued behind full nodes.
 fn check_that_the_cluster_outlives(victim: &str) {
@@ -117,4 +119,16 @@ fn a_dead_supervisor_is_replaced_and_its_job_never_runs_twice_at_once() {
     assert_ne!(cluster[0].supervisor_pid(), first);
     cluster.write("go", "");
     assert_eq!(cluster[0].finished(&id)["state"], "completed");
+}
+
+#[test]
+fn an_origin_that_crashed_just_after_a_submit_waits_for_its_keepers_before_it_denies_the_job() {
+    let cluster = Cluster::of(3);
+    let id = cluster[0].submit(&["--hold"], "true");
+    cluster.nodes.iter().for_each(|node| node.kill());
+    cluster[0].start();
+    let show = cluster[0].command(&["show", &id]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    cluster[1].start();
+    cluster[2].start();
+    assert!(Outcome::of_child(show).ok().contains("held"));
 }

@@ -1,5 +1,7 @@
 //! `peerq history` and `peerq usage`, gathered from the runners.
 
+use std::time::UNIX_EPOCH;
+
 use serde_json::{Value, json};
 
 use crate::support::{AWAIT_GO, Cluster, NOBODY, Node, has_root, until, until_equal};
@@ -118,4 +120,21 @@ fn what_is_older_than_the_retention_is_deleted() {
     until("an empty history", || attempts(node, &[], &[]).is_empty());
     assert!(node.run(&["usage", "--since", "1d"]).err.contains("set retention"));
     until_equal(stored, 0);
+}
+
+#[test]
+fn an_attempt_that_died_with_its_machine_is_not_charged_for_the_outage() {
+    let cluster = Cluster::of(1);
+    let id = cluster[0].submit(&["--no-requeue"], &format!("echo >started; {AWAIT_GO}"));
+    cluster.await_line("started");
+    let started_ms = cluster[0].await_state(&id, "running")["started_ms"].as_u64().unwrap();
+    cluster[0].await_samples(&id, 1);
+    cluster[0].crash();
+    let now_ms = || UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+    let off_ms = now_ms();
+    until("an outage as long as the run", || now_ms() - off_ms > off_ms - started_ms);
+    cluster[0].start();
+    assert_eq!(cluster[0].finished(&id)["state"], "lost");
+    let charged_s = cluster[0].report(&id)["used"]["seconds"].as_f64().unwrap();
+    assert!(charged_s * 1e3 <= (off_ms - started_ms) as f64, "{charged_s} s");
 }

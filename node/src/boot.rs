@@ -7,7 +7,7 @@ use futures::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use peerq_net::{Net, Ticket};
 use peerq_placement::{
-    Peer,
+    Input, Peer,
     policy::{counted, size_text},
 };
 use tokio::{
@@ -63,6 +63,7 @@ pub async fn start(options: Options) -> Result<()> {
     let listener = folder.listen()?;
     // Before joining, so that a port that is taken leaves nothing half done.
     let page = OptionFuture::from(options.http.map(web::listen)).await.transpose()?;
+    let last_seen = Store::last_written(&folder.path);
     let (store, identity, how) = open_store(&folder, &options).await?;
     if let Some(user) = identity.guest_of.clone() {
         drop(page);
@@ -82,6 +83,7 @@ pub async fn start(options: Options) -> Result<()> {
     let supervisor_dir = folder.supervisor_dir(identity.secret.key().id());
     let place = crate::node::Home { dir: folder.path.clone(), supervisor_dir, is_shared, is_private: options.private };
     let node = Rc::new(Node::new(place, identity, config, peer, store, devices, net.caller()));
+    last_seen.into_iter().for_each(|when| node.give(Input::LastSeen(when)));
     spawn_local(supervision::keep_connected(node.clone()));
     spawn_local(devices::follow(node.clone(), snapshots));
     spawn_local(guests::follow(node.clone()));

@@ -10,7 +10,7 @@ use std::{
     io::Read,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use peerq_gossip::{
@@ -95,6 +95,13 @@ impl Store {
             verdict if verdict == "ok" => Ok(Some(store)),
             verdict => Err(store.corrupt(verdict.lines().last().unwrap_or_default())),
         }
+    }
+
+    /// When its files last changed. Opening the store changes them.
+    pub fn last_written(dir: &Path) -> Option<WallTime> {
+        let changed = |name: &str| fs::metadata(dir.join(name)).ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok();
+        let latest = changed(STORE_NAME).max(changed(&format!("{STORE_NAME}-wal")))?;
+        Some(WallTime(latest.as_millis().try_into().ok()?))
     }
 
     /// Builds the store aside and renames it, so that a crash leaves a whole store or none. It replaces any other.

@@ -233,6 +233,11 @@ impl Origin {
         }
     }
 
+    /// The ledger to which the job of this number was last sent.
+    pub fn ledger_of(&self, number: JobNumber) -> Option<LedgerId> {
+        self.receipts.values().rfind(|receipt| receipt.number == number).map(|receipt| receipt.ledger)
+    }
+
     pub fn next_deadline(&self) -> Time {
         if self.open.is_empty() { Time::NEVER } else { self.next_resend }
     }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use peerq_gossip::{
-    Gossip, Member, MemberFact, NodeId, Now, Output, Profile, Random, Time,
+    Gossip, Member, MemberFact, NodeId, Now, Output, Profile, Random, Time, WallTime,
     codec::DecodeError,
     journal::{Journal, Records, Writes},
 };
@@ -20,7 +20,10 @@ use crate::{
     Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
     breaks::Break,
     context::Context,
-    model::{Amendment, AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, Outcome, Reach, Summary, Token, User},
+    model::{
+        Amendment, AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token,
+        User,
+    },
     origin::Origin,
     shared::Fact,
     unsynced::Unsynced,
@@ -50,6 +53,8 @@ pub enum Input {
     /// is not listed here counts as lost, and its task may start again.
     Supervised(BTreeSet<ClaimId>),
     Unsupervised,
+    /// When the last daemon last wrote to the store. An attempt that has vanished since counts as having run until then.
+    LastSeen(WallTime),
     /// The attempt has its process. After a restart it is told again.
     Started(ClaimId),
     /// The attempt, whose ending follows, had the warning of its time limit.
@@ -160,6 +165,11 @@ impl Peer {
         &self.ledgers
     }
 
+    /// Whether this node lately gave out the number, for a job of which its ledger may yet have word.
+    pub fn expects_job(&self, number: JobNumber) -> bool {
+        self.origin.ledger_of(number).is_some_and(|ledger| !self.ctx.shared().is_retired(ledger))
+    }
+
     pub fn disk_failure(&self) -> Option<&str> {
         self.ctx.disk_failure.as_deref()
     }
@@ -205,6 +215,7 @@ impl Peer {
             Input::Hardware(hardware) => runner.on_hardware(hardware, ctx),
             Input::Readings(readings) => runner.on_readings(readings, ctx),
             Input::Supervised(held) => runner.on_supervised(&held, ctx),
+            Input::LastSeen(when) => runner.last_seen = Some(when),
             Input::Unsupervised => runner.set_supervised(false),
             Input::Ended(claim, outcome, hold) => runner.on_ended(claim, outcome, hold, ctx),
             Input::Held(claim, hold) => runner.on_hold(claim, hold, ctx),

@@ -19,6 +19,8 @@ use crate::{
 
 /// How long an id that this node has not heard of is waited for, after asking its origin.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(1);
+/// An origin that crashed just after a submit has only its receipt, and its ledger may have to elect a steward first.
+const OWN_LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 /// How long `cancel` waits to say that the ledger has confirmed it.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
 /// Jobs listed between yields, so that a long list delays no lease. So few stay in the processor's cache.
@@ -131,10 +133,16 @@ impl Client {
         if found().is_empty() {
             let (informants, absent_origins) = self.informants(number);
             informants.iter().for_each(|&informant| self.node.give(Input::CatchUp(informant)));
-            self.node
-                .until(if informants.is_empty() { Duration::ZERO } else { LOOKUP_LIMIT }, || !found().is_empty())
-                .await;
-            if !absent_origins.is_empty() {
+            let is_expected = self.node.peer.borrow().expects_job(number);
+            let limit = match (is_expected, informants.is_empty()) {
+                (true, _) => OWN_LOOKUP_LIMIT,
+                (false, false) => LOOKUP_LIMIT,
+                (false, true) => Duration::ZERO,
+            };
+            self.node.until(limit, || !found().is_empty()).await;
+            if is_expected {
+                remark = " that its keepers have confirmed".into();
+            } else if !absent_origins.is_empty() {
                 remark =
                     format!(" that this node can reach; {absent_origins}, where it would have been submitted, is down");
             }

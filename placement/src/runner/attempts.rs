@@ -185,7 +185,15 @@ impl Runner {
             self.attempts().filter(|it| !held.contains(&it.claim) && !is_on_its_way(&it.claim) && it.launch.is_none());
         let missing: Vec<_> =
             missing.map(|it| (it.claim, if it.is_launched { Cause::Lost } else { Cause::Unstarted })).collect();
-        missing.into_iter().for_each(|(claim, cause)| self.on_ended(claim, cause.into(), None, ctx));
+        let last_seen = self.last_seen.take();
+        for (claim, cause) in missing {
+            // Nobody is charged for the time that the machine was off. A pause already covers it.
+            if let Some((attempt, seen)) = self.attempts.get_mut(&claim).filter(|it| it.pause.is_none()).zip(last_seen)
+            {
+                attempt.paused_for += ctx.now.wall.since(seen.max(attempt.running_since(ctx.now.wall)));
+            }
+            self.on_ended(claim, cause.into(), None, ctx);
+        }
         ctx.effects.extend(held.iter().filter(|claim| !self.attempts.contains_key(claim)).map(|&it| Effect::Kill(it)));
         self.repeat_orders(ctx);
         self.set_supervised(true);

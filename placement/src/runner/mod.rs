@@ -145,6 +145,8 @@ pub struct Runner {
     choice: claims::Choice,
     /// Endings that the next sync stores, after which the supervisor may forget them.
     unsaved: Vec<AttemptRecord>,
+    /// From [`crate::Input::LastSeen`], until a supervisor has connected.
+    pub(crate) last_seen: Option<WallTime>,
 }
 
 impl Runner {
@@ -157,6 +159,7 @@ impl Runner {
             next_claim: ClaimId::first_of(generation),
             choice: claims::Choice::default(),
             unsaved: Vec::new(),
+            last_seen: None,
         };
         for attempt in journal::read_all::<Attempt>(records, &[ATTEMPTS])? {
             let link = runner.links.entry(attempt.job.ledger).or_default();
