@@ -35,7 +35,7 @@ fn a_sound_cluster_passes_until_a_peer_dies() {
         assert!(!screen(&cluster[0], &["doctor"]).contains("as root"));
     }
     cluster[1].kill();
-    assert_has(&about("peers", &ask(&cluster[0])), "fault: no answer from b: start `peerq up` there");
+    assert_has(&about("peers", &ask(&cluster[0])), "fault: no answer from b: start its node, or open its port");
 }
 
 #[test]
