@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks Peerq on a machine with cgroup v2, one idle NVIDIA GPU of 40 GiB or more, and more memory than the GPU has.
+"""Checks Peerq on a machine with cgroup v2, one idle NVIDIA GPU of 40 GiB or more, and 96 GiB of memory.
 
 It changes none of the GPU's settings.
 As root, with peerq, nvidia-smi and cuda-checkpoint on PATH, and PyTorch in this Python: check.py [-k PART_OF_A_NAME]
@@ -219,6 +219,19 @@ class OnARealGpu(unittest.TestCase):
         self.assertEqual((report["bottleneck"], report["suggest"]["cpus"]), ("gpu", 1))
         self.assertLess(max(report["used"]["mean_cpus"], report["used"]["peak_cpus"]), 2)
 
+    def test_a_job_of_two_ranks_with_forked_data_loaders_lends_its_gpu(self):
+        rank = f"{sys.executable} load.py 6 fed"
+        job = int(self.peerq("submit", "--gpus", 1, "--mem", "24G", "--", "sh", "-c", f"{rank} & {rank} && wait $!"))
+        until("both ranks", lambda: self.gpu()["used_mem_mib"] > 12 << 10 and self.steps(job) > 200)
+        self.assertNotIn("stay held", self.suspend(job))
+        self.assertLess(int(smi("memory.used")), 1024)
+        self.finish(self.start("--gpus 1 --mem 8G", self.all_but(6), "idle"))
+        steps = self.steps(job)
+        self.peerq("resume", job)
+        until("its next steps", lambda: self.steps(job) > steps + 40)
+        self.finish(job)
+        self.assertEqual(self.peerq("logs", job).count("intact"), 2)
+
     def test_a_preemptible_job_gives_way_and_loses_no_work(self):
         job = self.start("--gpus 1 --mem 24G --preemptible", HELD_GIB, "busy")
         urgent = self.start("--gpus 1 --mem 8G", self.all_but(6), "idle")
@@ -235,7 +248,7 @@ class OnARealGpu(unittest.TestCase):
     def test_the_memory_that_a_checkpoint_is_said_to_need_is_enough(self):
         """It reads what the kernel charges, so it holds whether or not this node can enforce limits."""
         cgroup = pathlib.Path("/sys/fs/cgroup" + pathlib.Path("/proc/self/cgroup").read_text().split("::")[1].strip())
-        gib = self.all_but(16)
+        gib = min(self.all_but(16), 63)
         probe = self.start("--gpus 1 --mem 4G", gib, "busy")
         needed = self.suspend(probe).split("would need ")[1].split()[0]
         self.peerq("cancel", probe)
