@@ -43,6 +43,15 @@ pub struct Why {
     format: Format,
 }
 
+#[derive(Args)]
+pub struct Status {
+    /// Exit with status 1 if anything is degraded
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
 impl Jobs {
     pub fn run(self) -> Result<ExitCode> {
         let home = Home::find()?;
@@ -83,6 +92,14 @@ impl Why {
     }
 }
 
+impl Status {
+    pub fn run(self) -> Result<ExitCode> {
+        let Reply::Status(status) = Home::find()?.ask(&Request::Status)? else { return unexpected() };
+        self.format.print(&*status, render::status)?;
+        Ok(if self.check && !status.problems.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
+}
+
 pub fn shares(format: Format) -> Result<ExitCode> {
     let Reply::Shares(shares) = Home::find()?.ask(&Request::Shares)? else { return unexpected() };
     format.print(&shares[..], render::shares)
@@ -100,9 +117,4 @@ pub fn gpus(format: Format) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     format.print(&gpus[..], render::gpus)
-}
-
-pub fn status(format: Format) -> Result<ExitCode> {
-    let Reply::Status(status) = Home::find()?.ask(&Request::Status)? else { return unexpected() };
-    format.print(&*status, render::status)
 }

@@ -99,7 +99,7 @@ pub enum Verb {
     /// Watch the nodes, the GPUs, the queue and a job's output
     Top,
     /// Show the cluster's health
-    Status(Format),
+    Status(list::Status),
     /// Check this machine's driver, cgroups, port, peers, clock and user ids
     Doctor(Format),
     /// Run a node as a systemd unit, now and at each boot: found a cluster, join one, or upgrade
@@ -184,7 +184,7 @@ impl Verb {
             Self::Shares(format) => list::shares(format),
             Self::Nodes(format) => list::nodes(format),
             Self::Gpus(format) => list::gpus(format),
-            Self::Status(format) => list::status(format),
+            Self::Status(verb) => verb.run(),
             Self::Doctor(format) => doctor::run(format),
             Self::Install(verb) => verb.run(),
             Self::Uninstall(verb) => verb.run(),
