@@ -150,12 +150,8 @@ fn protect_process() {
 }
 
 async fn open_to_clients(node: Rc<Node>, listener: UnixListener, how: &str) {
-    let is_warm = || {
-        let peer = node.peer.borrow();
-        let gossip = peer.gossip();
-        let has_heard = gossip.has_caught_up() || gossip.watched().all(|other| gossip.has_failed(other));
-        has_heard && node.supervisor.borrow().pid.is_some() && node.devices.borrow().has_looked()
-    };
+    let is_warm =
+        || node.has_heard_peers() && node.supervisor.borrow().pid.is_some() && node.devices.borrow().has_looked();
     node.until(WARM_UP_LIMIT, is_warm).await;
     {
         let (peer, identity) = (node.peer.borrow(), node.identity.borrow());

@@ -73,15 +73,21 @@ impl Driver {
 
     fn step(&mut self, events: impl Iterator<Item = Event>) -> Result<()> {
         let (node, now) = (self.node.clone(), clock::now());
-        let mut inputs = node.take_inputs();
+        let (mut inputs, writers) = node.take_inputs();
         for event in events {
             inputs.extend(self.on_event(event)?);
         }
+        if !writers.is_empty() {
+            // A write that repeats what gossip has just brought changes nothing, and must reach the disk all the same.
+            node.peer.borrow_mut().save_soon();
+        }
         let effects = self.commit(&mut node.peer.borrow_mut(), now, inputs);
+        let synced = node.peer.borrow().disk_failure().map_or(Ok(()), |cause| Err(cause.to_string()));
+        writers.into_iter().for_each(|writer| drop(writer.send(synced.clone())));
         self.follow_members(&node.peer.borrow());
         effects.into_iter().try_for_each(|effect| self.perform(effect))?;
         node.supervisor.borrow_mut().flush();
-        node.announce_commit();
+        node.announce_change();
         if Instant::now() >= self.next_prune {
             self.next_prune += PRUNE_INTERVAL;
             let pruned = node.store.borrow().prune_attempts(now.wall).and(scripts::prune(&node, now.wall));

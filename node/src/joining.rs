@@ -27,6 +27,7 @@ const APPLICATION_BYTES: usize = 4096;
 const CONVERSATION_LIMIT: Duration = Duration::from_secs(15);
 /// Long enough for a node that has just died to be seen as down, when its successor asks for its name.
 const NAME_WAIT: Duration = Duration::from_secs(5);
+const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Application {
@@ -131,17 +132,23 @@ async fn apply(caller: &Caller, contact: &Contact, application: &Application) ->
 }
 
 pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) {
-    let conversation = async {
-        let application = read_frame(&mut stream, APPLICATION_BYTES).await?;
-        write_frame(&mut stream, &decide(&node, key, application).await).await?;
+    let Ok(Ok(application)) = timeout(CONVERSATION_LIMIT, read_frame(&mut stream, APPLICATION_BYTES)).await else {
+        return;
+    };
+    // Never cut short: the next joiner would get its turn before this one's number is recorded.
+    let decision = decide(&node, key, application).await;
+    let telling = async {
+        write_frame(&mut stream, &decision).await?;
         // Dropping the stream any sooner could cut the answer off.
         stream.read_u8().await
     };
-    drop(timeout(CONVERSATION_LIMIT, conversation).await);
+    drop(timeout(CONVERSATION_LIMIT, telling).await);
 }
 
 async fn decide(node: &Node, key: NodeKey, application: Application) -> Decision {
     let Application { secret, mut profile, takes_any_name } = application;
+    // A member that has just started may not know of the latest tickets, names and numbers.
+    node.until(CATCH_UP_WAIT, || node.has_heard_peers()).await;
     let hash = Ticket::hash_of(&secret);
     let guest = node.peer.borrow().gossip().state().settings.guest(&hash).cloned();
     let expiry = node.peer.borrow().gossip().members().ticket_expiry(&hash);

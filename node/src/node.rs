@@ -3,7 +3,6 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
-    mem,
     path::PathBuf,
     rc::Rc,
     sync::Arc,
@@ -28,6 +27,9 @@ use crate::{
 
 /// A node that is shutting down waits this long to give up its votes.
 pub const STOP_LIMIT: Duration = Duration::from_secs(30);
+
+/// Waits to hear that its inputs were synced, or why they were not.
+pub type Writer = oneshot::Sender<Result<(), String>>;
 
 pub struct Home {
     pub dir: PathBuf,
@@ -60,8 +62,9 @@ pub struct Node {
     /// Keeps a stopping node from going, while it has something left to say.
     pub is_leaving: Cell<bool>,
     pub wake: Notify,
-    committed: Notify,
+    changed: Notify,
     inputs: RefCell<Vec<Input>>,
+    writers: RefCell<Vec<Writer>>,
     job_watchers: RefCell<HashMap<JobKey, Rc<Notify>>>,
     submitters: RefCell<HashMap<Token, Vec<oneshot::Sender<Submitted>>>>,
 }
@@ -96,8 +99,9 @@ impl Node {
             stop_by: Cell::default(),
             is_leaving: Cell::default(),
             wake: Notify::new(),
-            committed: Notify::new(),
+            changed: Notify::new(),
             inputs: RefCell::default(),
+            writers: RefCell::default(),
             job_watchers: RefCell::default(),
             submitters: RefCell::default(),
         }
@@ -115,6 +119,13 @@ impl Node {
         self.peer.borrow().gossip().state().queue.get(key).cloned()
     }
 
+    /// Whether, since it started, this node has learnt what its peers know, or has found that none answers.
+    pub fn has_heard_peers(&self) -> bool {
+        let peer = self.peer.borrow();
+        let gossip = peer.gossip();
+        gossip.has_caught_up() || gossip.watched().all(|other| gossip.has_failed(other))
+    }
+
     /// Queues an input for the next commit.
     pub fn give(&self, input: Input) {
         self.inputs.borrow_mut().push(input);
@@ -126,19 +137,23 @@ impl Node {
         self.write_all([input].into_iter()).await
     }
 
+    /// Gives the inputs to one commit, and returns once that very commit is on disk.
     pub async fn write_all(&self, inputs: impl Iterator<Item = Input>) -> Result<(), String> {
-        let check_disk = || match self.peer.borrow().disk_failure() {
-            Some(cause) => Err(format!(
-                "{} cannot write its store ({cause})\ntry: another node, or make room on its disk",
+        let refusal = |cause: &str, effect: &str| {
+            format!(
+                "{} cannot write its store ({cause}), so {effect}\ntry: another node, or make room on its disk",
                 self.name()
-            )),
-            None => Ok(()),
+            )
         };
-        check_disk()?;
+        if let Some(cause) = self.peer.borrow().disk_failure() {
+            return Err(refusal(cause, "nothing was changed"));
+        }
+        let (writer, synced) = oneshot::channel();
         self.inputs.borrow_mut().extend(inputs);
+        self.writers.borrow_mut().push(writer);
         self.wake.notify_one();
-        self.committed.notified().await;
-        check_disk()
+        let synced = synced.await.unwrap_or_else(|_| Err("it is stopping".into()));
+        synced.map_err(|cause| refusal(&cause, "the change may or may not last"))
     }
 
     pub async fn submit(&self, user: User, submission: Box<Submission>) -> Option<Submitted> {
@@ -148,11 +163,11 @@ impl Node {
         result.await.ok()
     }
 
-    /// Looks after every commit, so it is for short or rare waits. Returns whether the condition came true.
+    /// Looks after every commit or other change, so it is for short or rare waits. Returns whether the condition came true.
     pub async fn until(&self, limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
         let waiting = async {
             while !holds() {
-                self.committed.notified().await;
+                self.changed.notified().await;
             }
         };
         timeout(limit, waiting).await.is_ok()
@@ -190,12 +205,14 @@ impl Node {
         identity.save(&self.store.borrow()).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
-    pub fn take_inputs(&self) -> Vec<Input> {
-        mem::take(&mut self.inputs.borrow_mut())
+    /// The queued inputs, and those who wait for their sync.
+    pub fn take_inputs(&self) -> (Vec<Input>, Vec<Writer>) {
+        (self.inputs.take(), self.writers.take())
     }
 
-    pub fn announce_commit(&self) {
-        self.committed.notify_waiters();
+    /// Makes every [`Self::until`] look again. It says nothing about the disk.
+    pub fn announce_change(&self) {
+        self.changed.notify_waiters();
     }
 
     pub fn announce_job(&self, key: JobKey) {

@@ -193,7 +193,7 @@ fn on_event(node: &Node, event: Event) {
         Event::Started { run, handle } | Event::Regrouped { run, handle } => {
             node.supervisor.borrow_mut().handles.insert(ClaimId(run), handle);
             node.give(Input::Started(ClaimId(run)));
-            node.announce_commit();
+            node.announce_change();
         }
         Event::Ended { run, ending } => {
             let claim = ClaimId(run);

@@ -313,7 +313,7 @@ fn on_snapshot(node: &Node, snapshot: Snapshot) {
     }
     // The hardware goes first, so that a GPU with something left on it is never free, even for a moment.
     publish_hardware(node);
-    node.announce_commit();
+    node.announce_change();
     released.into_iter().for_each(|(claim, _)| node.give(Input::Held(claim, None)));
     if let Some(readings) =
         readings.filter(|readings| node.peer.borrow().gossip().state().readings(node.id) != *readings)

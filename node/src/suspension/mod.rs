@@ -64,7 +64,7 @@ pub fn resume(node: &Rc<Node>, claim: ClaimId) {
 
 pub fn on_answer(node: &Node, claim: ClaimId, answer: Answer) {
     node.suspensions.borrow_mut().under_way.entry(claim).and_modify(|last| *last = Some(answer));
-    node.announce_commit();
+    node.announce_change();
 }
 
 fn work_on(
