@@ -106,10 +106,16 @@ impl Client {
         }
     }
 
-    fn run(&self, arguments: &[&str]) -> Result<Output> {
+    /// `peerq ARGUMENTS`, aimed at this machine, with no input.
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new("timeout");
         command.args(["--foreground", COMMAND_LIMIT]).arg(&self.binary).args(arguments).stdin(Stdio::null());
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default()).env("PEERQ_DIR", &self.dir);
-        command.current_dir(&self.work).output().context("cannot run a client")
+        command.current_dir(&self.work);
+        command
+    }
+
+    fn run(&self, arguments: &[&str]) -> Result<Output> {
+        self.command(arguments).output().context("cannot run a client")
     }
 }

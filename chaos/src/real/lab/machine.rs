@@ -169,6 +169,13 @@ impl Machine {
         system("ip", &["link", "set", &self.port(), if is_plugged { "up" } else { "down" }])
     }
 
+    /// Limits what the machine receives, with up to 300 ms of packets queued at the switch. `None` lifts the limit.
+    pub fn limit_bandwidth(&self, kilobits_per_second: Option<u32>) -> Result<()> {
+        let rate = kilobits_per_second.map(|rate| format!("tbf rate {rate}kbit burst 16kb latency 300ms"));
+        let line = format!("qdisc replace dev {} root {}", self.port(), rate.as_deref().unwrap_or("pfifo"));
+        system("tc", &Vec::from_iter(line.split(' ')))
+    }
+
     /// Kills every process. The others hear nothing of it, not even a closed connection.
     pub fn crash(&mut self) -> Result<()> {
         self.halt()?;

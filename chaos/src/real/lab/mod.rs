@@ -37,7 +37,7 @@ pub const GPUS: u32 = 2;
 pub const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(40);
 
-const TOOLS: [&str; 8] = ["ip", "nft", "mkfs.ext4", "chattr", "unshare", "nsenter", "timeout", "bash"];
+const TOOLS: [&str; 9] = ["ip", "tc", "nft", "mkfs.ext4", "chattr", "unshare", "nsenter", "timeout", "bash"];
 
 pub struct Lab {
     pub machines: Vec<Machine>,
