@@ -60,11 +60,11 @@ fn a_ledger_gains_keepers_as_nodes_join() {
 }
 
 #[test]
-fn a_used_folder_resumes_with_its_name_and_port_and_ignores_a_ticket() {
+fn a_used_folder_resumes_with_its_name_and_port() {
     let mut cluster = Cluster::of(1);
     let before = cluster[0].view_of("a");
     cluster[0].stop();
-    cluster.nodes[0].arguments = vec!["--join".into(), "not even a ticket".into()];
+    cluster.nodes[0].arguments.clear();
     cluster[0].start();
     let after = cluster[0].view_of("a");
     assert_eq!((&after["id"], &after["addresses"]), (&before["id"], &before["addresses"]));
@@ -106,7 +106,7 @@ fn a_state_folder_may_have_a_long_path() {
 }
 
 #[test]
-fn a_node_that_started_before_its_network_still_invites_and_says_what_is_stale() {
+fn a_node_that_started_before_its_network_still_invites_and_announces_its_address() {
     if !has_root() {
         return;
     }
@@ -123,8 +123,5 @@ fn a_node_that_started_before_its_network_still_invites_and_says_what_is_stale()
     assert!(!invited.err.contains("loopback"), "{invited:?}");
     let ticket: peerq_net::Ticket = invited.ok().trim().parse().unwrap();
     assert_eq!(ticket.contacts[0].addresses, ["10.9.0.1:7477".parse().unwrap()]);
-    for verb in ["status", "doctor"] {
-        let said = cluster[0].run(&[verb]).out;
-        assert!(said.contains("a is now at 10.9.0.1:7477, and the others know it at 127.0.0.1:7477"), "{said}");
-    }
+    until("the new address", || cluster[0].view_of("a")["addresses"][0] == "10.9.0.1:7477");
 }

@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary, real sockets and real cgroups. Each file covers one behaviour.
 
 mod acknowledging;
+mod addresses;
 mod attached;
 mod bad_requests;
 mod bad_starts;

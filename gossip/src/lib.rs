@@ -15,7 +15,7 @@ mod time;
 
 pub use id::{NodeId, NodeKey};
 pub use layers::stored_fact;
-pub use members::{Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};
+pub use members::{Fingerprint, Host, Location, Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};
 pub use protocol::{Gossip, LARGE_CLUSTER, MESH_DEGREES, Message, Output};
 pub use replica::{PAGE_BYTES, State};
 pub use time::{Now, Time, WallTime};

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
+    fmt,
     net::SocketAddr,
 };
 
@@ -14,6 +15,7 @@ use crate::{NodeId, NodeKey, State, WallTime};
 pub struct Profile {
     pub key: NodeKey,
     pub name: String,
+    /// As they were at its start. Its [`Location`] has the latest.
     pub addresses: Vec<SocketAddr>,
     pub release: String,
     /// Keepers are spread over zones, such as racks or rooms.
@@ -33,6 +35,28 @@ pub struct Member {
     pub number: u32,
     pub joined: WallTime,
     pub profile: Profile,
+}
+
+/// Where a node is now. Unlike its [`Profile`], this may change while it runs. The fields are in merge order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Location {
+    pub generation: u32,
+    /// Counts the changes within that start.
+    pub revision: u64,
+    pub addresses: Vec<SocketAddr>,
+    pub host: Option<Host>,
+    /// Absent where nothing tells the machine from others.
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// A hash of what a node's machine keeps when it is reinstalled.
+pub type Fingerprint = [u8; 32];
+
+/// A host name, which whoever dials it looks up.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    pub port: u16,
 }
 
 /// Whether a node is down, for those who do not watch it themselves. The node refutes a false report by raising its
@@ -63,6 +87,7 @@ pub enum MemberFact {
     Verdict(NodeId, Verdict),
     Removal(NodeId, Removal),
     Ticket(TicketHash, WallTime),
+    Location(NodeId, Location),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -71,6 +96,7 @@ pub enum MemberKey {
     Verdict(NodeId),
     Removal(NodeId),
     Ticket(Box<TicketHash>),
+    Location(NodeId),
 }
 
 #[derive(Default, Debug, PartialEq)]
@@ -79,6 +105,13 @@ pub struct Members {
     verdicts: BTreeMap<NodeId, Verdict>,
     removals: BTreeMap<NodeId, Removal>,
     tickets: BTreeMap<TicketHash, WallTime>,
+    locations: BTreeMap<NodeId, Location>,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name, self.port)
+    }
 }
 
 impl Member {
@@ -113,6 +146,10 @@ impl Members {
         self.removals.get(&node).copied()
     }
 
+    pub fn location(&self, node: NodeId) -> Option<&Location> {
+        self.locations.get(&node)
+    }
+
     pub fn verdict(&self, node: NodeId) -> Verdict {
         self.verdicts.get(&node).copied().unwrap_or_default()
     }
@@ -145,6 +182,7 @@ impl State for Members {
             MemberFact::Verdict(node, _) => MemberKey::Verdict(*node),
             MemberFact::Removal(node, _) => MemberKey::Removal(*node),
             MemberFact::Ticket(hash, _) => MemberKey::Ticket(Box::new(*hash)),
+            MemberFact::Location(node, _) => MemberKey::Location(*node),
         }
     }
 
@@ -154,6 +192,7 @@ impl State for Members {
             MemberFact::Verdict(node, verdict) => keep_greater(&mut self.verdicts, node, verdict),
             MemberFact::Removal(node, removal) => keep_greater(&mut self.removals, node, removal),
             MemberFact::Ticket(hash, expiry) => keep_greater(&mut self.tickets, hash, expiry),
+            MemberFact::Location(node, location) => keep_greater(&mut self.locations, node, location),
         }
     }
 
@@ -163,6 +202,7 @@ impl State for Members {
             MemberKey::Verdict(node) => MemberFact::Verdict(*node, *self.verdicts.get(node)?),
             MemberKey::Removal(node) => MemberFact::Removal(*node, *self.removals.get(node)?),
             MemberKey::Ticket(hash) => MemberFact::Ticket(**hash, *self.tickets.get(&**hash)?),
+            MemberKey::Location(node) => MemberFact::Location(*node, self.locations.get(node)?.clone()),
         })
     }
 }

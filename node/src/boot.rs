@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    Options, clock,
+    Options, addresses, clock,
     config::Config,
     devices::{self, Capacity, Devices},
     driver::Driver,
@@ -70,7 +70,8 @@ pub async fn start(options: Options) -> Result<()> {
         identity.save(&store)?;
         return visiting::run(store, identity, user, listener).await;
     }
-    let profile = identity.profile();
+    let location = addresses::locate(&identity, &folder.path);
+    let profile = identity.profile(&location);
     let peer = Peer::recover(clock::now(), rand::random(), profile, identity.introduction.clone(), &store.records()?);
     let peer = peer.map_err(|error| store.unreadable(&error))?;
     // Only now is the store known to be whole. On a full disk the node still starts, and says so in its status.
@@ -86,6 +87,7 @@ pub async fn start(options: Options) -> Result<()> {
     last_seen.into_iter().for_each(|when| node.give(Input::LastSeen(when)));
     spawn_local(supervision::keep_connected(node.clone()));
     spawn_local(devices::follow(node.clone(), snapshots));
+    spawn_local(addresses::follow(node.clone(), location));
     spawn_local(guests::follow(node.clone()));
     crate::mail::resume(&node);
     history::start(&node);
@@ -106,6 +108,7 @@ pub async fn start(options: Options) -> Result<()> {
 
 async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identity, &'static str)> {
     let mut fresh = Identity::generate();
+    let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose()?;
     if let Some(store) = Store::open(&folder.path)? {
         let mut identity = Identity::load(&store)?;
         let is_copy = identity.place != Place::of(&store.path) && !options.moved;
@@ -114,6 +117,9 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
             (None, _) if !is_copy => {
                 identity.update(options)?;
                 identity.place = Place::of(&store.path);
+                if let Some(ticket) = &ticket {
+                    joining::refresh(&mut identity, ticket, &store, &folder.path).await?;
+                }
                 return Ok((store, identity, RESUMED));
             }
             (Some(reason), None) => bail!(
@@ -129,10 +135,9 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
             (None, Some(_)) => {}
         }
     }
-    let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose()?;
     fresh.update(options)?;
     if let Some(ticket) = &ticket {
-        joining::join(&mut fresh, ticket, options.name.is_none()).await?;
+        joining::join(&mut fresh, ticket, &folder.path, options.name.is_none()).await?;
     }
     let store = Store::create(&folder.path, identity::NOTE, |file| {
         fresh.place = Place::of(file);

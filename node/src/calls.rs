@@ -216,13 +216,22 @@ async fn checkup(node: &Node, caller: NodeId, users: Vec<String>) -> Checkup {
     Checkup { wall, took: began.elapsed(), uids, can_dial: !reached.is_empty() }
 }
 
-pub fn addresses_of(node: &Node, other: NodeId) -> Vec<SocketAddr> {
-    node.peer.borrow().gossip().members().get(other).map(|member| member.profile.addresses.clone()).unwrap_or_default()
+/// A member that announces only a name is at whatever that name resolves to here.
+pub async fn addresses_of(node: &Node, other: NodeId) -> Vec<SocketAddr> {
+    let contact = {
+        let peer = node.peer.borrow();
+        let members = peer.gossip().members();
+        members.get(other).map(|member| crate::addresses::contact(members, member))
+    };
+    match contact.as_ref().map(|contact| (&contact.addresses[..], contact.hosts.first())) {
+        Some(([], Some(host))) => peerq_net::resolve(host).await,
+        _ => contact.map(|contact| contact.addresses).unwrap_or_default(),
+    }
 }
 
 async fn reach(node: &Node, other: NodeId) -> Vec<IpAddr> {
     let dial = |address: SocketAddr| async move {
         matches!(timeout(DIAL_LIMIT, TcpStream::connect(address)).await, Ok(Ok(_))).then(|| address.ip())
     };
-    join_all(addresses_of(node, other).into_iter().map(dial)).await.into_iter().flatten().collect()
+    join_all(addresses_of(node, other).await.into_iter().map(dial)).await.into_iter().flatten().collect()
 }

@@ -14,9 +14,9 @@ use tokio::{
 };
 
 use crate::{
-    calls, clock, guests,
+    addresses, admission, calls, clock, guests,
     history::{self, Additions},
-    joining, launch,
+    launch,
     node::Node,
     scripts, suspension,
 };
@@ -124,7 +124,7 @@ impl Driver {
             }
             Event::Disconnected(other) => return Ok(Some(Input::Disconnected(other))),
             Event::Call(from, stream) => spawn_within(&self.calls, calls::answer(node, from, stream)),
-            Event::Join(key, stream) => spawn_within(&self.joins, joining::answer(node, key, stream)),
+            Event::Join(key, stream) => spawn_within(&self.joins, admission::answer(node, key, stream)),
             Event::Visit(key, stream) => drop(spawn_local(guests::answer(node, key, stream))),
             Event::Removed(_) if node.is_leaving.get() => {}
             Event::Removed(witness) => {
@@ -184,9 +184,11 @@ impl Driver {
         let (gossip, members) = (peer.gossip(), peer.gossip().members());
         if std::mem::replace(&mut self.members_revision, gossip.members_revision()) != gossip.members_revision() {
             let others = members.current().filter(|member| member.id() != self.node.id);
+            let hints = &self.node.identity.borrow().hints;
+            let contact = |member| addresses::with_hints(addresses::contact(members, member), hints);
             let removed = members.ever().filter(|member| members.removal(member.id()).is_some());
             let removed = removed.map(|member| member.profile.key).collect();
-            self.net.set_directory(Directory { members: others.map(joining::contact).collect(), removed });
+            self.net.set_directory(Directory { members: others.map(contact).collect(), removed });
         }
         if Instant::now() < self.next_log {
             return;

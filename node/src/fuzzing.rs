@@ -10,7 +10,7 @@ use peerq_supervisor::protocol::{Command, Event, Open, ToJob};
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::noise::Noise;
-use crate::{calls::Call, guests::Greeting, joining};
+use crate::{admission, calls::Call, guests::Greeting};
 
 const TRIES: usize = 500;
 
@@ -28,8 +28,8 @@ fn check<T: Serialize + DeserializeOwned>() {
 fn what_comes_over_the_wire_is_read_or_refused() {
     check::<peerq_placement::wire::Message>();
     check::<Call>();
-    check::<joining::Application>();
-    check::<joining::Admission>();
+    check::<admission::Application>();
+    check::<admission::Admission>();
     check::<Greeting>();
     check::<peerq_net::Ticket>();
 }

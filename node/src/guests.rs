@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{calls::splice, joining, node::Node, serve};
+use crate::{admission, calls::splice, node::Node, serve};
 
 pub const MOST_GUESTS: usize = 4096;
 /// Visits of one guest at once. It keeps to half of this itself.
@@ -69,7 +69,7 @@ pub async fn admit(node: &Node, ticket: TicketHash, key: NodeKey, wanted: &str) 
         let guest = settings.guest(&ticket).filter(|guest| guest.machine.is_none()).cloned();
         let taken = members.ever().map(|it| &it.profile.name).chain(settings.guest_machines().map(|(_, it)| &it.name));
         let taken: Vec<&String> = taken.collect();
-        let mut names = [wanted.into()].into_iter().chain(joining::numbered(wanted));
+        let mut names = [wanted.into()].into_iter().chain(admission::numbered(wanted));
         (guest, names.find(|name| !taken.iter().any(|it| it.eq_ignore_ascii_case(name))).unwrap_or_default())
     };
     let guest =
@@ -113,7 +113,7 @@ pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) -> io::Res
         machine.is_some_and(|it| it.key == key && !it.is_revoked) && seen.get().elapsed() < SILENCE_LIMIT
     };
     let visit = async {
-        write_frame(&mut stream, &Greeting::Welcome(joining::contacts(&node))).await?;
+        write_frame(&mut stream, &Greeting::Welcome(admission::contacts(&node))).await?;
         let (mut near, far) = UnixStream::pair()?;
         // Apart, so that it sees its client go however the visit ends, and cancels what was attached.
         tokio::task::spawn_local(serve::attend_guest(node.clone(), user, far));

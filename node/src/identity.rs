@@ -2,22 +2,24 @@
 
 use std::{
     fs,
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     os::unix::fs::MetadataExt,
     path::Path,
 };
 
 use anyhow::{Result, anyhow};
-use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
-use peerq_gossip::{Member, Profile};
-use peerq_net::Secret;
+use peerq_gossip::{Location, Member, Profile};
+use peerq_net::{Contact, Secret};
 use peerq_placement::model::limits;
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_PORT, Options, RELEASE, store::Store};
+use crate::{DEFAULT_PORT, Options, RELEASE, addresses::Advertise, store::Store};
 
 pub const NOTE: &str = "identity";
-pub const MOST_ADDRESSES: usize = 4;
+const ADVERTISE_NOTE: &str = "advertise";
+pub const HINTS_NOTE: &str = "hints";
+/// Where the first release kept a guest's hints, with no host names.
+const CONTACTS_NOTE: &str = "contacts";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -33,6 +35,12 @@ pub struct Identity {
     pub retired: Option<String>,
     /// Set on a guest, to the user that the cluster takes it for.
     pub guest_of: Option<String>,
+    /// These two have notes of their own, since the stored layout of the rest is fixed.
+    #[serde(skip)]
+    pub advertise: Option<Advertise>,
+    /// Where a ticket or a member last said that some members are. A guest knows of no others.
+    #[serde(skip)]
+    pub hints: Vec<Contact>,
 }
 
 /// Where a store lies. Two nodes with one key could each vote, so a store found elsewhere is taken for a copy.
@@ -61,15 +69,35 @@ impl Identity {
             place: Place::default(),
             retired: None,
             guest_of: None,
+            advertise: None,
+            hints: Vec::new(),
         }
     }
 
     pub fn load(store: &Store) -> Result<Self> {
-        Ok(store.note(NOTE)?.ok_or_else(|| store.corrupt("it has no key"))?)
+        let mut identity: Self = store.note(NOTE)?.ok_or_else(|| store.corrupt("it has no key"))?;
+        identity.advertise = store.note(ADVERTISE_NOTE)?.flatten();
+        identity.hints = match store.note(HINTS_NOTE)? {
+            Some(hints) => hints,
+            None => {
+                let introduced = identity.introduction.iter().filter(|_| identity.guest_of.is_some());
+                let introduced = introduced.map(|it| (it.profile.key, it.profile.addresses.clone())).collect();
+                let contacts: Vec<_> = store.note(CONTACTS_NOTE)?.unwrap_or(introduced);
+                contacts.into_iter().map(|(key, addresses)| Contact::at(key, addresses)).collect()
+            }
+        };
+        Ok(identity)
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {
-        Ok(store.set_note(NOTE, self)?)
+        store.set_note(NOTE, self)?;
+        if store.note(ADVERTISE_NOTE)?.flatten() != self.advertise {
+            store.set_note(ADVERTISE_NOTE, &self.advertise)?;
+        }
+        if store.note::<Vec<Contact>>(HINTS_NOTE)?.unwrap_or_default() != self.hints {
+            store.set_note(HINTS_NOTE, &self.hints)?;
+        }
+        Ok(())
     }
 
     /// Applies the options, and checks the port. libp2p would share a port that is in use, without a word.
@@ -80,6 +108,7 @@ impl Identity {
         self.name = options.name.clone().unwrap_or(self.name.clone());
         self.zone = options.zone.clone().or(self.zone.take()).filter(|zone| !zone.is_empty());
         self.part_time = options.part_time.unwrap_or(self.part_time);
+        self.advertise = options.advertise.clone().unwrap_or(self.advertise.take());
         let wanted = options.listen.unwrap_or(self.listen);
         // Port 0 means any, and the last one is best: the other members know it.
         let last = (wanted.port() == 0 && wanted.ip() == self.listen.ip() && self.place != Place::default())
@@ -89,17 +118,22 @@ impl Identity {
             std::io::ErrorKind::AddrInUse => {
                 anyhow!("the port {wanted} is in use\ntry: stop what listens there, or choose another with --listen IP:PORT")
             }
+            std::io::ErrorKind::AddrNotAvailable => anyhow!(
+                "cannot listen on {wanted}, which is not an address of this machine\n\
+                 try: `--listen 0.0.0.0:{}`, which follows the machine's addresses as they change",
+                wanted.port()
+            ),
             _ => anyhow!("cannot listen on {wanted}: {error}\ntry: --listen with an address of this machine, and a port above 1023"),
         })?;
         Ok(())
     }
 
-    pub fn profile(&self) -> Profile {
+    pub fn profile(&self, location: &Location) -> Profile {
         let Self { name, zone, part_time, .. } = self.clone();
         Profile {
             key: self.secret.key(),
             name,
-            addresses: addresses(self.listen),
+            addresses: location.addresses.clone(),
             release: RELEASE.into(),
             zone,
             part_time,
@@ -125,27 +159,4 @@ pub fn check_name(name: &str) -> Result<String, String> {
 fn host_name() -> String {
     let host = nix::unistd::gethostname().unwrap_or_default();
     check_name(host.to_string_lossy().split('.').next().unwrap_or_default()).unwrap_or_else(|_| "node".into())
-}
-
-/// Where the others can dial a node that listens there.
-fn addresses(listen: SocketAddr) -> Vec<SocketAddr> {
-    if !listen.ip().is_unspecified() {
-        return vec![listen];
-    }
-    let is_up = |flags: InterfaceFlags| flags.contains(InterfaceFlags::IFF_UP);
-    let mut found: Vec<(bool, IpAddr)> = Vec::new();
-    for interface in getifaddrs().into_iter().flatten().filter(|interface| is_up(interface.flags)) {
-        let Some(address) = interface.address else { continue };
-        let v4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
-        let v6 = address.as_sockaddr_in6().map(|it| it.ip()).filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
-        // A bridge for containers has the same address on every machine, so it comes last.
-        let is_bridge =
-            ["docker", "br-", "virbr", "cni"].iter().any(|prefix| interface.interface_name.starts_with(prefix));
-        found.extend(if listen.is_ipv4() { v4 } else { v6 }.map(|ip| (is_bridge, ip)));
-    }
-    if found.iter().any(|(_, ip)| !ip.is_loopback()) {
-        found.retain(|(_, ip)| !ip.is_loopback());
-    }
-    found.sort_by_key(|(is_bridge, _)| *is_bridge);
-    found.iter().take(MOST_ADDRESSES).map(|(_, ip)| SocketAddr::new(*ip, listen.port())).collect()
 }

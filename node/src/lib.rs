@@ -4,6 +4,8 @@
 //! Everything runs on one thread. The driver hands the peer its inputs and commits them without yielding, so every
 //! other task sees only state that is on disk, and whatever arrives during a sync shares the next one.
 
+mod addresses;
+mod admission;
 mod boot;
 mod calls;
 mod clock;
@@ -40,6 +42,7 @@ mod web;
 use std::{net::SocketAddr, path::PathBuf};
 
 pub use self::{
+    addresses::Advertise,
     boot::Enrolment,
     devices::{check_driver, check_fault},
     identity::check_name,
@@ -48,6 +51,8 @@ pub use self::{
     supervision::SUPERVISE_VERB,
     systemd::UNIT_VARIABLE,
 };
+
+pub use peerq_net::MAX_TICKET_BYTES;
 
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 7477;
@@ -58,6 +63,8 @@ pub struct Options {
     pub dir: PathBuf,
     pub name: Option<String>,
     pub listen: Option<SocketAddr>,
+    /// `Some(None)` goes back to announcing the machine's own addresses.
+    pub advertise: Option<Option<Advertise>>,
     pub zone: Option<String>,
     pub part_time: Option<bool>,
     pub join: Option<String>,

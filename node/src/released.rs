@@ -12,7 +12,7 @@ use peerq_supervisor::{protocol, step};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{calls, guests, history, joining};
+use crate::{admission, calls, guests, history};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/released/format-1/messages.txt");
 /// More than any of these types has. For a struct they are values of its first field.
@@ -105,8 +105,8 @@ fn every_released_sample_is_read_and_written_back_the_same() {
     samples.check_struct::<Entry>("history-entry");
 
     samples.check_struct::<peerq_net::Ticket>("ticket");
-    samples.check_struct::<joining::Application>("application");
-    samples.check_struct::<joining::Admission>("admission");
+    samples.check_enum::<admission::Application>("application");
+    samples.check_struct::<admission::Admission>("admission");
     samples.check_enum::<guests::Greeting>("greeting");
     samples.check_enum::<calls::Call>("call");
     samples.check_enum::<history::Question>("history-question");

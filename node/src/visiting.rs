@@ -16,8 +16,8 @@ use tokio::{
 use crate::{
     calls::splice,
     guests::{Greeting, HEARTBEAT, MOST_VISITS},
-    identity::Identity,
-    joining, serve,
+    identity::{HINTS_NOTE, Identity},
+    serve,
     store::Store,
     systemd,
     users::Users,
@@ -26,7 +26,6 @@ use crate::{
 const GREETING_BYTES: usize = 16 << 10;
 /// Three members' worth of this stays within a client's patience.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);
-const CONTACTS_NOTE: &str = "contacts";
 
 struct Visitor {
     name: String,
@@ -42,8 +41,7 @@ struct Visitor {
 }
 
 pub async fn run(store: Store, mut identity: Identity, user: String, listener: UnixListener) -> Result<()> {
-    let introduced = || identity.introduction.iter().map(joining::contact).collect();
-    let contacts: Vec<Contact> = store.note(CONTACTS_NOTE)?.unwrap_or_else(introduced);
+    let contacts = identity.hints.clone();
     // Nothing that a member could send unasked is read.
     let (net, _) = Net::start(&identity.secret, None)?;
     net.set_directory(Directory { members: contacts.clone(), ..Directory::default() });
@@ -142,16 +140,17 @@ impl Visitor {
             };
             // This ends the visits that hang on a dead member, so that their clients try again.
             self.net.borrow_mut().redial(contact.key.id());
-            failures.push(format!("{} ({cause})", joining::addresses(&contact)));
+            failures.push(format!("{contact} ({cause})"));
         }
         Err(format!("no member answers this guest: {}\ntry: check the network, or a VPN", failures.join("; ")))
     }
 
     fn remember(&self, host: Contact, mut others: Vec<Contact>) {
-        others.retain(|other| other.key != host.key);
+        let key = host.key;
+        let host = others.extract_if(.., |other| other.key == key).last().unwrap_or(host);
         let contacts = [vec![host], others].concat();
         if self.contacts.replace(contacts.clone()) != contacts {
-            self.store.set_note(CONTACTS_NOTE, &contacts).unwrap_or_else(|error| tracing::warn!("{error}"));
+            self.store.set_note(HINTS_NOTE, &contacts).unwrap_or_else(|error| tracing::warn!("{error}"));
             self.net.borrow().set_directory(Directory { members: contacts, ..Directory::default() });
         }
     }

@@ -2,6 +2,7 @@
 
 mod cluster;
 pub mod keys;
+pub mod network;
 pub mod noise;
 mod outcome;
 mod terminal;

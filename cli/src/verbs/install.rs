@@ -168,7 +168,7 @@ fn report(Enrolment { name, listen, is_new }: &Enrolment, has_ticket: bool) {
     let how = match (is_new, has_ticket) {
         (true, true) => "joined the cluster",
         (true, false) => "founded a cluster",
-        (false, true) => "already has a cluster, so it ignored the ticket",
+        (false, true) => "is already in the ticket's cluster, and took its peers' addresses from it",
         (false, false) => "resumed",
     };
     remark(format_args!("{name} {how}; it runs as {} and starts at boot", unit::NAME));

@@ -1,11 +1,17 @@
 //! `peerq up`
 
-use std::{fmt, net::SocketAddr, path::PathBuf, process::ExitCode};
+use std::{
+    fmt,
+    io::{self, BufRead, IsTerminal, Read},
+    net::SocketAddr,
+    path::PathBuf,
+    process::ExitCode,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use peerq_api::units::parse_size_mib;
-use peerq_node::{Options, check_name};
+use peerq_node::{Advertise, MAX_TICKET_BYTES, Options, check_name};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
     filter::Targets,
@@ -14,20 +20,23 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::{home::Home, job_options::cpu_count};
+use crate::{console::remark, home::Home, job_options::cpu_count};
 
 #[derive(Args)]
 #[command(
-    after_help = "A node remembers --name, --listen, --zone and --part-time. Give --cpus, --mem, --config and --http each time."
+    after_help = "A node remembers --name, --listen, --advertise, --zone and --part-time. Give --cpus, --mem, --config and --http each time."
 )]
 pub struct Up {
     /// The node's name [default: the host's]
     #[arg(long, value_parser = check_name)]
     name: Option<String>,
-    /// The one port for other nodes [default: 0.0.0.0:7477]
+    /// The one port for other nodes [default: 0.0.0.0:7477, which covers IPv6 too]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
-    /// Join the cluster of this ticket; a node that has already joined one ignores it
+    /// The address that other nodes dial, as behind NAT; '' undoes it [default: this machine's addresses and host name]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = parse_advertise)]
+    advertise: Option<Advertised>,
+    /// Join the cluster of this ticket, or '-' to read it from stdin; a member takes its peers' addresses from it
     #[arg(long, value_name = "TICKET")]
     join: Option<String>,
     /// Cores to offer [default: all]
@@ -58,6 +67,9 @@ pub struct Up {
     private: bool,
 }
 
+/// An alias, because clap takes a nested `Option` for an option whose value may be left out.
+type Advertised = Option<Advertise>;
+
 struct LocalTime;
 
 impl Up {
@@ -75,6 +87,7 @@ impl Up {
         let Self {
             name,
             listen,
+            advertise,
             join,
             cpus,
             mem: mem_mib,
@@ -87,10 +100,12 @@ impl Up {
             http_host: http_hosts,
         } = self;
         let dir = Home::for_up()?;
+        let join = if join.as_deref() == Some("-") { Some(read_ticket()?) } else { join };
         Ok(Options {
             dir,
             name,
             listen,
+            advertise,
             zone,
             part_time,
             join,
@@ -103,6 +118,23 @@ impl Up {
             http_hosts,
         })
     }
+}
+
+/// A person pastes one line. A file or a pipe is read whole, since mail may have wrapped the ticket.
+fn read_ticket() -> Result<String> {
+    let (mut input, mut bytes) = (io::stdin().lock().take(2 * MAX_TICKET_BYTES as u64), Vec::new());
+    let read = if io::stdin().is_terminal() {
+        remark("paste the ticket, and press Enter");
+        input.read_until(b'\n', &mut bytes)
+    } else {
+        input.read_to_end(&mut bytes)
+    };
+    read.context("cannot read the ticket from stdin\ntry: `--join - <FILE`")?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+fn parse_advertise(text: &str) -> Result<Advertised, &'static str> {
+    (!text.is_empty()).then(|| text.parse()).transpose()
 }
 
 fn parse_host(name: &str) -> Result<String, &'static str> {

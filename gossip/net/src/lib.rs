@@ -3,16 +3,19 @@
 //! It carries bytes and knows nothing of what they mean. Every connection is authenticated by node key. A stranger
 //! can ask to join or to visit, and nothing else: it gets no link, no call and no broadcast. Nor does a guest.
 
+mod contact;
 mod frames;
 mod handshakes;
 mod identity;
 mod links;
 mod members_only;
 mod outsiders;
+mod resolver;
 mod service;
 mod stream;
 mod streams;
 mod ticket;
+mod transport;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,11 +28,13 @@ use peerq_gossip::{NodeId, NodeKey};
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::{
+    contact::{Contact, MAX_ADDRESSES},
     frames::{read_frame, write_frame},
     identity::Secret,
     outsiders::MOST_STRANGER_STREAMS,
+    resolver::resolve,
     stream::Stream,
-    ticket::{Ticket, TicketError},
+    ticket::{MAX_TICKET_BYTES, Ticket, TicketError},
 };
 use self::{
     links::Link,
@@ -41,12 +46,6 @@ const EVENT_QUEUE: usize = 1024;
 /// Larger messages take a link of their own, so that a snapshot never delays a heartbeat or a lease.
 const BULK_BYTES: usize = 256 << 10;
 const OPEN_LIMIT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Contact {
-    pub key: NodeKey,
-    pub addresses: Vec<SocketAddr>,
-}
 
 /// Whom this node serves.
 #[derive(Default)]

@@ -9,16 +9,11 @@ use std::{
 
 use futures::StreamExt;
 use libp2p::{
-    Multiaddr, PeerId, Swarm, Transport, connection_limits,
-    core::upgrade::Version,
-    gossipsub,
-    multiaddr::Protocol,
-    noise,
+    Multiaddr, PeerId, Swarm, connection_limits, gossipsub,
     swarm::{
         self, ConnectionId, DialError, NetworkBehaviour, SwarmEvent,
         dial_opts::{DialOpts, PeerCondition},
     },
-    tcp, yamux,
 };
 use peerq_gossip::{MESH_DEGREES, NodeId, NodeKey, PAGE_BYTES};
 use sha2::{Digest, Sha256};
@@ -36,6 +31,7 @@ use crate::{
     members_only::MembersOnly,
     outsiders::Outsiders,
     streams::{Inbound, Reply, Streams},
+    transport,
 };
 
 /// A dial into a partition hangs until this, and the next one cannot start sooner.
@@ -65,7 +61,7 @@ struct Behaviour {
 struct Member {
     key: NodeKey,
     peer: PeerId,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<Multiaddr>,
     /// The newest comes last.
     connections: Vec<ConnectionId>,
     /// Waiting for a dial.
@@ -86,12 +82,7 @@ pub struct Service {
 impl Service {
     pub fn new(secret: &Secret, listen: Option<SocketAddr>, events: mpsc::Sender<Event>) -> io::Result<Self> {
         let keypair = secret.keypair();
-        let transport = tcp::tokio::Transport::new(tcp::Config::default().nodelay(true))
-            .upgrade(Version::V1)
-            .authenticate(noise::Config::new(&keypair).map_err(io::Error::other)?)
-            .multiplex(yamux::Config::default())
-            .timeout(HANDSHAKE_LIMIT)
-            .boxed();
+        let transport = transport::build(&keypair, HANDSHAKE_LIMIT)?;
         let limits =
             connection_limits::ConnectionLimits::default().with_max_established_incoming(Some(MOST_CONNECTIONS));
         let topic = gossipsub::IdentTopic::new("peerq");
@@ -101,10 +92,12 @@ impl Service {
             streams: Streams::default(),
             broadcast: MembersOnly::new(broadcaster(&topic)?),
         };
-        let config = swarm::Config::with_tokio_executor().with_idle_connection_timeout(IDLE_LIMIT);
+        let config = swarm::Config::with_tokio_executor()
+            .with_idle_connection_timeout(IDLE_LIMIT)
+            .with_dial_concurrency_factor(transport::CONCURRENT_DIALS);
         let mut swarm = Swarm::new(transport, behaviour, keypair.public().to_peer_id(), config);
         if let Some(address) = listen {
-            swarm.listen_on(multiaddr(address)).map_err(io::Error::other)?;
+            transport::listen(&mut swarm, address)?;
         }
         let (members, ids, removed, guests, outsiders) = Default::default();
         Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, events })
@@ -138,14 +131,14 @@ impl Service {
 
     fn set_directory(&mut self, directory: Directory) {
         let mut former = mem::take(&mut self.members);
-        for contact in directory.members {
+        for contact in &directory.members {
             let known = former.remove(&contact.key.id()).filter(|member| member.key == contact.key);
             let new = || {
                 let (connections, waiting, addresses) = Default::default();
                 Some(Member { key: contact.key, peer: peer_id(&contact.key)?, addresses, connections, waiting })
             };
             if let Some(member) = known.or_else(new) {
-                self.members.insert(contact.key.id(), Member { addresses: contact.addresses, ..member });
+                self.members.insert(contact.key.id(), Member { addresses: transport::multiaddrs(contact), ..member });
             }
         }
         for gone in former.into_values() {
@@ -153,7 +146,7 @@ impl Service {
         }
         self.ids = self.members.iter().map(|(id, member)| (member.peer, *id)).collect();
         self.swarm.behaviour_mut().broadcast.members = self.ids.keys().copied().collect();
-        let addresses = self.members.values().flat_map(|member| &member.addresses);
+        let addresses = directory.members.iter().flat_map(|contact| &contact.addresses);
         self.swarm.behaviour_mut().handshakes.members = addresses.map(SocketAddr::ip).collect();
         self.removed = directory.removed;
     }
@@ -177,7 +170,7 @@ impl Service {
         // A port of its own, because one shared with the listener cannot be dialled from twice in a row.
         let dial = DialOpts::peer_id(member.peer)
             .condition(PeerCondition::NotDialing)
-            .addresses(member.addresses.iter().copied().map(multiaddr).collect())
+            .addresses(member.addresses.clone())
             .allocate_new_port();
         match self.swarm.dial(dial.build()) {
             Ok(()) | Err(DialError::DialPeerConditionFalse(_)) => {}
@@ -269,9 +262,10 @@ impl Service {
 impl Member {
     fn fail(&mut self, error: &DialError) {
         let cause = match error {
-            DialError::WrongPeerId { .. } => "another node is at its address".into(),
             DialError::Transport(failures) => {
-                let first = failures.first().map(|(_, error)| error as &dyn std::error::Error);
+                // Most host names are in no DNS, so what an address said tells more.
+                let first = failures.iter().min_by_key(|(address, _)| transport::is_named(address));
+                let first = first.map(|(_, error)| error as &dyn std::error::Error);
                 std::iter::successors(first, |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
             }
             other => other.to_string(),
@@ -322,8 +316,4 @@ fn broadcaster(topic: &gossipsub::IdentTopic) -> io::Result<gossipsub::Behaviour
         gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config).map_err(io::Error::other)?;
     behaviour.subscribe(topic).map_err(io::Error::other)?;
     Ok(behaviour)
-}
-
-fn multiaddr(address: SocketAddr) -> Multiaddr {
-    Multiaddr::from(address.ip()).with(Protocol::Tcp(address.port()))
 }

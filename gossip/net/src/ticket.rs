@@ -11,7 +11,8 @@ use crate::Contact;
 
 const PREFIX: &str = "peerq-";
 const CHECKSUM_BYTES: usize = 4;
-const LONGEST: usize = 4096;
+/// Three members with all their addresses take under 5,000 letters.
+pub const MAX_TICKET_BYTES: usize = 8192;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
@@ -58,18 +59,25 @@ impl FromStr for Ticket {
     /// Mail and chat wrap lines and change case, so neither matters.
     fn from_str(text: &str) -> Result<Self, TicketError> {
         let letters = text.chars().filter(|&letter| !letter.is_whitespace() && letter != '\u{feff}');
-        let text: String = letters.take(LONGEST).collect::<String>().to_lowercase();
+        let text: String = letters.take(MAX_TICKET_BYTES).collect::<String>().to_lowercase();
         let body = text.strip_prefix(PREFIX).ok_or(TicketError::NotATicket)?;
         let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).map_err(|_| TicketError::Mangled)?;
         let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>().ok_or(TicketError::Mangled)?;
         if Sha256::digest(body)[..CHECKSUM_BYTES] != *checksum {
             return Err(TicketError::Mangled);
         }
-        codec::decode(body).map_err(|error| match error {
+        codec::decode(body).or_else(|_| without_hosts(body)).map_err(|error| match error {
             codec::DecodeError::OtherFormat(_) => TicketError::Newer,
             codec::DecodeError::Damaged(_) => TicketError::Mangled,
         })
     }
+}
+
+/// The first release's tickets have no host names. One may be in a start script, and is read at every start.
+fn without_hosts(body: &[u8]) -> Result<Ticket, codec::DecodeError> {
+    let (secret, expires, contacts): (_, _, Vec<_>) = codec::decode(body)?;
+    let contacts = contacts.into_iter().map(|(key, addresses)| Contact::at(key, addresses)).collect();
+    Ok(Ticket { secret, expires, contacts })
 }
 
 #[cfg(test)]
@@ -80,8 +88,23 @@ mod tests {
     use super::*;
 
     fn ticket(secret: [u8; 16]) -> Ticket {
-        let contact = Contact { key: NodeKey([7; 32]), addresses: vec!["127.0.0.1:7477".parse().unwrap()] };
+        let contact = Contact::at(NodeKey([7; 32]), vec!["127.0.0.1:7477".parse().unwrap()]);
         Ticket { secret, expires: WallTime(1 << 40), contacts: vec![contact] }
+    }
+
+    #[test]
+    fn a_ticket_of_the_first_release_is_read() {
+        let ticket: Ticket = "peerq-ahedukprshjizun7ybnweyw7f3hp26f7ytlkeaiaaaaxunygdxsqfgro6itg7da3wox5pzh26enzydpmleekw3plq2cbjyibab7qaaab7ncui2hyc6zq".parse().unwrap();
+        assert_eq!(ticket.contacts[0].to_string(), "127.0.0.1:17477");
+    }
+
+    #[test]
+    fn the_longest_ticket_is_read() {
+        let addresses = vec!["[2001:db8::1]:65535".parse().unwrap(); crate::MAX_ADDRESSES];
+        let hosts = vec![peerq_gossip::Host { name: "x".repeat(253), port: u16::MAX }];
+        let ticket =
+            Ticket { contacts: vec![Contact { key: NodeKey([7; 32]), addresses, hosts }; 3], ..ticket([0; 16]) };
+        assert_eq!(ticket.to_string().parse(), Ok(ticket));
     }
 
     proptest! {

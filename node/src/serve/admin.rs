@@ -12,9 +12,8 @@ use peerq_placement::{
 
 use super::{Answer, Client};
 use crate::{
-    clock,
+    admission, clock,
     guests::{self, MOST_GUESTS},
-    joining,
     node::STOP_LIMIT,
     users,
 };
@@ -37,8 +36,10 @@ impl Client {
             Some(name) => Some(self.user_for_guest(name).await?),
             None => None,
         };
-        let ticket = joining::invite(&self.node, lifetime, user).await?;
-        let is_local = ticket.contacts.iter().flat_map(|it| &it.addresses).all(|address| address.ip().is_loopback());
+        let ticket = admission::invite(&self.node, lifetime, user).await?;
+        let is_local = ticket.contacts.iter().all(|contact| {
+            !contact.addresses.is_empty() && contact.addresses.iter().all(|address| address.ip().is_loopback())
+        });
         let cause = match self.node.identity.borrow().listen.ip().is_loopback() {
             true => "this node listens on loopback",
             false => "this machine has no address but loopback",

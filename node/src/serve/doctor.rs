@@ -19,7 +19,6 @@ use crate::{
     calls::{self, Call, Checkup},
     clock,
     devices::{check_driver, check_fault},
-    views,
 };
 
 /// A sample of this many peers is asked, about this many users.
@@ -120,14 +119,11 @@ impl Client {
     }
 
     fn port(&self, reports: &[Report]) -> Check {
-        if let Some(stale) = views::stale_addresses(&self.node, &self.node.peer.borrow()) {
-            return Check::warning("port", stale.what, stale.remedy);
-        }
         let listen = self.node.identity.borrow().listen;
         let blocked = listed(reports.iter().filter(|report| !report.checkup.can_dial).map(|report| &report.name));
         if !blocked.is_empty() {
             let remedy = format!(
-                "open TCP port {} in this machine's firewall, or give --listen an address that they reach",
+                "open TCP port {} in this machine's firewall, or give --advertise an address that they reach",
                 listen.port()
             );
             return Check::fault("port", format!("{blocked} cannot connect to {listen}"), remedy);

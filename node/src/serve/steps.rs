@@ -157,7 +157,7 @@ async fn master_address(node: &Rc<Node>, peers: &[(NodeId, ClaimId)]) -> Answer<
     if others.is_empty() {
         return Ok(Ipv4Addr::LOCALHOST.into());
     }
-    let addresses = calls::addresses_of(node, *first);
+    let addresses = calls::addresses_of(node, *first).await;
     let witnesses = others.iter().take(if addresses.len() > 1 { MOST_WITNESSES } else { 0 });
     let call = Call::Reach(*first);
     let answers = join_all(witnesses.map(|(witness, _)| calls::call::<Vec<IpAddr>>(node, *witness, &call))).await;

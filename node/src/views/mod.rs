@@ -16,7 +16,7 @@ use peerq_placement::{
 pub use self::{
     jobs::{JobViewer, Obstacles},
     nodes::{gpus, nodes},
-    status::{stale_addresses, status},
+    status::status,
     tasks::tasks,
     why::why,
 };

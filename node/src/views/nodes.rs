@@ -57,7 +57,7 @@ pub fn nodes(peer: &Peer) -> Vec<NodeView> {
             state,
             reason,
             id: node.to_string(),
-            addresses: profile.addresses.iter().map(ToString::to_string).collect(),
+            addresses: crate::addresses::contact(gossip.members(), member).texts().collect(),
             release: profile.release,
             zone: profile.zone,
             part_time: profile.part_time,

@@ -1,9 +1,6 @@
 //! The cluster's health: what is degraded, what that risks, and what to do.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use peerq_api::{GpuState, LedgerView, NodeState, NodeView, Problem, StatusView};
 use peerq_gossip::NodeId;
@@ -26,7 +23,6 @@ pub fn status(node: &Node) -> StatusView {
         stranded_jobs(&peer),
         hardware_problems(&peer),
         own_problems(&peer),
-        stale_addresses(node, &peer).into_iter().collect(),
     ];
     StatusView {
         node: node.name(),
@@ -46,20 +42,6 @@ pub fn status(node: &Node) -> StatusView {
 
 fn problem(what: String, risk: &str, remedy: impl Into<String>) -> Problem {
     Problem { what, risk: risk.into(), remedy: remedy.into() }
-}
-
-/// A node tells the others its addresses only as it starts.
-pub fn stale_addresses(node: &Node, peer: &Peer) -> Option<Problem> {
-    let (told, present) = (&peer.gossip().me().profile.addresses, node.identity.borrow().profile().addresses);
-    let is_offline = present.iter().all(|address| address.ip().is_loopback());
-    let text = |addresses: &[SocketAddr]| listed(addresses.iter().map(ToString::to_string));
-    (!is_offline && !told.iter().any(|address| present.contains(address))).then(|| {
-        problem(
-            format!("{} is now at {}, and the others know it at {}", node.name(), text(&present), text(told)),
-            "they cannot dial it, and reach it only once it has dialled them",
-            "`sudo systemctl restart peerq` here, or `peerq down` and `peerq up`; its jobs go on",
-        )
-    })
 }
 
 fn ledger_view(peer: &Peer, ledger: &LedgerFact) -> LedgerView {
