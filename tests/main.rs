@@ -31,6 +31,7 @@ mod released;
 mod scheduling;
 mod sending;
 mod sizing;
+mod stalled_supervisor;
 mod steps;
 mod stopping;
 mod stores;

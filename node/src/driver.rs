@@ -145,7 +145,7 @@ impl Driver {
             Effect::Extend(claim, deadline) => {
                 order(Command::Extend { run: claim.0, deadline: deadline.map(|time| time.0) })
             }
-            Effect::Freeze(claim) => node.supervisor.borrow().freeze(claim),
+            Effect::Freeze(claim) => node.supervisor.borrow_mut().freeze(claim),
             Effect::Stop(claim, line) => {
                 order(Command::Stop {
                     run: claim.0,

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use peerq_placement::{
     Launch,
-    model::{Command, Reach},
+    model::{Command, Reach, Warning},
 };
 use peerq_supervisor::protocol::{self, ByteBuf, Hook, Limits, Output};
 
@@ -96,11 +96,7 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         keep: about.request.keep,
         is_placeholder,
         time_limit: about.request.class.time_limit,
-        warning: about.request.warning.map(|it| protocol::Warning {
-            signal: it.signal,
-            before: it.before,
-            reach: reach(it.reach),
-        }),
+        warning: about.request.warning.map(warning),
         deadline: launch.deadline.map(|deadline| deadline.0),
         limits: Limits {
             cores: Some(allocation.cpus),
@@ -113,6 +109,10 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         prolog: config.prolog.clone().map(hook),
         epilog: config.epilog.clone().map(hook),
     }
+}
+
+pub fn warning(warning: Warning) -> protocol::Warning {
+    protocol::Warning { signal: warning.signal, before: warning.before, reach: reach(warning.reach) }
 }
 
 pub fn reach(reach: Reach) -> protocol::Reach {

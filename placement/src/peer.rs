@@ -53,6 +53,8 @@ pub enum Input {
     /// is not listed here counts as lost, and its task may start again.
     Supervised(BTreeSet<ClaimId>),
     Unsupervised,
+    /// Whether the supervisor is there and does not answer. Meanwhile the daemon itself tells of starts and endings.
+    Stalled(bool),
     /// When the last daemon last wrote to the store. An attempt that has vanished since counts as having run until then.
     LastSeen(WallTime),
     /// The attempt has its process. After a restart it is told again.
@@ -217,6 +219,7 @@ impl Peer {
             Input::Supervised(held) => runner.on_supervised(&held, ctx),
             Input::LastSeen(when) => runner.last_seen = Some(when),
             Input::Unsupervised => runner.set_supervised(false),
+            Input::Stalled(is_stalled) => runner.set_stalled(is_stalled),
             Input::Ended(claim, outcome, hold) => runner.on_ended(claim, outcome, hold, ctx),
             Input::Held(claim, hold) => runner.on_hold(claim, hold, ctx),
             Input::Stop => {

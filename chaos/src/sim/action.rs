@@ -19,6 +19,7 @@ pub enum Action {
     Crash(HostId),
     PowerCut(HostId),
     KillSupervisor(HostId),
+    HangSupervisor(HostId, bool),
     Pause(HostId, Micros),
     /// The daemon hands over its votes and exits. It starts again after `down_for`, if that is given.
     Stop {
@@ -76,6 +77,8 @@ impl World {
             }
             Action::PowerCut(host) => self.power_off(host),
             Action::KillSupervisor(host) => self.kill_supervisor(host),
+            Action::HangSupervisor(host, true) => self.begin_stall(host),
+            Action::HangSupervisor(host, false) => self.end_stall(host),
             Action::Pause(host, span) => {
                 if self.hosts[host].supervisor.is_dead {
                     self.kill_everything(host);

@@ -95,7 +95,7 @@ impl World {
         is_open
             && !is_closing
             && host.is_member()
-            && host.supervisor.is_connected
+            && host.supervisor.is_heard()
             && !host.is_disk_full
             && !host.is_faulty
     }

@@ -144,6 +144,7 @@ impl World {
         if self.hosts[id].daemon.as_mut().is_some_and(|daemon| mem::take(&mut daemon.finds_supervisor)) {
             self.supervise(id);
         }
+        self.notice_stall(id);
         self.admit_applicants(id);
         let host = &mut self.hosts[id];
         let (now, is_full) = (host.clock.read(self.now), host.is_disk_full);
@@ -190,7 +191,13 @@ impl World {
     }
 
     fn carry_out(&mut self, host: HostId, effects: Vec<Effect>) {
+        self.perform_effects(host, effects);
+        self.welcome_admitted(host);
+    }
+
+    pub fn perform_effects(&mut self, host: HostId, effects: Vec<Effect>) {
         for effect in effects {
+            let Some(effect) = self.unless_stalled(host, effect) else { continue };
             match effect {
                 Effect::Send(to, message) => self.send(host, to, &message),
                 Effect::Broadcast(message) => self.broadcast(host, &message),
@@ -211,7 +218,6 @@ impl World {
                 Effect::RolledBack(_) => return self.hear_rolled_back(host),
             }
         }
-        self.welcome_admitted(host);
     }
 
     fn welcome_admitted(&mut self, contact: HostId) {

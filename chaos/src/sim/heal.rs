@@ -31,6 +31,7 @@ impl World {
         for host in 0..self.hosts.len() {
             self.act(Action::FillDisk(host, false));
             self.act(Action::BreakLaunches(host, false));
+            self.act(Action::HangSupervisor(host, false));
             if self.hosts[host].clock.wall_offset_ms < 0 {
                 self.act(Action::JumpWall(host, -self.hosts[host].clock.wall_offset_ms));
             }

@@ -20,6 +20,7 @@ mod rare;
 mod referee;
 mod run;
 mod scenario;
+mod stalls;
 mod supervisor;
 mod suspension;
 mod world;

@@ -26,6 +26,8 @@ rare_states! {
     LateLaunch: "a launch came past its deadline",
     Frozen: "an attempt was frozen",
     FrozenByDaemon: "the daemon froze an attempt that had no supervisor",
+    Stalled: "a daemon stood in for a hung supervisor",
+    Withdrawn: "a launch was taken back from a hung supervisor",
     Thawed: "an attempt was thawed",
     Killed: "an attempt was killed for a lost lease",
     Retried: "a task ran again",

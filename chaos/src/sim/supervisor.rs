@@ -12,6 +12,7 @@ use peerq_placement::{
 use super::{
     Rare,
     run::{Phase, Run, Suspension},
+    stalls::Stall,
     world::{Event, HostId, MS, Micros, SECOND, World, tell},
 };
 
@@ -25,8 +26,15 @@ pub struct Supervisor {
     pub is_connected: bool,
     /// It has died, and its processes run on until the next supervisor kills them.
     pub is_dead: bool,
+    pub stall: Option<Stall>,
     /// Places in [`World::runs`].
     pub held: BTreeMap<ClaimId, usize>,
+}
+
+impl Supervisor {
+    pub fn is_heard(&self) -> bool {
+        self.is_connected && self.stall.is_none()
+    }
 }
 
 impl World {
@@ -42,6 +50,9 @@ impl World {
         if self.hosts[host].daemon.is_none() || self.hosts[host].supervisor.is_connected {
             return;
         }
+        if self.hosts[host].supervisor.stall.is_some() {
+            return self.watch_stall(host);
+        }
         if self.hosts[host].supervisor.is_dead {
             self.kill_everything(host);
         }
@@ -52,6 +63,7 @@ impl World {
     }
 
     pub fn lose_daemon(&mut self, host: HostId) {
+        self.hosts[host].supervisor.stall.iter_mut().for_each(Stall::lose_daemon);
         self.hosts[host].supervisor.is_connected = false;
         if self.hosts[host].supervisor.is_dead {
             self.kill_everything(host);
@@ -66,6 +78,7 @@ impl World {
 
     /// The promises assume that the daemon or the supervisor watches each deadline, so with neither the runs die now.
     pub fn kill_supervisor(&mut self, host: HostId) {
+        self.end_stall(host);
         let supervisor = &mut self.hosts[host].supervisor;
         (supervisor.is_dead, supervisor.is_connected) = (true, false);
         let knows_all = supervisor.held.values().all(|&run| self.runs[run].daemon_knows_deadline);
@@ -199,11 +212,13 @@ impl World {
         }
     }
 
-    /// The live run that an order names, if the order reaches the supervisor.
+    /// The live run that an order names, if the order reaches the supervisor, or the daemon stands in for that.
     pub fn commanded(&self, host: HostId, claim: ClaimId) -> Option<usize> {
         let supervisor = &self.hosts[host].supervisor;
         let held = supervisor.held.get(&claim).copied();
-        held.filter(|&run| supervisor.is_connected && self.runs[run].outcome().is_none())
+        held.filter(|&run| {
+            (supervisor.is_connected || supervisor.stall.is_some()) && self.runs[run].outcome().is_none()
+        })
     }
 
     pub fn execute_if_free(&mut self, place: usize) {
@@ -232,6 +247,7 @@ impl World {
     fn next_deed(&self, place: usize) -> Option<(Micros, Deed)> {
         let run = &self.runs[place];
         let deeds: &[(Option<Micros>, Deed)] = match run.phase {
+            Phase::Prolog { .. } | Phase::Ended { .. } if self.hosts[run.host].supervisor.stall.is_some() => &[],
             Phase::Prolog { until } => &[(Some(until), |world, run| _ = world.end_prolog(run))],
             Phase::Ended { cleaning_until, .. } => &[(cleaning_until, Self::end_cleaning)],
             Phase::Executing { .. } | Phase::Still => &[
@@ -341,17 +357,20 @@ impl World {
         }
     }
 
-    fn report(&mut self, run: usize) {
+    pub fn report(&mut self, run: usize) {
         let Run { host, claim, was_warned, ref phase, .. } = self.runs[run];
+        let supervisor = &self.hosts[host].supervisor;
+        let is_by_daemon = supervisor.stall.as_ref().is_some_and(|stall| stall.is_noticed);
         match phase.clone() {
-            _ if !self.hosts[host].supervisor.is_connected => {}
+            _ if !supervisor.is_heard() && !is_by_daemon => {}
             Phase::Prolog { .. } => {}
             Phase::Executing { .. } | Phase::Still => self.input(host, Input::Started(claim)),
             Phase::Ended { outcome, cleaning_until } => {
                 if was_warned {
                     self.input(host, Input::Warned(claim));
                 }
-                self.input(host, Input::Ended(claim, outcome, cleaning_until.map(|_| Hold::Cleaning)));
+                let hold = (cleaning_until.is_some() || is_by_daemon).then_some(Hold::Cleaning);
+                self.input(host, Input::Ended(claim, outcome, hold));
             }
         }
     }

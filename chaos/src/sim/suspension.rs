@@ -84,10 +84,10 @@ impl World {
         self.report_suspension(place);
     }
 
-    fn report_suspension(&mut self, place: usize) {
+    pub fn report_suspension(&mut self, place: usize) {
         let run = &self.runs[place];
         let report = match run.suspension {
-            _ if !self.hosts[run.host].supervisor.is_connected => return,
+            _ if !self.hosts[run.host].supervisor.is_heard() => return,
             None => Input::Resumed(run.claim),
             Some(Suspension::Suspended { .. }) if run.occupying().gpus.is_empty() => {
                 Input::Suspended(run.claim, Ok(()))

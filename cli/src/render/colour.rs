@@ -37,7 +37,7 @@ pub fn of_state(word: &str) -> Option<u8> {
         "pending" | "suspended" | "starting" | "draining" | "stopping" | "drained" | "blocked" | "foreign" => {
             Some(YELLOW)
         }
-        "failed" | "timeout" | "out_of_memory" | "lost" | "down" | "set aside" | "read-only" => Some(RED),
+        "failed" | "timeout" | "out_of_memory" | "lost" | "down" | "set aside" | "read-only" | "stalled" => Some(RED),
         "faulty" | "missing" | "quarantined" => Some(RED),
         "cancelled" | "kept" => Some(DIM),
         _ => None,

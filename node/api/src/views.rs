@@ -136,6 +136,8 @@ pub enum NodeState {
     SetAside,
     DiskFailing,
     Down,
+    /// Its supervisor does not answer.
+    Stalled,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -328,6 +330,7 @@ impl fmt::Display for NodeState {
             Self::SetAside => "set aside",
             Self::DiskFailing => "read-only",
             Self::Down => "down",
+            Self::Stalled => "stalled",
         })
     }
 }

@@ -101,7 +101,10 @@ impl Client {
 
     fn fence(&self) -> Vec<Check> {
         let supervisor = self.node.supervisor.borrow();
-        if supervisor.pid.is_none() {
+        if let Some(pid) = supervisor.pid.filter(|_| supervisor.is_stalled) {
+            let remedy = format!("`kill -CONT {pid}` if it is stopped; `kill -KILL {pid}` also kills its jobs");
+            return vec![Check::fault("supervisor", format!("process {pid} does not answer"), remedy)];
+        } else if supervisor.pid.is_none() {
             let finding = supervisor.trouble.clone().unwrap_or("the supervisor does not answer".into());
             return vec![Check::fault("cgroups", finding, "read the log of `peerq up`, which starts it")];
         }

@@ -6,7 +6,7 @@ use peerq_api::{ArrayView, Awaited, Cancel, JobView, UsageView, units::duration_
 use peerq_gossip::{Gossip, NodeId};
 use peerq_placement::{
     Peer, Shared,
-    model::{Cause, Class, Held, JobState, OnLost, Outcome, Summary, Tenancy, Tenant, Topic, limits},
+    model::{Cause, Class, Closed, Held, JobState, OnLost, Outcome, Summary, Tenancy, Tenant, Topic, limits},
     policy::{Gate, Inquiry, Obstacle, counted, listed, own_obstacle, size_text},
 };
 
@@ -146,7 +146,10 @@ impl<'a> JobViewer<'a> {
         if self.gossip.state().queue.is_cancel_requested(job.key) {
             return Some("it is being cancelled".into());
         }
-        is_frozen.then(|| format!("{frozen}its steward does not answer"))
+        let is_stalled = |node| self.gossip.state().load(node).is_some_and(|it| it.closed == Some(Closed::Stalled));
+        let stalled = job.live.iter().find(|attempt| is_stalled(attempt.runner));
+        let stalled = stalled.map(|attempt| format!("the supervisor of {} does not answer", self.name(attempt.runner)));
+        is_frozen.then(|| format!("{frozen}its steward does not answer")).or(stalled)
     }
 
     fn why_it_waits(&mut self, job: &Summary) -> (Awaited, String) {

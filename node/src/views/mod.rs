@@ -2,6 +2,7 @@
 
 mod jobs;
 mod nodes;
+mod starts;
 mod status;
 mod tasks;
 mod why;

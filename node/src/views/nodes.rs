@@ -25,6 +25,7 @@ pub fn node_state(gossip: &Gossip<Shared>, node: NodeId) -> (NodeState, Option<S
             (NodeState::DiskFailing, Some(format!("it cannot write its store ({cause})")))
         }
         _ if gossip.cannot_write(node) => (NodeState::DiskFailing, Some("it cannot write its store".into())),
+        Some(Closed::Stalled) => (NodeState::Stalled, Some("its supervisor does not answer".into())),
         _ if drained.is_some() => (NodeState::Draining, drained.map(Into::into)),
         _ if shared.settings.window(node).is_some_and(|begins| begins <= clock::wall()) => {
             (NodeState::Draining, Some("its maintenance has begun".into()))

@@ -10,7 +10,7 @@ use peerq_placement::{
     policy::{counted, listed},
 };
 
-use super::{gpus, nodes};
+use super::{gpus, nodes, starts};
 use crate::{RELEASE, node::Node};
 
 pub fn status(node: &Node) -> StatusView {
@@ -21,6 +21,7 @@ pub fn status(node: &Node) -> StatusView {
         ledger_problems(&peer),
         node_problems(&nodes),
         stranded_jobs(&peer),
+        starts::stalled_supervisors(&nodes),
         hardware_problems(&peer),
         own_problems(&peer),
     ];

@@ -1,6 +1,6 @@
 //! What keeps a job waiting, in plain words.
 
-use peerq_api::{WhyView, units::duration_text};
+use peerq_api::{NodeState, WhyView, units::duration_text};
 use peerq_gossip::{Gossip, WallTime};
 use peerq_placement::{
     Peer, Shared,
@@ -72,10 +72,11 @@ pub fn words(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, now: W
         }
         Obstacle::NoAbleNode => "no node that could run it is left".into(),
         Obstacle::Unavailable(nodes) => {
-            format!(
-                "waiting for {}",
-                listed(nodes.iter().map(|&it| format!("{} ({})", name(it), node_state(gossip, it).0)))
-            )
+            let described = |&node| match node_state(gossip, node) {
+                (NodeState::Stalled, Some(cause)) => format!("{} ({cause})", name(node)),
+                (state, _) => format!("{} ({state})", name(node)),
+            };
+            format!("waiting for {}", listed(nodes.iter().map(described)))
         }
         Obstacle::Booked(other, at) => {
             format!(

@@ -18,7 +18,10 @@ use std::{
 
 use nix::{
     fcntl::{FcntlArg, fcntl},
-    sys::inotify::{AddWatchFlags, InitFlags, Inotify},
+    sys::{
+        inotify::{AddWatchFlags, InitFlags, Inotify},
+        socket::{self, AddressFamily, SockFlag, SockType, UnixAddr},
+    },
     unistd::geteuid,
 };
 use peerq_gossip::codec;
@@ -33,6 +36,7 @@ use crate::{
 pub const RESULT: &str = "result";
 pub const SCRATCH: &str = "scratch";
 
+const LOCK: &str = "lock";
 const SOCKET: &str = "socket";
 /// How long a predecessor that no longer listens may take to leave.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
@@ -46,7 +50,23 @@ pub struct Home {
 }
 
 pub fn connect(dir: &Path) -> io::Result<UnixStream> {
-    UnixStream::connect(inside(&open_folder(dir)?, SOCKET))
+    let folder = open_folder(dir)?;
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let stream = UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(&inside(&folder, SOCKET))?)?;
+    stream.set_nonblocking(false)?;
+    Ok(stream)
+}
+
+pub fn lock_holder(dir: &Path) -> Option<u32> {
+    let mut lock = whole_file();
+    fcntl(File::open(dir.join(LOCK)).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+    u32::try_from(lock.l_pid).ok().filter(|&pid| pid != 0 && i32::from(lock.l_type) != libc::F_UNLCK)
+}
+
+/// Unlike `flock`, this lock is not inherited by a child, which might hang for ever.
+fn whole_file() -> libc::flock {
+    libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 }
 }
 
 fn open_folder(dir: &Path) -> io::Result<File> {
@@ -72,12 +92,10 @@ impl Home {
         if metadata.uid() != geteuid().as_raw() {
             return Err(io::Error::other(format!("its folder belongs to uid {}; run it as that user", metadata.uid())));
         }
-        let lock = File::create(inside(&folder, "lock")).map_err(|error| context("cannot create its lock", error))?;
+        let lock = File::create(inside(&folder, LOCK)).map_err(|error| context("cannot create its lock", error))?;
         let give_up = sys::from_now(LOCK_PATIENCE);
-        // Unlike `flock`, this lock is not inherited by a child, which might hang for ever.
-        let whole = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        while let Err(error) = fcntl(&lock, FcntlArg::F_SETLK(&whole)) {
-            if connect(dir).is_ok() {
+        while let Err(error) = fcntl(&lock, FcntlArg::F_SETLK(&whole_file())) {
+            if connect(dir).err().is_none_or(|error| sys::would_block(&error)) {
                 return Ok(None);
             } else if sys::now() > give_up {
                 return Err(context("another supervisor holds its lock and does not listen; end that process", error));

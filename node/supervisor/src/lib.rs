@@ -11,6 +11,8 @@
 //! - **A result is kept until `Forget`**, and is in the folder whenever no daemon is connected. It is not synced: a
 //!   power cut loses the jobs too.
 //! - **Resources are reported free only when no process of the run is left.**
+//! - **If it stalls, the daemon can do without it** (see [`Fallback`]), and a launch that the daemon has withdrawn never
+//!   starts.
 //!
 //! Each run has a cgroup (v1 or v2) beneath the one that the supervisor started in. On v2 a cgroup that hands out
 //! controllers may hold no process, so the supervisor moves itself and the daemon into a child named `peerq-daemon`,
@@ -21,6 +23,7 @@
 mod catcher;
 mod child;
 mod client;
+mod fallback;
 mod fence;
 mod home;
 mod link;
@@ -33,12 +36,14 @@ mod server;
 mod spool;
 pub mod step;
 mod sys;
+mod table;
 pub mod terminal;
 
 use std::{io, os::unix::net::UnixStream, path::Path, process::ExitCode, time::Duration};
 
 pub use client::{Pumped, Session};
-pub use fence::{Gauge, LoginFence, Reading};
+pub use fallback::{Fallback, Launched};
+pub use fence::{Gauge, LoginFence, Reading, activity};
 use protocol::{Handle, RunId};
 pub use sys::now;
 
@@ -60,9 +65,15 @@ pub fn main(dir: &Path) -> ExitCode {
 }
 
 /// Connects to the supervisor of `dir`, however long that path is. `NotFound` and `ConnectionRefused` mean that none is
-/// listening. A supervisor that is just leaving closes the connection before `Hello`.
+/// listening. A supervisor that is just leaving closes the connection before `Hello`. It never waits: `WouldBlock` means
+/// that the supervisor has left too many connections unaccepted.
 pub fn connect(dir: &Path) -> io::Result<UnixStream> {
     home::connect(dir)
+}
+
+/// The process id of the supervisor of `dir`, if there is one. It need not answer.
+pub fn pid(dir: &Path) -> Option<u32> {
+    home::lock_holder(dir)
 }
 
 /// Freezes a run without the supervisor, for when that is stalled.

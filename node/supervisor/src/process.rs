@@ -134,6 +134,10 @@ pub fn reap(pid: Pid) -> (Status, Spent) {
         read_bytes: usage.ru_inblock as u64 * BLOCK_BYTES,
         written_bytes: usage.ru_oublock as u64 * BLOCK_BYTES,
     };
-    let exited = libc::WIFEXITED(status);
-    (if exited { Status::Code(libc::WEXITSTATUS(status)) } else { Status::Signal(libc::WTERMSIG(status)) }, spent)
+    (status_of(status), spent)
+}
+
+/// Reads a status as `wait` gives it.
+pub fn status_of(raw: i32) -> Status {
+    if libc::WIFEXITED(raw) { Status::Code(libc::WEXITSTATUS(raw)) } else { Status::Signal(libc::WTERMSIG(raw)) }
 }

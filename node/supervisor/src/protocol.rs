@@ -7,7 +7,7 @@
 //! | [`Open::Control`] | [`Command`] | [`Event`], starting with [`Event::Hello`] |
 //! | [`Open::Attach`], [`Open::Step`] | [`ToJob`] | [`FromJob`] |
 //! | [`Open::Read`], [`Open::Fetch`] | nothing | [`FromFile`] |
-//! | [`Open::EndStep`] | nothing | nothing |
+//! | [`Open::EndStep`], [`Open::Ping`] | nothing | nothing |
 //! | [`Open::NumberStep`] | nothing | a `u32` |
 //!
 //! The supervisor trusts whoever can connect, so the daemon checks that a client may see a run or act as a user. A
@@ -68,6 +68,8 @@ pub enum Open {
     NumberStep { run: RunId },
     /// Sends files of `folder`, as `user` may read them, in a tar. It counts as one of [`MAX_READERS`].
     Fetch { user: User, folder: ByteBuf, wanted: Wanted },
+    /// Answered by closing the connection, which shows that the supervisor's loop turns.
+    Ping,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -369,7 +371,7 @@ pub enum Outcome {
     /// The kernel killed one of its processes for memory, whatever the first process then returned. The others are
     /// killed within seconds. This peak is the kernel's, so it counts page cache.
     OutOfMemory { limit_bytes: Option<u64>, peak_bytes: Option<u64> },
-    /// Its lease ran out before it had started.
+    /// Its lease ran out, or the daemon withdrew it, before it had started.
     Lost,
     /// Nothing of the job ran.
     Declined { reason: String, fault: Fault },

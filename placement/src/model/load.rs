@@ -53,6 +53,8 @@ pub enum Closed {
     /// Its launches kept failing, last for this reason.
     SetAside(String),
     DiskFailing(String),
+    /// Its supervisor does not answer.
+    Stalled,
 }
 
 /// What one user, under one account, has used on one node: weighted core-seconds, decayed up to `as_of`.

@@ -19,6 +19,10 @@ impl Attempt {
         self.is_placeholder
     }
 
+    pub fn is_launched(&self) -> bool {
+        self.is_launched
+    }
+
     pub fn tenure(&self, machine: Option<&Machine>, now: WallTime) -> Tenure {
         let all = machine.map_or(&[][..], |machine| &machine.gpus);
         let described = |&id| all.iter().find(|gpu| gpu.id() == id).cloned().unwrap_or_default();

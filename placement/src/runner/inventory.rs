@@ -27,6 +27,7 @@ pub struct Inventory {
     pub is_stale: bool,
     found: Option<Machine>,
     is_supervised: bool,
+    is_stalled: bool,
     is_stopping: bool,
     faults: u32,
     set_aside: Option<(String, Time)>,
@@ -74,7 +75,8 @@ impl Inventory {
         let drained = || ctx.shared().settings.drain_reason(ctx.me, None).map(|reason| Closed::Drained(reason.into()));
         let set_aside = || self.set_aside.as_ref().map(|(reason, _)| Closed::SetAside(reason.clone()));
         let starting = || (!self.is_supervised || self.found.is_none()).then_some(Closed::Starting);
-        ctx.disk_failure.clone().map(Closed::DiskFailing).or_else(drained).or_else(set_aside).or_else(starting)
+        let failing = ctx.disk_failure.clone().map(Closed::DiskFailing);
+        failing.or(self.is_stalled.then_some(Closed::Stalled)).or_else(drained).or_else(set_aside).or_else(starting)
     }
 
     fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> Own<T> {
@@ -116,6 +118,11 @@ impl Runner {
 
     pub(crate) fn set_supervised(&mut self, is_supervised: bool) {
         self.inventory.is_supervised = is_supervised;
+        self.refresh();
+    }
+
+    pub(crate) fn set_stalled(&mut self, is_stalled: bool) {
+        self.inventory.is_stalled = is_stalled;
         self.refresh();
     }
 

@@ -19,11 +19,12 @@ use super::{
 };
 
 /// Each is a command, but for `blackout`, `bridge`, `join` and `wipe`.
-const FAULTS: [&str; 17] = [
+const FAULTS: [&str; 18] = [
     "crash",
     "power-cut",
     "blackout",
     "kill-supervisor",
+    "hang-supervisor",
     "stop",
     "pause",
     "partition",

@@ -34,6 +34,7 @@ use crate::{
     process::Inheritance,
     protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome, Output},
     sys::{self, Pid},
+    table::Entry,
     terminal,
 };
 
@@ -59,6 +60,8 @@ pub enum Report {
 
 pub struct Job<'a> {
     pub launch: &'a Launch,
+    /// A step has none.
+    pub slot: Option<Entry>,
     pub inheritance: Inheritance,
     /// Known already, or else looked up by the child.
     pub account: Option<&'a Account>,
@@ -108,6 +111,7 @@ impl Job<'_> {
         let report = unsafe { BorrowedFd::borrow_raw(REPORT_FD) };
         let Err(outcome) = parted.map_err(node_fault("detach the job")).and_then(|()| self.become_job(report));
         send(report, &Report::Failed(outcome));
+        self.slot.iter().for_each(|slot| slot.fail(self.launch.run));
         1
     }
 
@@ -147,7 +151,7 @@ impl Job<'_> {
             job_fault(format!("cannot enter the working folder {}: {}", workdir.display(), words(error)))
         })?;
         if launch.is_placeholder {
-            return self.check_lease().and_then(|()| hold_place());
+            return self.commit_to_start().and_then(|()| hold_place());
         }
         at(AT_COMMAND);
         let program = Program::prepare(launch, self.script, &self.own_variables()).map_err(job_fault)?;
@@ -177,6 +181,7 @@ impl Job<'_> {
             self.check_lease()?;
         }
         setrlimit(Resource::RLIMIT_NOFILE, open_files, most_files).map_err(node_fault("limit open files"))?;
+        self.commit_to_start()?;
         Err(job_fault(program.execute()))
     }
 
@@ -189,7 +194,14 @@ impl Job<'_> {
     }
 
     fn check_lease(&self) -> Result<(), Outcome> {
-        if self.launch.deadline.is_some_and(|deadline| deadline <= sys::now()) { Err(Outcome::Lost) } else { Ok(()) }
+        let is_late = self.launch.deadline.is_some_and(|deadline| deadline <= sys::now());
+        if is_late || self.slot.is_some_and(|slot| slot.is_withdrawn()) { Err(Outcome::Lost) } else { Ok(()) }
+    }
+
+    /// After this the daemon can no longer give the launch to another node.
+    fn commit_to_start(&self) -> Result<(), Outcome> {
+        self.check_lease()?;
+        if self.slot.is_none_or(|slot| slot.start(self.launch.run)) { Ok(()) } else { Err(Outcome::Lost) }
     }
 
     /// This is all the binding there is without a cpuset. With one, it undoes an affinity that the daemon was given.

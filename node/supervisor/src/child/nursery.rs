@@ -31,6 +31,7 @@ use crate::{
     process::{self, Inheritance},
     protocol::{Launch, Micros},
     sys::{self, Pid},
+    table::{Entry, Table},
 };
 
 /// Starts this close together are a burst. The nurses go once it has been over for `IDLE_LIMIT`.
@@ -46,8 +47,8 @@ const MOST_FDS: usize = 16;
 /// In a nurse. A job takes this number for its report pipe.
 const SOCKET_FD: RawFd = 3;
 
-/// With the cgroup's name, the scratch folder and the script.
-type Order = (Launch, Account, String, Option<OsString>, Option<OsString>);
+/// With its slot in the run table, the cgroup's name, the scratch folder and the script.
+type Order = (Launch, Account, usize, String, Option<OsString>, Option<OsString>);
 
 #[derive(Default)]
 pub struct Nursery {
@@ -61,21 +62,21 @@ impl Nursery {
     pub fn start(&mut self, job: &Job, report: &File) -> Option<Pid> {
         let is_plain = job.launch.parcel.is_empty() && !job.launch.attached && !job.launch.is_placeholder;
         // Without cgroups, a blank would be taken for some job's stray process.
-        let (account, doorway) = job.account.zip(job.cgroup).filter(|_| is_plain)?;
+        let ((account, doorway), slot) = job.account.zip(job.cgroup).zip(job.slot).filter(|_| is_plain)?;
         let now = sys::now();
         let is_burst = now < sys::after(std::mem::replace(&mut self.last_start, now), BURST_GAP);
         if !is_burst && self.nurses.is_empty() {
             return None;
         }
         let [scratch, script] = [job.scratch, job.script].map(|path| path.map(Path::as_os_str));
-        let order = codec::encode(&(job.launch, account, doorway.name, scratch, script));
+        let order = codec::encode(&(job.launch, account, slot.index, doorway.name, scratch, script));
         let fds: Vec<RawFd> = [report].into_iter().chain(doorway.entrances).map(AsRawFd::as_raw_fd).collect();
         if order.len() > MOST_ORDER_BYTES || fds.len() > MOST_FDS {
             return None;
         }
         let Some((pid, socket)) = self.take_blank() else {
             if is_burst && self.nurses.len() < MOST_NURSES {
-                self.nurses.extend(hire(job.inheritance));
+                self.nurses.extend(hire(job.inheritance, slot.table));
             }
             return None;
         };
@@ -107,7 +108,7 @@ impl Nursery {
     }
 }
 
-fn hire(inheritance: Inheritance) -> Option<File> {
+fn hire(inheritance: Inheritance, table: &'static Table) -> Option<File> {
     // Under this setting a user could trace their blank as it takes their id, and so write to root's nurse.
     if fs::read("/proc/sys/fs/suid_dumpable").is_ok_and(|setting| setting.starts_with(b"1")) {
         return None;
@@ -115,16 +116,16 @@ fn hire(inheritance: Inheritance) -> Option<File> {
     let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC).ok()?;
     let (ours, theirs) = (File::from(ours), File::from(theirs));
     sys::set_blocking(&ours, false).ok()?;
-    sys::fork(None, |_| nurse(inheritance, &theirs).map_or(1, |()| 0)).ok().map(|_| ours)
+    sys::fork(None, |_| nurse(inheritance, table, &theirs).map_or(1, |()| 0)).ok().map(|_| ours)
 }
 
-fn nurse(inheritance: Inheritance, socket: &File) -> Option<()> {
+fn nurse(inheritance: Inheritance, table: &'static Table, socket: &File) -> Option<()> {
     part_ways(inheritance, &[None, None, None, Some(socket)]).ok()?;
     let inheritance = Inheritance { oom_exempt: false, ..inheritance };
     let (mut stack, mut room) = (vec![0; STACK_BYTES], vec![0; MOST_ORDER_BYTES]);
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_PARENT;
     for _ in 0..BLANKS_PER_NURSE {
-        let body = || sys::exit_after(|| blank(inheritance, &mut room).unwrap_or(1));
+        let body = || sys::exit_after(|| blank(inheritance, table, &mut room).unwrap_or(1));
         // SAFETY: this process has one thread, which is stopped until the child has exec'd or exited. The child has a
         // stack of its own, and after any other end than `execve` nothing here is used again.
         unsafe { clone(Box::new(body), &mut stack, flags, Some(libc::SIGCHLD)) }.ok()?;
@@ -136,7 +137,7 @@ fn nurse(inheritance: Inheritance, socket: &File) -> Option<()> {
 }
 
 /// Returns only if it did not become a job.
-fn blank(inheritance: Inheritance, room: &mut [u8]) -> Option<i32> {
+fn blank(inheritance: Inheritance, table: &'static Table, room: &mut [u8]) -> Option<i32> {
     // SAFETY: the nurse opened it, and it stays open until the job takes its number.
     let socket = unsafe { BorrowedFd::borrow_raw(SOCKET_FD) };
     nix::unistd::write(socket, &nix::unistd::getpid().as_raw().to_ne_bytes()).ok()?;
@@ -146,9 +147,10 @@ fn blank(inheritance: Inheritance, room: &mut [u8]) -> Option<i32> {
     // SAFETY: the kernel has just made them. They are leaked, since the job closes them by their numbers.
     let files = fds.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }).collect::<Vec<_>>().leak();
     let ((report, entrances), length) = (files.split_first()?, message.bytes);
-    let (launch, account, name, scratch, script): Order = codec::decode(&room[..length]).ok()?;
+    let (launch, account, index, name, scratch, script): Order = codec::decode(&room[..length]).ok()?;
     let job = Job {
         launch: &launch,
+        slot: Some(Entry { table, index }),
         inheritance,
         account: Some(&account),
         cgroup: Some(Doorway { name: &name, entrances, birthplace: None }),

@@ -29,6 +29,11 @@ const MAX_PROCESSES: u32 = 4 << 20;
 const MAX_LEFTOVER_BYTES: u64 = 8 << 20;
 const MAX_DENIED_DEVICES: usize = 1024;
 
+/// The file and key of each of these numbers, on v1 and on v2.
+pub const OOM_KILLS: [(&str, &str); 2] = [("memory.oom_control", "oom_kill"), ("memory.events", "oom_kill")];
+pub const MEMORY_PEAK: [(&str, &str); 2] = [("memory.max_usage_in_bytes", ""), ("memory.peak", "")];
+pub const MEMORY_LIMIT: [(&str, &str); 2] = [("memory.limit_in_bytes", ""), ("memory.max", "")];
+
 /// A run's limits, in the form that is written.
 #[derive(PartialEq, Eq)]
 pub struct Shape {
@@ -65,6 +70,8 @@ impl Shape {
 
 pub struct Cgroup {
     pub shape: Shape,
+    /// The name of its folder.
+    pub serial: u64,
     /// Its path for `PEERQ_CGROUP`. Where v1 hierarchies differ, it is the one that fences devices.
     pub name: String,
     v2: bool,
@@ -104,12 +111,13 @@ impl Doorway<'_> {
 }
 
 impl Cgroup {
-    pub fn create(tree: &Tree, label: &str, shape: Shape) -> io::Result<Self> {
-        Self::build(tree, label, shape)
-            .inspect_err(|_| tree.roots.iter().for_each(|r| files::remove(&r.dir.join(label))))
+    pub fn create(tree: &Tree, serial: u64, shape: Shape) -> io::Result<Self> {
+        Self::build(tree, serial, shape)
+            .inspect_err(|_| tree.roots.iter().for_each(|r| files::remove(&r.dir.join(serial.to_string()))))
     }
 
-    fn build(tree: &Tree, label: &str, shape: Shape) -> io::Result<Self> {
+    fn build(tree: &Tree, serial: u64, shape: Shape) -> io::Result<Self> {
+        let label = &serial.to_string();
         let roots = tree.roots.iter().filter(|root| root.controllers.iter().any(|name| shape.needs(name)));
         let dirs: Vec<PathBuf> = roots.map(|root| root.dir.join(label)).collect();
         dirs.iter().try_for_each(|dir| make(dir))?;
@@ -125,13 +133,14 @@ impl Cgroup {
             // `cgroup.procs` takes a machine-wide lock, and can stall for milliseconds. `tasks` does not.
             (None, dirs.iter().map(|dir| open(dir.join("tasks"))).collect::<io::Result<_>>()?)
         };
-        let named = tree.root("devices").unwrap_or(&tree.roots[0]);
+        let named = tree.named();
         let counter = |controller, v1, v2| Counter::open(dir(controller).as_deref(), if tree.v2 { v2 } else { v1 });
         Ok(Self {
             shape,
+            serial,
             name: named.name.join(label).to_string_lossy().into_owned(),
             v2: tree.v2,
-            freezer: dirs[0].join(if tree.v2 { "cgroup.freeze" } else { "freezer.state" }),
+            freezer: dirs[0].join(freezer_file(tree.v2)),
             dirs,
             memory_dir: dir("memory"),
             devices_dir: dir("devices"),
@@ -141,7 +150,7 @@ impl Cgroup {
             tasks: counter("pids", ("pids.current", ""), ("pids.current", "")),
             cpu: counter("cpuacct", ("cpuacct.usage", ""), ("cpu.stat", "usage_usec")),
             charged: counter("memory", ("memory.usage_in_bytes", ""), ("memory.current", "")),
-            oom_kills: counter("memory", ("memory.oom_control", "oom_kill"), ("memory.events", "oom_kill")),
+            oom_kills: counter("memory", OOM_KILLS[0], OOM_KILLS[1]),
             cpu_before: 0,
             spoiled: false,
         })
@@ -202,8 +211,7 @@ impl Cgroup {
 
     /// The kernel's peak, which counts page cache and earlier runs. Neither matters once the limit has been hit.
     pub fn charged_peak_bytes(&self) -> Option<u64> {
-        let name = if self.v2 { "memory.peak" } else { "memory.max_usage_in_bytes" };
-        Counter::open(self.memory_dir.as_deref(), (name, "")).read()
+        Counter::open(self.memory_dir.as_deref(), MEMORY_PEAK[usize::from(self.v2)]).read()
     }
 
     pub fn is_reusable(&self) -> bool {
@@ -214,6 +222,10 @@ impl Cgroup {
     pub fn remove(self) {
         self.dirs.iter().for_each(|dir| files::remove(dir));
     }
+}
+
+pub fn freezer_file(v2: bool) -> &'static str {
+    if v2 { "cgroup.freeze" } else { "freezer.state" }
 }
 
 pub fn sample_memory_in(dir: &Path, v2: bool) -> Option<MemorySample> {

@@ -156,7 +156,7 @@ fn waits_for_storage(thread_dir: &str) -> bool {
 }
 
 /// The fields that follow the name, which may hold any bytes. A process that has gone has none.
-fn stat_fields<T>(path: &str, take: impl FnOnce(std::str::SplitWhitespace) -> T) -> T {
+pub(super) fn stat_fields<T>(path: &str, take: impl FnOnce(std::str::SplitWhitespace) -> T) -> T {
     let stat = fs::read(path).unwrap_or_default();
     let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
     take(str::from_utf8(after_name).unwrap_or_default().split_whitespace())

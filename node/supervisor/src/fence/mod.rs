@@ -5,6 +5,7 @@ mod devices;
 mod files;
 mod gauge;
 mod login;
+mod outside;
 mod session;
 mod tree;
 
@@ -23,9 +24,11 @@ pub use cgroup::{Cgroup, Doorway};
 pub use gauge::{Gauge, Reading};
 pub use login::LoginFence;
 use nix::unistd::geteuid;
+pub use outside::{CgroupRoots, Processes, activity};
 use peerq_gossip::codec;
 use serde::{Deserialize, Serialize};
-use session::{Leader, Process};
+pub use session::Leader;
+use session::Process;
 use tree::{Shortfall, Tree};
 
 use crate::{
@@ -202,6 +205,10 @@ impl Fences {
         self.survivors.iter().filter(|process| !process.members().is_empty()).map(|p| p.pid as u32).collect()
     }
 
+    pub fn cgroup_roots(&self) -> Option<CgroupRoots> {
+        self.tree.as_ref().map(CgroupRoots::of)
+    }
+
     pub fn has(&self, controller: &str) -> bool {
         self.tree.as_ref().is_some_and(|tree| tree.root(controller).is_some())
     }
@@ -251,7 +258,7 @@ impl Fences {
             return Ok(self.pool.remove(index));
         }
         self.serial += 1;
-        Ok(Some(Box::new(Cgroup::create(tree, &self.serial.to_string(), shape)?)))
+        Ok(Some(Box::new(Cgroup::create(tree, self.serial, shape)?)))
     }
 
     /// Starts to follow a child that has no cgroup.

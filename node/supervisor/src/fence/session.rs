@@ -23,10 +23,10 @@ const MAX_PROBES: Pid = 1024;
 
 pub struct Process {
     pub pid: Pid,
-    parent: Pid,
-    session: Pid,
+    pub parent: Pid,
+    pub session: Pid,
     start_ticks: u64,
-    dead: bool,
+    pub dead: bool,
 }
 
 impl Process {
@@ -153,7 +153,7 @@ fn is_child(pid: Pid) -> bool {
 }
 
 /// The living among `pids` that are roots or descend from one, parents first.
-fn descendants(pids: Vec<Pid>, is_root: impl Fn(&Process) -> bool) -> Vec<Pid> {
+pub fn descendants(pids: Vec<Pid>, is_root: impl Fn(&Process) -> bool) -> Vec<Pid> {
     let (mut found, mut rest): (Vec<_>, Vec<_>) = pids.into_iter().filter_map(Process::read).partition(is_root);
     let mut searched = 0;
     while searched < found.len() {

@@ -57,6 +57,11 @@ impl Tree {
         self.roots.iter().find(|root| root.controllers.contains(&controller))
     }
 
+    /// The hierarchy that gives a job its `PEERQ_CGROUP`.
+    pub fn named(&self) -> &Root {
+        self.root("devices").unwrap_or(&self.roots[0])
+    }
+
     pub fn dirs(&self) -> Vec<PathBuf> {
         self.roots.iter().map(|root| root.dir.clone()).collect()
     }

@@ -56,7 +56,7 @@ impl Server {
         let Some((mut link, until)) = self.callers.remove(&caller) else { return };
         let world = &mut self.world;
         match link.fill().and_then(|_| link.inbox.take(MAX_STREAM_FRAME_BYTES)) {
-            Err(_) => {}
+            Err(_) | Ok(Some(Open::Ping)) => {}
             Ok(None) => drop(self.callers.insert(caller, (link, until))),
             Ok(Some(Open::Control)) => self.welcome_daemon(link),
             Ok(Some(Open::Attach { run, client })) => match world.relays.get_mut(&run) {
@@ -107,6 +107,8 @@ impl Server {
 
     fn welcome_daemon(&mut self, mut link: Link) {
         self.drop_daemon();
+        // The daemon takes its renewals out of the run table once it is greeted.
+        self.runs.values_mut().for_each(|run| run.catch_up(&mut self.world));
         link.socket.wake(Token::Control);
         link.send(&Event::Hello(Hello {
             pid: std::process::id(),
@@ -184,6 +186,8 @@ impl Server {
             (launch.script, launch.output, launch.error) = (None, None, None);
         }
         let mut run = Box::new(Run::new(launch));
+        run.slot = world.slots.take(id);
+        run.share(|slot| slot.set_deadline(run.launch.deadline));
         let relay = || match run.launch.terminal {
             Some(size) => Relay::on_terminal(&world.poller, Token::Relay(id), run.launch.user.uid, size),
             None => Relay::new(&world.poller, Token::Relay(id), run.launch.user.uid, run.launch.output.is_none()),

@@ -1,13 +1,13 @@
 //! A run's own time: its limit, the warning before it, and the suspension that stops it.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
     World,
     run::{Phase, Run},
 };
 use crate::{
-    protocol::{Event, Micros},
+    protocol::{Event, Micros, Warning},
     sys,
 };
 
@@ -18,8 +18,12 @@ const EARLIEST_WARNING: Duration = Duration::from_secs(1);
 pub struct Clock {
     pub suspended_since: Option<Micros>,
     /// The time spent in earlier suspensions.
-    paused: Duration,
+    pub paused: Duration,
     pub has_warned: bool,
+}
+
+pub fn time_before_warning(time_limit: Option<Duration>, warning: Option<Warning>) -> Option<Duration> {
+    Some(time_limit?.saturating_sub(warning?.before).max(EARLIEST_WARNING))
 }
 
 impl Run {
@@ -37,7 +41,7 @@ impl Run {
     }
 
     fn time_before_warning(&self) -> Option<Duration> {
-        Some(self.launch.time_limit?.saturating_sub(self.launch.warning?.before).max(EARLIEST_WARNING))
+        time_before_warning(self.launch.time_limit, self.launch.warning)
     }
 
     pub fn warn_at(&self, since: Micros) -> Option<Micros> {
@@ -46,6 +50,7 @@ impl Run {
 
     pub fn warn(&mut self) {
         self.clock.has_warned = true;
+        self.share(|slot| slot.has_warned.store(true, SeqCst));
         if let Some(warning) = self.launch.warning {
             self.signal(warning.signal, warning.reach);
         }
@@ -57,6 +62,7 @@ impl Run {
             let until = self.clock.suspended_since.unwrap_or_else(sys::now);
             let has_run = Duration::from_micros(until.saturating_sub(since)).saturating_sub(self.clock.paused);
             self.clock.has_warned &= self.time_before_warning().is_some_and(|time| time <= has_run);
+            self.share(|slot| slot.has_warned.store(self.clock.has_warned, SeqCst));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The end of a run: its processes are killed, its outcome is settled and announced, and its resources are released.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
     World,
@@ -108,6 +108,7 @@ impl Run {
     }
 
     fn publish(&mut self, world: &mut World, withheld: Option<Withheld>) {
+        self.share(|slot| slot.has_ended.store(true, SeqCst));
         let was_warned = self.clock.has_warned;
         let status = self.status.unwrap_or(Status::Signal(libc::SIGKILL));
         let outcome = self.verdict.take().unwrap_or(Outcome::Exited { status, cause: self.cause.clone() });
@@ -176,6 +177,7 @@ impl Run {
     }
 
     pub fn retire(mut self, world: &mut World) {
+        self.slot.into_iter().for_each(|slot| world.slots.give_back(slot));
         let Some(mut fence) = self.fence.take() else { return };
         if let Some(cgroup) = fence.cgroup() {
             // The daemon may have frozen it before it heard of the end.

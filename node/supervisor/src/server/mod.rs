@@ -5,6 +5,7 @@ mod clock;
 mod finish;
 mod readers;
 mod run;
+mod sharing;
 mod steer;
 mod steps;
 
@@ -18,6 +19,7 @@ use std::{
     time::Duration,
 };
 
+pub use clock::time_before_warning;
 use nix::{
     sys::{
         signal::Signal,
@@ -28,6 +30,7 @@ use nix::{
 };
 use readers::Readers;
 use run::Run;
+pub use steer::MAX_WAITING_SIGNALS;
 use steps::Steps;
 
 use crate::{
@@ -46,6 +49,7 @@ use crate::{
     relay::Relay,
     spool,
     sys::{self, Pid},
+    table::Slots,
 };
 
 /// Where inotify is used up, the folder is looked at this often instead.
@@ -58,6 +62,7 @@ pub struct World {
     home: Home,
     poller: Poller,
     fences: Fences,
+    slots: Slots,
     accounts: Accounts,
     nursery: Nursery,
     inheritance: Inheritance,
@@ -135,6 +140,7 @@ impl Server {
         let mut not_enforced = Vec::new();
         let inheritance = process::raise_limits(&mut not_enforced)?;
         let fences = Fences::open(&home)?;
+        let slots = Slots::new(fences.cgroup_roots().as_ref()).inspect_err(|_| fences.close())?;
         not_enforced.splice(..0, fences.not_enforced());
         if !geteuid().is_root() {
             not_enforced.push(Gap {
@@ -149,6 +155,7 @@ impl Server {
             home,
             poller,
             fences,
+            slots,
             accounts: Accounts::default(),
             nursery: Nursery::default(),
             inheritance,
@@ -252,6 +259,7 @@ impl Server {
 
     fn with_run(&mut self, id: RunId, act: impl FnOnce(&mut Run, &mut World)) {
         let Some(run) = self.runs.get_mut(&id) else { return };
+        run.catch_up(&mut self.world);
         act(run, &mut self.world);
         if run.is_over()
             && let Some(run) = self.runs.remove(&id)

@@ -1,7 +1,7 @@
 //! One run, from its launch until it is forgotten. This file has its state and its start; `steer` has what happens
 //! while it runs, and `finish` has its end.
 
-use std::{collections::HashSet, fs::File, path::PathBuf, time::Duration};
+use std::{collections::HashSet, fs::File, path::PathBuf, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{World, clock::Clock};
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     protocol::{Cause, Ending, Event, Fault, HANG_LIMIT, Handle, Launch, Micros, Outcome, Reach, RunId, State, Status},
     spool,
     sys::{self, Pid},
+    table::Entry,
 };
 
 /// Memory is first sampled after this long, and then ever less often.
@@ -55,6 +56,8 @@ pub struct Run {
     /// Its deadline is kept current, and its bulky parts are dropped once the first process has them.
     pub launch: Launch,
     pub phase: Phase,
+    /// A predecessor's result has none.
+    pub slot: Option<Entry>,
     pub streams: [Option<File>; 3],
     pub account: Option<Account>,
     pub scratch: Option<PathBuf>,
@@ -98,6 +101,7 @@ impl Run {
             id: launch.run,
             launch,
             phase: Phase::Idle,
+            slot: None,
             streams: Default::default(),
             account: None,
             scratch: None,
@@ -144,7 +148,7 @@ impl Run {
     }
 
     pub fn begin(&mut self, world: &mut World) {
-        if self.lease_is_over() {
+        if self.may_not_start() {
             self.launch.epilog = None;
             return self.abandon(world, Outcome::Lost);
         }
@@ -162,7 +166,7 @@ impl Run {
     }
 
     fn spawn(&mut self, world: &mut World) {
-        if self.lease_is_over() {
+        if self.may_not_start() {
             self.abandon(world, Outcome::Lost);
         } else if let Err(error) = self.try_spawn(world) {
             self.abandon(world, declined(Fault::Node, error.to_string()));
@@ -170,7 +174,9 @@ impl Run {
     }
 
     fn try_spawn(&mut self, world: &mut World) -> std::io::Result<()> {
-        self.fence = world.fences.cgroup_for(&self.launch.limits)?.map(Fence::Cgroup);
+        let cgroup = world.fences.cgroup_for(&self.launch.limits)?;
+        self.share(|slot| slot.cgroup.store(cgroup.as_ref().map_or(0, |cgroup| cgroup.serial), SeqCst));
+        self.fence = cgroup.map(Fence::Cgroup);
         self.account = world.accounts.get(&self.launch.user).cloned();
         self.scratch = self.launch.scratch_parent.as_ref().map(|parent| scratch::choose(parent, self.id));
         if let Some(path) = &self.scratch {
@@ -181,6 +187,7 @@ impl Run {
         let report = world.poller.watch_pipe(reader, Token::Run(self.id), READ)?;
         let job = Job {
             launch: &self.launch,
+            slot: self.slot,
             inheritance: world.inheritance,
             account: self.account.as_ref(),
             cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| cgroup.doorway()),
@@ -193,6 +200,7 @@ impl Run {
         let pid = pid.map_err(|error| sys::context("cannot fork", error))?;
         world.children.insert(pid, Some(self.id));
         self.first = Some(pid);
+        self.share(|slot| slot.pid.store(pid, SeqCst));
         self.fence.get_or_insert_with(|| world.fences.session_of(pid));
         self.phase = Phase::Starting { report, inbox: Inbox::default(), until: sys::from_now(HANG_LIMIT) };
         (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.parcel) =
@@ -223,6 +231,10 @@ impl Run {
                 }
             }
         }
+        // The daemon kills the first process of a launch that it withdraws, and so leaves no report.
+        if self.is_withdrawn() {
+            self.verdict.get_or_insert(Outcome::Lost);
+        }
         if self.verdict.is_some() {
             return self.clear(world);
         }
@@ -240,6 +252,7 @@ impl Run {
     pub fn on_child_exit(&mut self, world: &mut World, pid: Pid, status: Status, spent: Spent) {
         if self.first == Some(pid) && self.status.is_none() {
             self.status = Some(status);
+            self.share(|slot| slot.set_status(status));
             self.spent.add(spent);
             self.on_readable(world);
             if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. } | Phase::Clearing { .. }) {

@@ -1,6 +1,6 @@
 //! What is done to a live run: freezing, stopping, signals, notes, and the watch on its time and memory.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
     World,
@@ -16,7 +16,7 @@ use crate::{
 /// The longest time between samples of memory. A shorter peak in a job of many processes can be missed.
 const SLOWEST_SAMPLE: Duration = Duration::from_secs(2);
 /// Signals and notes that wait beyond these are dropped.
-const MAX_WAITING_SIGNALS: usize = 64;
+pub const MAX_WAITING_SIGNALS: usize = 64;
 const MAX_WAITING_NOTE_BYTES: usize = 16 * MAX_NOTE_BYTES;
 
 impl Run {
@@ -30,7 +30,9 @@ impl Run {
         if may_be_frozen && let Some(cgroup) = self.fence.as_mut().and_then(Fence::cgroup) {
             cgroup.spoiled = true;
         }
-        self.launch.deadline = deadline;
+        // An order that waited out a stall is older than what the daemon has put in the run table since.
+        self.launch.deadline = self.slot.and_then(|slot| slot.renewal()).unwrap_or(deadline);
+        self.share(|slot| slot.set_deadline(self.launch.deadline));
         if may_be_frozen && matches!(self.phase, Phase::Running { .. }) && !self.lease_is_over() {
             self.set_frozen(world, false);
             self.deliver_signals();
@@ -52,6 +54,10 @@ impl Run {
     /// Freezes or thaws the fence to match. Returns false if the run had to be killed instead.
     pub fn apply_freeze(&mut self, world: &mut World) -> bool {
         let frozen = !self.may_run();
+        self.share(|slot| {
+            slot.set_paused((!self.is_suspended()).then_some(self.clock.paused));
+            slot.is_frozen.store(self.frozen || self.lease_is_over(), SeqCst);
+        });
         world.steps.wait_afresh(self.id);
         let Some(Err(error)) = self.fence.as_mut().map(|fence| fence.set_frozen(frozen)) else { return true };
         // It must not run on without a lease, and is no use frozen for ever.
@@ -73,6 +79,8 @@ impl Run {
         let has_work = !self.launch.is_placeholder || !self.shepherds.is_empty();
         match &self.fence {
             Some(fence) if self.started && self.may_run() && has_work => {
+                let kill_at = sys::from_now(GRACE);
+                self.share(|slot| slot.stop(&cause, kill_at));
                 // An interactive shell ignores TERM.
                 if world.relays.get(&self.id).is_some_and(|relay| relay.is_hung_up()) {
                     fence.signal(libc::SIGHUP);
@@ -80,7 +88,7 @@ impl Run {
                 fence.signal(libc::SIGTERM);
                 // A process that was suspended must run to see it.
                 fence.signal(libc::SIGCONT);
-                (self.cause, self.kill_at) = (Some(bounded(cause)), Some(sys::from_now(GRACE)));
+                (self.cause, self.kill_at) = (Some(bounded(cause)), Some(kill_at));
             }
             _ => self.kill(world, cause),
         }
@@ -91,6 +99,7 @@ impl Run {
             self.on_readable(world);
         }
         if self.is_live() {
+            self.share(|slot| slot.stop(&cause, sys::now()));
             self.cause.get_or_insert(bounded(cause));
             self.clear(world);
         }
@@ -181,12 +190,7 @@ impl Run {
             // One that is being stopped would only wait, frozen, for its KILL.
             if self.cause.is_some() { self.clear(world) } else { self.set_frozen(world, true) }
         } else if is_due(self.time_is_up_at(since)) {
-            let limit = clock_time(self.launch.time_limit.unwrap_or_default());
-            self.stop(
-                world,
-                Cause::TimeLimit,
-                Some(&format!("peerq: stopping the job: its time limit of {limit} is up")),
-            );
+            self.stop(world, Cause::TimeLimit, Some(&self.time_limit_line()));
         } else if is_due(self.warn_at(since)) {
             self.warn();
         } else if next_sample <= now {
@@ -194,6 +198,11 @@ impl Run {
             self.phase = Phase::Running { since, next_sample: sys::after(now, wait) };
             self.sample_memory(world);
         }
+    }
+
+    pub fn time_limit_line(&self) -> String {
+        let limit = clock_time(self.launch.time_limit.unwrap_or_default());
+        format!("peerq: stopping the job: its time limit of {limit} is up")
     }
 
     pub fn weigh(&mut self, world: &mut World) {

@@ -104,6 +104,7 @@ impl Run {
         let (relay, streams) = Relay::new(&world.poller, Token::Step(key), key.uid, true)?;
         let job = Job {
             launch: &self.launch,
+            slot: None,
             inheritance: world.inheritance,
             account: Some(account),
             cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| cgroup.doorway()),
@@ -117,6 +118,7 @@ impl Run {
 
     /// Without cgroups each shepherd is the root of another tree, which the daemon must know of too.
     fn follow_shepherds(&mut self, world: &mut World) {
+        self.share(|slot| slot.set_shepherds(&self.shepherds));
         if self.fence.as_mut().is_some_and(|fence| world.fences.follow(fence, &self.shepherds))
             && let Some(handle) = self.handle().filter(|_| self.is_live())
         {

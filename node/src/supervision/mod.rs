@@ -1,5 +1,7 @@
 //! The daemon's end of its supervisor: it starts one when there is none, gives it orders, and hears how jobs end.
 
+mod watchdog;
+
 use std::{collections::BTreeMap, io, mem, process::Stdio, rc::Rc, time::Duration};
 
 use peerq_gossip::codec;
@@ -9,14 +11,17 @@ use peerq_placement::{
     model::{self, ClaimId},
     policy::listed,
 };
-use peerq_supervisor::protocol::{
-    Cause, Command, Ending, Event, Fault, Gap, Handle, Hello, MAX_CONTROL_FRAME_BYTES, Open, Outcome, State, Status,
-    Withheld,
+use peerq_supervisor::{
+    Fallback,
+    protocol::{
+        Cause, Command, Ending, Event, Fault, Gap, Handle, Hello, MAX_CONTROL_FRAME_BYTES, Open, Outcome, State,
+        Status, Withheld,
+    },
 };
 use tokio::{
     io::{AsyncWriteExt, BufReader},
     net::UnixStream,
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     task::spawn_local,
     time::sleep,
 };
@@ -41,8 +46,9 @@ const MOST_UNREAD: usize = 4096;
 
 #[derive(Default)]
 pub struct Supervision {
-    /// `None` while there is no connection.
+    /// `None` while none is connected or known to be stalled.
     pub pid: Option<u32>,
+    pub is_stalled: bool,
     pub not_enforced: Vec<Gap>,
     pub fences_devices: bool,
     /// What last went wrong in starting it, or in clearing up after a job.
@@ -50,20 +56,32 @@ pub struct Supervision {
     /// The runs that have a process.
     pub handles: BTreeMap<ClaimId, Handle>,
     orders: Vec<u8>,
-    writer: Option<mpsc::Sender<Vec<u8>>>,
+    connection: Option<Connection>,
+    /// Whether it has sent anything since the watchdog last looked.
+    has_spoken: bool,
+    fallback: Fallback,
     is_dismissed: bool,
+}
+
+/// Dropping it ends the conversation at once, even in the middle of a write.
+struct Connection {
+    writer: mpsc::Sender<Vec<u8>>,
+    _hang_up: oneshot::Sender<()>,
 }
 
 impl Supervision {
     /// Without a connection the order is lost. The next `Hello` then shows what is missing.
     pub fn order(&mut self, command: &Command) {
-        self.orders.extend(codec::frame(command));
+        self.fallback.note(command, self.connection.is_some());
+        if self.connection.is_some() {
+            self.orders.extend(codec::frame(command));
+        }
     }
 
     pub fn flush(&mut self) {
         if !self.orders.is_empty() {
             let orders = mem::take(&mut self.orders);
-            self.writer.take_if(|writer| writer.try_send(orders).is_err());
+            self.connection.take_if(|connection| connection.writer.try_send(orders).is_err());
         }
     }
 
@@ -74,27 +92,31 @@ impl Supervision {
         self.flush();
     }
 
-    pub fn freeze(&self, claim: ClaimId) {
-        if let Some(Err(error)) = self.handles.get(&claim).map(peerq_supervisor::freeze) {
+    pub fn freeze(&mut self, claim: ClaimId) {
+        let by_table = self.fallback.freeze(claim.0);
+        if let Err(error) = self.handles.get(&claim).map_or(by_table, peerq_supervisor::freeze) {
             tracing::warn!("cannot freeze a job whose lease has run out: {error}");
         }
     }
 }
 
 pub async fn keep_connected(node: Rc<Node>) {
+    spawn_local(watchdog::watch(node.clone()));
     while !node.supervisor.borrow().is_dismissed {
         let mut has_greeted = false;
         if let Ok(stream) = connect_or_start(&node).await {
             let ended = converse(&node, stream).await;
             let mut supervisor = node.supervisor.borrow_mut();
             has_greeted = supervisor.pid.take().is_some();
-            if has_greeted && !supervisor.is_dismissed {
+            if has_greeted && !supervisor.is_dismissed && !supervisor.is_stalled {
                 tracing::warn!(
                     "lost the supervisor ({}); starting another",
                     ended.err().map_or("stalled".into(), |it| it.to_string())
                 );
             }
-            supervisor.writer = None;
+            supervisor.connection = None;
+            supervisor.orders.clear();
+            supervisor.fallback.close();
             node.give(Input::Unsupervised);
         }
         let is_failing = !has_greeted && node.supervisor.borrow().trouble.is_some();
@@ -103,6 +125,10 @@ pub async fn keep_connected(node: Rc<Node>) {
 }
 
 pub async fn open(node: &Node, purpose: &Open) -> io::Result<UnixStream> {
+    // The rest are for running jobs, which had better wait than fail.
+    if node.supervisor.borrow().is_stalled && matches!(purpose, Open::Read { .. } | Open::Fetch { .. }) {
+        return Err(io::Error::other("it has stalled\ntry: `peerq status`"));
+    }
     let stream = peerq_supervisor::connect(&node.home.supervisor_dir)?;
     stream.set_nonblocking(true)?;
     let mut stream = UnixStream::from_std(stream)?;
@@ -112,7 +138,7 @@ pub async fn open(node: &Node, purpose: &Open) -> io::Result<UnixStream> {
 
 async fn connect_or_start(node: &Rc<Node>) -> io::Result<UnixStream> {
     let mut opened = open(node, &Open::Control).await;
-    if opened.is_err() {
+    if opened.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
         spawn_local(start(node.clone()));
     }
     for _ in 0..CONNECT_TRIES {
@@ -150,7 +176,8 @@ async fn converse(node: &Node, stream: UnixStream) -> io::Result<()> {
     let Event::Hello(hello) = read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? else {
         return Err(io::Error::other("it did not greet"));
     };
-    node.supervisor.borrow_mut().writer = Some(orders);
+    let (_hang_up, hung_up) = oneshot::channel();
+    node.supervisor.borrow_mut().connection = Some(Connection { writer: orders, _hang_up });
     on_hello(node, hello);
     let writing = async {
         while let Some(bytes) = unwritten.recv().await {
@@ -161,9 +188,10 @@ async fn converse(node: &Node, stream: UnixStream) -> io::Result<()> {
     let reading = async {
         loop {
             on_event(node, read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await?);
+            node.supervisor.borrow_mut().has_spoken = true;
         }
     };
-    tokio::select! { result = writing => result, result = reading => result }
+    tokio::select! { _ = hung_up => Ok(()), result = writing => result, result = reading => result }
 }
 
 fn on_hello(node: &Node, hello: Hello) {
@@ -175,7 +203,15 @@ fn on_hello(node: &Node, hello: Hello) {
         supervisor.trouble =
             (!survivors.is_empty()).then(|| format!("processes {survivors} of lost jobs cannot be killed"));
         supervisor.handles.clear();
+        supervisor.has_spoken = true;
+        supervisor.fallback.close();
+        if let Err(error) = supervisor.fallback.open(hello.pid) {
+            tracing::warn!("cannot open the supervisor's run table, so its jobs must wait if it stalls: {error}");
+        }
+        let commands = supervisor.fallback.hand_back(node.peer.borrow().runner().next_claim().0);
+        commands.iter().for_each(|command| supervisor.order(command));
     }
+    watchdog::set_stalled(node, false);
     node.give(Input::Supervised(hello.runs.iter().map(|(run, _)| ClaimId(*run)).collect()));
     for (run, state) in hello.runs {
         match state {
