@@ -2,7 +2,7 @@
 
 pub use peerq_placement::inspect::Break;
 
-pub const ALL: [Break; 11] = [
+pub const ALL: [Break; 19] = [
     Break::AcknowledgeBeforeSync,
     Break::SkipFreeze,
     Break::RenewWithoutQuorum,
@@ -14,6 +14,14 @@ pub const ALL: [Break; 11] = [
     Break::StartGangEarly,
     Break::ResumeOverBorrower,
     Break::IgnoreDependencies,
+    Break::UnpinUnasked,
+    Break::ObeyLatePin,
+    Break::RenewUnlogged,
+    Break::OverlookIdleLearner,
+    Break::KeepPins,
+    Break::CutPlanShort,
+    Break::RestartLeaseCount,
+    Break::NeverRelay,
 ];
 
 pub fn name(chosen: Break) -> &'static str {
@@ -29,6 +37,14 @@ pub fn name(chosen: Break) -> &'static str {
         Break::StartGangEarly => "start-gang-early",
         Break::ResumeOverBorrower => "resume-over-borrower",
         Break::IgnoreDependencies => "ignore-dependencies",
+        Break::UnpinUnasked => "unpin-unasked",
+        Break::ObeyLatePin => "obey-late-pin",
+        Break::RenewUnlogged => "renew-unlogged",
+        Break::OverlookIdleLearner => "overlook-idle-learner",
+        Break::KeepPins => "keep-pins",
+        Break::CutPlanShort => "cut-plan-short",
+        Break::RestartLeaseCount => "restart-lease-count",
+        Break::NeverRelay => "never-relay",
     }
 }
 

@@ -9,7 +9,7 @@ use peerq_chaos::{
 };
 
 /// A break, the check that it offends, and a scenario that trips that.
-const CATCHES: [(Break, Check, &str); 10] = [
+const CATCHES: [(Break, Check, &str); 16] = [
     (Break::AcknowledgeBeforeSync, Check::Durable, "blackout_loses_no_job"),
     (Break::SkipFreeze, Check::NoOverlap, "cut_off_runner_freezes_before_the_retry"),
     (Break::RenewWithoutQuorum, Check::NoOverlap, "deposed_steward_renews_nothing"),
@@ -20,6 +20,12 @@ const CATCHES: [(Break, Check, &str); 10] = [
     (Break::StartGangEarly, Check::AllNodes, "gang_loses_a_node"),
     (Break::ResumeOverBorrower, Check::Exclusive, "urgent_job_borrows_a_gpu"),
     (Break::IgnoreDependencies, Check::InOrder, "array_follows_another_origin"),
+    (Break::UnpinUnasked, Check::NoOverlap, "pinned_attempt_is_never_retried"),
+    (Break::OverlookIdleLearner, Check::Progress, "restart_keeps_failover"),
+    (Break::KeepPins, Check::Progress, "pin_is_taken_back"),
+    (Break::CutPlanShort, Check::Progress, "backlog_stops_no_later_job"),
+    (Break::RestartLeaseCount, Check::Progress, "lease_outlasts_elections"),
+    (Break::NeverRelay, Check::Progress, "gang_goes_around_a_dropped_link"),
 ];
 
 fn trips(report: &Report, check: Check) -> bool {

@@ -1,6 +1,7 @@
-//! Failure detection: whom this node watches, and which of them answer.
+//! Failure detection: whom this node watches, which of them answer, and by what route.
 //!
-//! Silence is counted in unanswered pings, not in seconds, so a node that was itself stalled accuses nobody.
+//! Silence is counted in unanswered pings, not in seconds, so a node that was itself stalled accuses nobody. As in SWIM,
+//! a node that misses a ping is also pinged through others, so one dropped link is not taken for a dead node.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,6 +11,13 @@ use std::{
 use crate::{LARGE_CLUSTER, Members, NodeId};
 
 pub const PING_INTERVAL: Duration = Duration::from_millis(500);
+
+/// From this many unanswered pings, others are asked to pass one on. It is the earliest that shows a miss, so that a
+/// route is found before the node counts as silent.
+const RELAY_AFTER_PINGS: u32 = 2;
+
+/// How many are asked in a round. For a node that is down, one is.
+const RELAYS_TRIED: usize = 3;
 
 /// From this many unanswered pings (1 to 1.5 s) a node is not relied on as a keeper. Fewer would turn a busy moment
 /// into an election; more would slow failover.
@@ -34,9 +42,25 @@ const RING_NEIGHBOURS: usize = 3;
 /// watched by several times as many as the rest.
 const FAR_CHOICES: usize = 8;
 
+/// The way to a node: direct, or through one other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub to: NodeId,
+    pub via: Option<NodeId>,
+}
+
+impl Route {
+    pub fn direct(to: NodeId) -> Self {
+        Self { to, via: None }
+    }
+}
+
 #[derive(Default)]
 struct Watch {
     unanswered: u32,
+    unanswered_directly: u32,
+    /// The node through which the last indirect answer came.
+    relay: Option<NodeId>,
     pinged_back: bool,
     last: Option<Answer>,
 }
@@ -54,16 +78,16 @@ pub struct Detector {
 
 #[derive(Default)]
 pub struct Round {
-    pub ping: Vec<NodeId>,
+    pub ping: Vec<Route>,
     pub redial: Vec<NodeId>,
     pub accuse: Vec<NodeId>,
 }
 
 impl Detector {
     /// Chooses whom to watch, and returns those that are new.
-    pub fn choose(&mut self, me: NodeId, members: &Members, also: &BTreeSet<NodeId>) -> Vec<NodeId> {
+    pub fn choose(&mut self, me: NodeId, members: &Members, also: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
         let mut wanted = neighbours(me, members);
-        wanted.extend(also.iter().filter(|&&node| node != me && members.is_current(node)));
+        wanted.extend(also.filter(|&node| node != me && members.is_current(node)));
         self.watches.retain(|node, _| wanted.contains(node));
         let new: Vec<NodeId> = wanted.into_iter().filter(|node| !self.watches.contains_key(node)).collect();
         self.watches.extend(new.iter().map(|&node| (node, Watch::default())));
@@ -74,24 +98,54 @@ impl Detector {
         let mut round = Round::default();
         for (&node, watch) in &mut self.watches {
             watch.unanswered = watch.unanswered.saturating_add(1);
+            watch.unanswered_directly = watch.unanswered_directly.saturating_add(1);
             watch.pinged_back = false;
-            round.ping.push(node);
-            if watch.unanswered % REDIAL_EVERY_PINGS == 0 {
+            round.ping.push(Route::direct(node));
+            if watch.unanswered_directly % REDIAL_EVERY_PINGS == 0 {
                 round.redial.push(node);
             }
             if watch.unanswered % ACCUSE_EVERY_PINGS == DOWN_AFTER_PINGS {
                 round.accuse.push(node);
             }
         }
+        let (linked, unlinked): (Vec<_>, Vec<_>) = self.watches.iter().partition(|(_, watch)| watch.is_linked());
+        for (&to, watch) in unlinked {
+            let working = self.route(to).via.filter(|_| watch.unanswered < RELAY_AFTER_PINGS);
+            let count = if watch.unanswered < DOWN_AFTER_PINGS { RELAYS_TRIED } else { 1 };
+            // Each round tries the next few, and each node's search starts at another place.
+            let first = (watch.unanswered as usize * count).wrapping_add(to.0 as usize) % linked.len().max(1);
+            let others = linked.iter().cycle().skip(first).take(count.min(linked.len())).map(|(node, _)| **node);
+            let relays = working.into_iter().chain(others.filter(|_| working.is_none()));
+            round.ping.extend(relays.map(|relay| Route { to, via: Some(relay) }));
+        }
         round
     }
 
     /// Returns whether this is news: the node was silent, or has changed.
-    pub fn heard(&mut self, node: NodeId, answer: Answer) -> bool {
-        let news = self.answer(node) != Some(answer);
-        let Some(watch) = self.watches.get_mut(&node) else { return false };
-        *watch = Watch { unanswered: 0, pinged_back: false, last: Some(answer) };
+    pub fn heard(&mut self, back: Route, answer: Answer) -> bool {
+        let news = self.answer(back.to) != Some(answer);
+        let Some(watch) = self.watches.get_mut(&back.to) else { return false };
+        let unanswered_directly = if back.via.is_some() { watch.unanswered_directly } else { 0 };
+        *watch = Watch { unanswered: 0, unanswered_directly, relay: back.via, pinged_back: false, last: Some(answer) };
         news
+    }
+
+    /// Starts to watch a node that had to ping this one through another. Answers to it take that route for now.
+    pub fn watch_through(&mut self, back: Route) {
+        let watch = Watch { unanswered_directly: RELAY_AFTER_PINGS, relay: back.via, ..Watch::default() };
+        self.watches.entry(back.to).or_insert(watch);
+    }
+
+    pub fn route(&self, to: NodeId) -> Route {
+        let relay = self.watches.get(&to).filter(|watch| !watch.is_linked()).and_then(|watch| watch.relay);
+        Route { to, via: relay.filter(|relay| self.watches.get(relay).is_none_or(Watch::is_linked)) }
+    }
+
+    /// The routes to the nodes that answer, and that would be down if only the direct link counted.
+    pub fn detours(&self) -> impl Iterator<Item = Route> {
+        let is_cut_off = |watch: &Watch| watch.unanswered_directly >= DOWN_AFTER_PINGS;
+        let nodes = self.watches.iter().filter(move |(node, watch)| is_cut_off(watch) && self.answer(**node).is_some());
+        nodes.map(|(&node, _)| self.route(node)).filter(|route| route.via.is_some())
     }
 
     /// Whether a ping from this boot of the node is a surprise. Once a round at most, or two nodes would echo.
@@ -102,9 +156,10 @@ impl Detector {
 
     /// A closed connection is quicker news of a dead process than silence is. Returns whether it is news.
     pub fn lost_connection(&mut self, node: NodeId) -> bool {
-        let answered = self.answer(node).is_some();
+        let answered = self.answer(node).is_some() && self.route(node).via.is_none();
         if let Some(watch) = self.watches.get_mut(&node).filter(|_| answered) {
             watch.unanswered = SILENT_AFTER_PINGS;
+            watch.unanswered_directly = watch.unanswered_directly.max(SILENT_AFTER_PINGS);
         }
         answered
     }
@@ -128,6 +183,12 @@ impl Detector {
         let watch = self.watches.get(&node)?;
         let down = watch.unanswered >= DOWN_AFTER_PINGS;
         (down || watch.last.is_some()).then_some(!down)
+    }
+}
+
+impl Watch {
+    fn is_linked(&self) -> bool {
+        self.unanswered_directly < RELAY_AFTER_PINGS
     }
 }
 

@@ -13,6 +13,7 @@ mod protocol;
 mod replica;
 mod time;
 
+pub use detector::Route;
 pub use id::{NodeId, NodeKey};
 pub use layers::stored_fact;
 pub use members::{Fingerprint, Host, Location, Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};

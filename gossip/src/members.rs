@@ -88,6 +88,8 @@ pub enum MemberFact {
     Removal(NodeId, Removal),
     Ticket(TicketHash, WallTime),
     Location(NodeId, Location),
+    /// A watcher's word that the node cannot write its store, in this incarnation. The node refutes it as it does a verdict.
+    ReadOnly(NodeId, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -97,12 +99,14 @@ pub enum MemberKey {
     Removal(NodeId),
     Ticket(Box<TicketHash>),
     Location(NodeId),
+    ReadOnly(NodeId),
 }
 
 #[derive(Default, Debug, PartialEq)]
 pub struct Members {
     members: BTreeMap<NodeId, Member>,
     verdicts: BTreeMap<NodeId, Verdict>,
+    read_only: BTreeMap<NodeId, u64>,
     removals: BTreeMap<NodeId, Removal>,
     tickets: BTreeMap<TicketHash, WallTime>,
     locations: BTreeMap<NodeId, Location>,
@@ -150,8 +154,17 @@ impl Members {
         self.locations.get(&node)
     }
 
+    /// A revoked node is not gone: its machine, and its jobs, may still be running.
+    pub fn is_gone(&self, node: NodeId) -> bool {
+        self.removal(node) >= Some(Removal::Left)
+    }
+
     pub fn verdict(&self, node: NodeId) -> Verdict {
         self.verdicts.get(&node).copied().unwrap_or_default()
+    }
+
+    pub fn is_reported_read_only(&self, node: NodeId) -> bool {
+        self.read_only.get(&node).is_some_and(|&incarnation| incarnation >= self.verdict(node).incarnation)
     }
 
     /// The current members that are reported down.
@@ -180,6 +193,7 @@ impl State for Members {
         match fact {
             MemberFact::Member(member) => MemberKey::Member(member.id()),
             MemberFact::Verdict(node, _) => MemberKey::Verdict(*node),
+            MemberFact::ReadOnly(node, _) => MemberKey::ReadOnly(*node),
             MemberFact::Removal(node, _) => MemberKey::Removal(*node),
             MemberFact::Ticket(hash, _) => MemberKey::Ticket(Box::new(*hash)),
             MemberFact::Location(node, _) => MemberKey::Location(*node),
@@ -190,6 +204,7 @@ impl State for Members {
         match fact {
             MemberFact::Member(member) => keep_greater(&mut self.members, member.id(), member),
             MemberFact::Verdict(node, verdict) => keep_greater(&mut self.verdicts, node, verdict),
+            MemberFact::ReadOnly(node, incarnation) => keep_greater(&mut self.read_only, node, incarnation),
             MemberFact::Removal(node, removal) => keep_greater(&mut self.removals, node, removal),
             MemberFact::Ticket(hash, expiry) => keep_greater(&mut self.tickets, hash, expiry),
             MemberFact::Location(node, location) => keep_greater(&mut self.locations, node, location),
@@ -200,6 +215,7 @@ impl State for Members {
         Some(match key {
             MemberKey::Member(node) => MemberFact::Member(self.members.get(node)?.clone()),
             MemberKey::Verdict(node) => MemberFact::Verdict(*node, *self.verdicts.get(node)?),
+            MemberKey::ReadOnly(node) => MemberFact::ReadOnly(*node, *self.read_only.get(node)?),
             MemberKey::Removal(node) => MemberFact::Removal(*node, *self.removals.get(node)?),
             MemberKey::Ticket(hash) => MemberFact::Ticket(**hash, *self.tickets.get(&**hash)?),
             MemberKey::Location(node) => MemberFact::Location(*node, self.locations.get(node)?.clone()),

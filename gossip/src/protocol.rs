@@ -1,12 +1,16 @@
 //! One node's gossip: heartbeats, broadcasts of its writes, and anti-entropy for what those miss.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
 
 use rand::seq::{IndexedRandom, IteratorRandom};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Member, MemberFact, Members, NodeId, Now, Profile, Random, State, Time, Verdict,
+    Member, MemberFact, Members, NodeId, Now, Profile, Random, Route, State, Time, Verdict,
     codec::DecodeError,
     detector::{Answer, Detector, PING_INTERVAL},
     journal::{Journal, Records},
@@ -24,6 +28,11 @@ const CATCH_UP_INTERVAL: Duration = Duration::from_millis(200);
 /// By then gossip has brought a joiner nearly all that it was told of the members. If each joiner published all of that,
 /// every node would hold a write for each pair of nodes.
 const HEARSAY_ROUNDS: u64 = 10;
+
+/// A node that is not watched as a rule, and seems hard to reach, is watched for this many rounds. Past that many such
+/// nodes, one more has to wait its turn.
+const PROBE_ROUNDS: u64 = 20;
+const MAX_PROBED: usize = 256;
 
 /// Past this many members, what every node does for each change costs more than a little delay does.
 pub const LARGE_CLUSTER: usize = 64;
@@ -58,7 +67,7 @@ pub struct Beat {
 
 #[derive(Debug)]
 pub enum Output {
-    Send(NodeId, Message),
+    Send(Route, Message),
     Broadcast(Message),
     /// Drop the connection; the next message makes a new one.
     Redial(NodeId),
@@ -73,6 +82,8 @@ pub struct Gossip<S: State> {
     replica: Replica<Layers<S>>,
     detector: Detector,
     also_watched: BTreeSet<NodeId>,
+    /// Watched until that round.
+    probed: BTreeMap<NodeId, u64>,
     /// Peers whose digests differed from ours since the last round.
     differing: Vec<NodeId>,
     /// In a large cluster, those whose digests matched meanwhile. They differed only by deltas on their way.
@@ -116,6 +127,7 @@ impl<S: State> Gossip<S> {
             replica,
             detector: Detector::default(),
             also_watched: BTreeSet::new(),
+            probed: BTreeMap::new(),
             differing: Vec::new(),
             matching: BTreeSet::new(),
             size: 1,
@@ -201,10 +213,11 @@ impl<S: State> Gossip<S> {
         self.answering_boot(node).is_some()
     }
 
-    /// Whether this node, or one that it watches, says that its disk takes no writes. Such a node can publish
-    /// nothing, so the word travels only in its heartbeats.
+    /// Whether the node's disk takes no writes. Such a node can publish nothing, so the word travels in its heartbeats,
+    /// and from there in its watchers' reports.
     pub fn cannot_write(&self, node: NodeId) -> bool {
-        let says_so = || self.detector.answer(node).is_some_and(|answer| !answer.can_write);
+        let is_reported = || self.members().is_reported_read_only(node) && self.is_up(node);
+        let says_so = || self.detector.answer(node).map_or_else(is_reported, |answer| !answer.can_write);
         if node == self.me.id() { !self.can_write } else { says_so() }
     }
 
@@ -224,6 +237,23 @@ impl<S: State> Gossip<S> {
             self.also_watched = nodes;
             self.choose_watched();
         }
+    }
+
+    /// Watches a node for a while, which replaces a dead connection to it, or finds a route around a dropped link.
+    pub fn probe(&mut self, node: NodeId) {
+        if self.extend_probe(node) && !self.detector.watched().any(|watched| watched == node) {
+            self.choose_watched();
+        }
+    }
+
+    /// The way by which the node answers, which is direct unless that has failed.
+    pub fn route(&self, to: NodeId) -> Route {
+        self.detector.route(to)
+    }
+
+    /// The routes to the watched nodes that have long answered only through another.
+    pub fn detours(&self) -> impl Iterator<Item = Route> {
+        self.detector.detours()
     }
 
     pub fn set_can_write(&mut self, can_write: bool) {
@@ -251,26 +281,31 @@ impl<S: State> Gossip<S> {
     /// Asks one node for what this one lacks.
     pub fn catch_up_from(&mut self, node: NodeId, now: Time) {
         self.next_catch_up = now + CATCH_UP_INTERVAL;
-        self.outputs.push(Output::Send(node, Message::Want(self.replica.versions().clone())));
+        self.outputs.push(Output::Send(self.route(node), Message::Want(self.replica.versions().clone())));
     }
 
-    pub fn receive(&mut self, now: Time, from: NodeId, message: Message, journal: &mut Journal) {
+    /// `back` is the way by which the message came.
+    pub fn receive(&mut self, now: Time, back: Route, message: Message, journal: &mut Journal) {
+        let from = back.to;
         match message {
             Message::Ping(beat) if self.is_rolled_back(from, beat) => {
-                self.outputs.push(Output::Send(from, Message::RolledBack { boot: beat.boot }));
+                self.outputs.push(Output::Send(back, Message::RolledBack { boot: beat.boot }));
             }
             Message::Ping(beat) => {
-                self.outputs.push(Output::Send(from, Message::Pong(self.beat())));
+                self.outputs.push(Output::Send(back, Message::Pong(self.beat())));
+                if back.via.is_some() && self.extend_probe(from) {
+                    self.detector.watch_through(back);
+                }
                 // A node that has just come back need not wait for our next round.
                 if self.detector.should_ping_back(from, beat.boot) {
-                    self.ping(from);
+                    self.ping(back);
                 }
                 self.compare(now, from, beat);
             }
             Message::Pong(beat) if self.is_rolled_back(from, beat) => {}
             Message::Pong(beat) => {
                 self.news |= !mem::replace(&mut self.is_vouched, true);
-                self.news |= self.detector.heard(from, Answer { boot: beat.boot, can_write: beat.can_write });
+                self.news |= self.detector.heard(back, Answer { boot: beat.boot, can_write: beat.can_write });
                 self.compare(now, from, beat);
             }
             Message::Delta(delta) => {
@@ -286,7 +321,7 @@ impl<S: State> Gossip<S> {
                     self.hurry();
                 }
                 let (deltas, more) = self.replica.missing_from(&theirs);
-                self.outputs.push(Output::Send(from, Message::Have { deltas, more }));
+                self.outputs.push(Output::Send(self.route(from), Message::Have { deltas, more }));
             }
             Message::Have { deltas, more } => {
                 let before = self.replica.digest();
@@ -305,7 +340,7 @@ impl<S: State> Gossip<S> {
     pub fn lost_connection(&mut self, node: NodeId) {
         if self.detector.lost_connection(node) {
             self.news = true;
-            self.ping(node);
+            self.ping(Route::direct(node));
         }
     }
 
@@ -363,21 +398,31 @@ impl<S: State> Gossip<S> {
     fn run_round(&mut self, now: Time, random: &mut Random) {
         self.rounds += 1;
         self.news = true;
+        if self.probed.extract_if(.., |_, until| *until <= self.rounds).count() > 0 {
+            self.choose_watched();
+        }
         let round = self.detector.next_round();
         self.outputs.extend(round.redial.into_iter().map(Output::Redial));
-        round.ping.iter().for_each(|&node| self.ping(node));
+        round.ping.iter().for_each(|&route| self.ping(route));
         for node in round.accuse {
             let verdict = Verdict { down: true, ..self.members().verdict(node) };
             self.write_member_fact(MemberFact::Verdict(node, verdict));
+        }
+        // Where every node watches every other, they all know already.
+        let is_widely_known = self.watched().count() + 1 >= self.size;
+        let is_read_only =
+            |&node: &NodeId| !is_widely_known && self.detector.answer(node).is_some_and(|it| !it.can_write);
+        for node in Vec::from_iter(self.watched().filter(is_read_only)) {
+            self.write_member_fact(MemberFact::ReadOnly(node, self.members().verdict(node).incarnation));
         }
         if self.rounds >= HEARSAY_ROUNDS && self.caught_up {
             self.replica.adopt_hearsay();
         }
         if self.rounds.is_multiple_of(2) {
             // In a large cluster nobody watches a node that is down. This is how two halves find each other again.
-            let down = self.members().down().filter(|node| !round.ping.contains(node));
+            let down = self.members().down().filter(|node| !round.ping.contains(&Route::direct(*node)));
             if let Some(node) = down.filter(|&node| node != self.me.id()).choose(random) {
-                self.ping(node);
+                self.ping(Route::direct(node));
             }
             let matching = mem::take(&mut self.matching);
             self.differing.retain(|node| !matching.contains(node));
@@ -407,7 +452,7 @@ impl<S: State> Gossip<S> {
 
     fn defend_myself(&mut self) {
         let id = self.me.id();
-        if self.members().verdict(id).down {
+        if self.members().verdict(id).down || self.members().is_reported_read_only(id) {
             self.declare_up();
         }
         // Of two nodes that drew one number on the two sides of a partition, the later to join draws again.
@@ -426,13 +471,21 @@ impl<S: State> Gossip<S> {
     }
 
     fn choose_watched(&mut self) {
-        for node in self.detector.choose(self.me.id(), &self.replica.state.members, &self.also_watched) {
-            self.ping(node);
+        let also = self.also_watched.iter().chain(self.probed.keys()).copied();
+        for node in self.detector.choose(self.me.id(), &self.replica.state.members, also) {
+            self.ping(Route::direct(node));
         }
     }
 
-    fn ping(&mut self, node: NodeId) {
-        self.outputs.push(Output::Send(node, Message::Ping(self.beat())));
+    /// Returns false if too many are probed already.
+    fn extend_probe(&mut self, node: NodeId) -> bool {
+        let has_room = self.probed.len() < MAX_PROBED || self.probed.contains_key(&node);
+        self.probed.extend(has_room.then_some((node, self.rounds + PROBE_ROUNDS)));
+        has_room
+    }
+
+    fn ping(&mut self, route: Route) {
+        self.outputs.push(Output::Send(route, Message::Ping(self.beat())));
     }
 
     fn beat(&self) -> Beat {

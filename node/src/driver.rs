@@ -145,6 +145,9 @@ impl Driver {
             Effect::Extend(claim, deadline) => {
                 order(Command::Extend { run: claim.0, deadline: deadline.map(|time| time.0) })
             }
+            Effect::Unpin(claim, deadline, epoch) => {
+                order(Command::Unpin { run: claim.0, deadline: deadline.0, token: [epoch.term, epoch.count] })
+            }
             Effect::Freeze(claim) => node.supervisor.borrow_mut().freeze(claim),
             Effect::Stop(claim, line) => {
                 order(Command::Stop {

@@ -27,6 +27,22 @@ pub enum Break {
     ResumeOverBorrower,
     /// A steward lets a task start before its dependency is met.
     IgnoreDependencies,
+    /// A steward takes a pin back without waiting for the runner.
+    UnpinUnasked,
+    /// A runner obeys a pin that arrives after it was taken back.
+    ObeyLatePin,
+    /// A new steward renews a lease without saying so in the log.
+    RenewUnlogged,
+    /// A learner that was away, and has missed nothing, never counts as caught up.
+    OverlookIdleLearner,
+    /// No pin is ever taken back.
+    KeepPins,
+    /// A plan ends after 2,048 blocked classes.
+    CutPlanShort,
+    /// Every election starts the count of each lease afresh.
+    RestartLeaseCount,
+    /// Nothing is sent through another member.
+    NeverRelay,
 }
 
 #[cfg(feature = "chaos")]

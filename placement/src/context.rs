@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
-use peerq_gossip::{Gossip, NodeId, Now, Random, journal::Journal};
+use peerq_gossip::{Gossip, NodeId, Now, Random, Route, codec, journal::Journal};
 use rand::Rng;
 
 use crate::{
     Effect, Shared,
+    breaks::Break,
     model::{Amendment, JobKey, LedgerId},
     queue::Amended,
     settings::stamp_after,
@@ -64,10 +65,18 @@ impl Context {
     }
 
     pub fn send(&mut self, to: NodeId, message: Message) {
-        if to == self.me {
-            self.loopback.push_back(message);
-        } else {
-            self.effects.push(Effect::Send(to, message));
+        self.send_by(self.gossip.route(to), message);
+    }
+
+    pub fn send_by(&mut self, Route { to, via }: Route, message: Message) {
+        match via {
+            _ if to == self.me => self.loopback.push_back(message),
+            None => self.effects.push(Effect::Send(to, message)),
+            Some(_) if Break::NeverRelay.is_on() => {}
+            Some(relay) => {
+                let message = codec::encode(&message).into();
+                self.effects.push(Effect::Send(relay, Message::Relay { from: self.me, to, message }));
+            }
         }
     }
 

@@ -15,10 +15,11 @@ pub use crate::{
     breaks::Break,
     ledger::{
         job::AttemptKey,
+        pins::{Mode, Pins},
         rebuild::LEAP,
         state::{Change, Entry, LedgerState, Owed, Renewal},
     },
-    runner::leases::deadline,
+    runner::leases::{deadline, is_current},
 };
 use crate::{
     ledger::log::{LOGS, SNAPSHOTS, StoredEntry},

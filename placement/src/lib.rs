@@ -5,6 +5,7 @@
 
 mod breaks;
 mod context;
+pub mod health;
 #[cfg(feature = "chaos")]
 pub mod inspect;
 mod ledger;
@@ -24,7 +25,7 @@ mod testing;
 mod unsynced;
 pub mod wire;
 
-pub use ledger::{EXPIRY_MARGIN, Ledgers};
+pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
 pub use origin::{Submission, Submitted};
 pub use peer::{Batch, Effect, Input, Peer};
 pub use queue::Queue;

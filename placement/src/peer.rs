@@ -10,16 +10,17 @@ use std::{
 };
 
 use peerq_gossip::{
-    Gossip, Member, MemberFact, NodeId, Now, Output, Profile, Random, Time, WallTime,
-    codec::DecodeError,
+    Gossip, Member, MemberFact, NodeId, Now, Output, Profile, Random, Route, Time, WallTime,
+    codec::{self, DecodeError},
     journal::{Journal, Records, Writes},
 };
 use rand::{Rng, SeedableRng};
 
 use crate::{
-    Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
+    Epoch, Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
     breaks::Break,
     context::Context,
+    health::{self, Degradation, Watchdog},
     model::{
         Amendment, AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token,
         User,
@@ -59,6 +60,8 @@ pub enum Input {
     LastSeen(WallTime),
     /// The attempt has its process. After a restart it is told again.
     Started(ClaimId),
+    /// The supervisor has carried out this [`Effect::Unpin`].
+    Unpinned(ClaimId, Epoch),
     /// The attempt, whose ending follows, had the warning of its time limit.
     Warned(ClaimId),
     /// The attempt is frozen, and its GPUs are free, or else stay held for this reason.
@@ -80,6 +83,8 @@ pub enum Effect {
     Launch(Box<Launch>),
     /// A new deadline, which thaws the attempt if it is still ahead.
     Extend(ClaimId, Option<Time>),
+    /// As `Extend`, for an attempt that had no deadline. It is repeated until it is answered.
+    Unpin(ClaimId, Time, Epoch),
     Freeze(ClaimId),
     /// TERM, and later KILL, with a line for its output. It then ends as cancelled.
     Stop(ClaimId, Option<String>),
@@ -117,6 +122,7 @@ pub struct Peer {
     origin: Origin,
     ledgers: Ledgers,
     runner: Runner,
+    watchdog: Watchdog,
     next_save: Option<Time>,
 }
 
@@ -151,6 +157,7 @@ impl Peer {
             origin: Origin::recover(records)?,
             ledgers: Ledgers::recover(me, records)?,
             runner,
+            watchdog: Watchdog::default(),
             next_save: None,
         })
     }
@@ -165,6 +172,11 @@ impl Peer {
 
     pub fn ledgers(&self) -> &Ledgers {
         &self.ledgers
+    }
+
+    /// What is amiss with jobs and links, as far as this node can tell.
+    pub fn degradations(&self) -> Vec<Degradation> {
+        health::degradations(&self.ctx.gossip, &self.watchdog)
     }
 
     /// Whether this node lately gave out the number, for a job of which its ledger may yet have word.
@@ -191,7 +203,7 @@ impl Peer {
         ctx.now = now;
         match input {
             Input::Received(from, message) if ctx.gossip.members().removal(from).is_none() => {
-                self.receive(from, message)
+                self.receive(Route::direct(from), message)
             }
             Input::Received(..) => {}
             Input::Disconnected(node) => ctx.gossip.lost_connection(node),
@@ -202,6 +214,7 @@ impl Peer {
             }
             Input::Amend(job, amendment) => ctx.amend(job, amendment),
             Input::Started(claim) => runner.on_started(claim, ctx),
+            Input::Unpinned(claim, epoch) => runner.on_unpinned(claim, epoch, ctx),
             Input::Warned(claim) => runner.on_warned(claim),
             Input::Suspended(claim, freed) => runner.on_suspended(claim, freed.err(), ctx),
             Input::Resumed(claim) => runner.on_resumed(claim, ctx),
@@ -237,6 +250,7 @@ impl Peer {
     pub fn commit(&mut self, now: Now, sync: impl FnOnce(Batch) -> Result<(), String>) -> Vec<Effect> {
         self.ctx.now = now;
         self.settle();
+        self.watchdog.advance(&self.ctx);
         let ctx = &mut self.ctx;
         let is_save_due = self.next_save.take_if(|due| now.time >= *due).is_some();
         if is_save_due {
@@ -273,10 +287,24 @@ impl Peer {
         always.into_iter().chain(ledgers).chain(self.next_save).min().unwrap_or(Time::NEVER)
     }
 
-    fn receive(&mut self, from: NodeId, message: Message) {
-        let ctx = &mut self.ctx;
+    /// `back` is the way by which the message came.
+    fn receive(&mut self, back: Route, message: Message) {
+        let (ctx, from) = (&mut self.ctx, back.to);
         match message {
-            Message::Gossip(message) => ctx.gossip.receive(ctx.now.time, from, message, &mut ctx.journal),
+            Message::Gossip(message) => ctx.gossip.receive(ctx.now.time, back, message, &mut ctx.journal),
+            // A message is passed on once at most, so that it cannot loop.
+            Message::Relay { .. } if back.via.is_some() => {}
+            Message::Relay { from: sender, to, .. } if to != ctx.me => {
+                if sender == from && ctx.gossip.members().is_current(to) {
+                    ctx.send_by(Route::direct(to), message);
+                }
+            }
+            Message::Relay { from: sender, message, .. } => {
+                let is_known = sender != ctx.me && sender != from && ctx.gossip.members().is_current(sender);
+                if let Some(message) = codec::decode(&message).ok().filter(|_| is_known) {
+                    self.receive(Route { to: sender, via: Some(from) }, message);
+                }
+            }
             // A store that was rolled back would deny what it has forgotten.
             _ if !ctx.gossip.is_vouched() => {}
             Message::Keeper(..) | Message::Ask { .. } if ctx.disk_failure.is_some() => {}
@@ -322,16 +350,18 @@ impl Peer {
                 self.ledgers.look_now();
             }
             for message in mem::take(&mut self.ctx.loopback) {
-                self.receive(self.ctx.me, message);
+                self.receive(Route::direct(self.ctx.me), message);
             }
         }
-        let effects = self.ctx.gossip.take_outputs().into_iter().map(|output| match output {
-            Output::Send(node, message) => Effect::Send(node, Message::Gossip(message)),
-            Output::Broadcast(message) => Effect::Broadcast(Message::Gossip(message)),
-            Output::Redial(node) => Effect::Redial(node),
-            Output::RolledBack(witness) => Effect::RolledBack(witness),
-        });
-        self.ctx.effects.extend(effects);
+        let ctx = &mut self.ctx;
+        for output in ctx.gossip.take_outputs() {
+            match output {
+                Output::Send(route, message) => ctx.send_by(route, Message::Gossip(message)),
+                Output::Broadcast(message) => ctx.effects.push(Effect::Broadcast(Message::Gossip(message))),
+                Output::Redial(node) => ctx.effects.push(Effect::Redial(node)),
+                Output::RolledBack(witness) => ctx.effects.push(Effect::RolledBack(witness)),
+            }
+        }
     }
 
     fn follow_changes(&mut self) {
@@ -380,7 +410,7 @@ impl Peer {
         let mut unlaunched = Vec::new();
         for effect in mem::take(&mut ctx.effects) {
             match effect {
-                Effect::Send(..) | Effect::Broadcast(_) | Effect::Extend(..) => {}
+                Effect::Send(..) | Effect::Broadcast(_) | Effect::Extend(..) | Effect::Unpin(..) => {}
                 Effect::JobChanged(job) if ctx.shared().queue.get(job).is_none() => {}
                 Effect::Launch(launch) => unlaunched.push(launch.claim),
                 Effect::Submitted(token, Submitted::Accepted { number, .. }) => {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
+    ledger::pins::{Epoch, Mode},
     model::{About, ClaimId, Class, JobNumber, LedgerId, Load, Outcome, Payload, Summary},
     shared::Own,
 };
@@ -29,6 +30,12 @@ pub enum Message {
         ledger: LedgerId,
         asker: NodeId,
         tell: Tell,
+    },
+    /// One of the others, encoded, for a member to pass on where the direct link is down.
+    Relay {
+        from: NodeId,
+        to: NodeId,
+        message: ByteBuf,
     },
 }
 
@@ -86,6 +93,8 @@ pub enum Ask {
     Ready(Vec<ClaimId>),
     /// These attempts' scripts have started, and some job waits for that.
     Started(Vec<ClaimId>),
+    /// The attempt has its deadline again, and its runner obeys no pin from before this epoch.
+    Unpinned(ClaimId, Epoch),
 }
 
 /// When a request was sent, by the asker's clock. The answer repeats it.
@@ -121,8 +130,9 @@ pub enum Tell {
     Answer(Answer),
     Renewed {
         sent: Sent,
-        /// With whether each is pinned.
-        live: Vec<(ClaimId, bool)>,
+        /// With the log index, which puts a ledger's answers in order.
+        stamp: (Epoch, u64),
+        live: Vec<(ClaimId, Mode)>,
         dead: Vec<ClaimId>,
     },
     /// These attempts have gone unmentioned. The runner ends those that it does not have.

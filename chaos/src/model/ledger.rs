@@ -8,7 +8,7 @@ use std::{
 
 use peerq_gossip::{NodeId, Time, WallTime, codec};
 use peerq_placement::{
-    inspect::{self, AttemptKey, Change, Entry, LedgerState, Owed, Renewal},
+    inspect::{self, AttemptKey, Change, Entry, LedgerState, Owed, Pins, Renewal},
     model::{
         About, Cause, ClaimId, Command, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome, Payload,
         Request, User,
@@ -56,6 +56,8 @@ impl Ledger {
             Proposal::Ending(slot, end) => report(slot, vec![(key(slot).1, outcome(end))], Vec::new(), false),
             Proposal::Expire(slot) => Change::Expire(vec![key(slot)]),
             Proposal::Pin(slot) => Change::Pin(vec![key(slot)]),
+            Proposal::Unpin(slot) => Change::Unpin(vec![key(slot)]),
+            Proposal::Renewing(slot) => Change::Renewing(vec![key(slot)]),
         };
         let mut state = self.0.0.clone();
         let owed = state.apply(Entry { at: WallTime(0), change });
@@ -68,8 +70,8 @@ impl Ledger {
         self.0.0.attempt(key(slot)).map(|(_, attempt)| attempt)
     }
 
-    pub fn renewal(&self, slot: Slot, is_expiring: bool) -> Renewal {
-        self.0.0.renewal(key(slot), is_expiring)
+    pub fn renewal(&self, slot: Slot, is_expiring: bool, pins: Pins) -> Renewal {
+        self.0.0.renewal(key(slot), is_expiring, pins)
     }
 
     pub fn is_overdue(&self, slot: Slot, silence: Age, ticks: u8) -> bool {

@@ -1,4 +1,4 @@
-//! An exhaustive check of the grant, lease and pin rules for one task, with stateright.
+//! An exhaustive check of the grant, lease, pin and unpin rules for one task, with stateright.
 //!
 //! The ledger's state machine, its expiry and renewal rules and the runner's deadline are the real ones. Raft is taken
 //! as correct: it is a log whose tail may be lost at an election. Runners and the network are modelled here.
@@ -26,6 +26,9 @@ pub struct Bounds {
     /// Changes of steward
     #[arg(long, default_value_t = 1)]
     pub elections: u8,
+    /// Turns of a steward from upholding pins to lifting them, or back
+    #[arg(long, default_value_t = 0)]
+    pub turns: u8,
     /// Steps of time in a lease
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=6))]
     pub ticks: u8,

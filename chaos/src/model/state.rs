@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use peerq_placement::inspect::Renewal;
+use peerq_placement::{
+    Epoch,
+    inspect::{Pins, Renewal},
+};
 
 use super::ledger::Ledger;
 
@@ -17,7 +20,9 @@ pub struct State {
     /// What a steward that was replaced, and has not heard so, takes for committed.
     pub deposed: Option<Ledger>,
     pub claims: Vec<Claim>,
+    pub pins: Pins,
     pub renewals: u8,
+    pub turns: u8,
     pub elections: u8,
     pub history: History,
 }
@@ -30,12 +35,17 @@ pub struct Claim {
     /// Renewals sent, those of them that wait for a majority to confirm the term, and the answers sent.
     pub asked: BTreeSet<Age>,
     pub unconfirmed: BTreeSet<Age>,
-    pub answers: BTreeSet<(Age, Renewal)>,
+    pub answers: BTreeSet<(Age, Renewal, Epoch)>,
+    /// The epochs that the runner has repeated, to say that it has a deadline again.
+    pub repeated: BTreeSet<Epoch>,
     /// As the steward counts it.
     pub silence: Age,
-    /// Its expiry is appended, and not committed. No other entry has any effect before its commit, so the others are
-    /// committed in one step, at any time.
+    /// Since the first election after the last entry that named it. A steward must end this before it renews.
+    pub unrenewed: Option<Age>,
+    /// Its expiry, or its unpinning, is appended and not committed. No other entry has any effect before its commit, so
+    /// the others are committed in one step, at any time.
     pub is_expiring: bool,
+    pub is_unpinning: bool,
 }
 
 /// The runner's side.
@@ -48,6 +58,8 @@ pub enum Phase {
     Started {
         number: u32,
         leased: Option<Age>,
+        /// That of the latest answer that it has obeyed.
+        epoch: Epoch,
     },
     Ended(End),
 }
@@ -65,6 +77,8 @@ pub enum Proposal {
     Ending(Slot, End),
     Expire(Slot),
     Pin(Slot),
+    Unpin(Slot),
+    Renewing(Slot),
 }
 
 /// What no node knows, and the properties need.
@@ -85,8 +99,8 @@ impl State {
             for ages in [&mut claim.asked, &mut claim.unconfirmed] {
                 *ages = ages.iter().copied().map(older).collect();
             }
-            claim.answers = claim.answers.iter().map(|&(age, answer)| (older(age), answer)).collect();
-            claim.silence = older(claim.silence);
+            claim.answers = claim.answers.iter().map(|&(age, answer, epoch)| (older(age), answer, epoch)).collect();
+            (claim.silence, claim.unrenewed) = (older(claim.silence), claim.unrenewed.map(older));
         }
     }
 
@@ -96,7 +110,8 @@ impl State {
             if !matches!(claim.phase, Phase::Open(_)) {
                 claim.grants.clear();
             }
-            claim.answers.retain(|&(_, answer)| answer != Renewal::Expiring);
+            claim.answers.retain(|&(_, answer, _)| answer != Renewal::Expiring);
+            claim.repeated.retain(|epoch| *epoch == self.pins.epoch());
             if matches!(claim.phase, Phase::Ended(_)) {
                 claim.unconfirmed.clear();
                 claim.answers.clear();
@@ -104,7 +119,8 @@ impl State {
                 claim.asked.clear();
             }
             if self.committed.attempt(slot).is_none() {
-                (claim.silence, claim.is_expiring) = (0, false);
+                (claim.silence, claim.unrenewed, claim.is_expiring, claim.is_unpinning) = Default::default();
+                claim.repeated.clear();
             }
         }
     }

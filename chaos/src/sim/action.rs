@@ -6,6 +6,7 @@ use peerq_placement::{Input, Setting};
 use super::{
     Rare,
     host::Fate,
+    links::{Flap, Throttle},
     world::{HostId, MS, Micros, SECOND, World, tell},
 };
 
@@ -61,6 +62,9 @@ pub enum Action {
         to: Vec<HostId>,
         both_ways: bool,
     },
+    Flap(Flap),
+    /// To so many bytes a second, each way.
+    Throttle(HostId, u64),
     Mend,
     RepeatSubmit(usize),
     Nothing,
@@ -125,11 +129,15 @@ impl World {
             }
             Action::Cut { from, to, both_ways } => {
                 for (a, b) in from.iter().flat_map(|&a| to.iter().map(move |&b| (a, b))) {
-                    self.net.cuts.extend([(a, b)].into_iter().chain(both_ways.then_some((b, a))));
+                    self.net.links.cuts.extend([(a, b)].into_iter().chain(both_ways.then_some((b, a))));
                 }
             }
+            Action::Flap(flap) => self.net.links.flaps.push(flap),
+            Action::Throttle(host, bytes_per_second) => {
+                self.net.links.throttles.insert(host, Throttle { bytes_per_second, busy_until: [0; 2] });
+            }
             Action::Mend => {
-                if !std::mem::take(&mut self.net.cuts).is_empty() {
+                if !std::mem::take(&mut self.net.links).are_sound() {
                     tell!(self, None, "the network is whole");
                 }
             }
@@ -177,8 +185,8 @@ impl World {
         if self.hosts[contact].is_member() {
             // It is plugged in beside its contact, and so is on the same side of any cut.
             let beside = |host| if host == contact { joiner } else { host };
-            let cuts: Vec<_> = self.net.cuts.iter().map(|&(from, to)| (beside(from), beside(to))).collect();
-            self.net.cuts.extend(cuts);
+            let cuts: Vec<_> = self.net.links.cuts.iter().map(|&(from, to)| (beside(from), beside(to))).collect();
+            self.net.links.cuts.extend(cuts);
             self.apply_to_join(joiner, contact);
         }
         let members: Vec<HostId> = self.members().collect();

@@ -20,7 +20,9 @@ impl World {
     /// Whatever is wrong with the other nodes and the links to them, a sound node must accept a job and run it.
     pub fn check_available(&mut self, host: HostId) -> Result<(), Violation> {
         let weather = mem::replace(&mut self.net.weather, Weather::CALM);
-        let is_troubled = !self.net.cuts.is_empty() || self.members().any(|other| !self.is_sound(other));
+        // Like the weather, these could meet every try at just the wrong moment.
+        let unsteady = (mem::take(&mut self.net.links.flaps), mem::take(&mut self.net.links.throttles));
+        let is_troubled = !self.net.links.cuts.is_empty() || self.members().any(|other| !self.is_sound(other));
         let mut canaries = Vec::new();
         let is_over = |world: &Self, canaries: &[usize]| {
             !world.is_sound(host) || canaries.iter().any(|&canary| world.has_run(canary))
@@ -36,6 +38,7 @@ impl World {
             self.note(Rare::WorkAmidFaults);
         }
         self.net.weather = weather;
+        (self.net.links.flaps, self.net.links.throttles) = unsteady;
         self.referee.verdict()
     }
 

@@ -204,6 +204,7 @@ impl World {
                 Effect::Redial(_) => {}
                 Effect::Launch(launch) => self.launch(host, &launch),
                 Effect::Extend(claim, deadline) => self.extend(host, claim, deadline),
+                Effect::Unpin(claim, deadline, epoch) => self.unpin(host, claim, deadline, epoch),
                 Effect::Freeze(claim) => self.freeze(host, claim),
                 Effect::Stop(claim, _) => self.stop(host, claim),
                 Effect::Signal { claim, .. } => self.signal(host, claim),

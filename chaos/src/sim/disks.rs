@@ -150,7 +150,7 @@ impl World {
 
     /// Returns whether the voters changed.
     fn follow_voters(&mut self, host: HostId, id: LedgerId) -> bool {
-        let Some(ledger) = self.referee.ledgers.get_mut(&id).filter(|it| it.erased_on.is_empty()) else { return false };
+        let Some(ledger) = self.referee.ledgers.get_mut(&id) else { return false };
         let copy = &ledger.copies[&host];
         if copy.commit <= ledger.voters.0 {
             return false;

@@ -1,7 +1,7 @@
 //! One machine: its hardware, clocks and disk, which outlast its daemon.
 
 use peerq_gossip::{
-    Member, NodeId, NodeKey, Now, Profile, Time, WallTime,
+    LARGE_CLUSTER, Member, NodeId, NodeKey, Now, Profile, Time, WallTime,
     journal::{Records, Writes},
 };
 use peerq_placement::model::{Core, Gpu, Hardware, Machine};
@@ -142,6 +142,9 @@ impl World {
         self.by_id.insert(key.id(), self.hosts.len());
         if self.hosts.len() == RING_SIZE {
             self.note(Rare::Ring);
+        }
+        if self.hosts.len() == LARGE_CLUSTER {
+            self.note(Rare::Large);
         }
         self.hosts.push(Host {
             id: key.id(),

@@ -1,6 +1,6 @@
 //! The network: it carries encoded messages, and loses, delays, repeats and blocks them.
 
-use std::{collections::BTreeSet, rc::Rc};
+use std::rc::Rc;
 
 use peerq_gossip::{Message as Gossip, NodeId, codec};
 use peerq_placement::{
@@ -13,6 +13,7 @@ use raft::eraftpb::{self, MessageType};
 
 use super::{
     Detail, Rare,
+    links::Links,
     world::{Event, HostId, MS, Micros, SECOND, World, tell},
 };
 
@@ -32,8 +33,7 @@ pub struct Weather {
 #[derive(Default)]
 pub struct Net {
     pub weather: Weather,
-    /// Nothing passes from the first to the second.
-    pub cuts: BTreeSet<(HostId, HostId)>,
+    pub links: Links,
     /// The share of messages that are altered.
     pub garble: f64,
     pub overheard: Vec<Message>,
@@ -66,7 +66,7 @@ impl World {
         let mut relays = std::collections::VecDeque::from([(author, 1)]);
         while let Some((relay, hops)) = relays.pop_front() {
             let is_linked = |to: &mut HostId| {
-                !self.net.cuts.contains(&(relay, *to)) && self.knows(relay, *to) && self.knows(*to, relay)
+                !self.net.links.is_down(relay, *to, self.now) && self.knows(relay, *to) && self.knows(*to, relay)
             };
             for to in unreached.extract_if(.., is_linked).collect::<Vec<_>>() {
                 self.carry(relay, to, bytes.clone(), hops);
@@ -90,7 +90,7 @@ impl World {
     /// The kernel closes a dead process's connections.
     pub fn close_connections(&mut self, from: HostId) {
         for to in (0..self.hosts.len()).filter(|&to| to != from) {
-            if !self.net.cuts.contains(&(from, to)) {
+            if !self.net.links.is_down(from, to, self.now) {
                 let when = self.now + self.dice.between(100..MS);
                 self.at(when, Event::Disconnected { from, to });
             }
@@ -110,12 +110,15 @@ impl World {
 
     fn carry(&mut self, from: HostId, to: HostId, bytes: Rc<[u8]>, hops: u64) {
         let Weather { loss, repeat, straggle, jitter, .. } = self.net.weather;
-        if self.net.cuts.contains(&(from, to)) || self.dice.chance(loss) {
+        if self.net.links.is_down(from, to, self.now) || self.dice.chance(loss) {
             return;
         }
+        let Some(sent) = self.net.links.queue(from, to, bytes.len(), self.now) else {
+            return self.note(Rare::Congested);
+        };
         for _ in 0..1 + u8::from(self.dice.chance(repeat)) {
             let extra = if self.dice.chance(straggle) { self.dice.span(20 * MS..20 * SECOND) } else { 0 };
-            let when = self.now + hops * self.dice.between(100..300 + jitter) + extra;
+            let when = sent + hops * self.dice.between(100..300 + jitter) + extra;
             self.at(when, Event::Deliver { from, to, bytes: bytes.clone() });
         }
     }
@@ -134,6 +137,11 @@ impl World {
             (_, Some(MessageType::MsgRequestVote)) => Rare::Election,
             (_, Some(MessageType::MsgTimeoutNow)) => Rare::HandOver,
             (_, Some(MessageType::MsgSnapshot)) => Rare::Snapshot,
+            (Message::Relay { message, .. }, _)
+                if matches!(codec::decode(message), Ok(Message::Tell { tell: Tell::Answer(_), .. })) =>
+            {
+                Rare::Relayed
+            }
             (Message::Keeper(_, KeeperMessage::Blank), _) => Rare::BlankKeeper,
             (Message::Ask { asker, .. }, _) if *asker != self.hosts[from].id => Rare::Forwarded,
             (Message::Ask { ask: Ask::Report(report), .. }, _)
@@ -159,6 +167,10 @@ fn describe(message: &Message, raft: Option<&eraftpb::Message>) -> String {
         (Message::Keeper(ledger, message), _) => format!("{ledger:?} {message:?}"),
         (Message::Ask { ledger, ask, .. }, _) => format!("{ledger:?} {ask:?}"),
         (Message::Tell { ledger, tell, .. }, _) => format!("{ledger:?} {tell:?}"),
+        (Message::Relay { from, to, message }, _) => {
+            let inner = codec::decode(message).map_or_else(|error| error.to_string(), |inner| describe(&inner, None));
+            format!("from {from} for {to}: {inner}")
+        }
         (Message::Gossip(Gossip::Have { deltas, .. }), _) => format!("Have {} deltas", deltas.len()),
         (Message::Gossip(message), _) => format!("{message:?}"),
     }

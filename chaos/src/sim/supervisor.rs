@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use peerq_gossip::Time;
 use peerq_placement::{
-    Hold, Input, Launch,
+    Epoch, Hold, Input, Launch,
     model::{Cause, ClaimId, Outcome},
 };
 
@@ -142,6 +142,18 @@ impl World {
             self.execute_if_free(place);
         }
         self.tend_run(place);
+    }
+
+    pub fn unpin(&mut self, host: HostId, claim: ClaimId, deadline: Time, epoch: Epoch) {
+        let Some(run) = self.commanded(host, claim) else { return };
+        if self.runs[run].deadline.is_none() {
+            tell!(self, host, "{} is unpinned", self.label(run));
+            self.note(Rare::Unpinned);
+        }
+        self.extend(host, claim, Some(deadline));
+        if self.hosts[host].supervisor.is_heard() {
+            self.input(host, Input::Unpinned(claim, epoch));
+        }
     }
 
     /// The daemon writes to the cgroup itself, so this needs no supervisor.

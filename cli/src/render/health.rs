@@ -10,7 +10,7 @@ use super::table::Table;
 pub fn status(status: &StatusView) -> String {
     let mut text = overview(status);
     let mut add = |line: String| text.extend([&printable(&line), "\n"]);
-    for problem in &status.problems {
+    for problem in status.problems.iter().chain(&status.notes) {
         add(String::new());
         add(format!("{}.", problem.what));
         add(format!("  Risk: {}.", problem.risk));

@@ -228,6 +228,8 @@ pub struct StatusView {
     pub pending_tasks: u64,
     pub ledgers: Vec<LedgerView>,
     pub problems: Vec<Problem>,
+    /// What the cluster cannot do with the members that it has. Nothing is degraded by these.
+    pub notes: Vec<Problem>,
     /// The limits that this node cannot enforce.
     pub not_enforced: Vec<String>,
 }

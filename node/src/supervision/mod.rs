@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, io, mem, process::Stdio, rc::Rc, time::Duration
 use peerq_gossip::codec;
 use peerq_net::{read_frame, write_frame};
 use peerq_placement::{
-    Hold, Input,
+    Epoch, Hold, Input,
     model::{self, ClaimId},
     policy::listed,
 };
@@ -262,6 +262,9 @@ fn on_event(node: &Node, event: Event) {
         Event::Suspended { run } => suspension::on_answer(node, ClaimId(run), Answer::Suspended),
         Event::Resumed { run } => suspension::on_answer(node, ClaimId(run), Answer::Resumed),
         Event::Weighed { run, held_bytes } => suspension::on_answer(node, ClaimId(run), Answer::Weighed { held_bytes }),
+        Event::Unpinned { run, token: [term, count] } => {
+            node.give(Input::Unpinned(ClaimId(run), Epoch { term, count }))
+        }
         Event::Hello(_) => {}
     }
 }

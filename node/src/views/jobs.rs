@@ -6,6 +6,7 @@ use peerq_api::{ArrayView, Awaited, Cancel, JobView, UsageView, units::duration_
 use peerq_gossip::{Gossip, NodeId};
 use peerq_placement::{
     Peer, Shared,
+    health::{self, LedgerHealth},
     model::{Cause, Class, Closed, Held, JobState, OnLost, Outcome, Summary, Tenancy, Tenant, Topic, limits},
     policy::{Gate, Inquiry, Obstacle, counted, listed, own_obstacle, size_text},
 };
@@ -123,12 +124,18 @@ impl<'a> JobViewer<'a> {
 
     pub(super) fn what_is_amiss(&self, job: &Summary) -> Option<String> {
         let is_up = |node| self.gossip.is_up(node);
-        let keepers = self.gossip.state().ledger(job.key.ledger).map(|ledger| &ledger.keepers);
         let is_frozen = self.peer.runner().running().any(|attempt| attempt.job == job.key && attempt.is_frozen);
         let frozen = if is_frozen { "frozen, as its lease has run out; " } else { "" };
-        if let Some(keepers) = keepers.filter(|keepers| !keepers.has_majority(is_up)) {
-            let down = listed(keepers.voters.iter().filter(|&&voter| !is_up(voter)).map(|&voter| self.name(voter)));
-            return Some(format!("{frozen}its ledger has no quorum without {down}"));
+        let ledger = self.gossip.state().ledger(job.key.ledger).filter(|it| !it.keepers.has_majority(is_up));
+        if let Some((state, absent)) = ledger.and_then(|ledger| health::ledger_health(self.gossip, ledger, 1)) {
+            let absent = listed(absent.into_iter().map(|node| self.name(node)));
+            return Some(match state {
+                LedgerHealth::Rebuilding if absent.is_empty() => {
+                    format!("{frozen}it is being recovered after `peerq forget`")
+                }
+                LedgerHealth::Rebuilding => format!("{frozen}`peerq forget` cannot recover it without {absent}"),
+                _ => format!("{frozen}its queue has no quorum without {absent}"),
+            });
         }
         if let Some(attempt) = job.live.iter().find(|attempt| !is_up(attempt.runner)) {
             let (node, lease) = (self.name(attempt.runner), duration_text(job.about.lease.as_secs()));

@@ -1,5 +1,6 @@
 //! The replicated state, put as people and scripts read it.
 
+mod degradations;
 mod jobs;
 mod nodes;
 mod starts;

@@ -1,16 +1,14 @@
 //! The cluster's health: what is degraded, what that risks, and what to do.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use peerq_api::{GpuState, LedgerView, NodeState, NodeView, Problem, StatusView};
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Peer,
-    model::{LedgerFact, OnLost},
+    model::LedgerFact,
     policy::{counted, listed},
 };
 
-use super::{gpus, nodes, starts};
+use super::{degradations, gpus, nodes, starts};
 use crate::{RELEASE, node::Node};
 
 pub fn status(node: &Node) -> StatusView {
@@ -18,9 +16,8 @@ pub fn status(node: &Node) -> StatusView {
     let queue = &peer.gossip().state().queue;
     let nodes = nodes(&peer);
     let problems = [
-        ledger_problems(&peer),
+        peer.degradations().into_iter().map(|it| degradations::describe(&peer, it)).collect(),
         node_problems(&nodes),
-        stranded_jobs(&peer),
         starts::stalled_supervisors(&nodes),
         hardware_problems(&peer),
         own_problems(&peer),
@@ -37,11 +34,12 @@ pub fn status(node: &Node) -> StatusView {
         pending_tasks: queue.unfinished().map(|job| u64::from(job.waiting)).sum(),
         ledgers: peer.gossip().state().open_ledgers().map(|ledger| ledger_view(&peer, ledger)).collect(),
         problems: problems.concat(),
+        notes: degradations::lack_of_failover(&peer).into_iter().collect(),
         not_enforced: peer.runner().machine().unenforced.clone(),
     }
 }
 
-fn problem(what: String, risk: &str, remedy: impl Into<String>) -> Problem {
+pub(super) fn problem(what: String, risk: &str, remedy: impl Into<String>) -> Problem {
     Problem { what, risk: risk.into(), remedy: remedy.into() }
 }
 
@@ -57,44 +55,6 @@ fn ledger_view(peer: &Peer, ledger: &LedgerFact) -> LedgerView {
         has_quorum: ledger.keepers.has_majority(|voter| gossip.is_up(voter)),
         unfinished_jobs: gossip.state().queue.unfinished_in(ledger.id).count(),
     }
-}
-
-fn ledger_problems(peer: &Peer) -> Vec<Problem> {
-    let gossip = peer.gossip();
-    let (mut stuck_jobs, mut awaited, mut fragile_jobs) = (0, BTreeSet::new(), 0);
-    for ledger in gossip.state().open_ledgers() {
-        let (keepers, jobs) = (&ledger.keepers, gossip.state().queue.unfinished_in(ledger.id).count());
-        let up = keepers.count_voters(|voter| gossip.is_up(voter));
-        if up < keepers.majority() && jobs > 0 {
-            stuck_jobs += jobs;
-            awaited.extend(keepers.voters.iter().filter(|&&it| !gossip.is_up(it)).map(|&it| gossip.members().name(it)));
-        } else if up == keepers.majority() {
-            fragile_jobs += jobs;
-        }
-    }
-    let mut problems = Vec::new();
-    if stuck_jobs > 0 {
-        problems.push(problem(
-            format!("The keepers of {} have no quorum without {}", counted(stuck_jobs, "job"), listed(&awaited)),
-            "those jobs cannot start or end, and any that runs unpinned is frozen when its lease runs out; new jobs still run",
-            "bring those nodes back; for one that is gone for good, `peerq forget NODE`",
-        ));
-    }
-    let members = gossip.members().current().count();
-    if members == 2 {
-        problems.push(problem(
-            "There is no failover with two members".into(),
-            "while the node that votes in a ledger is down, its queued jobs wait; a job on a dead node waits for that node",
-            "add a third member (it needs no GPU): `peerq invite` here, then `peerq up --join TICKET` there",
-        ));
-    } else if fragile_jobs > 0 && members > 2 {
-        problems.push(problem(
-            format!("The keepers of {} have no node to spare", counted(fragile_jobs, "job")),
-            "one more loss stops their queue, so running jobs are pinned: they never freeze, and wait if their node dies",
-            "bring more nodes up; full-time nodes must be the majority",
-        ));
-    }
-    problems
 }
 
 fn node_problems(nodes: &[NodeView]) -> Vec<Problem> {
@@ -125,27 +85,6 @@ fn node_problems(nodes: &[NodeView]) -> Vec<Problem> {
         }
     });
     down.into_iter().chain(sick).collect()
-}
-
-/// Attempts that no lease will ever end.
-fn stranded_jobs(peer: &Peer) -> Vec<Problem> {
-    let gossip = peer.gossip();
-    let mut stranded: BTreeMap<NodeId, BTreeSet<String>> = BTreeMap::new();
-    for job in gossip.state().queue.unfinished().filter(|job| !job.cancelled && !job.about.request.attached) {
-        let waits = job.about.on_lost == OnLost::Wait || !job.about.may_rerun();
-        for attempt in job.live.iter().filter(|attempt| (waits || attempt.pinned) && !gossip.is_up(attempt.runner)) {
-            stranded.entry(attempt.runner).or_default().insert(job.about.number.to_string());
-        }
-    }
-    let describe = |(node, jobs): (NodeId, BTreeSet<String>)| {
-        let name = gossip.members().name(node);
-        problem(
-            format!("Waiting for {name} to report on {}: {}", counted(jobs.len(), "job"), listed(&jobs)),
-            "they may still be running there, so they are not started again",
-            format!("bring it back, or once that machine is surely off or wiped, `peerq forget {name}`"),
-        )
-    };
-    stranded.into_iter().map(describe).collect()
 }
 
 fn hardware_problems(peer: &Peer) -> Vec<Problem> {

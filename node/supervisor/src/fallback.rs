@@ -50,6 +50,9 @@ impl Fallback {
         match command {
             Command::Launch(launch) => self.orders.entry(launch.run).or_default().deadline = Some(launch.deadline),
             Command::Extend { run, deadline } => self.orders.entry(*run).or_default().deadline = Some(*deadline),
+            Command::Unpin { run, deadline, .. } => {
+                self.orders.entry(*run).or_default().deadline = Some(Some(*deadline))
+            }
             Command::Stop { run, cause, .. } | Command::Kill { run, cause } => {
                 let orders = self.orders.entry(*run).or_default();
                 orders.stop.get_or_insert_with(|| cause.clone());

@@ -119,6 +119,8 @@ pub enum Command {
     Forget { run: RunId },
     /// Exits as soon as no run or result is held. A later `Launch` or control connection takes it back.
     Shutdown,
+    /// As `Extend`, and answered by `Unpinned` with the same token, if the run is held.
+    Unpin { run: RunId, deadline: Micros, token: [u64; 2] },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -285,6 +287,10 @@ pub enum Event {
     Released {
         run: RunId,
         trouble: Option<String>,
+    },
+    Unpinned {
+        run: RunId,
+        token: [u64; 2],
     },
 }
 

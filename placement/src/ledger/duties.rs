@@ -1,4 +1,4 @@
-//! What a steward does unasked: it expires leases, pins, commits cancels, tends its keepers, and retires its ledger.
+//! What a steward does unasked: it expires leases, pins and unpins, commits cancels, tends its keepers, and retires its ledger.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,14 +12,16 @@ use super::{
     chores::job_changes,
     group::Raft,
     job::AttemptKey,
-    rebuild::is_gone,
-    roster::Roster,
+    log::Log,
+    pins,
+    roster::{Roster, is_stopping},
     state::{Change, LedgerState},
     steward::{Steward, fact, propose},
 };
 use crate::{
+    breaks::Break,
     context::Context,
-    model::{ClaimId, Closed, LedgerFact},
+    model::{ClaimId, LedgerFact},
     policy::keepers::{self, KeeperChange},
     shared::Fact,
     wire::Tell,
@@ -30,9 +32,6 @@ pub const EXPIRY_MARGIN: Duration = Duration::from_secs(3);
 /// A runner renews every second, so one that is quiet for this long is asked whether it has the attempt at all.
 const QUIET: Duration = Duration::from_secs(2);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a bare majority lasts before attempts are pinned. Shorter pins on every reboot; longer risks a freeze
-/// when a second keeper goes.
-const PIN_AFTER: Duration = Duration::from_secs(10);
 const CLOSE_AFTER: Duration = Duration::from_secs(3600);
 /// Wall clocks may disagree by hours, so the steward must also have seen no submit for this long by its own count.
 const CLOSE_QUIET: Duration = Duration::from_secs(5);
@@ -52,9 +51,8 @@ pub struct Duties {
 }
 
 impl Duties {
-    /// Whether the loss of one more node would stop the ledger, and so freeze healthy jobs.
     pub fn pins(&self, state: &LedgerState, now: Time) -> bool {
-        state.keepers.voters.len() == 1 || self.bare_majority_since.is_some_and(|since| now.since(since) >= PIN_AFTER)
+        pins::are_needed(&state.keepers, self.bare_majority_since, now)
     }
 
     fn closing(&mut self, state: &LedgerState, ctx: &Context) -> Option<Change> {
@@ -80,16 +78,19 @@ impl Steward {
         let is_bare = state.keepers.count_voters(|voter| !ctx.gossip.has_failed(voter)) <= state.keepers.majority();
         self.duties.bare_majority_since = is_bare.then(|| self.duties.bare_majority_since.unwrap_or(now));
         self.heard.retain(|&key, _| state.attempt(key).is_some());
+        self.unpinned.retain(|&key, _| state.attempt(key).is_some_and(|(_, attempt)| attempt.pinned));
         self.ready.retain(|&key| state.attempt(key).is_some());
         if state.closed && state.unfinished().next().is_none() && !self.is_waiting() {
             ctx.gossip.write(Fact::Ledger(LedgerFact { retired_with: Some(state.job_count()), ..fact(state, ctx.me) }));
             return false;
         }
-        let has_quiet = self.check_quiet_attempts(state, ctx);
+        let has_quiet = self.check_quiet_attempts(raft.store(), ctx);
         if state.applied < self.duties.last_entry {
             return true;
         }
-        let changes = [self.attempt_changes(state, ctx), job_changes(state, ctx)].concat();
+        let is_sound = |voter| ctx.gossip.answers(voter) && !is_stopping(voter, ctx);
+        self.pins.set_lifting(state.keepers.count_voters(is_sound) > state.keepers.majority());
+        let changes = [self.attempt_changes(raft.store(), ctx), job_changes(state, ctx)].concat();
         for change in changes.into_iter().chain(self.duties.closing(state, ctx)) {
             let expiring = if let Change::Expire(keys) = &change { keys.clone() } else { Vec::new() };
             if let Some(entry) = propose(raft, change, ctx) {
@@ -100,18 +101,19 @@ impl Steward {
         self.tend_keepers(raft, roster, ctx) || is_lagging || has_quiet || self.musters.classes().next().is_some()
     }
 
-    fn silence(&self, key: AttemptKey, now: Time) -> Duration {
-        now.since(self.heard.get(&key).copied().unwrap_or(self.elected))
+    fn silence(&self, log: &Log, key: AttemptKey, now: Time) -> Duration {
+        let heard = self.heard.get(&key).map(|&heard| now.since(heard));
+        heard.or_else(|| log.unrenewed.span(key, now)).unwrap_or(now.since(self.elected))
     }
 
     /// A runner that restarted between its claim and the grant knows nothing of the attempt. Asking it frees the
     /// task in seconds, where the lease might take minutes.
-    fn check_quiet_attempts(&mut self, state: &LedgerState, ctx: &mut Context) -> bool {
-        let now = ctx.now.time;
+    fn check_quiet_attempts(&mut self, log: &Log, ctx: &mut Context) -> bool {
+        let (state, now) = (&log.state, ctx.now.time);
         let mut quiet: BTreeMap<NodeId, Vec<ClaimId>> = BTreeMap::new();
         let mut may_expire = false;
         for (key @ (runner, claim), job, attempt) in state.attempts() {
-            if self.silence(key, now) >= QUIET {
+            if self.silence(log, key, now) >= QUIET {
                 may_expire |= job.can_expire(attempt);
                 quiet.entry(runner).or_default().push(claim);
             }
@@ -123,24 +125,31 @@ impl Steward {
         may_expire
     }
 
-    fn attempt_changes(&self, state: &LedgerState, ctx: &Context) -> Vec<Change> {
-        let pins = self.duties.pins(state, ctx.now.time);
-        let (mut forgotten, mut expired, mut pinned) = (Vec::new(), Vec::new(), Vec::new());
-        for (key @ (runner, _), job, attempt) in state.attempts() {
-            let silence = self.silence(key, ctx.now.time);
-            let is_stopping = ctx.shared().load(runner).is_some_and(|load| load.closed == Some(Closed::Stopping));
-            let is_heard = self.heard.contains_key(&key) && silence < QUIET && !is_stopping;
-            if is_gone(runner, ctx) {
+    fn attempt_changes(&self, log: &Log, ctx: &Context) -> Vec<Change> {
+        let pins = self.duties.pins(&log.state, ctx.now.time);
+        let (mut forgotten, mut expired, mut pinned, mut unpinned): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            Default::default();
+        for (key @ (runner, _), job, attempt) in log.state.attempts() {
+            let silence = self.silence(log, key, ctx.now.time);
+            let is_heard = self.heard.contains_key(&key) && silence < QUIET && !is_stopping(runner, ctx);
+            if ctx.gossip.members().is_gone(runner) {
                 forgotten.push(key);
             } else if job.is_overdue(attempt, silence) {
                 expired.push(key);
             } else if pins && is_heard && job.about.freezes() && !attempt.pinned {
                 pinned.push(key);
+            } else if attempt.pinned && self.pins.may_unpin(self.unpinned.get(&key).copied()) {
+                unpinned.push(key);
             }
         }
         let change =
             |keys: Vec<AttemptKey>, make: fn(Vec<AttemptKey>) -> Change| (!keys.is_empty()).then(|| make(keys));
-        let changes = [change(forgotten, Change::Forget), change(expired, Change::Expire), change(pinned, Change::Pin)];
+        let changes = [
+            change(forgotten, Change::Forget),
+            change(expired, Change::Expire),
+            change(pinned, Change::Pin),
+            change(unpinned, Change::Unpin),
+        ];
         changes.into_iter().flatten().collect()
     }
 
@@ -183,8 +192,11 @@ impl Steward {
         let is_caught_up = |node: NodeId| {
             let progress = raft.raft.prs().get(node.0).filter(|_| ctx.gossip.answers(node));
             let near_the_end = raft.raft.raft_log.committed.saturating_sub(CAUGHT_UP_ENTRIES);
-            progress
-                .is_some_and(|progress| progress.state == ProgressState::Replicate && progress.matched >= near_the_end)
+            // Raft goes on probing a follower that was away until there is an entry to send it.
+            let has_all = |matched| matched >= raft.raft.raft_log.last_index() && !Break::OverlookIdleLearner.is_on();
+            progress.is_some_and(|it| {
+                has_all(it.matched) || (it.state == ProgressState::Replicate && it.matched >= near_the_end)
+            })
         };
         let (change_type, node) = match keepers::next_change(current, &target, ctx.me, is_caught_up) {
             None => return true,

@@ -12,7 +12,12 @@ use raft::{
     eraftpb::{self, ConfChange, EntryType, MessageType},
 };
 
-use super::{guard, log::Log, state::LedgerState, steward::Steward};
+use super::{
+    guard,
+    log::Log,
+    state::{Change, Entry, LedgerState},
+    steward::Steward,
+};
 use crate::{
     breaks::Break,
     context::Context,
@@ -155,6 +160,8 @@ impl Group {
 
     /// Stores, applies and sends whatever Raft has ready. The peer syncs its journal before any of it leaves.
     pub fn drain(&mut self, ctx: &mut Context) {
+        let is_led = self.leader().is_some();
+        self.raft.mut_store().unrenewed.set_led(is_led, ctx.now.time);
         while self.halted.is_none() && self.raft.has_ready() {
             self.follow_role(ctx);
             let mut ready = self.raft.ready();
@@ -236,8 +243,14 @@ impl Group {
 
     fn apply(&mut self, entry: &eraftpb::Entry, ctx: &mut Context) -> Result<(), codec::DecodeError> {
         let is_change = entry.entry_type == EntryType::EntryNormal && !entry.data.is_empty();
-        let change = is_change.then(|| codec::decode(&entry.data)).transpose()?;
-        let state = &mut self.raft.mut_store().state;
+        let change: Option<Entry> = is_change.then(|| codec::decode(&entry.data)).transpose()?;
+        let Log { state, unrenewed, .. } = self.raft.mut_store();
+        if entry.term != state.applied_term {
+            unrenewed.begin_term(state.attempts().map(|(key, ..)| key), ctx.now.time);
+        }
+        if let Some(Entry { change: Change::Renewing(keys), .. }) = &change {
+            unrenewed.remove(keys);
+        }
         (state.applied, state.applied_term) = (entry.index, entry.term);
         let owed = change.and_then(|change| state.apply(change));
         if entry.entry_type == EntryType::EntryConfChange {

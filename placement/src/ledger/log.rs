@@ -12,7 +12,7 @@ use raft::{
 };
 use serde_bytes::{ByteBuf, Bytes};
 
-use super::state::LedgerState;
+use super::{state::LedgerState, unrenewed::Unrenewed};
 use crate::model::{Keepers, LedgerId};
 
 pub const SNAPSHOTS: u8 = b'S';
@@ -31,6 +31,8 @@ pub type StoredEntry<B> = (u64, u64, bool, B);
 
 pub struct Log {
     pub state: LedgerState,
+    /// As of the same entry as `state`.
+    pub unrenewed: Unrenewed,
     hard: HardState,
     /// The index and term just before `entries`.
     base: (u64, u64),
@@ -65,6 +67,7 @@ impl Log {
             snapshot_bytes,
             is_snapshot_closed: state.closed,
             bytes_since_snapshot: 0,
+            unrenewed: Unrenewed::default(),
             state,
         }
     }

@@ -11,11 +11,13 @@ pub(crate) mod job;
 pub(crate) mod log;
 mod musters;
 mod nudges;
+pub(crate) mod pins;
 pub(crate) mod rebuild;
 mod reports;
 mod roster;
 pub(crate) mod state;
 mod steward;
+mod unrenewed;
 
 use std::{collections::BTreeMap, mem, time::Duration};
 
@@ -27,7 +29,7 @@ use crate::{
     breaks::Break,
     context::Context,
     model::{Keepers, LedgerId},
-    policy::keepers::{self, Standing},
+    policy::keepers::{self, MAX_VOTERS, Standing},
     pruner::Pruner,
     shared::Fact,
     wire::{Ask, Holding, KeeperMessage, Message, Witness},
@@ -207,7 +209,7 @@ impl Ledgers {
         for ledger in mem::take(&mut self.asked) {
             let Some(group) = self.groups.get_mut(&ledger) else { continue };
             group.steward.iter_mut().for_each(|steward| {
-                steward.begin_round(&mut group.raft);
+                steward.begin_round(&mut group.raft, ctx);
                 steward.acknowledge(&group.raft, ctx);
             });
             group.drain(ctx);
@@ -245,7 +247,10 @@ impl Ledgers {
         self.pruner.advance(ctx);
         self.rebuilds.advance(&self.groups, ctx);
         let fellows = self.groups.values().flat_map(|group| group.state().keepers.all().chain(group.leader()));
-        ctx.gossip.watch_also(fellows.collect());
+        let is_short =
+            self.groups.values().any(|it| it.steward.is_some() && it.state().keepers.voters.len() < MAX_VOTERS);
+        let recruits = if is_short { roster::recruits(ctx) } else { Vec::new() };
+        ctx.gossip.watch_also(fellows.chain(recruits).collect());
         // Renewals bring an upkeep ten times a second, and change no plan.
         self.should_nudge |= !self.nudges.is_idle();
         self.next_upkeep = if is_restless { ctx.now.time + RESTLESS_INTERVAL } else { Time::NEVER };

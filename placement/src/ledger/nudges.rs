@@ -58,6 +58,7 @@ impl Nudges {
         self.shunned_until.retain(|_, until| now < *until);
         for ((node, _), _) in self.open.extract_if(.., |_, (sent, _)| now.since(*sent) >= NUDGE_LIMIT) {
             self.shunned_until.insert(node, now + SHUN_SILENT);
+            ctx.gossip.probe(node);
         }
         let leads = |group: &Group| group.steward.as_ref().is_some_and(Steward::is_ready);
         self.is_plan_owed = false;

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use peerq_gossip::{NodeId, Removal, Time};
+use peerq_gossip::{NodeId, Time};
 
 use super::{
     group::Group,
@@ -55,6 +55,9 @@ impl Rebuilds {
             let members: Vec<NodeId> = ctx.gossip.members().current().map(|member| member.id()).collect();
             if now >= survey.next_round && members.iter().all(|&member| ctx.gossip.is_up(member)) {
                 survey.next_round = now + SURVEY_INTERVAL;
+                let is_heard = |node| survey.answers.get(node).is_some_and(|(at, _)| now.since(*at) < ANSWER_LIFETIME);
+                let unheard = members.iter().filter(|node| !survey.answers.is_empty() && !is_heard(node));
+                unheard.for_each(|&node| ctx.gossip.probe(node));
                 let question = KeeperMessage::Survey { sent: ctx.sent_now(), gone };
                 members.into_iter().for_each(|member| ctx.send(member, Message::Keeper(ledger, question.clone())));
             }
@@ -133,16 +136,12 @@ pub fn witness(ledger: LedgerId, group: Option<&Group>, holdings: Vec<Holding>, 
         term: raft.map_or(0, |raft| raft.term),
         is_led: group.is_some_and(Group::is_led) || ctx.shared().is_retired(ledger),
         is_stuck: views(ledger, group, ctx).any(|keepers| {
-            keepers.count_voters(|voter| is_gone(voter, ctx)) > keepers.voters.len().saturating_sub(keepers.majority())
+            keepers.count_voters(|voter| ctx.gossip.members().is_gone(voter))
+                > keepers.voters.len().saturating_sub(keepers.majority())
         }),
         summaries: parts.fold(1, mix),
         holdings,
     }
-}
-
-/// A revoked node is not gone: its machine, and its jobs, may still be running.
-pub fn is_gone(node: NodeId, ctx: &Context) -> bool {
-    ctx.gossip.members().removal(node) >= Some(Removal::Left)
 }
 
 /// The ledgers with no steward that this node should ask about, each with its voters that are gone.
@@ -160,7 +159,7 @@ fn suspects(groups: &Groups, ctx: &Context) -> BTreeMap<LedgerId, Vec<NodeId>> {
         let voters = views(ledger, group, ctx).flat_map(|keepers| keepers.voters.iter().copied());
         // One that was never led may have had its only copy on its origin.
         let unled = ctx.shared().ledger(ledger).filter(|fact| fact.version <= 1).map(|fact| fact.origin);
-        let gone: BTreeSet<NodeId> = voters.chain(unled).filter(|&node| is_gone(node, ctx)).collect();
+        let gone: BTreeSet<NodeId> = voters.chain(unled).filter(|&node| ctx.gossip.members().is_gone(node)).collect();
         let is_settled = gone.is_empty() || group.is_some_and(Group::is_led) || ctx.shared().is_retired(ledger);
         (!is_settled).then(|| (ledger, gone.into_iter().collect()))
     };

@@ -10,7 +10,7 @@ use peerq_gossip::{NodeId, Removal, Time};
 use crate::{
     context::Context,
     model::{Closed, Keepers},
-    policy::keepers::{Candidate, Standing},
+    policy::keepers::{Candidate, MAX_VOTERS, Standing},
 };
 
 /// A keeper is replaced after this long. It outlasts a reboot, so that a restart copies no ledger.
@@ -40,15 +40,27 @@ impl Roster {
     }
 
     fn standing(&self, node: NodeId, ctx: &Context) -> Option<Standing> {
-        let is_stopping = ctx.shared().load(node).is_some_and(|load| load.closed == Some(Closed::Stopping));
         let is_overdue = self.failed_since.get(&node).is_some_and(|since| ctx.now.time.since(*since) >= REPLACE_AFTER);
         Some(match ctx.gossip.members().removal(node) {
             Some(Removal::Left | Removal::Forgotten) => return None,
             Some(Removal::Revoked) => Standing::Overdue,
-            None if is_stopping => Standing::Stopping,
+            None if is_stopping(node, ctx) => Standing::Stopping,
             None if ctx.gossip.answers(node) => Standing::Answers,
             None if is_overdue => Standing::Overdue,
             None => Standing::Silent,
         })
     }
+}
+
+/// The nodes to watch for a ledger that lacks voters. In a large cluster, those that are watched anyway may be too few.
+pub fn recruits(ctx: &Context) -> Vec<NodeId> {
+    let others = ctx.gossip.members().current().map(|member| (member.profile.part_time, member.id()));
+    let mut able: Vec<(bool, NodeId)> =
+        others.filter(|&(_, node)| node != ctx.me && ctx.gossip.is_up(node) && !is_stopping(node, ctx)).collect();
+    able.sort_by_key(|&(part_time, node)| (part_time, node.0.wrapping_sub(ctx.me.0)));
+    able.into_iter().take(MAX_VOTERS).map(|(_, node)| node).collect()
+}
+
+pub fn is_stopping(node: NodeId, ctx: &Context) -> bool {
+    ctx.shared().load(node).is_some_and(|load| load.closed == Some(Closed::Stopping))
 }

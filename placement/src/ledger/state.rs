@@ -16,7 +16,10 @@ use peerq_gossip::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::job::{AttemptKey, Job};
+use super::{
+    job::{AttemptKey, Job},
+    pins::{Mode, Pins},
+};
 use crate::{
     model::{
         About, Cause, ClaimId, Class, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
@@ -63,6 +66,10 @@ pub enum Change {
     Open(Vec<Opening>),
     /// Their scripts have started.
     Started(Vec<AttemptKey>),
+    /// Their runners have deadlines for them again.
+    Unpin(Vec<AttemptKey>),
+    /// This term's steward is about to renew their leases, for the first time.
+    Renewing(Vec<AttemptKey>),
 }
 
 /// Lets gated tasks start or, with a reason, ends them.
@@ -87,9 +94,7 @@ pub enum Owed {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Renewal {
-    Live {
-        pinned: bool,
-    },
+    Live(Mode),
     /// It stays frozen. A kill would be early: an election may lose the expiry, and the attempt then thaws.
     Expiring,
     Dead,
@@ -251,10 +256,10 @@ impl LedgerState {
     }
 
     /// What to answer a runner that renews the attempt, where `is_expiring` says that its expiry is in the log.
-    pub fn renewal(&self, key: AttemptKey, is_expiring: bool) -> Renewal {
+    pub fn renewal(&self, key: AttemptKey, is_expiring: bool, pins: Pins) -> Renewal {
         match self.attempt(key) {
             Some(_) if is_expiring => Renewal::Expiring,
-            Some((_, attempt)) => Renewal::Live { pinned: attempt.pinned },
+            Some((_, attempt)) => Renewal::Live(pins.mode(attempt.pinned)),
             None => Renewal::Dead,
         }
     }
@@ -283,9 +288,9 @@ impl LedgerState {
                 keys.iter().for_each(|&key| self.change_attempt(key, |job| job.end(key, Cause::Lost.into(), at)));
                 return Some(Owed::Settled(keys));
             }
-            Change::Pin(keys) => keys.into_iter().for_each(|key| {
-                self.change_attempt(key, |job| job.attempts.get_mut(&key).into_iter().for_each(|it| it.pinned = true));
-            }),
+            Change::Pin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, true)),
+            Change::Unpin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, false)),
+            Change::Renewing(_) => {}
             Change::Cancel(jobs) => jobs.into_iter().for_each(|index| self.change_job(index, |job| job.cancel(at))),
             Change::GiveUp(index, reason) => {
                 self.change_job(index, |job| job.finish_waiting(Cause::Declined(reason).into(), at));
@@ -358,6 +363,10 @@ impl LedgerState {
         let Some((index, _)) = found else { return };
         self.index.live.extend(parts.iter().map(|&key| (key, index)));
         self.change_job(index, |job| job.grant_gang(parts, pinned, at));
+    }
+
+    fn set_pinned(&mut self, key: AttemptKey, pinned: bool) {
+        self.change_attempt(key, |job| job.attempts.get_mut(&key).into_iter().for_each(|it| it.pinned = pinned));
     }
 
     fn open_to(&self, class: &Class, runner: Option<NodeId>) -> impl Iterator<Item = (u16, &Job)> {

@@ -14,7 +14,9 @@ use super::{
     duties::Duties,
     group::Raft,
     job::AttemptKey,
+    log::Log,
     musters::Musters,
+    pins::{Epoch, Pins},
     state::{Change, Entry, LedgerState, Owed, Renewal},
 };
 use crate::{
@@ -37,6 +39,15 @@ enum Unconfirmed {
     Renew(NodeId, Sent, Vec<ClaimId>),
 }
 
+/// Requests that are answered together.
+struct Round {
+    /// Numbered here, because a reused number and a late reply would let a deposed steward confirm.
+    number: u64,
+    /// The entry that must be applied first.
+    entry: u64,
+    requests: Vec<Unconfirmed>,
+}
+
 struct Acknowledgement {
     origin: NodeId,
     number: JobNumber,
@@ -53,13 +64,16 @@ pub struct Steward {
     pub(super) heard: BTreeMap<AttemptKey, Time>,
     /// Attempts whose expiry is in the log and not yet applied. No lease is renewed for them.
     pub(super) expiring: BTreeSet<AttemptKey>,
+    pub(super) pins: Pins,
+    /// The latest epoch that each pinned attempt's runner has repeated.
+    pub(super) unpinned: BTreeMap<AttemptKey, Epoch>,
     pub(super) duties: Duties,
     /// The keeper through which an asker last spoke, where that was not direct.
     roads: BTreeMap<NodeId, NodeId>,
     unconfirmed: Vec<Unconfirmed>,
-    /// Numbered here, because a reused number and a late reply would let a deposed steward confirm.
-    rounds: VecDeque<(u64, Vec<Unconfirmed>)>,
+    rounds: VecDeque<Round>,
     rounds_begun: u64,
+    rounds_confirmed: u64,
     acknowledgements: Vec<Acknowledgement>,
     /// Submits in the log that are not yet applied, by entry. Logging a resent one again would slow a slow ledger more.
     logged_submits: VecDeque<(u64, JobNumber)>,
@@ -78,11 +92,14 @@ impl Steward {
             elected: now,
             heard: BTreeMap::new(),
             expiring: BTreeSet::new(),
+            pins: Pins::new(term),
+            unpinned: BTreeMap::new(),
             duties: Duties::default(),
             roads: BTreeMap::new(),
             unconfirmed: Vec::new(),
             rounds: VecDeque::new(),
             rounds_begun: 0,
+            rounds_confirmed: 0,
             acknowledgements: Vec::new(),
             logged_submits: VecDeque::new(),
             logged_claims: VecDeque::new(),
@@ -124,7 +141,7 @@ impl Steward {
             Ask::Renew(sent, claims) => {
                 self.heard.extend(claims.iter().map(|&claim| ((asker, claim), ctx.now.time)));
                 if Break::RenewWithoutQuorum.is_on() && self.is_ready {
-                    return self.confirm(state, Unconfirmed::Renew(asker, sent, claims), ctx);
+                    return self.confirm(raft.store(), Unconfirmed::Renew(asker, sent, claims), ctx);
                 }
                 self.unconfirmed.push(Unconfirmed::Renew(asker, sent, claims));
             }
@@ -143,6 +160,11 @@ impl Steward {
             }
             Ask::Report(report) => self.on_report(raft, asker, report, granting, ctx),
             Ask::Ready(claims) => self.on_ready(state, asker, &claims, ctx),
+            Ask::Unpinned(claim, epoch) => {
+                if epoch == self.pins.epoch() && state.attempt((asker, claim)).is_some() {
+                    self.unpinned.insert((asker, claim), epoch);
+                }
+            }
             Ask::Started(claims) => {
                 let is_news = |key: &AttemptKey| state.attempt(*key).is_some_and(|(job, _)| !job.has_run);
                 let keys: Vec<AttemptKey> = claims.into_iter().map(|claim| (asker, claim)).filter(is_news).collect();
@@ -154,12 +176,22 @@ impl Steward {
     }
 
     /// Starts one round for all the requests that have arrived since the last.
-    pub fn begin_round(&mut self, raft: &mut Raft) {
-        if self.is_ready && !self.unconfirmed.is_empty() && self.rounds.len() < MOST_ROUNDS {
-            self.rounds_begun += 1;
-            self.rounds.push_back((self.rounds_begun, mem::take(&mut self.unconfirmed)));
-            raft.read_index(self.rounds_begun.to_be_bytes().to_vec());
+    pub fn begin_round(&mut self, raft: &mut Raft, ctx: &Context) {
+        if !self.is_ready || self.unconfirmed.is_empty() || self.rounds.len() >= MOST_ROUNDS {
+            return;
         }
+        let (requests, Log { state, unrenewed, .. }) = (mem::take(&mut self.unconfirmed), raft.store());
+        let mut firsts = BTreeSet::new();
+        for request in &requests {
+            if let Unconfirmed::Renew(runner, _, claims) = request {
+                let keys = claims.iter().map(|&claim| (*runner, claim));
+                firsts.extend(keys.filter(|&key| unrenewed.contains(key) && state.attempt(key).is_some()));
+            }
+        }
+        let entry = (!firsts.is_empty()).then(|| propose(raft, Change::Renewing(Vec::from_iter(firsts)), ctx));
+        self.rounds_begun += 1;
+        self.rounds.push_back(Round { number: self.rounds_begun, entry: entry.flatten().unwrap_or(0), requests });
+        raft.read_index(self.rounds_begun.to_be_bytes().to_vec());
     }
 
     pub fn on_applied(&mut self, raft: &Raft, owed: Option<Owed>, ctx: &mut Context) {
@@ -192,9 +224,10 @@ impl Steward {
         self.acknowledge(raft, ctx);
         let numbers =
             confirmed.iter().filter_map(|read| Some(u64::from_be_bytes(read.request_ctx[..].try_into().ok()?)));
-        let latest = numbers.max().unwrap_or(0);
-        while let Some((_, requests)) = self.rounds.pop_front_if(|(round, _)| *round <= latest) {
-            requests.into_iter().for_each(|request| self.confirm(&raft.store().state, request, ctx));
+        self.rounds_confirmed = numbers.fold(self.rounds_confirmed, u64::max);
+        let (latest, applied) = (self.rounds_confirmed, raft.store().state.applied);
+        while let Some(round) = self.rounds.pop_front_if(|round| round.number <= latest && round.entry <= applied) {
+            round.requests.into_iter().for_each(|request| self.confirm(raft.store(), request, ctx));
         }
     }
 
@@ -228,7 +261,7 @@ impl Steward {
         self.tell(state, runner, Tell::Answer(answer), ctx);
     }
 
-    fn confirm(&self, state: &LedgerState, request: Unconfirmed, ctx: &mut Context) {
+    fn confirm(&self, Log { state, unrenewed, .. }: &Log, request: Unconfirmed, ctx: &mut Context) {
         match request {
             Unconfirmed::Probe(origin, sent) => {
                 self.tell(state, origin, Tell::Probed { sent, is_open: !state.closed }, ctx)
@@ -236,13 +269,15 @@ impl Steward {
             Unconfirmed::Renew(runner, sent, claims) => {
                 let (mut live, mut dead) = (Vec::new(), Vec::new());
                 for claim in claims {
-                    match state.renewal((runner, claim), self.expiring.contains(&(runner, claim))) {
-                        Renewal::Live { pinned } => live.push((claim, pinned)),
+                    match state.renewal((runner, claim), self.expiring.contains(&(runner, claim)), self.pins) {
+                        Renewal::Live(_) if unrenewed.contains((runner, claim)) => {}
+                        Renewal::Live(mode) => live.push((claim, mode)),
                         Renewal::Expiring => {}
                         Renewal::Dead => dead.push(claim),
                     }
                 }
-                self.tell(state, runner, Tell::Renewed { sent, live, dead }, ctx);
+                let stamp = (self.pins.epoch(), state.applied);
+                self.tell(state, runner, Tell::Renewed { sent, stamp, live, dead }, ctx);
             }
         }
     }

@@ -6,6 +6,7 @@ use peerq_gossip::NodeId;
 
 use crate::model::Keepers;
 
+pub const MAX_VOTERS: usize = 5;
 /// Former voters keep their copies, up to this many.
 const MOST_LEARNERS: usize = 4;
 
@@ -37,6 +38,11 @@ pub enum KeeperChange {
     HandOver(NodeId),
 }
 
+/// How many voters a ledger has among so many nodes: an odd number, of which the part-time ones are under half.
+pub fn voter_count(nodes: usize, full_time: usize) -> Option<usize> {
+    [MAX_VOTERS, 3, 1].into_iter().find(|&size| nodes >= size && (full_time == 0 || full_time > size / 2))
+}
+
 /// The keepers that a ledger should have. A node that has gone for good is no candidate.
 pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> Keepers {
     let can_vote = |it: &&Candidate| match it.standing {
@@ -46,8 +52,7 @@ pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> K
     };
     let mut pool: Vec<&Candidate> = candidates.iter().filter(can_vote).collect();
     let full_time = pool.iter().filter(|it| !it.part_time).count();
-    let is_possible = |size: &usize| pool.len() >= *size && (full_time == 0 || full_time > size / 2);
-    let Some(size) = [5, 3, 1].into_iter().find(is_possible) else { return current.clone() };
+    let Some(size) = voter_count(pool.len(), full_time) else { return current.clone() };
 
     let mut chosen: Vec<&Candidate> = Vec::new();
     while chosen.len() < size {

@@ -8,7 +8,6 @@ use super::{ATTEMPTS, Attempt, Claim, Hold, Launch, Runner, leases};
 use crate::{
     Effect,
     context::Context,
-    ledger::rebuild::is_gone,
     model::{AttemptRecord, Cause, ClaimId, JobKey, Keepers, LedgerFact, LedgerId, Machine, Outcome, Tenure},
     shared::Fact,
     wire::{Ask, Grant, GrantedJob, Holding},
@@ -72,6 +71,7 @@ impl Runner {
             stop_at: None,
             is_stopping: false,
             deadline: freezes.then(|| leases::deadline(claim.sent, about.lease)),
+            renewed: Default::default(),
             is_frozen: false,
             hold: None,
             is_reported: false,
@@ -231,7 +231,7 @@ impl Runner {
         }
         let mut origins =
             self.attempts().filter(|attempt| attempt.job.ledger == id).map(|attempt| attempt.about.origin);
-        if let Some(origin) = origins.find(|&origin| is_gone(origin, ctx)) {
+        if let Some(origin) = origins.find(|&origin| ctx.gossip.members().is_gone(origin)) {
             // Any real word of the ledger outranks this.
             let fact =
                 LedgerFact { id, version: 0, origin, keepers: Keepers::default(), steward: origin, retired_with: None };

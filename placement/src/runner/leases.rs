@@ -9,6 +9,7 @@ use crate::{
     Effect,
     breaks::Break,
     context::Context,
+    ledger::pins::{Epoch, Mode},
     model::{ClaimId, LedgerId, limits},
     wire::{Ask, Sent},
 };
@@ -21,6 +22,11 @@ pub fn deadline(sent: Time, lease: Duration) -> Time {
         return Time::NEVER;
     }
     sent + if Break::IgnoreClockDrift.is_on() { lease } else { lease / 10 * 9 }
+}
+
+/// Whether to obey an answer. An older one could pin an attempt that the ledger has since unpinned.
+pub fn is_current<T: Ord>(stamp: T, latest: T) -> bool {
+    stamp >= latest || Break::ObeyLatePin.is_on()
 }
 
 impl Runner {
@@ -51,8 +57,8 @@ impl Runner {
     pub(super) fn on_renewed(
         &mut self,
         ledger: LedgerId,
-        sent: Sent,
-        live: &[(ClaimId, bool)],
+        (sent, stamp): (Sent, (Epoch, u64)),
+        live: &[(ClaimId, Mode)],
         dead: &[ClaimId],
         ctx: &mut Context,
     ) {
@@ -61,22 +67,32 @@ impl Runner {
             return;
         }
         self.links.entry(ledger).or_default().awaits_renewal = false;
-        for &(claim, pinned) in live {
+        for &(claim, mode) in live {
             let running = self.attempts.get_mut(&claim).filter(|it| it.job.ledger == ledger && it.outcome.is_none());
-            let Some(attempt) = running else { continue };
-            if pinned && attempt.freezes {
-                attempt.freezes = false;
+            let Some(attempt) = running.filter(|attempt| is_current(stamp, attempt.renewed)) else { continue };
+            attempt.renewed = stamp;
+            let freezes = attempt.about.freezes() && mode == Mode::Leased;
+            if std::mem::replace(&mut attempt.freezes, freezes) != freezes {
                 attempt.save(ctx);
             }
             let renewed = attempt.deadline.max(Some(deadline(sent.at, attempt.about.lease)));
-            attempt.deadline = renewed.filter(|_| attempt.freezes);
+            attempt.deadline = renewed.filter(|_| attempt.about.freezes() && mode != Mode::Pinned);
             attempt.is_frozen &= attempt.deadline.is_some_and(|deadline| ctx.now.time >= deadline);
-            ctx.effects.push(Effect::Extend(claim, attempt.deadline));
+            ctx.effects.push(match attempt.deadline {
+                Some(deadline) if mode == Mode::Unpinning => Effect::Unpin(claim, deadline, stamp.0),
+                deadline => Effect::Extend(claim, deadline),
+            });
         }
         let ours = self.running().filter(|attempt| attempt.job.ledger == ledger && dead.contains(&attempt.claim));
         for claim in ours.map(|attempt| attempt.claim).collect::<Vec<_>>() {
             self.end_by(claim, Effect::Kill(claim), ctx);
         }
+    }
+
+    /// The daemon's own deadline would not do, as it ends with the daemon.
+    pub(crate) fn on_unpinned(&self, claim: ClaimId, epoch: Epoch, ctx: &mut Context) {
+        let Some(ledger) = self.attempts.get(&claim).map(|attempt| attempt.job.ledger) else { return };
+        ctx.ask(ledger, self.links.get(&ledger).map_or(0, |link| link.failures), Ask::Unpinned(claim, epoch));
     }
 
     /// The supervisor does the same on its own clock, so that either of the two is enough.

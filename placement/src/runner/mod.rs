@@ -27,6 +27,7 @@ use self::{
 };
 use crate::{
     context::Context,
+    ledger::pins::Epoch,
     model::{About, Allocation, AttemptRecord, Cause, ClaimId, Class, JobKey, LedgerId, Machine, Outcome, Payload},
     wire::{Ask, REPORT_ITEMS, Report, Tell},
 };
@@ -100,6 +101,9 @@ pub struct Attempt {
     /// After a restart only the supervisor knows it, until the next renewal.
     #[serde(skip)]
     deadline: Option<Time>,
+    /// The stamp of the latest answer that it has obeyed. A restart ignores all earlier ones anyway.
+    #[serde(skip)]
+    renewed: (Epoch, u64),
     #[serde(skip)]
     pub is_frozen: bool,
     #[serde(skip)]
@@ -202,7 +206,7 @@ impl Runner {
         match tell {
             Tell::Nudge(invitation) => self.on_nudge(ledger, &invitation, ctx),
             Tell::Answer(answer) => self.on_answer(ledger, answer, ctx),
-            Tell::Renewed { sent, live, dead } => self.on_renewed(ledger, sent, &live, &dead, ctx),
+            Tell::Renewed { sent, stamp, live, dead } => self.on_renewed(ledger, (sent, stamp), &live, &dead, ctx),
             Tell::Check(claims) => claims.into_iter().for_each(|claim| self.disown_if_unknown(ledger, claim)),
             Tell::Go(claim) => self.on_go(ledger, claim, ctx),
             Tell::Probed { .. } | Tell::Accepted { .. } | Tell::Full(_) => {}

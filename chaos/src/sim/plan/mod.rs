@@ -3,6 +3,7 @@
 //! Each seed turns on only some kinds of fault, since a run with all of them at once never gets far enough to
 //! reach the deep states.
 
+mod lasting;
 mod scheduling;
 
 use std::ops::Range;
@@ -18,8 +19,8 @@ use super::{
     world::{HostId, MS, Micros, SECOND, World},
 };
 
-/// Each is a command, but for `blackout`, `bridge`, `join` and `wipe`.
-const FAULTS: [&str; 18] = [
+/// Each is a command, but for `blackout`, `bridge`, `link`, `join` and `wipe`.
+const FAULTS: [&str; 21] = [
     "crash",
     "power-cut",
     "blackout",
@@ -30,6 +31,9 @@ const FAULTS: [&str; 18] = [
     "partition",
     "one-way",
     "bridge",
+    "link",
+    "flap",
+    "throttle",
     "jump-clock",
     "fill-disk",
     "fail-launches",
@@ -59,6 +63,10 @@ enum Theme {
     Flood,
     /// So many nodes that each watches only some.
     Ring,
+    /// So many that the rules for large clusters apply.
+    Large,
+    /// Thousands of unlike jobs wait for one node.
+    Backlog,
     /// A keeper stays down long enough to be replaced.
     LongOutage,
 }
@@ -89,6 +97,8 @@ pub fn play(world: &mut World, seed: u64) -> Played {
         154..174 => Theme::LostRunners,
         146..154 => Theme::Faultless,
         90..146 => Theme::Crowded,
+        89 => Theme::Large,
+        88 => Theme::Backlog,
         _ => Theme::Mixed,
     };
     let (drifts, zones) = (dice.chance(0.7), dice.pick(&[0, 0, 2, 3]));
@@ -121,6 +131,8 @@ impl Plan<'_> {
     fn found_cluster(&mut self) -> Played {
         let size = match self.theme {
             Theme::Ring => self.dice.between(18..23),
+            Theme::Large => self.dice.between(66..71),
+            Theme::Backlog => 3,
             Theme::Flood => self.dice.between(1..4),
             Theme::LongOutage => 4,
             Theme::Crowded | Theme::Faultless => self.dice.pick(&[1, 2, 2, 3, 3, 3, 4]),
@@ -201,6 +213,11 @@ impl Plan<'_> {
             self.say("expect cluster lost=0")?;
         }
         self.edit_rules_apart()?;
+        if self.theme == Theme::Backlog {
+            self.backlog()?;
+        } else if matches!(self.theme, Theme::Ring | Theme::Large) || self.dice.chance(0.15) {
+            self.lasting_fault()?;
+        }
         if self.dice.chance(0.3) {
             let side = self.some_hosts();
             self.say(format!("check split {}", self.names(&side)))?;
@@ -236,9 +253,24 @@ impl Plan<'_> {
                 let lasts = short(self.dice.between(0..span / 4));
                 self.say(format!("power-cut {} for={lasts}", self.world.name(host)))
             }),
-            "partition" | "one-way" | "bridge" if side.is_empty() => Ok(()),
+            "partition" | "one-way" | "bridge" | "flap" if side.is_empty() => Ok(()),
             "partition" | "one-way" => self.say(format!("{fault} {side} for={lasts}")),
             "bridge" => self.say(format!("partition {side} bridge={node} for={lasts}")),
+            "link" if node == by => Ok(()),
+            "link" => self.say(format!("partition {node} to={by} for={lasts}")),
+            "flap" => {
+                let (down, rest) = (self.dice.span(300 * MS..3 * SECOND), self.dice.span(SECOND..10 * SECOND));
+                self.say(format!(
+                    "flap {side} down={} every={} for={}",
+                    short(down),
+                    short(down + rest),
+                    short(3 * span)
+                ))
+            }
+            "throttle" => {
+                let rate = self.dice.pick(&[2_000, 20_000, 200_000]);
+                self.say(format!("throttle {node} rate={rate} for={lasts}"))
+            }
             "jump-clock" => {
                 let seconds = self.dice.pick(&[-86_400, -5, 5, 4000, 86_400]);
                 self.say(format!("jump-clock {node} seconds={seconds}"))
@@ -340,6 +372,7 @@ impl Plan<'_> {
 
     fn heal(&mut self) -> Played {
         self.say("heal")?;
+        self.say("check progress")?;
         if !self.features.is_empty() {
             self.say("check orders")?;
         }

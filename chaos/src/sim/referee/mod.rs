@@ -45,6 +45,8 @@ pub enum Check {
     Available,
     /// Promise 5: nothing kills or reruns an attempt that has its lease.
     Undisturbed,
+    /// Promise 6: ledgers regain their voters, jobs that fit start, and `status` is healthy or names the cause.
+    Progress,
     /// A multi-node script starts only once all its nodes are ready.
     AllNodes,
     /// Nothing starts before its dependency, its time or its release, or ends for a dependency that was met.

@@ -5,6 +5,7 @@ use peerq_gossip::Removal;
 use super::words::{Parsed, Words, malformed, number, span};
 use crate::sim::{
     action::Action,
+    links::Flap,
     world::{HostId, Micros, World},
 };
 
@@ -15,7 +16,20 @@ impl World {
         let lasts = words.option("for", span)?;
         let strikes = match verb {
             "mend" => vec![(Action::Mend, None)],
-            "partition" | "one-way" => vec![(self.cut(verb == "partition", words)?, Some(Action::Mend))],
+            "partition" | "one-way" => {
+                let [from, to] = self.sides(words)?;
+                vec![(Action::Cut { from, to, both_ways: verb == "partition" }, Some(Action::Mend))]
+            }
+            "flap" => {
+                let (sides, down, period) =
+                    (self.sides(words)?, words.required("down", span)?, words.required("every", span)?);
+                vec![(Action::Flap(Flap { sides, since: self.now, down, period: period.max(1) }), Some(Action::Mend))]
+            }
+            "throttle" => {
+                let hosts = self.hosts_called(words.needed("the node to throttle")?)?;
+                let rate = words.required("rate", number)?;
+                hosts.into_iter().map(|host| (Action::Throttle(host, rate), Some(Action::Mend))).collect()
+            }
             _ => {
                 let hosts = self.hosts_called(words.needed(&format!("the node to {verb}"))?)?;
                 let by = words.option("by", |name| self.host_called(name))?;
@@ -30,12 +44,12 @@ impl World {
         Ok(())
     }
 
-    fn cut(&self, both_ways: bool, words: &mut Words) -> Parsed<Action> {
+    fn sides(&self, words: &mut Words) -> Parsed<[Vec<HostId>; 2]> {
         let from = self.hosts_called(words.needed("one side")?)?;
         let bridge = words.option("bridge", |name| self.host_called(name))?;
         let rest = || (0..self.hosts.len()).filter(|host| !from.contains(host) && Some(*host) != bridge).collect();
         let to = words.option("to", |names| self.hosts_called(names))?.unwrap_or_else(rest);
-        Ok(Action::Cut { from, to, both_ways })
+        Ok([from, to])
     }
 }
 

@@ -73,6 +73,7 @@ impl World {
             "available" => self.check_available(self.host_called(words.needed("the node")?)?),
             "split" => self.check_split(&words.plain().map_or(Ok(Vec::new()), |names| self.hosts_called(names))?),
             "rollback" => self.check_rollback(self.host_called(words.needed("the node")?)?),
+            "progress" => self.check_progress(),
             "undisturbed" => self.check_undisturbed(),
             "orders" => self.check_orders(),
             "rules" => self.check_agreed_rules(),

@@ -1,6 +1,6 @@
 //! `submit`: a job as it is asked for, and how it behaves.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use peerq_placement::model::{After, Array, Class, Reach, Span, Warning};
 
@@ -36,11 +36,16 @@ impl World {
         for (key, after) in DEPENDENCIES {
             work.after.extend(words.option(key, |name| self.job_called(name))?.map(|job| (after, job)));
         }
+        let are_distinct = words.flag("distinct");
         for name in names {
             if self.job_named(&name).is_some() {
                 return Err(malformed(format!("there is a job {name:?} already")));
             }
             let mut work = work.clone();
+            if are_distinct {
+                Arc::make_mut(&mut work.request.class).time_limit =
+                    Some(Duration::from_secs(3600 + self.jobs.len() as u64));
+            }
             (work.request.name, work.name) = (shared_name.unwrap_or(&name).into(), name);
             self.submit(origin, work);
         }

@@ -153,6 +153,9 @@ impl Server {
             match command {
                 Command::Launch(launch) => self.launch(*launch),
                 Command::Extend { run, deadline } => self.with_run(run, |run, world| run.extend(world, deadline)),
+                Command::Unpin { run, deadline, token } => {
+                    self.with_run(run, |run, world| run.unpin(world, deadline, token))
+                }
                 Command::Limit { run, time_limit } => self.with_run(run, |run, _| run.set_limit(time_limit)),
                 Command::Suspend { run } => self.with_run(run, Run::suspend),
                 Command::Resume { run } => self.with_run(run, Run::resume),

@@ -39,6 +39,13 @@ impl Run {
         }
     }
 
+    pub fn unpin(&mut self, world: &mut World, deadline: Micros, token: [u64; 2]) {
+        self.extend(world, Some(deadline));
+        if self.launch.deadline.is_some() {
+            world.emit(&Event::Unpinned { run: self.id, token });
+        }
+    }
+
     fn set_frozen(&mut self, world: &mut World, frozen: bool) {
         let is_news = std::mem::replace(&mut self.frozen, frozen) != frozen;
         if self.apply_freeze(world) && is_news {

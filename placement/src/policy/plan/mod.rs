@@ -5,6 +5,7 @@
 //! delay no booking. Every node computes the same plan from the same state and acts on its own part, so a booking is
 //! no message and no record. Where states differ, runners and ledgers refuse what would clash.
 
+mod blocked;
 mod preempt;
 mod site;
 
@@ -13,15 +14,19 @@ use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 use peerq_gossip::{Gossip, NodeId, WallTime};
 
 pub use self::site::{Outlook, Site};
+use self::{
+    blocked::Blocked,
+    preempt::{Cost, Victim},
+};
 use super::{Caps, Order, Room, Shortage, allows, gpus::suits};
 use crate::{
     Shared,
+    breaks::Break,
     model::{Allocation, Class, Eviction, JobKey, LedgerId, Summary, Tenant},
 };
 
 /// Each of these bounds the work of one plan. What starts changes the state, and so leads to the next plan.
 const MOST_STARTS: usize = 1024;
-const MOST_BLOCKED_CLASSES: usize = 2048;
 const MOST_BOOKING_TRIES: usize = 16;
 
 pub struct Start<'a> {
@@ -43,6 +48,7 @@ pub struct Planner<'a> {
     /// Tasks that open claims or nudges will take.
     spoken_for: Vec<(LedgerId, &'a Class, u32)>,
     has_preemptible: bool,
+    blocked: Blocked,
     booked: BTreeSet<Booker>,
     booking_tries: usize,
 }
@@ -78,9 +84,22 @@ pub fn is_grantable(gossip: &Gossip<Shared>, job: &Summary) -> bool {
 impl<'a> Planner<'a> {
     pub fn new(shared: &'a Shared, now: WallTime, sites: Vec<Site<'a>>, own: Option<NodeId>) -> Self {
         let has_preemptible = shared.queue.has_preemptible_running();
-        let (starts, evictions, spoken_for, booked) = Default::default();
+        let (starts, evictions, spoken_for, blocked, booked) = Default::default();
         let caps = Caps::of(shared);
-        Self { shared, now, sites, caps, starts, evictions, own, spoken_for, has_preemptible, booked, booking_tries: 0 }
+        Self {
+            shared,
+            now,
+            sites,
+            caps,
+            starts,
+            evictions,
+            own,
+            spoken_for,
+            has_preemptible,
+            blocked,
+            booked,
+            booking_tries: 0,
+        }
     }
 
     pub fn note_spoken_for(&mut self, ledger: LedgerId, class: &'a Arc<Class>, tasks: u32) {
@@ -110,11 +129,14 @@ impl<'a> Planner<'a> {
         is_open: impl Fn(&Summary) -> bool,
     ) {
         let (mut order, mut blocked) = (Order::new(self.shared, self.now), 0);
-        while let Some(job) = order.next().filter(|job| blocked < MOST_BLOCKED_CLASSES && goes_on(self, job)) {
+        while let Some(job) = order.next().filter(|job| goes_on(self, job)) {
             // The next job of the class may still have a node that this one was declined by.
             if is_open(job) && !self.place(job) && job.declined_by.is_empty() {
                 order.skip_class();
                 blocked += 1;
+            }
+            if blocked == 2048 && Break::CutPlanShort.is_on() {
+                return;
             }
         }
     }
@@ -163,13 +185,28 @@ impl<'a> Planner<'a> {
             if self.caps.check(class).is_err() || self.starts.len() + self.evictions.len() >= MOST_STARTS {
                 return false;
             }
+            if let Some(may_book) = self.blocked.look_up(class) {
+                may_book.then(|| self.book(job));
+                return false;
+            }
             if !self.start(job) && !self.evict_for(job) {
+                self.note_blocked(job);
                 self.book(job);
                 return false;
             }
+            self.blocked.forget_hopes();
             self.caps.spend(class, 1);
         }
         true
+    }
+
+    fn note_blocked(&mut self, job: &Summary) {
+        // Nodes that declined this job may still take its like.
+        if job.declined_by.is_empty() {
+            let mut blocked = std::mem::take(&mut self.blocked);
+            blocked.note(job.class(), |form| self.fit_now(job, form).is_some() || self.victims(job, form).is_some());
+            self.blocked = blocked;
+        }
     }
 
     fn start(&mut self, job: &'a Summary) -> bool {
@@ -183,8 +220,9 @@ impl<'a> Planner<'a> {
         true
     }
 
-    fn evict_for(&mut self, job: &'a Summary) -> bool {
-        let (class, shared, now) = (job.class(), self.shared, self.now);
+    /// The best nodes for one task once the tenants named with them have gone.
+    fn victims(&self, job: &Summary, class: &Class) -> Option<Choice<'a, Cost, Vec<Victim>>> {
+        let (shared, now) = (self.shared, self.now);
         let victims_on = |site: &Site, kind: Option<&str>| {
             if !site.ends_before_window(class, now)
                 || site.booking_against(class, kind, now).is_some_and(|it| it.at > now)
@@ -198,9 +236,12 @@ impl<'a> Planner<'a> {
                 .is_ok();
             if is_free { Some(((0, 0), Vec::new())) } else { preempt::victims(site, class, kind, shared, now) }
         };
-        let Some((kind, chosen)) = self.has_preemptible.then(|| self.choose(job, class, victims_on)).flatten() else {
-            return false;
-        };
+        self.has_preemptible.then(|| self.choose(job, class, victims_on)).flatten()
+    }
+
+    fn evict_for(&mut self, job: &'a Summary) -> bool {
+        let (class, now) = (job.class(), self.now);
+        let Some((kind, chosen)) = self.victims(job, class) else { return false };
         for (_, place, victims) in chosen {
             let site = &mut self.sites[place];
             for victim in victims.iter().filter(|victim| !victim.is_leaving) {

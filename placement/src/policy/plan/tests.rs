@@ -174,6 +174,28 @@ fn the_fewest_willing_jobs_are_preempted_and_by_suspension_where_memory_allows()
     }
 }
 
+#[test]
+fn any_number_of_blocked_classes_stops_no_later_start_booking_or_preemption() {
+    let too_wide = |at: u64| class(cores(8), Some(9000 - at));
+    let too_large = |at: u64| class(Needs { mem_mib: Some(16_000 - at), ..cores(1) }, None);
+    let without_gpu = |at: u64| class(Needs { mem_mib: Some(1 + at), ..gpus(1, &[]) }, Some(1 + at));
+    for blocked in [too_wide, too_large, without_gpu] {
+        let mut cluster = Cluster::of([machine(4, &[])]);
+        let victim = cluster.runs(0, Class { preemptible: true, ..class(cores(3), None) }, 1000).unwrap();
+        (0..3000).for_each(|at| _ = cluster.waits(blocked(at), 9));
+        let small = cluster.waits(class(cores(1), None), 2);
+        cluster.waits(class(cores(3), None), 1);
+        assert_eq!(cluster.starts(), [(small, vec![0])]);
+        assert_eq!(cluster.evictions().iter().map(|(job, _)| *job).collect::<Vec<_>>(), [victim]);
+    }
+    let mut cluster = Cluster::of([machine(4, &[])]);
+    cluster.runs(0, class(cores(2), Some(100)), 0);
+    (0..3000).for_each(|at| _ = cluster.waits(too_wide(at), 9));
+    cluster.waits(class(cores(4), None), 2);
+    cluster.waits(class(cores(1), None), 1);
+    assert_eq!(cluster.starts(), []);
+}
+
 proptest! {
     #[test]
     fn a_plan_overfills_no_node_and_never_delays_the_first_blocked_job(
