@@ -44,6 +44,17 @@ pub fn options_in(text: &str) -> &str {
     command.and_then(|command| command.split_once(" up")).map_or("", |(_, options)| options)
 }
 
+/// The quoted options of `stated`, after those of `former` that it does not give anew.
+pub fn merge_options(former: &str, stated: &str) -> String {
+    // A quote inside a word is escaped, so this never cuts one.
+    const START: &str = " \"--";
+    let is_kept =
+        |option: &&str| !option.split_once('=').is_some_and(|it| stated.contains(&format!("{START}{}=", it.0)));
+    let mut parts = former.split(START);
+    let unquoted = parts.next().unwrap_or_default();
+    parts.filter(is_kept).fold(unquoted.to_string(), |merged, option| merged + START + option) + stated
+}
+
 /// Each word with a space before it, and such that systemd expands nothing in it.
 pub fn quote(words: &[String]) -> Result<String> {
     if let Some(word) = words.iter().find(|word| word.contains(char::is_control)) {
@@ -56,6 +67,18 @@ pub fn quote(words: &[String]) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_option_that_is_given_again_replaces_only_itself() {
+        let quoted = |words: &[&str]| quote(&words.iter().map(|word| word.to_string()).collect::<Vec<_>>()).unwrap();
+        let config = "--config=/a \"--cpus=1";
+        let former = quoted(&["--cpus=2", config, "--http=[::1]:80", "--http-host=a", "--http-host=b"]);
+        assert_eq!(merge_options(&former, ""), former);
+        assert_eq!(
+            merge_options(&former, &quoted(&["--cpus=4", "--http-host=c"])),
+            quoted(&[config, "--http=[::1]:80", "--cpus=4", "--http-host=c"])
+        );
+    }
 
     #[test]
     fn options_are_quoted_and_found_again() {

@@ -76,6 +76,11 @@ impl Fetch {
         if failures.inspect(|error| remark(format_args!("{error:#}"))).count() > 0 {
             return Ok(ExitCode::FAILURE);
         }
+        if self.remove {
+            // These are about to be the only copies.
+            let synced = fs::File::open(&self.into).and_then(|folder| Ok(nix::unistd::syncfs(folder)?));
+            synced.with_context(|| format!("cannot sync {}, so nothing was removed", self.into.display()))?;
+        }
         for node in nodes.iter().filter(|_| self.remove) {
             let removed = io::copy(&mut self.open(&home, node, Fetching::Removal)?, &mut io::sink());
             removed.with_context(|| format!("on {node}"))?;

@@ -30,6 +30,9 @@ const COPIED_PROGRAM: &str = "/usr/local/bin/peerq";
 pub struct Install {
     #[command(flatten)]
     up: Up,
+    /// Drop the --cpus, --mem, --config, --http and --http-host that an earlier install was given
+    #[arg(long)]
+    reset_options: bool,
 }
 
 #[derive(Args)]
@@ -46,14 +49,15 @@ impl Install {
         let former = fs::read_to_string(unit::PATH).ok();
         let stated = unit::quote(&unremembered(&options)?)?;
         // An upgrade that dropped `--config` would leave declared GPUs unfenced.
-        let words = former.as_deref().filter(|_| stated.is_empty()).map_or(&*stated, unit::options_in);
+        let kept = former.as_deref().filter(|_| !self.reset_options).map_or("", unit::options_in);
+        let words = unit::merge_options(kept, &stated);
         if former.is_some() {
             systemctl(&["stop", unit::NAME])?;
         }
         // Joining here keeps the ticket out of the unit, the journal and the disk.
         let has_ticket = options.join.is_some();
         let prepared = peerq_node::enrol(options).and_then(|enrolment| {
-            let text = unit::text(place_program()?, words);
+            let text = unit::text(place_program()?, &words);
             replace(unit::PATH, 0o644, text.as_bytes()).map(|()| enrolment)
         });
         if prepared.is_err() && former.is_some() {
