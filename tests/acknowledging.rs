@@ -28,7 +28,11 @@ fn news_from_the_supervisor_does_not_acknowledge_a_write() {
 
     stop(node.pid());
     Outcome::of(Command::new("prlimit").args(["--fsize=0", "--core=0", "--pid", &node.pid().to_string()])).ok();
-    codec::write_frame(&mut client, &Request::Set(Setting::Admin { user: "alice".into(), is_admin: true })).unwrap();
+    codec::write_frame(
+        &mut client,
+        &Request::Set { setting: Setting::Admin { user: "alice".into(), is_admin: true }, is_confirmed: false },
+    )
+    .unwrap();
     signal(supervisor, Signal::SIGCONT);
     cluster.await_line("started");
     signal(node.pid(), Signal::SIGCONT);

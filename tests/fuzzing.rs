@@ -20,7 +20,8 @@ fn every_senseless_request_gets_an_answer() {
         use Request::*;
         let request = match noise.value() {
             // These would do as they say, or wait for a job that the noise has submitted.
-            None | Some(Down { .. } | Drain { .. } | Mail(..) | Wait(_) | Tether(_) | Attach { .. }) => continue,
+            None | Some(Down { .. } | Drain(..) | Wait(_) | Tether(_) | Attach { .. }) => continue,
+            Some(Submit(_, mail)) if mail.is_wanted() => continue,
             Some(Logs { follow: true, .. } | Task { waits: true, .. }) => continue,
             Some(request) => request,
         };

@@ -116,7 +116,7 @@ fn what_is_older_than_the_retention_is_deleted() {
     };
     assert_eq!((stored(), attempts(node, &[], &["id"])), (2, vec![id]));
     assert_eq!(node.json(&["set"])["retention_s"], 400 * 86_400);
-    node.run(&["set", "retention", "1s"]).ok();
+    node.run(&["set", "retention", "1s", "--yes"]).ok();
     until("an empty history", || attempts(node, &[], &[]).is_empty());
     assert!(node.run(&["usage", "--since", "1d"]).err.contains("set retention"));
     until_equal(stored, 0);

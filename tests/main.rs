@@ -6,6 +6,7 @@ mod attached;
 mod bad_requests;
 mod bad_starts;
 mod cluster;
+mod commands;
 mod crashes;
 mod crowding;
 mod declines;

@@ -10,7 +10,7 @@ fn a_finished_job_leaves_every_node_and_is_refused_clearly() {
     assert_eq!(absent.finished(&id)["state"], "completed");
     absent.stop();
 
-    first.run(&["set", "retention", "1s"]).ok();
+    first.run(&["set", "retention", "1s", "--yes"]).ok();
     let is_gone = |node: &Node| node.run(&["jobs", "--all", "--json"]).ok().trim() == "[]";
     until("the job to be pruned", || is_gone(first) && is_gone(second));
     absent.start();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use peerq_api::Request;
+use peerq_api::{JobChange, Request};
 use peerq_placement::model::JobNumber;
 
 /// A job, or one task of an array.
@@ -21,6 +21,12 @@ impl Target {
             Self(job, None) if waits => Request::Wait(job),
             Self(job, None) => Request::Show(job),
         }
+    }
+}
+
+impl Selection {
+    pub fn cancel(self) -> (JobNumber, JobChange) {
+        (self.0, self.1.map_or(JobChange::Cancel, |(first, last)| JobChange::CancelTasks(first, last)))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod attached;
+mod changes;
 mod console;
 mod dialects;
 mod help;

@@ -75,6 +75,10 @@ impl Home {
 }
 
 impl Queue {
+    pub fn is_partition(&self) -> bool {
+        self.rule.is_some()
+    }
+
     /// Where there are no partitions, a job may name any.
     pub fn answers_to(&self, name: &str) -> bool {
         self.rule.is_none() || self.name.eq_ignore_ascii_case(name)

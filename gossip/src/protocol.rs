@@ -269,6 +269,11 @@ impl<S: State> Gossip<S> {
         self.replica.write_again(Layer::Above(key));
     }
 
+    /// Publishes a key such that whoever has it also has those of earlier calls.
+    pub fn write_in_order(&mut self, key: S::Key) {
+        self.replica.write_in_order(Layer::Above(key));
+    }
+
     pub fn write_member_fact(&mut self, fact: MemberFact) -> bool {
         self.replica.write(Layer::Members(fact))
     }

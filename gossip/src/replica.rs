@@ -87,6 +87,8 @@ pub struct Replica<S: State> {
     dots: BTreeMap<S::Key, Dots>,
     set_aside: usize,
     unpublished: BTreeSet<S::Key>,
+    /// Those of `unpublished` that are numbered first, in this order.
+    ordered: Vec<S::Key>,
     /// See [`Self::write_hearsay`].
     hearsay: BTreeSet<S::Key>,
     is_hearsay_unsaved: bool,
@@ -105,6 +107,7 @@ impl<S: State> Replica<S> {
             dots: BTreeMap::new(),
             set_aside: 0,
             unpublished: BTreeSet::new(),
+            ordered: Vec::new(),
             hearsay: BTreeSet::new(),
             is_hearsay_unsaved: false,
             unsaved: BTreeSet::new(),
@@ -175,6 +178,12 @@ impl<S: State> Replica<S> {
         self.unpublished.insert(key);
     }
 
+    /// Publishes a key such that whoever has it also has those of earlier calls.
+    pub fn write_in_order(&mut self, key: S::Key) {
+        self.unpublished.insert(key.clone());
+        self.ordered.push(key);
+    }
+
     pub fn has_unpublished(&self) -> bool {
         !self.unpublished.is_empty()
     }
@@ -186,7 +195,9 @@ impl<S: State> Replica<S> {
     /// Numbers this node's new writes. They are synced before they are sent, so that no number is used twice.
     pub fn publish(&mut self, journal: &mut Journal) -> Vec<Delta> {
         let mut sent = self.versions.get(&self.me);
-        for key in mem::take(&mut self.unpublished) {
+        let mut ordered = mem::take(&mut self.ordered);
+        ordered.retain(|key| self.unpublished.remove(key));
+        for key in ordered.into_iter().chain(mem::take(&mut self.unpublished)) {
             if !self.pass_to_cover(&key) {
                 let number = self.versions.inc(self.me).counter;
                 self.note_write(self.me, number, &key);

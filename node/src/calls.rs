@@ -75,10 +75,9 @@ pub enum Call {
     },
     /// Answered by the script of an array that was submitted there, as an `Option<Arc<Payload>>`.
     Recall(JobNumber),
-    /// Answered by whether anything of that job or task runs there.
+    /// Answered by whether anything of each job or task runs there, as a `Vec<bool>`.
     Signal {
-        job: JobKey,
-        task: Option<u32>,
+        targets: Vec<(JobKey, Option<u32>)>,
         signal: i32,
         reach: protocol::Reach,
     },
@@ -149,8 +148,9 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
         Call::EndStep(key) => {
             write_frame(&mut stream, &supervision::open(&node, &Open::EndStep(key)).await.is_ok()).await
         }
-        Call::Signal { job, task, signal, reach } => {
-            write_frame(&mut stream, &send_signal(&node, (job, task), signal, reach)).await
+        Call::Signal { targets, signal, reach } => {
+            let arrived: Vec<bool> = targets.into_iter().map(|it| send_signal(&node, it, signal, reach)).collect();
+            write_frame(&mut stream, &arrived).await
         }
         Call::History(question) => history::answer(&node, question, &mut stream).await,
         Call::Reach(other) => write_frame(&mut stream, &reach(&node, other).await).await,

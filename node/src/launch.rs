@@ -24,6 +24,9 @@ pub const NOT_INHERITED: [&str; 6] = [
 const BASE_PROCESSES: u32 = 4096;
 const PROCESSES_PER_CORE: u32 = 1024;
 
+/// How far a file server's clock may be behind, before a job's own output is taken for an earlier file.
+const MAX_CLOCK_SKEW_S: u64 = 86_400;
+
 pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
     let Launch { about, payload, allocation, .. } = launch;
     let (devices, config, name) = (node.devices.borrow(), &node.config, node.name());
@@ -63,15 +66,19 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
     };
     let is_placeholder = launch.is_placeholder || payload.command == Command::Nothing;
     let is_rerun = launch.attempt > 1;
+    // A later attempt's file is its own, unless it is clearly older than the job.
+    let cutoff = if is_rerun { (about.submitted.0 / 1000).saturating_sub(MAX_CLOCK_SKEW_S) } else { u64::MAX };
     let output = about.output_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
         append: is_rerun || about.request.append_output || about.tasks_share_output(),
         marker: is_rerun.then(|| format!("peerq: attempt {} of job {} starts on {name}", launch.attempt, about.number)),
+        rename_older_than: (about.has_default_output() && !about.request.append_output).then_some(cutoff),
     });
     let error = about.error_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
         append: is_rerun || about.request.append_error || about.tasks_share_error(),
         marker: None,
+        rename_older_than: (about.has_default_error() && !about.request.append_error).then_some(cutoff),
     });
     let hook = |path| Hook { path, timeout: config.hook_timeout, env: facts.clone() };
     let usual_processes = BASE_PROCESSES.saturating_add(PROCESSES_PER_CORE.saturating_mul(allocation.cpus));

@@ -1,7 +1,7 @@
 //! Mail about the jobs that were submitted here. The origin sends it, so a job that never started, or whose runner
 //! was lost, gets its mail too.
 
-use std::{io, path::Path, process::Stdio, rc::Rc, sync::Arc};
+use std::{io, path::Path, process::Stdio, rc::Rc, sync::Arc, time::Duration};
 
 use nix::{
     fcntl::{OFlag, open},
@@ -9,41 +9,80 @@ use nix::{
     unistd::{geteuid, write},
 };
 use peerq_api::{JobView, Mail, text::printable, units::duration_text};
-use peerq_placement::model::{JobKey, JobNumber, JobState, Summary};
+use peerq_placement::model::{JobKey, JobNumber, JobState, Summary, Token};
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore, task::spawn_local, time::timeout};
 
 use crate::{node::Node, users, views::JobViewer};
 
 const PREFIX: &str = "mail-";
+/// Names the note of a submit whose job is not known yet.
+const PENDING_PREFIX: &str = "submit-mail-";
+/// How long a submit that was left unconfirmed may take to become a job, and still get its mail.
+const MAX_CONFIRM_WAIT: Duration = Duration::from_secs(30 * 86_400);
 const USUAL_MAILER: &str = "/usr/bin/mail";
 
 /// A thousand jobs that are cancelled together must not start a thousand mailers.
 static MAILERS: Semaphore = Semaphore::const_new(4);
 
-/// The wish is on disk when this returns, and outlasts a restart.
-pub fn promise(node: &Rc<Node>, job: Arc<Summary>, mail: Mail) -> Result<(), String> {
+/// Says why no mail can be sent.
+pub fn check(node: &Node, mail: &Mail) -> Result<(), String> {
     mail.check()?;
     if !mailer(node).exists() {
         return Err(format!("{} has no {USUAL_MAILER}, and no `mailer` in its --config", node.name()));
     }
-    let (store, name) = (node.store.borrow(), note_name(job.about.number));
-    // The first wish stands, so a job has at most one watcher.
-    if store.note::<(JobKey, Mail)>(&name).map_err(|error| error.to_string())?.is_none() {
-        store.set_note(&name, &(job.key, &mail)).map_err(|error| error.to_string())?;
-        spawn_local(watch(node.clone(), job, mail));
-    }
     Ok(())
+}
+
+/// Stores the mail before its job is submitted, so that no crash leaves a job without it.
+pub fn record(node: &Node, token: Token, mail: &Mail) -> Result<(), String> {
+    match node.store.borrow().set_note(&pending_note_name(token), &(token, mail)) {
+        // A repeat is never refused, since its job may exist. The first try has stored its mail.
+        Err(error) if node.peer.borrow().number_of(token).is_none() => Err(error.to_string()),
+        _ => Ok(()),
+    }
+}
+
+/// Once a submit has had its answer, hands its mail to the job that it made, if it made one.
+pub fn follow_submit(node: &Rc<Node>, token: Token, mail: Mail) {
+    let (node, number) = (node.clone(), node.peer.borrow().number_of(token));
+    let Some(number) = number else { return drop(node.store.borrow().remove_note(&pending_note_name(token))) };
+    spawn_local(async move {
+        let find = || {
+            let peer = node.peer.borrow();
+            peer.gossip().state().queue.numbered(number).find(|job| job.about.origin == node.id).cloned()
+        };
+        node.until(MAX_CONFIRM_WAIT, || find().is_some()).await;
+        let (store, name) = (node.store.borrow(), note_name(number));
+        // A repeated submit finds the note, so a job has at most one watcher.
+        if let Some(job) = find().filter(|_| !matches!(store.note::<(JobKey, Mail)>(&name), Ok(Some(_)))) {
+            let stored = store.set_note(&name, &(job.key, &mail));
+            spawn_local(watch(node.clone(), job, mail));
+            if stored.is_err() {
+                return;
+            }
+        }
+        drop(store.remove_note(&pending_note_name(token)));
+    });
 }
 
 pub fn resume(node: &Rc<Node>) {
     let store = node.store.borrow();
-    for name in store.note_names().unwrap_or_default().into_iter().filter(|name| name.starts_with(PREFIX)) {
-        if let Ok(Some((key, mail))) = store.note::<(JobKey, Mail)>(&name)
+    for name in store.note_names().unwrap_or_default() {
+        if name.starts_with(PREFIX)
+            && let Ok(Some((key, mail))) = store.note::<(JobKey, Mail)>(&name)
             && let Some(job) = node.job(key)
         {
             spawn_local(watch(node.clone(), job, mail));
+        } else if name.starts_with(PENDING_PREFIX)
+            && let Ok(Some((token, mail))) = store.note::<(Token, Mail)>(&name)
+        {
+            follow_submit(node, token, mail);
         }
     }
+}
+
+fn pending_note_name(token: Token) -> String {
+    format!("{PENDING_PREFIX}{:x}", token.0)
 }
 
 fn note_name(number: JobNumber) -> String {
@@ -69,7 +108,7 @@ async fn watch(node: Rc<Node>, job: Arc<Summary>, mut mail: Mail) {
     if let Some(job) = ended.filter(|job| mail.on_end || (mail.on_failure && job.state() != JobState::Completed)) {
         send(&node, &job, &mail, &job.state().to_string()).await;
     }
-    drop(node.store.borrow().remove_notes(|other| other == name));
+    drop(node.store.borrow().remove_note(&name));
 }
 
 async fn send(node: &Node, job: &Summary, mail: &Mail, event: &str) {

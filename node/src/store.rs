@@ -138,10 +138,14 @@ impl Store {
         self.connection.prepare("SELECT name FROM notes")?.query_map([], |row| row.get(0))?.collect()
     }
 
+    pub fn remove_note(&self, name: &str) -> rusqlite::Result<()> {
+        self.connection.execute("DELETE FROM notes WHERE name = ?", [name]).map(drop)
+    }
+
     pub fn remove_notes(&self, is_spent: impl Fn(&str) -> bool) -> rusqlite::Result<()> {
         let names = self.note_names()?;
         let mut spent = names.iter().filter(|name| is_spent(name));
-        spent.try_for_each(|name| self.connection.execute("DELETE FROM notes WHERE name = ?", [name]).map(drop))
+        spent.try_for_each(|name| self.remove_note(name))
     }
 
     pub fn records(&self) -> Result<Records, StoreError> {

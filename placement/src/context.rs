@@ -11,6 +11,7 @@ use rand::Rng;
 use crate::{
     Effect, Shared,
     breaks::Break,
+    edits::MissingCancels,
     model::{Amendment, JobKey, LedgerId},
     queue::Amended,
     settings::stamp_after,
@@ -34,6 +35,7 @@ pub struct Context {
     /// Why the journal cannot be synced. Until it can, this node promises nothing.
     pub disk_failure: Option<String>,
     pub unsynced: Unsynced,
+    pub missing_cancels: MissingCancels,
     /// The node through which each ledger last spoke, and since when.
     pub roads: BTreeMap<LedgerId, (NodeId, peerq_gossip::Time)>,
 }
@@ -53,10 +55,13 @@ impl Context {
     }
 
     pub fn amend(&mut self, job: JobKey, amendment: Amendment) {
-        let last = self.shared().queue.amendment(job, amendment.topic()).map(|held| held.marker);
-        self.gossip
-            .write(Fact::Amendment(job, Amended { val: amendment, marker: stamp_after(last, self.me, self.now.wall) }));
+        self.gossip.write(self.stamp_amendment(job, amendment));
         self.gossip.hurry();
+    }
+
+    pub fn stamp_amendment(&self, job: JobKey, amendment: Amendment) -> Fact {
+        let last = self.shared().queue.amendment(job, amendment.topic()).map(|held| held.marker);
+        Fact::Amendment(job, Amended { val: amendment, marker: stamp_after(last, self.me, self.now.wall) })
     }
 
     /// Between half of `span` and all of it.

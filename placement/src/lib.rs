@@ -5,6 +5,7 @@
 
 mod breaks;
 mod context;
+mod edits;
 pub mod health;
 #[cfg(feature = "chaos")]
 pub mod inspect;
@@ -25,10 +26,11 @@ mod testing;
 mod unsynced;
 pub mod wire;
 
+pub use edits::{JobEdit, sort_edits};
 pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
 pub use origin::{Submission, Submitted};
 pub use peer::{Batch, Effect, Input, Peer};
 pub use queue::Queue;
 pub use runner::{Attempt, Hold, Launch, Runner, Stage};
-pub use settings::{Guest, GuestMachine, IdlePolicy, Setting, SettingKey, Settings};
+pub use settings::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Settings};
 pub use shared::Shared;

@@ -238,6 +238,10 @@ impl Origin {
         self.receipts.values().rfind(|receipt| receipt.number == number).map(|receipt| receipt.ledger)
     }
 
+    pub fn number_of(&self, token: Token) -> Option<JobNumber> {
+        self.receipt(token).map(|receipt| receipt.number)
+    }
+
     pub fn next_deadline(&self) -> Time {
         if self.open.is_empty() { Time::NEVER } else { self.next_resend }
     }

@@ -20,6 +20,7 @@ use crate::{
     Epoch, Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
     breaks::Break,
     context::Context,
+    edits::{JobEdit, MissingCancels, write_edits},
     health::{self, Degradation, Watchdog},
     model::{
         Amendment, AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token,
@@ -41,9 +42,11 @@ pub enum Input {
     /// The last connection to this node has closed.
     Disconnected(NodeId),
     Submit(User, Box<Submission>),
-    /// These four are on disk when the next commit succeeds.
+    /// These five are on disk when the next commit succeeds.
     Cancel(JobKey),
     Amend(JobKey, Amendment),
+    /// Other nodes hear of them in this order. See [`crate::sort_edits`].
+    Edit(Vec<(JobKey, JobEdit)>),
     Set(Setting),
     Membership(MemberFact),
     /// Asks a node at once for what gossip has not brought yet.
@@ -150,6 +153,7 @@ impl Peer {
             loopback,
             disk_failure: None,
             unsynced: Unsynced::default(),
+            missing_cancels: MissingCancels::default(),
             roads,
         };
         Ok(Self {
@@ -184,6 +188,11 @@ impl Peer {
         self.origin.ledger_of(number).is_some_and(|ledger| !self.ctx.shared().is_retired(ledger))
     }
 
+    /// The number that this node lately gave to the submit with this token.
+    pub fn number_of(&self, token: Token) -> Option<JobNumber> {
+        self.origin.number_of(token)
+    }
+
     pub fn disk_failure(&self) -> Option<&str> {
         self.ctx.disk_failure.as_deref()
     }
@@ -213,6 +222,7 @@ impl Peer {
                 ctx.gossip.hurry();
             }
             Input::Amend(job, amendment) => ctx.amend(job, amendment),
+            Input::Edit(edits) => write_edits(edits, ctx),
             Input::Started(claim) => runner.on_started(claim, ctx),
             Input::Unpinned(claim, epoch) => runner.on_unpinned(claim, epoch, ctx),
             Input::Warned(claim) => runner.on_warned(claim),
@@ -373,6 +383,7 @@ impl Peer {
         if changes.settings {
             self.runner.on_settings_changed(ctx);
         }
+        ctx.missing_cancels.update(&changes.jobs, &ctx.gossip.state().queue, ctx.now.time);
         let queue = &ctx.shared().queue;
         let may_open_a_gate =
             |job: &Summary| queue.has_gated() && (job.gated > 0 || job.waiting < job.about.task_count());

@@ -132,9 +132,21 @@ impl Queue {
 
     /// Whether the whole job is to be cancelled, or this task of it.
     pub fn is_task_cancelled(&self, job: JobKey, task: Option<u32>) -> bool {
-        let mut cancels = self.amendments.range((job, Topic::CancelTasks(0, 0))..(job, Topic::Evict(None)));
         let covers = |topic| matches!((topic, task), (Topic::CancelTasks(first, last), Some(task)) if (first..=last).contains(&task));
-        self.is_cancel_requested(job) || cancels.any(|(&(_, topic), _)| covers(topic))
+        self.is_cancel_requested(job) || self.task_cancels(job).any(covers)
+    }
+
+    /// Whether the whole job is to be cancelled, or any task of it.
+    pub fn has_cancel(&self, job: JobKey) -> bool {
+        self.is_cancel_requested(job) || self.task_cancels(job).next().is_some()
+    }
+
+    fn task_cancels(&self, job: JobKey) -> impl Iterator<Item = Topic> {
+        self.amendments.range((job, Topic::CancelTasks(0, 0))..(job, Topic::Evict(None))).map(|(&(_, topic), _)| topic)
+    }
+
+    pub fn is_hold_requested(&self, job: JobKey) -> bool {
+        self.amendment(job, Topic::Hold).is_some_and(|it| it.val != Amendment::Hold(None))
     }
 
     pub fn amendment(&self, job: JobKey, topic: Topic) -> Option<&Amended> {
@@ -168,6 +180,11 @@ impl Queue {
         states
             .map(move |(run, state)| (run.start.max(places.start)..run.end.min(places.end), state))
             .filter(|(run, _)| !run.is_empty())
+    }
+
+    pub fn has_pending_task(&self, job: JobKey, places: Range<u32>) -> bool {
+        let started = self.task_states(job, places.clone()).filter(|(_, state)| *state != JobState::Pending);
+        started.map(|(run, _)| run.len()).sum::<usize>() < places.len()
     }
 
     pub(crate) fn merge_amendment(&mut self, job: JobKey, amended: Amended) -> bool {

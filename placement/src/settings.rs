@@ -38,6 +38,17 @@ pub enum Setting {
     /// Whether root may submit.
     RootJobs(bool),
     Guest(TicketHash, Box<Guest>),
+    Maintenance(NodeId, Box<Maintenance>),
+}
+
+/// What `drain --all` asks of one node. It is kept apart from the node's own drain and window, so that neither
+/// command can undo the other.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Maintenance {
+    /// With a reason, the node takes no new job.
+    pub reason: Option<String>,
+    /// The node starts only jobs that end before this.
+    pub begins: Option<WallTime>,
 }
 
 /// An invitation for one machine to act as one user.
@@ -75,6 +86,7 @@ pub enum SettingKey {
     IdleGpus,
     RootJobs,
     Guest(Box<TicketHash>),
+    Maintenance(NodeId),
 }
 
 pub type Register = LWWReg<Setting, Stamp>;
@@ -98,6 +110,7 @@ impl Setting {
             Self::IdleGpus(_) => SettingKey::IdleGpus,
             Self::RootJobs(_) => SettingKey::RootJobs,
             Self::Guest(ticket, _) => SettingKey::Guest(Box::new(*ticket)),
+            Self::Maintenance(node, _) => SettingKey::Maintenance(*node),
         }
     }
 }
@@ -154,6 +167,11 @@ impl Settings {
     }
 
     pub fn drain_reason(&self, node: NodeId, gpu: Option<GpuId>) -> Option<&str> {
+        self.own_drain_reason(node, gpu).or_else(|| self.maintenance(node).filter(|_| gpu.is_none())?.reason.as_deref())
+    }
+
+    /// Why this node or GPU was drained by name.
+    pub fn own_drain_reason(&self, node: NodeId, gpu: Option<GpuId>) -> Option<&str> {
         if let Setting::Drain { reason, .. } = self.value(&SettingKey::Drain(node, gpu))? {
             reason.as_deref()
         } else {
@@ -161,7 +179,20 @@ impl Settings {
         }
     }
 
+    /// Changes whenever the node is drained or undrained, by name or with all others.
+    pub fn drain_stamp(&self, node: NodeId) -> Option<Stamp> {
+        self.stamp(&SettingKey::Drain(node, None)).max(self.stamp(&SettingKey::Maintenance(node)))
+    }
+
+    pub fn maintenance(&self, node: NodeId) -> Option<&Maintenance> {
+        if let Setting::Maintenance(_, it) = self.value(&SettingKey::Maintenance(node))? { Some(it) } else { None }
+    }
+
     pub fn window(&self, node: NodeId) -> Option<WallTime> {
+        self.own_window(node).into_iter().chain(self.maintenance(node).and_then(|it| it.begins)).min()
+    }
+
+    pub fn own_window(&self, node: NodeId) -> Option<WallTime> {
         if let Setting::Window(_, begins) = self.value(&SettingKey::Window(node))? { *begins } else { None }
     }
 

@@ -93,7 +93,8 @@ fn submit_directly(dir: &Path, count: usize) {
     };
     let command = Command::Program(vec![b"true".to_vec().into()]);
     let payload = Arc::new(Payload { command, open_files: 1024, ..Payload::default() });
-    let submit = Request::Submit(Submission { token: Token(count as u128), request, payload }.into());
+    let submit =
+        Request::Submit(Submission { token: Token(count as u128), request, payload }.into(), Default::default());
     let reply = Client::send(dir, &submit).unwrap().receive().unwrap();
     assert!(matches!(reply, Reply::Submitted(Submitted::Accepted { .. })), "{reply:?}");
 }

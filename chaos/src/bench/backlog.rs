@@ -35,7 +35,7 @@ pub fn fill(cluster: &Cluster, jobs: Range<usize>) -> Result<String> {
         let workdir = bytes(cluster.work().as_os_str()).to_vec().into();
         let request = model::Request { name: format!("job{job}"), class, workdir, ..Default::default() };
         let submission = Submission { token: Token(job as u128), request, payload: payload.clone() };
-        match cluster.request(job / SUBMITTERS % NODES, &Request::Submit(submission.into()))? {
+        match cluster.request(job / SUBMITTERS % NODES, &Request::Submit(submission.into(), Default::default()))? {
             Reply::Submitted(Submitted::Accepted { number, .. }) => Ok(number.to_string()),
             other => bail!("job {job} was not taken: {other:?}"),
         }

@@ -111,7 +111,7 @@ fn time_restart(cluster: &mut Cluster, shown: &str) -> Result<f64> {
 
 fn run_to_the_end(cluster: &Cluster, tasks: usize) -> Result<()> {
     const RETENTION: &str = "1m";
-    cluster.ask(0, &["set", "retention", RETENTION])?;
+    cluster.ask(0, &["set", "retention", RETENTION, "--yes"])?;
     cluster.run_array(NODES * SLOTS)?;
     println!(
         "| Finished tasks | Tasks a second | Largest daemon, MiB | Its peak | Largest store, MiB |\n|---|---|---|---|---|"

@@ -96,7 +96,8 @@ fn spread(cluster: &Cluster, nodes: usize, change: usize) -> Result<f64> {
     let seconds = 1_000_000 + change as u64;
     let has_it = |node| matches!(cluster.request(node, &Request::Settings), Ok(Reply::Settings(it)) if it.retention_s == seconds);
     let (ms, ()) = timed(|| {
-        cluster.request(change * nodes / CHANGES, &Request::Set(Setting::Retention(Duration::from_secs(seconds))))?;
+        let setting = Setting::Retention(Duration::from_secs(seconds));
+        cluster.request(change * nodes / CHANGES, &Request::Set { setting, is_confirmed: true })?;
         (0..nodes).try_for_each(|node| await_that("a change to spread", || has_it(node)))
     })?;
     Ok(ms)

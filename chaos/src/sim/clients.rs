@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::WallTime;
 use peerq_placement::{
-    Input, Submission, Submitted, inspect,
+    Input, JobEdit, Submission, Submitted, inspect,
     model::{
         After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Summary,
         Token, User,
     },
+    sort_edits,
 };
 
 use super::{
@@ -187,11 +188,18 @@ impl World {
         self.send_submit(job);
     }
 
-    pub fn cancel(&mut self, host: HostId, job: usize) {
-        let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { return };
-        tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
-        self.jobs[job].is_cancelled = true;
-        self.input(host, Input::Cancel(key));
+    pub fn cancel(&mut self, host: HostId, jobs: &[usize]) {
+        let mut edits = Vec::new();
+        for &job in jobs {
+            let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { continue };
+            tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
+            self.jobs[job].is_cancelled = true;
+            edits.push((key, JobEdit::Cancel));
+        }
+        if let Some(peer) = self.peer(host).filter(|_| !edits.is_empty()) {
+            sort_edits(&mut edits, &peer.gossip().state().queue);
+            self.input(host, Input::Edit(edits));
+        }
     }
 
     pub fn hear_submitted(&mut self, token: Token, result: Submitted) {

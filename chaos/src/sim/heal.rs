@@ -170,7 +170,7 @@ impl World {
         };
         let impossible = queue.unfinished().filter(|job| !queue.is_cancel_requested(job.key)).filter(is_impossible);
         let jobs: Vec<usize> = impossible.filter_map(|summary| self.job_of(&summary.about.request)).collect();
-        jobs.into_iter().for_each(|job| self.cancel(by, job));
+        self.cancel(by, &jobs);
     }
 
     /// With every disk that had it destroyed, there is nothing to rebuild it from.

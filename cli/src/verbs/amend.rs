@@ -4,12 +4,11 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use peerq_api::{ClientError, JobChange, Reply, Request, units::parse_time_limit};
-use peerq_placement::model::{JobNumber, JobState};
+use peerq_api::{JobChange, units::parse_time_limit};
+use peerq_placement::model::JobNumber;
 
 use crate::{
-    console::remark,
-    home::{Home, unexpected},
+    changes::send,
     ids::{Target, parse_id, parse_target},
     job_options::priority,
 };
@@ -60,31 +59,6 @@ impl Update {
         let changes = [self.priority.map(JobChange::Priority), self.time.map(|limit| JobChange::TimeLimit(limit.0))];
         send(self.jobs.ids.into_iter().flat_map(|id| changes.into_iter().flatten().map(move |change| (id, change))))
     }
-}
-
-/// One refusal does not spare the other jobs.
-pub fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<ExitCode> {
-    let (home, mut status) = (Home::find()?, ExitCode::SUCCESS);
-    for (id, change) in changes {
-        match home.persist(|| home.ask(&Request::Amend(id, change))) {
-            Ok(Reply::Amended { job, is_confirmed }) => match job.reason {
-                Some(reason) if job.state == JobState::Suspended => {
-                    remark(format_args!("job {id} is suspended: {reason}"))
-                }
-                _ if !is_confirmed => {
-                    remark(format_args!("the change to job {id} is recorded, and has yet to take effect"))
-                }
-                _ => {}
-            },
-            Ok(_) => return unexpected(),
-            Err(refusal @ ClientError::Refused(_)) => {
-                remark(refusal);
-                status = ExitCode::FAILURE;
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(status)
 }
 
 fn parse_limit(text: &str) -> Result<Limit, String> {

@@ -16,7 +16,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Down {
-    /// Cancel the jobs that run here. Without it they go on, and the next `peerq up` takes them back
+    /// Cancel the jobs, and the tasks of arrays, that run here. Without it they go on, and the next `peerq up` takes them back
     #[arg(long)]
     pub(super) cancel_jobs: bool,
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{Reply, Request};
+use peerq_api::{DrainChange, DrainTarget, Reply, Request};
 use peerq_gossip::WallTime;
 
 use crate::{
@@ -17,9 +17,9 @@ use crate::{
 pub struct Drain {
     #[command(flatten)]
     target: Target,
-    /// Shown beside the node or GPU
-    #[arg(long, default_value = "drained by an admin")]
-    reason: String,
+    /// Shown beside the node or GPU [default: the one that it has, or "drained by an admin"]
+    #[arg(long)]
+    reason: Option<String>,
     /// Until then, start only jobs that end in time: +2h, 22:00 or 2027-01-05T08:00
     #[arg(long, value_name = "WHEN", value_parser = parse_moment, conflicts_with_all = ["gpu", "reason"])]
     at: Option<WallTime>,
@@ -28,39 +28,32 @@ pub struct Drain {
 #[derive(Args)]
 pub struct Target {
     /// [default: this node]
-    node: Option<String>,
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
     /// Only this GPU: its index in `peerq gpus`, or its UUID
     #[arg(long)]
     gpu: Option<String>,
-    /// Every node
-    #[arg(long, conflicts_with_all = ["node", "gpu"])]
+    /// Every node. One that was drained by name keeps its reason, and stays drained
+    #[arg(long, conflicts_with_all = ["nodes", "gpu"])]
     all: bool,
 }
 
 impl Drain {
     pub fn run(self) -> Result<ExitCode> {
-        match self.at {
-            Some(begins) => self.target.tell_each(|node| Request::Window { node, begins }),
-            None => self.target.set(Some(self.reason)),
-        }
+        let (is_default, reason) = (self.reason.is_none(), self.reason.unwrap_or("drained by an admin".into()));
+        self.target.send(self.at.map_or(DrainChange::Drain { reason, is_default }, DrainChange::Window))
     }
 }
 
 impl Target {
-    pub fn set(self, reason: Option<String>) -> Result<ExitCode> {
-        self.tell_each(|node| Request::Drain { node, gpu: self.gpu.clone(), reason: reason.clone() })
+    pub fn undrain(self) -> Result<ExitCode> {
+        self.send(DrainChange::Undrain)
     }
 
-    fn tell_each(&self, request: impl Fn(Option<String>) -> Request) -> Result<ExitCode> {
-        let (home, mut nodes) = (Home::find()?, vec![self.node.clone()]);
-        if self.all {
-            let Reply::Nodes(all) = home.ask(&Request::Nodes)? else { return unexpected() };
-            nodes = all.into_iter().map(|node| Some(node.id)).collect();
-        }
-        for node in nodes {
-            let Reply::Done(done) = home.ask(&request(node))? else { return unexpected() };
-            remark(done);
-        }
+    fn send(self, change: DrainChange) -> Result<ExitCode> {
+        let target = if self.all { DrainTarget::All } else { DrainTarget::Named { nodes: self.nodes, gpu: self.gpu } };
+        let Reply::Lines(lines) = Home::find()?.ask(&Request::Drain(target, change))? else { return unexpected() };
+        lines.into_iter().for_each(remark);
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -192,7 +192,7 @@ impl Verb {
             Self::Down(verb) => verb.run(),
             Self::Invite(verb) => verb.run(),
             Self::Drain(verb) => verb.run(),
-            Self::Undrain(target) => target.set(None),
+            Self::Undrain(target) => target.undrain(),
             Self::Leave => membership::leave(),
             Self::Revoke(node) => node.remove(Removal::Revoked),
             Self::Forget(node) => node.remove(Removal::Forgotten),

@@ -45,6 +45,10 @@ impl Edit {
             let (key, value) = pair
                 .split_once('=')
                 .with_context(|| format!("{pair:?} is not KEY=VALUE; the keys are {}", listed(rules::keys(kind))))?;
+            // A variable that is not set must not lift a limit, or open a partition to every user and node.
+            if value.split(',').all(|item| item.trim().is_empty()) {
+                bail!("{key} has no value\ntry: {key}=none to clear it");
+            }
             Ok((key.to_string(), value.to_string()))
         };
         let pairs: Vec<(String, String)> = self.pairs.iter().map(split).collect::<Result<_>>()?;

@@ -12,7 +12,7 @@ use peerq_placement::{
 
 use super::rules::{self, Edit, Named};
 use crate::{
-    console::Format,
+    console::{Format, remark},
     home::{Home, unexpected},
     job_options::LostMode,
     render,
@@ -22,6 +22,9 @@ use crate::{
 pub struct Set {
     #[command(subcommand)]
     change: Option<Change>,
+    /// Go ahead with a setting that deletes records
+    #[arg(long, short, global = true)]
+    yes: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -94,14 +97,16 @@ impl Set {
     pub fn run(self) -> Result<ExitCode> {
         let home = Home::find()?;
         if let Some(change) = self.change {
-            home.ask(&match change {
-                Change::Lease { lease } => Request::Set(Setting::DefaultLease(lease.0)),
-                Change::OnLost { mode } => Request::Set(Setting::DefaultOnLost(mode.into())),
-                Change::Admin { user, remove } => Request::Set(Setting::Admin { user, is_admin: !remove }),
-                Change::RootJobs { policy } => Request::Set(Setting::RootJobs(policy == "allow")),
-                Change::Retention { span } => Request::Set(Setting::Retention(span)),
+            let set = |setting| Request::Set { setting, is_confirmed: self.yes };
+            let counts_records = matches!(change, Change::Retention { .. });
+            let request = match change {
+                Change::Lease { lease } => set(Setting::DefaultLease(lease.0)),
+                Change::OnLost { mode } => set(Setting::DefaultOnLost(mode.into())),
+                Change::Admin { user, remove } => set(Setting::Admin { user, is_admin: !remove }),
+                Change::RootJobs { policy } => set(Setting::RootJobs(policy == "allow")),
+                Change::Retention { span } => set(Setting::Retention(span)),
                 Change::IdleGpus { warn, end: end_after, .. } => {
-                    Request::Set(Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after })))
+                    set(Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after })))
                 }
                 Change::Partition(named) => Request::Rules(named.edits(RuleKind::Partition)?),
                 Change::Qos(named) => Request::Rules(named.edits(RuleKind::Qos)?),
@@ -111,7 +116,11 @@ impl Set {
                 Change::Gpu(named) => Request::Rules(named.edits(RuleKind::Gpu)?),
                 Change::FairShare(edit) => Request::Rules(edit.of(RuleKind::FairShare, EVERY)?),
                 Change::File { path } => Request::Rules(rules::read_file(&path)?),
-            })?;
+            };
+            let reply = if counts_records { home.ask_everyone(&request) } else { home.ask(&request) }?;
+            if let Reply::Lines(lines) = reply {
+                lines.into_iter().for_each(remark);
+            }
         }
         let Reply::Settings(settings) = home.ask(&Request::Settings)? else { return unexpected() };
         self.format.print(&settings, render::settings)

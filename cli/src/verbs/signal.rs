@@ -4,11 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{ClientError, Request};
 use peerq_placement::model::Reach;
 
 use crate::{
-    console::remark,
+    changes::report,
     home::Home,
     ids::{Target, parse_target},
     job_options::parse_signal,
@@ -28,19 +27,11 @@ pub struct Signal {
 }
 
 impl Signal {
-    /// It is never sent again after a lost reply, since a job may count its signals.
     pub fn run(self) -> Result<ExitCode> {
-        let (home, mut status) = (Home::find()?, ExitCode::SUCCESS);
         let reach = if self.all { Reach::All } else { Reach::First };
-        for Target(job, task) in self.ids {
-            match home.ask(&Request::Signal { job, task, signal: self.signal, reach }) {
-                Err(refusal @ ClientError::Refused(_)) => {
-                    remark(refusal);
-                    status = ExitCode::FAILURE;
-                }
-                other => drop(other?),
-            }
-        }
-        Ok(status)
+        let targets: Vec<_> = self.ids.iter().map(|&Target(job, task)| (job, task)).collect();
+        let results = Home::find()?.signal_jobs(&targets, self.signal, reach)?;
+        let failures = targets.iter().zip(&results).filter(|((job, _), result)| !report(*job, result, false)).count();
+        Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

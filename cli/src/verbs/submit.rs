@@ -89,23 +89,19 @@ impl Sent {
         Ok(self.status())
     }
 
-    /// The job is queued already, so a failure is only remarked on.
-    pub fn ask_for(&self, mail: Mail) {
-        let request = mail.is_wanted().then_some(Request::Mail(self.number, mail));
-        if let Some(Err(cause)) = request.map(|request| self.home.persist(|| self.home.ask(&request))) {
-            remark(format_args!("warning: no mail will be sent: {cause}"));
-        }
-    }
-
     pub fn status(&self) -> ExitCode {
         if self.is_confirmed { ExitCode::SUCCESS } else { UNCONFIRMED.into() }
     }
 }
 
 pub fn send(submission: Submission) -> Result<Sent> {
+    send_with_mail(submission, Mail::default())
+}
+
+pub fn send_with_mail(submission: Submission, mail: Mail) -> Result<Sent> {
     submission.request.check()?;
     submission.payload.check()?;
-    send_request(Home::find_or_start()?, &Request::Submit(submission.into()))
+    send_request(Home::find_or_start()?, &Request::Submit(submission.into(), mail))
 }
 
 /// A lost reply is asked for again under the same token, so the job is never queued twice.

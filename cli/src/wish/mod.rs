@@ -130,8 +130,7 @@ impl Wish {
             );
         }
         let (waits, mail) = (self.waits, self.mail.clone());
-        let sent = submit::send(self.submission(work)?)?;
-        sent.ask_for(mail);
+        let sent = submit::send_with_mail(self.submission(work)?, mail)?;
         announce(&sent)?;
         if !waits {
             return Ok(sent.status());

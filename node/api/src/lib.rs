@@ -15,6 +15,8 @@ mod views;
 
 pub use client::{Client, ClientError, SOCKET_NAME, with_socket_path};
 pub use mail::Mail;
-pub use protocol::{Fetching, JobChange, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit};
+pub use protocol::{
+    DrainChange, DrainTarget, Fetching, JobChange, JobResult, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit,
+};
 pub use steps::{Seat, SeatOrder, Seating, Venue, Within};
 pub use views::*;

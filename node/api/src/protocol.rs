@@ -5,7 +5,7 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 use peerq_gossip::{Removal, WallTime};
 use peerq_placement::{
     Setting, Submission, Submitted,
-    model::{Dialect, JobNumber, Reach, RuleKind, Token, limits},
+    model::{Dialect, JobNumber, JobState, Reach, RuleKind, Token, limits},
 };
 use serde::{Deserialize, Serialize};
 
@@ -29,11 +29,12 @@ pub enum Request {
     },
     Show(JobNumber),
     /// For an attached job the connection then goes on as a `Tether`.
-    Submit(Box<Submission>),
+    Submit(Box<Submission>, crate::Mail),
     /// Answered when the job is final.
     Wait(JobNumber),
     /// As `Wait`, but the job is cancelled if the client goes first, unless it has started and is to be kept.
     Tether(JobNumber),
+    /// As a `Change` that cancels one job.
     Cancel(JobNumber),
     /// Answered by `Stream`, or by `Job` if the task has not run. `resume` is an attempt and a byte offset in its
     /// output; with `follow`, an earlier attempt than that is not read.
@@ -88,22 +89,23 @@ pub enum Request {
     Down {
         cancel_jobs: bool,
     },
-    /// Without a reason, it undrains.
-    Drain {
-        node: Option<String>,
-        gpu: Option<String>,
-        reason: Option<String>,
-    },
+    /// Answered by `Lines`. If any node is unknown, none is changed.
+    Drain(DrainTarget, DrainChange),
     /// Answered by any number of `Progress`, and then `Done`.
     Leave,
     Remove {
         node: String,
         removal: Removal,
     },
-    Set(Setting),
+    /// Answered by `Lines`. One that would delete records is refused unless it is confirmed.
+    Set {
+        setting: Setting,
+        is_confirmed: bool,
+    },
     Settings,
     Doctor,
-    Amend(JobNumber, JobChange),
+    /// Answered by any number of `Results`, which have one for each change, and then `Done`.
+    Change(Vec<(JobNumber, JobChange)>),
     /// With `waits`, answered when the task is final.
     Task {
         job: JobNumber,
@@ -120,22 +122,14 @@ pub enum Request {
     Why(JobNumber),
     Shares,
     Rules(Vec<RuleEdit>),
-    /// The node starts only jobs that end before then.
-    Window {
-        node: Option<String>,
-        begins: WallTime,
-    },
-    /// Without a task, every running task of an array gets it.
+    /// Answered as `Change` is. Without a task, every running task of an array gets it.
     Signal {
-        job: JobNumber,
-        task: Option<u32>,
+        targets: Vec<(JobNumber, Option<u32>)>,
         signal: i32,
         reach: Reach,
     },
     /// How the tasks of an array stand.
     Tasks(JobNumber),
-    /// Has this node send mail about a job.
-    Mail(JobNumber, crate::Mail),
     /// Answered by `Dossier`.
     Report {
         job: JobNumber,
@@ -175,6 +169,48 @@ pub enum JobChange {
     Resume,
     CancelTasks(u32, u32),
     Requeue(Option<u32>),
+    Cancel,
+    /// Holds what waits, and suspends what runs.
+    Pause,
+    /// Releases and resumes.
+    Unpause,
+}
+
+/// What came of one change or signal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobResult {
+    Done,
+    /// It is on disk, and has yet to take effect.
+    Recorded,
+    /// It is done, and the job is suspended for this reason.
+    Suspended(String),
+    /// The job had ended before.
+    Ended(JobState),
+    /// Why there is no such job.
+    Unknown(String),
+    Refused(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum DrainTarget {
+    All,
+    /// No name stands for the node that is asked.
+    Named {
+        nodes: Vec<String>,
+        gpu: Option<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum DrainChange {
+    /// A default reason does not replace an earlier one.
+    Drain {
+        reason: String,
+        is_default: bool,
+    },
+    /// The node starts only jobs that end before then.
+    Window(WallTime),
+    Undrain,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -212,10 +248,7 @@ pub enum Reply {
     },
     Settings(SettingsView),
     Checks(Vec<Check>),
-    Amended {
-        job: Box<JobView>,
-        is_confirmed: bool,
-    },
+    Results(Vec<JobResult>),
     Why(Box<WhyView>),
     Shares(Vec<ShareView>),
     Tasks(Vec<TasksView>),
@@ -225,6 +258,8 @@ pub enum Reply {
     /// The devices that a login may not open, or `None` for an admin's.
     Login(Option<Vec<PathBuf>>),
     Pruned(Option<WallTime>),
+    /// What was done, as remarks for the user.
+    Lines(Vec<String>),
 }
 
 /// Where a stream comes from.

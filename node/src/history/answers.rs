@@ -31,6 +31,8 @@ pub enum Question {
     Usage { filter: Filter, before: Mark },
     /// `(Entry, Trace)`, for the last attempt of each task.
     Runs { job: JobKey, task: Option<u32> },
+    /// `usize`, which counts entries.
+    Count { before: Mark },
 }
 
 /// With the mark from which to ask again, if there may be more.
@@ -43,6 +45,7 @@ pub async fn answer(node: &Node, question: Question, stream: &mut impl Pipe) -> 
         }
         Question::Usage { filter, before } => write_frame(stream, &add_up(node, &filter, before).await).await,
         Question::Runs { job, task } => write_frame(stream, &runs(node, job, task).await).await,
+        Question::Count { before } => write_frame(stream, &count(node, before).await).await,
     }
 }
 
@@ -80,6 +83,16 @@ async fn list(node: &Node, filter: &Filter, before: Mark, count: usize) -> Share
     });
     let next = next.await?;
     Ok((found, next))
+}
+
+async fn count(node: &Node, before: Mark) -> Share<usize> {
+    let mut count = 0;
+    let next = scan(node, WallTime(0), before, |entry| {
+        count += usize::from(!entry.is_placeholder);
+        true
+    });
+    let next = next.await?;
+    Ok((vec![count], next))
 }
 
 async fn add_up(node: &Node, filter: &Filter, before: Mark) -> Share<(UsageKey, Hours)> {

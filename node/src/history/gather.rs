@@ -1,10 +1,10 @@
 //! Asks every node for its share of history, and says whose is missing.
 
-use std::{cmp::Reverse, rc::Rc};
+use std::{cmp::Reverse, rc::Rc, time::Duration};
 
 use futures::{Stream, StreamExt, stream};
 use peerq_api::history::{Entry, Filter, HistoryPage, Hours, Mark, PAGE_ENTRIES, UsageKey, UsageTotals};
-use peerq_gossip::NodeId;
+use peerq_gossip::{NodeId, WallTime};
 use peerq_placement::model::{Allocation, Cause, Summary};
 use serde::de::DeserializeOwned;
 
@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     calls::{self, Call},
+    clock,
     node::Node,
 };
 
@@ -73,6 +74,25 @@ pub async fn usage(node: &Rc<Node>, filter: &Filter) -> UsageTotals {
     }
     missing.sort();
     UsageTotals { totals: totals.into_iter().collect(), missing, kept_since: kept_since(node) }
+}
+
+/// How many of the cluster's entries are older than `age`, and the nodes that may have more and did not answer.
+pub async fn count_older(node: &Rc<Node>, age: Duration) -> (usize, Vec<String>) {
+    let until = WallTime(clock::wall().0.saturating_sub(age.as_millis().try_into().unwrap_or(u64::MAX)));
+    let (everyone, before) = (Filter { since: WallTime(0), until, user: None, account: None }, (until, u64::MAX));
+    let (mut count, mut silent) = (never_run(node, &everyone, before, usize::MAX).len(), Vec::new());
+    let runners = {
+        let peer = node.peer.borrow();
+        peer.gossip().members().current().filter(|member| member.joined <= until).map(|member| member.id()).collect()
+    };
+    let question = |before| Question::Count { before };
+    let mut shares = ask_each::<usize>(node, runners, (before, usize::MAX), &question);
+    while let Some((runner, share)) = shares.next().await {
+        silent.extend(share.is_none().then(|| node.name_of(runner)));
+        count = share.into_iter().flatten().fold(count, usize::saturating_add);
+    }
+    silent.sort();
+    (count, silent)
 }
 
 /// Every member, and each former one that ran something in the range: its share has gone with it.

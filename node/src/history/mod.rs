@@ -18,7 +18,7 @@ use tokio::{task::spawn_local, time::sleep};
 pub use self::{
     answers::{Question, answer},
     entries::Additions,
-    gather::{history, usage},
+    gather::{count_older, history, usage},
     report::dossier,
     sampler::{Sampler, save_traces},
 };

@@ -1,18 +1,18 @@
-//! What only admins may ask: invitations, drains, settings, and nodes' departures.
+//! What only admins may ask: invitations, and nodes' departures.
 
 use std::time::Duration;
 
 use peerq_api::Reply;
-use peerq_gossip::{Member, MemberFact, NodeId, Removal, WallTime};
+use peerq_gossip::{Member, MemberFact, NodeId, Removal};
 use peerq_placement::{
-    Input, Setting,
-    model::{GpuId, JobKey, User, limits},
-    policy::{counted, duration_text, listed},
+    Attempt, Input, JobEdit, Peer, Setting,
+    model::{Amendment, Eviction, JobKey, User},
+    policy::{counted, listed},
 };
 
 use super::{Answer, Client};
 use crate::{
-    admission, clock,
+    admission,
     guests::{self, MOST_GUESTS},
     node::STOP_LIMIT,
     users,
@@ -61,65 +61,17 @@ impl Client {
         }
     }
 
-    pub(super) async fn set(&self, setting: Setting) -> Answer {
-        self.require_admin("change a setting")?;
-        match &setting {
-            Setting::DefaultLease(Some(lease)) if !limits::LEASE.contains(lease) => {
-                return Err("a lease runs from 2s to 24h".into());
-            }
-            Setting::Admin { user, .. } if !(1..=256).contains(&user.len()) => {
-                return Err("a user's name has 1 to 256 bytes".into());
-            }
-            Setting::Retention(span) if !limits::TIME_LIMIT.contains(span) => {
-                return Err("history is kept for 1s to 3650d".into());
-            }
-            Setting::IdleGpus(Some(policy)) if policy.end_after.is_some_and(|end| end <= policy.warn_after) => {
-                return Err("a job must be warned before it is ended\ntry: an --end that is longer than --warn".into());
-            }
-            Setting::Drain { .. } | Setting::Window(..) | Setting::Rule(..) | Setting::Guest(..) => {
-                return Err("that has a request of its own".into());
-            }
-            _ => self.node.write(Input::Set(setting)).await?,
-        }
-        Ok(Reply::Done(String::new()))
-    }
-
-    pub(super) async fn drain(&self, name: Option<String>, gpu: Option<String>, reason: Option<String>) -> Answer {
-        self.require_admin("drain or undrain")?;
-        if reason.as_ref().is_some_and(|reason| reason.len() > limits::NAME_BYTES) {
-            return Err(format!("a reason takes at most {} bytes; shorten it", limits::NAME_BYTES));
-        }
-        let node = name.map_or(Ok(self.node.id), |name| self.member_named(&name, false))?;
-        let name = self.node.name_of(node);
-        let subject = gpu.as_ref().map_or(name.clone(), |gpu| format!("GPU {gpu} of {name}"));
-        let done = if reason.is_some() { "takes no new job; what runs there goes on" } else { "is back in service" };
-        let gpu = gpu.map(|gpu| self.gpu_named(node, &gpu)).transpose()?;
-        let window = (reason.is_none() && gpu.is_none()).then_some(Setting::Window(node, None));
-        self.node.write_all(window.into_iter().chain([Setting::Drain { node, gpu, reason }]).map(Input::Set)).await?;
-        Ok(Reply::Done(format!("{subject} {done}")))
-    }
-
-    pub(super) async fn window(&self, name: Option<String>, begins: WallTime) -> Answer {
-        self.require_admin("drain or undrain")?;
-        let node = name.map_or(Ok(self.node.id), |name| self.member_named(&name, false))?;
-        self.node.write(Input::Set(Setting::Window(node, Some(begins)))).await?;
-        let (name, left) = (self.node.name_of(node), duration_text(begins.since(clock::wall()).as_secs()));
-        Ok(Reply::Done(format!(
-            "{name} starts only jobs that end within {left}, until `peerq undrain`; what runs there goes on"
-        )))
-    }
-
     pub(super) async fn down(&mut self, cancel_jobs: bool) -> Answer<Option<Reply>> {
         self.require_admin("stop the node")?;
         let node = self.node.clone();
-        let running = || node.peer.borrow().runner().running().map(|attempt| attempt.job).collect::<Vec<JobKey>>();
         if cancel_jobs {
             // The votes go at once and the daemon stays, so that no new job takes the place of a cancelled one.
             node.give(Input::Stop);
-            running().into_iter().for_each(|job| node.give(Input::Cancel(job)));
+            node.give(Input::Edit(cancels_of_running(&node.peer.borrow())));
             node.until(CANCEL_LIMIT, || node.peer.borrow().runner().attempts().next().is_none()).await;
         }
-        let left = match running().len() {
+        let running = node.peer.borrow().runner().running().count();
+        let left = match running {
             0 => String::new(),
             count => format!(
                 "; {} left running, for `peerq up` to take back (`--cancel-jobs` ends them)",
@@ -139,8 +91,10 @@ impl Client {
         self.require_admin("take a node out of the cluster")?;
         let node = self.node.clone();
         self.check_that_others_can_go_on()?;
-        node.write(Input::Set(Setting::Drain { node: node.id, gpu: None, reason: Some("it is leaving".into()) }))
-            .await?;
+        // A leave can be interrupted, and must then not have cost the node the reason for an earlier drain.
+        let earlier = node.peer.borrow().gossip().state().settings.own_drain_reason(node.id, None).map(Into::into);
+        let reason = earlier.or(Some("it is leaving".into()));
+        node.write(Input::Set(Setting::Drain { node: node.id, gpu: None, reason })).await?;
         let running = || node.peer.borrow().runner().attempts().count();
         if running() > 0 {
             self.send(&Reply::Progress(format!("waiting for {} to end here", counted(running(), "job")))).await?;
@@ -213,7 +167,7 @@ impl Client {
     }
 
     /// A reinstalled machine shares its name with its former self. `forget` means that one, and the rest do not.
-    fn member_named(&self, name: &str, prefers_gone: bool) -> Answer<NodeId> {
+    pub(super) fn member_named(&self, name: &str, prefers_gone: bool) -> Answer<NodeId> {
         let peer = self.node.peer.borrow();
         let (gossip, members) = (peer.gossip(), peer.gossip().members());
         let is_named = |member: &&Member| {
@@ -241,15 +195,21 @@ impl Client {
             )),
         }
     }
+}
 
-    fn gpu_named(&self, node: NodeId, name: &str) -> Answer<GpuId> {
-        let peer = self.node.peer.borrow();
-        let gpus = peer.gossip().state().machine(node).map_or(&[][..], |machine| &machine.gpus);
-        let by_index = name.parse().ok().and_then(|index: usize| gpus.get(index));
-        let found = by_index.or_else(|| gpus.iter().find(|gpu| gpu.uuid.eq_ignore_ascii_case(name)));
-        let has = counted(gpus.len(), "GPU");
-        found
-            .map(|gpu| gpu.id())
-            .ok_or(format!("there is no GPU {name:?}: that node has {has}\ntry: an index or UUID from `peerq gpus`"))
-    }
+/// Ends what runs on this node. An array's other tasks go on, and so does a later attempt on another node.
+fn cancels_of_running(peer: &Peer) -> Vec<(JobKey, JobEdit)> {
+    let queue = &peer.gossip().state().queue;
+    let cancel = |&Attempt { job, task, number, .. }: &Attempt| {
+        let is_superseded = queue.get(job).is_some_and(|job| {
+            job.live.iter().any(|live| job.about.task_at(live.place) == task && live.number > number)
+        });
+        let eviction = Eviction { task, attempt: number, heir: None, suspends: false };
+        match task {
+            _ if is_superseded => (job, JobEdit::Amend(Amendment::Evict(eviction))),
+            Some(task) => (job, JobEdit::Amend(Amendment::CancelTasks(task, task))),
+            None => (job, JobEdit::Cancel),
+        }
+    };
+    peer.runner().running().map(cancel).collect()
 }

@@ -1,43 +1,100 @@
-//! Changes to a job after its submit: holds, priority, time limit, suspension, requeues and single tasks' cancels.
+//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension and requeues.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use peerq_api::{JobChange, Reply};
+use peerq_api::{JobChange, JobResult, Reply};
 use peerq_placement::{
-    Input,
-    model::{Amendment, Eviction, Held, JobNumber, JobState, Summary, Topic, limits},
-    policy,
+    Input, JobEdit,
+    model::{Amendment, Eviction, Held, JobKey, JobNumber, JobState, Summary, Topic, limits},
+    policy, sort_edits,
 };
+use tokio::task::yield_now;
 
-use super::{Answer, Client};
+use super::{Answer, Client, batch::PAGE_ITEMS};
 use crate::views::JobViewer;
 
-/// How long a change is waited for before the client hears that it is only recorded.
+/// How long changes are waited for before the client hears that they are only recorded.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
 /// Moving a job's GPU memory takes a while.
 const SUSPEND_LIMIT: Duration = Duration::from_secs(15);
+/// A larger commit would delay leases. The order of the edits makes it safe to go on in the next.
+const MAX_EDITS_PER_COMMIT: usize = 20_000;
+
+/// A job and the edits that one change makes to it, or else the change's result.
+type Planned = Result<(Arc<Summary>, Vec<JobEdit>), JobResult>;
 
 impl Client {
-    pub(super) async fn amend(&self, number: JobNumber, change: JobChange) -> Answer {
-        let job = self.look_up(number).await?;
-        self.require_owner(&job.about, "change it")?;
-        if job.state().is_final() {
-            return Err(format!("job {number} has already ended, as {}", job.state()));
+    /// One refusal does not spare the other jobs.
+    pub(super) async fn change_jobs(&mut self, changes: Vec<(JobNumber, JobChange)>) -> Answer {
+        let is_cancel = changes.iter().all(|(_, it)| matches!(it, JobChange::Cancel | JobChange::CancelTasks(..)));
+        let numbers = changes.iter().map(|(number, _)| *number).collect();
+        let jobs = self.find_unfinished(numbers, if is_cancel { "cancel it" } else { "change it" }).await?;
+        let plan = |(job, (_, change)): (Result<Arc<Summary>, _>, _)| {
+            let job = job?;
+            self.edits_for(&job, change).map(|edits| (job, edits)).map_err(JobResult::Refused)
+        };
+        let planned: Vec<Planned> = jobs.into_iter().zip(changes).map(plan).collect();
+        let edits = planned.iter().flatten().flat_map(|(job, edits)| edits.iter().map(|edit| (job.key, edit.clone())));
+        let mut edits: Vec<(JobKey, JobEdit)> = edits.collect();
+        self.write_edits(&mut edits).await?;
+
+        let suspends = edits.iter().any(|(_, edit)| *edit == JobEdit::Amend(Amendment::Suspend(true)));
+        let are_confirmed = || {
+            while edits.pop_if(|(job, edit)| self.has_taken_effect(*job, edit)).is_some() {}
+            edits.is_empty()
+        };
+        self.node.until(if suspends { SUSPEND_LIMIT } else { CONFIRM_LIMIT }, are_confirmed).await;
+        let mut results = Vec::new();
+        for page in planned.chunks(PAGE_ITEMS) {
+            results.extend(page.iter().map(|planned| self.result_of(planned)));
+            yield_now().await;
         }
-        let amendment = self.amendment_for(&job, change)?;
-        self.node.write(Input::Amend(job.key, amendment.clone())).await?;
-        let limit = if amendment == Amendment::Suspend(true) { SUSPEND_LIMIT } else { CONFIRM_LIMIT };
-        let is_confirmed = self.node.until(limit, || self.has_taken_effect(&job, &amendment)).await;
-        let view = JobViewer::new(&self.node.peer.borrow()).view(&self.node.job(job.key).unwrap_or(job));
-        Ok(Reply::Amended { job: view.into(), is_confirmed })
+        self.send_results(&results).await
     }
 
-    fn amendment_for(&self, job: &Summary, change: JobChange) -> Answer<Amendment> {
+    async fn write_edits(&mut self, edits: &mut [(JobKey, JobEdit)]) -> Answer<()> {
+        sort_edits(edits, &self.node.peer.borrow().gossip().state().queue);
+        for commit in edits.chunks(MAX_EDITS_PER_COMMIT) {
+            self.node.write(Input::Edit(commit.into())).await?;
+            // This tells the client that the node is at work. If it has gone, the rest is written all the same.
+            drop(self.send(&Reply::Results(Vec::new())).await);
+        }
+        Ok(())
+    }
+
+    fn result_of(&self, planned: &Planned) -> JobResult {
+        let (job, edits) = match planned {
+            Ok(planned) => planned,
+            Err(result) => return result.clone(),
+        };
+        let (peer, job) = (self.node.peer.borrow(), self.node.job(job.key).unwrap_or_else(|| job.clone()));
+        let mut viewer = JobViewer::new(&peer);
+        let is_suspended = edits[..] != [JobEdit::Cancel] && viewer.state(&job) == JobState::Suspended;
+        match is_suspended.then(|| viewer.view(&job).reason).flatten() {
+            Some(reason) => JobResult::Suspended(reason),
+            None if edits.iter().all(|edit| self.has_taken_effect(job.key, edit)) => JobResult::Done,
+            None => JobResult::Recorded,
+        }
+    }
+
+    fn edits_for(&self, job: &Summary, change: JobChange) -> Answer<Vec<JobEdit>> {
         let (peer, number) = (self.node.peer.borrow(), job.about.number);
         let shared = peer.gossip().state();
         let require = |holds: bool, refusal: &str| if holds { Ok(()) } else { Err(format!("job {number} {refusal}")) };
         let hold = shared.queue.amendment(job.key, Topic::Hold).map(|held| &held.val);
-        Ok(match change {
+        let all_that_apply = |changes: [(bool, JobChange); 2]| {
+            let edits = changes.into_iter().filter(|(applies, _)| *applies).map(|(_, it)| self.edits_for(job, it));
+            Ok(edits.collect::<Answer<Vec<_>>>()?.concat())
+        };
+        let amendment = match change {
+            JobChange::Cancel => return Ok(vec![JobEdit::Cancel]),
+            JobChange::Pause => {
+                return all_that_apply([(job.waiting > 0, JobChange::Hold), (job.running > 0, JobChange::Suspend)]);
+            }
+            JobChange::Unpause => {
+                let is_held = job.held.is_some() || shared.queue.is_hold_requested(job.key);
+                return all_that_apply([(is_held, JobChange::Release), (true, JobChange::Resume)]);
+            }
             JobChange::Hold | JobChange::Release
                 if hold == Some(&Amendment::Hold(Some(Held::ByAdmin))) && !self.is_admin() =>
             {
@@ -90,13 +147,15 @@ impl Client {
                     attempt.ok_or(format!("that task of job {number} is not running\ntry: `peerq show {number}`"))?;
                 Amendment::Evict(Eviction { task, attempt, heir: None, suspends: false })
             }
-        })
+        };
+        Ok(vec![JobEdit::Amend(amendment)])
     }
 
-    fn has_taken_effect(&self, before: &Summary, amendment: &Amendment) -> bool {
+    fn has_taken_effect(&self, key: JobKey, edit: &JobEdit) -> bool {
         let peer = self.node.peer.borrow();
         let queue = &peer.gossip().state().queue;
-        let Some(job) = queue.get(before.key).filter(|job| !job.state().is_final()) else { return true };
+        let Some(job) = queue.get(key).filter(|job| !job.state().is_final()) else { return true };
+        let JobEdit::Amend(amendment) = edit else { return job.cancelled };
         match *amendment {
             Amendment::Hold(held) => job.held == held,
             Amendment::Priority { priority, .. } => job.class().priority == priority,
@@ -104,9 +163,7 @@ impl Client {
             Amendment::Suspend(wanted) => (JobViewer::new(&peer).state(job) == JobState::Suspended) == wanted,
             Amendment::CancelTasks(first, last) => {
                 let places = job.about.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
-                let started =
-                    queue.task_states(job.key, places.clone()).filter(|(_, state)| *state != JobState::Pending);
-                started.map(|(run, _)| run.len()).sum::<usize>() == places.len()
+                !queue.has_pending_task(job.key, places)
             }
             // A job may requeue itself, and must not wait for its own end.
             Amendment::Evict(_) => true,

@@ -1,19 +1,18 @@
-//! Requests about jobs: submit, list, show, wait and cancel.
+//! Requests about jobs: submit, list, show and wait.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use peerq_api::Reply;
+use peerq_api::{Mail, Reply};
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Input, Submission, Submitted,
-    model::{JobNumber, RuleKind, Summary, User},
+    model::{JobNumber, RuleKind, Summary, User, limits},
     policy::listed,
 };
-use tokio::time::timeout;
 
 use super::{Answer, Client};
 use crate::{
-    scripts,
+    mail, scripts,
     views::{JobViewer, Obstacles},
 };
 
@@ -21,8 +20,6 @@ use crate::{
 const LOOKUP_LIMIT: Duration = Duration::from_secs(1);
 /// An origin that crashed just after a submit has only its receipt, and its ledger may have to elect a steward first.
 const OWN_LOOKUP_LIMIT: Duration = Duration::from_secs(10);
-/// How long `cancel` waits to say that the ledger has confirmed it.
-const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
 /// Jobs listed between yields, so that a long list delays no lease. So few stay in the processor's cache.
 const PAGE_JOBS: usize = 100;
 
@@ -54,7 +51,7 @@ impl Client {
         Ok(Reply::Done(String::new()))
     }
 
-    pub(super) async fn submit(&mut self, mut submission: Box<Submission>) -> Answer<Option<Reply>> {
+    pub(super) async fn submit(&mut self, mut submission: Box<Submission>, mail: Mail) -> Answer<Option<Reply>> {
         submission.request.check().map_err(|refusal| refusal.0)?;
         for dependency in &mut submission.request.after {
             let other = self.look_up(dependency.number).await;
@@ -72,7 +69,15 @@ impl Client {
                     .await?;
             }
         }
-        self.submit_as(self.user.clone(), submission).await
+        let (token, mut mail) = (submission.token, Some(mail).filter(Mail::is_wanted));
+        if let Some(Err(cause)) = mail.as_ref().map(|mail| mail::check(&self.node, mail)) {
+            self.send(&Reply::Progress(format!("warning: no mail will be sent: {cause}"))).await?;
+            mail = None;
+        }
+        mail.iter().try_for_each(|mail| mail::record(&self.node, token, mail))?;
+        let answer = self.submit_as(self.user.clone(), submission).await;
+        mail.into_iter().for_each(|mail| mail::follow_submit(&self.node, token, mail));
+        answer
     }
 
     pub(super) async fn submit_as(&mut self, user: User, submission: Box<Submission>) -> Answer<Option<Reply>> {
@@ -115,32 +120,45 @@ impl Client {
         Ok(ended.transpose()?.map(|job| self.view(&job)))
     }
 
-    pub(super) async fn cancel(&self, number: JobNumber) -> Answer {
-        let job = self.look_up(number).await?;
-        self.require_owner(&job.about, "cancel it")?;
-        if !job.state().is_final() {
-            self.node.write(Input::Cancel(job.key)).await?;
-        }
-        let confirmed =
-            timeout(CONFIRM_LIMIT, self.node.until_job(&job, |job| job.cancelled || job.state().is_final())).await;
-        Ok(self.view(&*confirmed.unwrap_or(Ok(job))?))
+    pub(super) async fn look_up(&self, number: JobNumber) -> Answer<Arc<Summary>> {
+        self.await_jobs(&[number]).await;
+        self.known_job(number)
     }
 
-    /// Asks the origin, or else its keepers, before saying that there is no such job.
-    pub(super) async fn look_up(&self, number: JobNumber) -> Answer<Arc<Summary>> {
-        let found = || self.node.peer.borrow().gossip().state().queue.numbered(number).cloned().collect::<Vec<_>>();
+    /// Asks the origins, or else their keepers, for the ids that this node has not heard of, and waits once for all.
+    pub(super) async fn await_jobs(&self, numbers: &[JobNumber]) {
+        let is_known =
+            |number: &JobNumber| self.node.peer.borrow().gossip().state().queue.numbered(*number).count() > 0;
+        let mut unknown: Vec<JobNumber> = numbers.iter().copied().filter(|number| !is_known(number)).collect();
+        let origins: BTreeSet<u32> = unknown.iter().map(|number| number.node_number()).collect();
+        let informants: BTreeSet<NodeId> = origins.into_iter().flat_map(|origin| self.informants(origin).0).collect();
+        informants.iter().for_each(|&informant| self.node.give(Input::CatchUp(informant)));
+        // A job that is expected was submitted lately, so it has one of the highest numbers.
+        unknown.sort_unstable();
+        let is_expected = unknown.iter().rev().take(limits::OPEN_SUBMITS).any(|&number| self.is_expected(number));
+        let limit = match (is_expected, informants.is_empty()) {
+            (true, _) => OWN_LOOKUP_LIMIT,
+            (false, false) => LOOKUP_LIMIT,
+            (false, true) => return,
+        };
+        let are_known = || {
+            while unknown.pop_if(|number| is_known(number)).is_some() {}
+            unknown.is_empty()
+        };
+        self.node.until(limit, are_known).await;
+    }
+
+    fn is_expected(&self, number: JobNumber) -> bool {
+        self.node.peer.borrow().expects_job(number)
+    }
+
+    /// The job of this id as far as this node knows, or else why there is none.
+    pub(super) fn known_job(&self, number: JobNumber) -> Answer<Arc<Summary>> {
+        let found: Vec<_> = self.node.peer.borrow().gossip().state().queue.numbered(number).cloned().collect();
         let mut remark = String::new();
-        if found().is_empty() {
-            let (informants, absent_origins) = self.informants(number);
-            informants.iter().for_each(|&informant| self.node.give(Input::CatchUp(informant)));
-            let is_expected = self.node.peer.borrow().expects_job(number);
-            let limit = match (is_expected, informants.is_empty()) {
-                (true, _) => OWN_LOOKUP_LIMIT,
-                (false, false) => LOOKUP_LIMIT,
-                (false, true) => Duration::ZERO,
-            };
-            self.node.until(limit, || !found().is_empty()).await;
-            if is_expected {
+        if found.is_empty() {
+            let absent_origins = self.informants(number.node_number()).1;
+            if self.is_expected(number) {
                 remark = " that its keepers have confirmed".into();
             } else if !absent_origins.is_empty() {
                 remark =
@@ -148,7 +166,7 @@ impl Client {
             }
         }
         let has_pruned = || self.node.peer.borrow().gossip().state().queue.pruned_through().is_some();
-        match &found()[..] {
+        match &found[..] {
             [job] => Ok(job.clone()),
             [] if has_pruned() => Err(format!(
                 "there is no job {number}{remark}, or it has ended and is no longer kept\ntry: `peerq history`"
@@ -165,11 +183,11 @@ impl Client {
         }
     }
 
-    /// The nodes to ask about an id, and the names of its possible origins that are down.
-    fn informants(&self, number: JobNumber) -> (Vec<NodeId>, String) {
+    /// The nodes to ask about the ids of a node number, and the names of their possible origins that are down.
+    fn informants(&self, node_number: u32) -> (Vec<NodeId>, String) {
         let peer = self.node.peer.borrow();
         let gossip = peer.gossip();
-        let origins = gossip.members().current().filter(|member| member.number == number.node_number());
+        let origins = gossip.members().current().filter(|member| member.number == node_number);
         let (up, down): (Vec<NodeId>, Vec<NodeId>) =
             origins.map(|member| member.id()).partition(|&it| gossip.is_up(it));
         let ledgers = gossip.state().open_ledgers().filter(|it| up.contains(&it.origin) || down.contains(&it.origin));

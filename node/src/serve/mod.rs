@@ -2,12 +2,15 @@
 
 mod admin;
 mod amend;
+mod batch;
 mod doctor;
+mod drains;
 mod fetch;
 mod history;
 mod jobs;
 mod logins;
 mod rules;
+mod settings;
 mod signals;
 mod steps;
 mod streams;
@@ -15,7 +18,7 @@ mod tasks;
 
 use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
 
-use peerq_api::{MAX_REQUEST_BYTES, Reply, Request, StatusView};
+use peerq_api::{JobChange, MAX_REQUEST_BYTES, Reply, Request, StatusView};
 use peerq_gossip::codec;
 use peerq_net::{read_frame, write_frame};
 use peerq_placement::model::{About, User};
@@ -153,10 +156,10 @@ impl Client {
             Request::Doctor => Reply::Checks(self.doctor().await),
             Request::Jobs { all } => self.list(all).await?,
             Request::Show(number) => self.view(&*self.look_up(number).await?),
-            Request::Submit(submission) => return self.submit(submission).await,
+            Request::Submit(submission, mail) => return self.submit(submission, mail).await,
             Request::Wait(number) => return self.wait(number, false).await,
             Request::Tether(number) => return self.wait(number, true).await,
-            Request::Cancel(number) => self.cancel(number).await?,
+            Request::Cancel(number) => self.change_jobs(vec![(number, JobChange::Cancel)]).await?,
             Request::Logs { job, task, follow, of_errors, resume } => {
                 return self.logs(job, task, follow, of_errors, resume).await;
             }
@@ -172,10 +175,10 @@ impl Client {
             Request::Invite { lifetime, user } => self.invite(lifetime, user).await?,
             Request::Login { user } => self.login(user).await?,
             Request::Down { cancel_jobs } => return self.down(cancel_jobs).await,
-            Request::Drain { node, gpu, reason } => self.drain(node, gpu, reason).await?,
+            Request::Drain(target, change) => self.drain(target, change).await?,
             Request::Leave => self.leave().await?,
             Request::Remove { node, removal } => self.remove(&node, removal).await?,
-            Request::Amend(number, change) => self.amend(number, change).await?,
+            Request::Change(changes) => self.change_jobs(changes).await?,
             Request::Task { job, task, waits } => return self.task(job, task, waits).await,
             Request::Rerun { job, token, time_limit, mem_mib } => {
                 return self.rerun(job, token, (time_limit, mem_mib)).await;
@@ -184,23 +187,17 @@ impl Client {
                 let job = self.look_up(number).await?;
                 Reply::Why(views::why(&node.peer.borrow(), &job).into())
             }
-            Request::Signal { job, task, signal, reach } => self.signal(job, task, signal, reach).await?,
+            Request::Signal { targets, signal, reach } => self.signal(targets, signal, reach).await?,
             Request::Tasks(number) => {
                 let job = self.look_up(number).await?;
                 Reply::Tasks(views::tasks(&node.peer.borrow(), &job))
-            }
-            Request::Mail(number, mail) => {
-                let job = self.look_up(number).await?;
-                self.require_owner(&job.about, "ask for mail about it")?;
-                crate::mail::promise(&node, job, mail).map(|()| Reply::Done(String::new()))?
             }
             Request::Report { job, task } => return self.report(job, task).await,
             Request::History { filter, before, count } => return Ok(self.history(filter, before, count).await),
             Request::Usage(filter) => return Ok(self.usage(filter).await),
             Request::Shares => Reply::Shares(views::shares(&node.peer.borrow())),
             Request::Rules(edits) => self.edit_rules(edits).await?,
-            Request::Window { node, begins } => self.window(node, begins).await?,
-            Request::Set(setting) => self.set(setting).await?,
+            Request::Set { setting, is_confirmed } => self.set(setting, is_confirmed).await?,
         }))
     }
 

@@ -205,6 +205,9 @@ pub struct Output {
     pub append: bool,
     /// A line to write first, without its newline.
     pub marker: Option<String>,
+    /// A file that is there already, and was last written before this many seconds of Unix time, is not this job's.
+    /// It is renamed, and never emptied.
+    pub rename_older_than: Option<u64>,
 }
 
 /// The fence. Runs with equal limits reuse cgroups, which makes their starts cheaper.

@@ -13,21 +13,27 @@ use crate::{
 /// Keeps an entry small. The next look takes the rest.
 const MOST_ITEMS: usize = 2048;
 
-pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
+/// The cancels and amendments that the ledger has yet to apply.
+pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let queue = &ctx.shared().queue;
     let is_to_cancel = |index: &u16| state.job(*index).is_some_and(|job| !job.cancelled && !job.is_final());
     let cancels: Vec<u16> = queue.cancels_in(state.id).filter(is_to_cancel).collect();
     let amendments =
         queue.amendments_in(state.id).filter(|(index, it)| state.job(*index).is_some_and(|job| job.lacks(it)));
     let amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MOST_ITEMS).collect();
-    let openings: Vec<Opening> =
-        state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
     let changes = [
         (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
         (!amendments.is_empty()).then_some(Change::Amend(amendments)),
-        (!openings.is_empty()).then_some(Change::Open(openings)),
     ];
-    changes.into_iter().flatten().chain(state.declined().filter_map(|(index, job)| give_up(index, job, ctx))).collect()
+    changes.into_iter().flatten().collect()
+}
+
+pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
+    let openings: Vec<Opening> =
+        state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
+    let changes =
+        requested_changes(state, ctx).into_iter().chain((!openings.is_empty()).then_some(Change::Open(openings)));
+    changes.chain(state.declined().filter_map(|(index, job)| give_up(index, job, ctx))).collect()
 }
 
 fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {

@@ -61,7 +61,10 @@ impl Nudges {
             ctx.gossip.probe(node);
         }
         let leads = |group: &Group| group.steward.as_ref().is_some_and(Steward::is_ready);
-        self.is_plan_owed = false;
+        self.is_plan_owed = ctx.missing_cancels.delay_starts(now);
+        if self.is_plan_owed {
+            return;
+        }
         let mut waiting = groups.values().filter(|group| leads(group) && group.state().has_claimable());
         if !waiting.any(|group| !ctx.gossip.is_large() || !self.is_all_spoken_for(group)) {
             return;

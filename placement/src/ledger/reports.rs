@@ -5,6 +5,7 @@ use std::sync::Arc;
 use peerq_gossip::NodeId;
 
 use super::{
+    chores::requested_changes,
     group::Raft,
     job::AttemptKey,
     state::{Change, LedgerState},
@@ -33,11 +34,19 @@ impl Steward {
         granting: &[Arc<Class>],
         ctx: &mut Context,
     ) {
-        let Report { endings, claims, answers_nudge, .. } = report;
-        let state = &raft.store().state;
+        let Report { endings, mut claims, answers_nudge, .. } = report;
         if endings.len().max(claims.len()) > REPORT_ITEMS {
             return;
         }
+        if ctx.missing_cancels.delay_starts(ctx.now.time) {
+            // The runner sends them again.
+            claims.clear();
+        }
+        if !claims.is_empty() {
+            // The ledger picks the task, and must not pick one that this node knows to be cancelled or held.
+            requested_changes(&raft.store().state, ctx).into_iter().for_each(|change| _ = propose(raft, change, ctx));
+        }
+        let state = &raft.store().state;
         let (claims, settled) = self.sift(state, (runner, !endings.is_empty()), &claims, granting, ctx);
         if !settled.is_empty() {
             // Nothing would change, so this answer needs no entry.

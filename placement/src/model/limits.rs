@@ -51,3 +51,5 @@ pub const OPEN_SUBMIT_BYTES: usize = 128 << 20;
 pub const KEPT_BYTES: usize = 2 << 30;
 /// Unfinished jobs in the whole cluster. An array is one job.
 pub const QUEUED_JOBS: usize = 500_000;
+/// Changes or signals in one command: two for each job of a full queue.
+pub const JOB_CHANGES: usize = 2 * QUEUED_JOBS;

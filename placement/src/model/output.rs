@@ -1,6 +1,6 @@
 //! The names of a task's files, from patterns as Slurm spells them.
 
-use super::About;
+use super::{About, Dialect};
 
 /// Slurm pads to no more than this.
 const WIDEST_NUMBER: usize = 10;
@@ -24,6 +24,25 @@ impl About {
     pub fn error_path(&self, task: Option<u32>, node: &str) -> Option<Vec<u8>> {
         let path = self.path_of(self.request.error.as_ref()?, task, node);
         Some(path).filter(|path| Some(path) != self.output_path(task, node).as_ref())
+    }
+
+    /// Whether the output file's name is a default, which the user never said may be overwritten.
+    pub fn has_default_output(&self) -> bool {
+        self.request.output.as_ref().is_none_or(|pattern| self.is_default_name(pattern))
+    }
+
+    pub fn has_default_error(&self) -> bool {
+        self.request.error.as_ref().is_some_and(|pattern| self.is_default_name(pattern))
+    }
+
+    /// `qsub` and `bsub` write out their defaults, in a folder that the user may have chosen.
+    fn is_default_name(&self, pattern: &[u8]) -> bool {
+        let name = pattern.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        match self.request.dialect {
+            Dialect::Native | Dialect::Slurm => false,
+            Dialect::Pbs => matches!(name.split_at_checked(6), Some((b"%x.o%A" | b"%x.e%A", b"" | b".%a" | b"-%a"))),
+            Dialect::Lsf => matches!(name, b"lsf-%j.out" | b"%j.out" | b"%j.err"),
+        }
     }
 
     pub fn input_path(&self, task: Option<u32>, node: &str) -> Option<Vec<u8>> {

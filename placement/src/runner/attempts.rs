@@ -92,7 +92,7 @@ impl Runner {
             is_placeholder: attempt.is_placeholder,
         });
         let is_cancelled = ctx.shared().queue.is_task_cancelled(key, attempt.task);
-        if is_cancelled || !can_start {
+        if is_cancelled || !can_start || ctx.shared().queue.is_hold_requested(key) {
             self.attempts.insert(grant.claim, attempt);
             let cause = if is_cancelled && grant.peers.is_empty() { Cause::Cancelled } else { Cause::Unstarted };
             return self.on_ended(grant.claim, cause.into(), None, ctx);

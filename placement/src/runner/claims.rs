@@ -120,6 +120,9 @@ impl Runner {
 
     pub(super) fn claim_if_due(&mut self, ctx: &mut Context) {
         let now = ctx.now.time;
+        if ctx.missing_cancels.delay_starts(now) {
+            self.choice.due = self.choice.due.map(|due| if now >= due { now + RESEND_INTERVAL } else { due });
+        }
         if let Some(due) = self.choice.due.take_if(|due| now >= *due) {
             self.choice.denials.retain(|_, (_, when)| now.since(*when) < DENIAL_MEMORY);
             self.choice.shunned_until.retain(|_, until| now < *until);

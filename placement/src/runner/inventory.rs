@@ -9,7 +9,7 @@ use crate::{
     context::Context,
     model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, Machine, Spent, Trouble},
     policy::Meter,
-    settings::{SettingKey, Stamp},
+    settings::Stamp,
     shared::{Fact, Own},
 };
 
@@ -99,7 +99,7 @@ impl Runner {
 
     pub(crate) fn on_settings_changed(&mut self, ctx: &mut Context) {
         let (inventory, settings) = (&mut self.inventory, &ctx.shared().settings);
-        let stamp = settings.stamp(&SettingKey::Drain(ctx.me, None));
+        let stamp = settings.drain_stamp(ctx.me);
         // An admin's `undrain` also says that a node that was set aside is mended.
         if mem::replace(&mut inventory.drain_stamp, stamp) != stamp {
             (inventory.faults, inventory.set_aside) = (0, None);

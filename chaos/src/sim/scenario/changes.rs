@@ -7,12 +7,18 @@ use crate::sim::world::World;
 
 impl World {
     pub(super) fn change_job(&mut self, verb: &str, words: &mut Words) -> Parsed<()> {
-        let job = self.job_called(words.needed("the job")?)?;
+        let names = words.needed("the job")?;
         let by = words.required("by", |name| self.host_called(name))?;
+        if verb == "cancel" && names.contains(',') {
+            let jobs = names.split(',').map(|name| self.job_called(name)).collect::<Parsed<Vec<_>>>()?;
+            self.cancel(by, &jobs);
+            return Ok(());
+        }
+        let job = self.job_called(names)?;
         match verb {
             "cancel" => match words.option("tasks", tasks)? {
                 Some((first, last)) => self.amend(by, job, Amendment::CancelTasks(first, last)),
-                None => self.cancel(by, job),
+                None => self.cancel(by, &[job]),
             },
             "hold" | "release" => self.amend(by, job, Amendment::Hold((verb == "hold").then_some(Held::ByOwner))),
             "suspend" | "resume" => self.amend(by, job, Amendment::Suspend(verb == "suspend")),

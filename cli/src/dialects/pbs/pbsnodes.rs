@@ -3,7 +3,7 @@
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
 use anyhow::{Result, bail};
-use peerq_api::{GpuState, GpuView, NodeState, NodeView, Request, text::printable};
+use peerq_api::{DrainChange, DrainTarget, GpuState, GpuView, NodeState, NodeView, Request, text::printable};
 
 use super::job_id;
 use crate::{
@@ -46,10 +46,10 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
                 "name the nodes, and say what becomes of them\ntry: -o [-N NOTE] NODE to drain, or -c NODE to undrain"
             );
         }
-        let reason = given.has("-o").then(|| given.value("-N").unwrap_or("marked offline").to_string());
-        for node in nodes {
-            home.ask(&Request::Drain { node: Some(node.name), gpu: None, reason: reason.clone() })?;
-        }
+        let (reason, is_default) = (given.value("-N").unwrap_or("marked offline").into(), !given.has("-N"));
+        let change = if given.has("-o") { DrainChange::Drain { reason, is_default } } else { DrainChange::Undrain };
+        let nodes = nodes.into_iter().map(|node| node.name).collect();
+        home.ask(&Request::Drain(DrainTarget::Named { nodes, gpu: None }, change))?;
     } else if given.has("-l") {
         for node in nodes.iter().filter(|node| is_listed(node, lists.first().map_or("", |list| list))) {
             let note = node.reason.as_deref().filter(|_| given.has("-n")).unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::{Error, Result, bail};
-use peerq_api::JobChange;
+use peerq_api::{JobChange, JobResult};
 use peerq_placement::model::JobNumber;
 
 use super::{UNKNOWN_JOB, parse_job};
@@ -33,7 +33,7 @@ const HOLDING: Syntax = Syntax {
 };
 
 fn delete(words: Vec<OsString>) -> Result<ExitCode> {
-    steer(&DELETING.read(words)?, Deed::Cancel)
+    steer(&DELETING.read(words)?, Deed::CANCEL)
 }
 
 fn hold(words: Vec<OsString>) -> Result<ExitCode> {
@@ -67,8 +67,9 @@ fn steer(given: &Given, deed: Deed) -> Result<ExitCode> {
             .collect();
     }
     let mut on_failure = 1;
-    for id in ids {
-        if !steering.apply(id, deed)? && steering.home.job(id.0)?.is_err() {
+    for (&id, result) in ids.iter().zip(steering.apply(&ids, deed)?) {
+        steering.report(id, &result, deed.is_cancel());
+        if matches!(result, JobResult::Unknown(_)) {
             on_failure = UNKNOWN_JOB;
         }
     }

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::{Error, Result, anyhow, bail};
-use peerq_api::{JobChange, Reply, Request};
+use peerq_api::{DrainChange, DrainTarget, JobChange, Reply, Request};
 
 use super::{scontrol_show, selecting::parse_ids, values};
 use crate::{
@@ -51,8 +51,8 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     if ids.is_empty() {
         bail!("too few arguments for keyword:{verb}\ntry: a job's id after it");
     }
-    for id in ids {
-        steering.apply(id, Deed::Change(change))?;
+    for (&id, result) in ids.iter().zip(steering.apply(&ids, Deed::Change(change))?) {
+        steering.report(id, &result, false);
     }
     Ok(steering.status(1))
 }
@@ -84,23 +84,28 @@ fn update(words: &[String]) -> Result<ExitCode> {
 }
 
 fn update_jobs(jobs: &str, pairs: &[(String, &str)]) -> Result<ExitCode> {
-    let mut steering = Steering::new()?;
+    let (mut steering, mut changes) = (Steering::new()?, Vec::new());
     for id in parse_ids(&[jobs])? {
-        let present = steering.home.job(id.0)?.map_err(Error::msg)?.time_limit_s;
-        let changes = pairs
-            .iter()
-            .map(|(key, value)| job_change(key, value, present).map_err(|it| anyhow!("{key}={value}: {it}")));
-        for change in changes.collect::<Result<Vec<_>>>()? {
-            steering.apply(id, Deed::Change(change))?;
+        let present_s = || Ok(steering.home.job(id.0).map_err(|error| error.to_string())??.time_limit_s);
+        for (key, value) in pairs {
+            changes.push((id, job_change(key, value, present_s).map_err(|it| anyhow!("{key}={value}: {it}"))?));
         }
+    }
+    for ((id, _), result) in changes.iter().zip(steering.change(&changes)?) {
+        steering.report(*id, &result, false);
     }
     Ok(steering.status(1))
 }
 
-fn job_change(key: &str, value: &str, present_s: Option<u64>) -> Result<JobChange, String> {
+/// A limit that is moved becomes a fixed one here, so that a request that is sent again does not move it twice.
+fn job_change(
+    key: &str,
+    value: &str,
+    present_s: impl Fn() -> Result<Option<u64>, String>,
+) -> Result<JobChange, String> {
     let moved = |by: &str, towards: fn(u64, u64) -> u64| {
         let by = values::time_limit(by)?.unwrap_or_default().as_secs();
-        time_limit(towards(present_s.ok_or("the job has no limit to change")?, by).max(1))
+        time_limit(towards(present_s()?.ok_or("the job has no limit to change")?, by).max(1))
     };
     Ok(match (key, value.split_at_checked(1)) {
         ("timelimit+", _) => JobChange::TimeLimit(moved(value, u64::saturating_add)?),
@@ -118,14 +123,15 @@ fn job_change(key: &str, value: &str, present_s: Option<u64>) -> Result<JobChang
 fn update_nodes(nodes: &str, pairs: &[(String, &str)]) -> Result<ExitCode> {
     let value = |name: &str| pairs.iter().find(|(key, _)| key == name).map(|(_, value)| *value);
     let is_known = pairs.iter().all(|(key, _)| key == "state" || key == "reason");
-    let reason = match (&*value("state").unwrap_or_default().to_lowercase(), value("reason")) {
-        ("drain", Some(reason)) if is_known => Some(reason.to_string()),
-        ("resume" | "undrain" | "idle", _) if is_known => None,
+    let change = match (&*value("state").unwrap_or_default().to_lowercase(), value("reason")) {
+        ("drain", Some(reason)) if is_known => DrainChange::Drain { reason: reason.into(), is_default: false },
+        ("resume" | "undrain" | "idle", _) if is_known => DrainChange::Undrain,
         _ => bail!("only a node's draining can change\ntry: State=DRAIN Reason=TEXT, or State=RESUME"),
     };
-    let home = Home::find()?;
-    for node in hosts(nodes).map_err(Error::msg)? {
-        home.ask(&Request::Drain { node: Some(node), gpu: None, reason: reason.clone() })?;
+    let nodes = hosts(nodes).map_err(Error::msg)?;
+    if nodes.is_empty() {
+        bail!("no node is named\ntry: NodeName=a, or a range such as NodeName=gpu[1-4]");
     }
+    Home::find()?.ask(&Request::Drain(DrainTarget::Named { nodes, gpu: None }, change))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -7,7 +7,7 @@ use std::{
     convert::Infallible,
     ffi::CStr,
     fs::{self, File},
-    io::{self, Write},
+    io,
     os::{
         fd::{AsFd, BorrowedFd},
         unix::{ffi::OsStrExt, fs::OpenOptionsExt},
@@ -28,11 +28,11 @@ use nix::{
 use peerq_gossip::codec;
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, luggage, part_ways, program::Program, scratch, words};
+use super::{account::Account, luggage, output::redirect, part_ways, program::Program, scratch, words};
 use crate::{
     fence::Doorway,
     process::Inheritance,
-    protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome, Output},
+    protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome},
     sys::{self, Pid},
     table::Entry,
     terminal,
@@ -248,17 +248,6 @@ fn send(pipe: impl AsFd, report: &Report) {
 
 pub fn absolute(path: &Path) -> io::Result<&Path> {
     if path.is_absolute() { Ok(path) } else { Err(io::Error::other("the path is not absolute")) }
-}
-
-/// The file is always in append mode, so that the supervisor's notes and the job never overwrite each other.
-fn redirect(output: &Output, fds: &[i32]) -> io::Result<()> {
-    let flags = libc::O_APPEND | libc::O_NOCTTY | if output.append { 0 } else { libc::O_TRUNC };
-    let path = absolute(sys::path(&output.path))?;
-    let mut file = File::options().write(true).create(true).truncate(false).custom_flags(flags).open(path)?;
-    if let Some(marker) = &output.marker {
-        file.write_all(format!("{marker}\n").as_bytes())?;
-    }
-    fds.iter().try_for_each(|&fd| sys::copy_fd(&file, fd))
 }
 
 /// Says what the child `pid`, which has still not become the job, is stuck on.

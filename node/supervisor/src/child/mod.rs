@@ -7,6 +7,7 @@ pub mod job;
 mod lines;
 mod luggage;
 pub mod nursery;
+mod output;
 mod program;
 mod ranks;
 pub mod reader;

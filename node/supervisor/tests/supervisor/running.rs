@@ -118,7 +118,7 @@ fn output_is_appended_or_truncated_and_starts_with_the_marker() {
     let path = node.work.join("shared");
     fs::write(&path, "old\n").unwrap();
     for (append, expected) in [(true, "old\nmark\nnew\n"), (false, "mark\nnew\n")] {
-        let output = Some(Output { path: bytes(&path), append, marker: Some("mark".into()) });
+        let output = Some(Output { path: bytes(&path), append, marker: Some("mark".into()), ..Output::default() });
         let job = Launch { output, ..node.job("echo new") };
         node.output_of(job);
         assert_eq!(fs::read_to_string(&path).unwrap(), expected);

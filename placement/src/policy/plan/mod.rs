@@ -79,6 +79,7 @@ pub fn is_grantable(gossip: &Gossip<Shared>, job: &Summary) -> bool {
     let ledger = gossip.state().ledger(job.key.ledger).filter(|ledger| ledger.retired_with.is_none());
     ledger.is_some_and(|ledger| ledger.keepers.has_majority(|voter| gossip.is_up(voter)))
         && !gossip.state().queue.is_cancel_requested(job.key)
+        && !gossip.state().queue.is_hold_requested(job.key)
 }
 
 impl<'a> Planner<'a> {
