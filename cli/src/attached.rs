@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use nix::libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
+use anyhow::{Result, bail};
+use nix::libc::{EIO, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
 use peerq_api::{Client, ClientError, JobView, Place, Reply, Request};
 use peerq_placement::{
     Submission,
@@ -31,6 +31,8 @@ use crate::{
 const PAUSE: Duration = Duration::from_millis(100);
 /// A job that starts sooner than this needs no word about waiting.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
+/// The reason is asked for less often as the wait goes on, since a thousand clients may be waiting.
+const MAX_LOOK_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Attached {
     pub home: Home,
@@ -46,10 +48,15 @@ pub struct Attached {
     /// The node cancels the job when this connection closes, so a client that is killed leaves nothing queued.
     tether: Client,
     reached: Option<(Place, Client)>,
+    /// Whether output was dropped because its reader had gone.
+    has_broken_pipe: bool,
 }
 
 /// Why the relaying stopped.
 pub enum Parting {
+    /// The job has ended, and all of its output has come.
+    Finished,
+    /// The job has ended, and its node has no output to give, or it never ran.
     Ended,
     /// By this signal, while the job could not be reached.
     Interrupted(i32),
@@ -87,6 +94,7 @@ impl Attached {
             keep,
             tether,
             reached: None,
+            has_broken_pipe: false,
         }
     }
 
@@ -96,18 +104,30 @@ impl Attached {
         let has_started = self.has_started || started.is_ok();
         let parting = started.map(|node| on_start(&node)).map_or_else(Ok, |()| self.relay())?;
         // Nothing is left to forward signals to, so they end this process as usual.
-        let Self { home, number, keep, session, .. } = self;
+        let Self { home, number, keep, session, has_broken_pipe, .. } = self;
         drop(session);
         let signal = match parting {
             Parting::Interrupted(signal) => signal,
             Parting::Left => SIGHUP,
-            Parting::Refused(cause) if keep.is_some() => anyhow::bail!("job {number} is left: {cause}"),
-            Parting::Refused(cause) => {
-                remark(format_args!("lost the output of job {number}: {cause}"));
-                return Ok(conclude(&wait::until_final(&home, Target(number, None))?));
-            }
-            Parting::Ended | Parting::TimedOut => {
-                return Ok(conclude(&wait::until_final(&home, Target(number, None))?));
+            Parting::Refused(cause) if keep.is_some() => bail!("job {number} is left: {cause}"),
+            Parting::Finished | Parting::Ended | Parting::Refused(_) | Parting::TimedOut => {
+                let job = wait::until_final(&home, Target(number, None))?;
+                let is_completed = job.state == JobState::Completed;
+                let loss = match parting {
+                    Parting::Refused(cause) => Some(cause),
+                    Parting::Ended if is_completed => Some("its node no longer has it".into()),
+                    _ => None,
+                };
+                // Output that went to a file is not lost.
+                let loss = loss.filter(|_| job.output.is_none());
+                loss.iter().for_each(|cause| {
+                    remark(format_args!("lost the output of job {number}: {cause}\ntry: --output FILE, which keeps it"))
+                });
+                return Ok(match (is_completed, loss) {
+                    (true, Some(_)) => ExitCode::FAILURE,
+                    (true, None) if has_broken_pipe => exit_code(128 + SIGPIPE),
+                    _ => conclude(&job),
+                });
             }
         };
         if let Some(keep) = keep.filter(|_| has_started) {
@@ -127,6 +147,9 @@ impl Attached {
                 Ok(reached) => return Ok(reached.map(|reached| self.reached.insert(reached).0.node.clone())),
                 Err(ClientError::Interrupted) => last_heard = Instant::now(),
                 Err(error) if error.is_passing() && last_heard.elapsed() < 2 * CLIENT_PATIENCE => {}
+                Err(ClientError::Unavailable(cause)) => {
+                    bail!("cannot get the output of job {}: {cause}", self.number)
+                }
                 Err(error) => return Err(error.into()),
             }
             if let Some(signal) = self.fatal_signal() {
@@ -146,12 +169,21 @@ impl Attached {
                 }
             };
             match self.session.pump(client.into_stream()) {
-                Pumped::Finished => return Ok(Parting::Ended),
+                Pumped::Finished => return Ok(Parting::Finished),
                 Pumped::Left => return Ok(Parting::Left),
                 Pumped::Refused(cause) => return Ok(Parting::Refused(cause)),
                 Pumped::Disconnected => {}
-                Pumped::OutputFailed(..) if self.keep.is_some() => return Ok(Parting::Left),
-                Pumped::OutputFailed(_, error) if error.kind() == ErrorKind::BrokenPipe => self.session.signal(SIGPIPE),
+                // That is how a terminal says that it has hung up.
+                Pumped::OutputFailed(_, error) if self.keep.is_some() && error.raw_os_error() == Some(EIO) => {
+                    return Ok(Parting::Left);
+                }
+                Pumped::OutputFailed(_, error) if self.keep.is_some() => {
+                    return Ok(Parting::Refused(format!("cannot write its output: {error}")));
+                }
+                Pumped::OutputFailed(_, error) if error.kind() == ErrorKind::BrokenPipe => {
+                    self.has_broken_pipe = true;
+                    self.session.signal(SIGPIPE);
+                }
                 Pumped::OutputFailed(_, error) => {
                     return Err(anyhow::Error::new(error).context("cannot write the job's output"));
                 }
@@ -176,7 +208,7 @@ impl Attached {
                 return Ok(Err(Parting::TimedOut));
             }
             if self.explains && Instant::now() >= next_look {
-                next_look += QUIET_WAIT;
+                next_look = Instant::now() + (began.elapsed() / 2).clamp(QUIET_WAIT, MAX_LOOK_INTERVAL);
                 let Reply::Job(job) = self.home.ask(&Request::Show(self.number))? else { continue };
                 if let Some(reason) = job.reason.filter(|reason| told.as_ref() != Some(reason) && !job.state.is_final())
                 {

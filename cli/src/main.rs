@@ -5,6 +5,7 @@ mod attached;
 mod changes;
 mod console;
 mod dialects;
+mod download;
 mod help;
 mod home;
 mod ids;

@@ -8,14 +8,43 @@ use std::{
 use peerq_api::sockets;
 use peerq_net::write_frame;
 use peerq_placement::model::User;
-use tokio::{net::TcpStream, task::spawn_blocking};
+use peerq_supervisor::protocol::{FromFile, MAX_CHUNK_BYTES};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    task::spawn_blocking,
+};
 
-use crate::calls::{Pipe, splice};
+use crate::calls::Pipe;
 
+/// What the server sends goes back in frames, so that the client can tell its end from a break.
 pub async fn forward(user: &User, port: u16, stream: &mut impl Pipe) -> io::Result<()> {
     let connected = connect(user, port).await;
     write_frame(stream, &connected.as_ref().map(drop)).await?;
-    splice(stream, &mut connected.map_err(io::Error::other)?).await
+    let mut server = connected.map_err(io::Error::other)?;
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+        (tokio::io::split(stream), server.split());
+    let inward = async {
+        match tokio::io::copy(&mut from_client, &mut to_server).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => return Err(error),
+            // A server that takes no more may still have something to say.
+            _ => drop(to_server.shutdown().await),
+        }
+        Ok(())
+    };
+    let outward = async {
+        let mut buffer = vec![0; MAX_CHUNK_BYTES];
+        let last = loop {
+            match from_server.read(&mut buffer).await {
+                Ok(0) => break FromFile::End,
+                Ok(count) => write_frame(&mut to_client, &FromFile::Data(buffer[..count].to_vec().into())).await?,
+                Err(error) => break FromFile::Failed(error.to_string()),
+            }
+        };
+        write_frame(&mut to_client, &last).await.and(to_client.shutdown().await)
+    };
+    // The server too is told of a break, by a reset.
+    tokio::try_join!(inward, outward).map(drop).inspect_err(|_| drop(server.set_zero_linger()))
 }
 
 /// The daemon may be root, so it connects only to what the user's own process listens on.

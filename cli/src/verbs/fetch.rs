@@ -1,9 +1,8 @@
 //! `peerq fetch`
 
 use std::{
-    fs,
-    io::{self, BufRead, BufReader, Cursor, Read},
-    os::unix::{ffi::OsStrExt, net::UnixStream},
+    fs, io,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -11,18 +10,14 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use peerq_api::{Fetching, Reply, Request};
-use peerq_gossip::codec;
 use peerq_placement::{model::JobNumber, policy::counted};
-use peerq_supervisor::{
-    parcel::{self, Skipped},
-    protocol::{FromFile, MAX_STREAM_FRAME_BYTES},
-};
+use peerq_supervisor::parcel::{self, Skipped};
 
 use crate::{
     console::remark,
+    download::Download,
     home::{Home, unexpected},
     ids::parse_id,
-    progress::Bar,
 };
 
 /// A job of nothing but clashes should not fill the screen.
@@ -48,14 +43,6 @@ pub struct Fetch {
     /// Then remove the folder that --send made, if the job has ended and nothing was skipped
     #[arg(long, conflicts_with = "paths")]
     remove: bool,
-}
-
-/// The bytes of a runner's frames.
-struct Download {
-    stream: BufReader<UnixStream>,
-    chunk: Cursor<Vec<u8>>,
-    has_ended: bool,
-    bar: Option<Bar>,
 }
 
 impl Fetch {
@@ -112,12 +99,7 @@ impl Fetch {
     fn open(&self, home: &Home, node: &str, wanted: Fetching) -> Result<Download> {
         let mut client = home.send(&Request::Fetch { job: self.id, node: node.into(), wanted })?;
         client.receive()?;
-        Ok(Download {
-            stream: BufReader::new(client.into_stream()),
-            chunk: Cursor::default(),
-            has_ended: false,
-            bar: None,
-        })
+        Ok(Download::new(client.into_stream()))
     }
 }
 
@@ -128,22 +110,4 @@ fn explain(path: &Path, why: Skipped) -> String {
         Skipped::IsSpecial => "is no plain file",
     };
     format!("{} {why}", path.display())
-}
-
-impl Read for Download {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.fill_buf()?.is_empty() && !self.has_ended {
-            let broken = |_| io::Error::other("the connection broke\ntry: again; whole files are kept");
-            match codec::read_frame(&mut self.stream, MAX_STREAM_FRAME_BYTES).map_err(broken)? {
-                FromFile::Size(total) => self.bar = Some(Bar::new("fetching", total)),
-                FromFile::Data(bytes) => {
-                    self.bar.iter_mut().for_each(|bar| bar.advance(bytes.len() as u64));
-                    self.chunk = Cursor::new(bytes.into_vec());
-                }
-                FromFile::End => self.has_ended = true,
-                FromFile::Failed(cause) => return Err(io::Error::other(cause)),
-            }
-        }
-        self.chunk.read(buffer)
-    }
 }

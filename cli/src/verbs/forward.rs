@@ -1,7 +1,7 @@
 //! `peerq forward`
 
 use std::{
-    io::{self, ErrorKind, Read, Write},
+    io::{self, ErrorKind},
     net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
     process::ExitCode,
     sync::Arc,
@@ -10,12 +10,17 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use nix::unistd::geteuid;
+use nix::{
+    libc::linger,
+    sys::socket::{setsockopt, sockopt::Linger},
+    unistd::geteuid,
+};
 use peerq_api::{Request, Within, sockets};
 
 use super::wait;
 use crate::{
     console::{remark, say},
+    download::Download,
     home::Home,
     ids::{Target, parse_target},
     steps::Job,
@@ -94,16 +99,20 @@ fn carry(near: &TcpStream, home: &Home, request: &Request) -> Result<()> {
     let mut client = home.send(request)?;
     client.receive()?;
     let far = client.into_stream();
+    let mut download = Download::new(far.try_clone()?);
     near.set_nodelay(true)?;
     thread::scope(|scope| {
-        let inward = || far.shutdown(pour(near, &far));
+        let inward =
+            || far.shutdown(if io::copy(&mut &*near, &mut &far).is_ok() { Shutdown::Write } else { Shutdown::Both });
         thread::Builder::new().spawn_scoped(scope, inward).context("cannot start a thread")?;
-        drop(near.shutdown(pour(&far, near)));
-        Ok(())
+        let Err(error) = io::copy(&mut download, &mut &*near) else {
+            drop(near.shutdown(Shutdown::Write));
+            return Ok(());
+        };
+        // Closing now sends a reset. An orderly end would pass what came so far off as the whole answer.
+        setsockopt(near, Linger, &linger { l_onoff: 1, l_linger: 0 })?;
+        drop((near.shutdown(Shutdown::Read), far.shutdown(Shutdown::Both)));
+        let has_left = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset].contains(&error.kind());
+        if has_left { Ok(()) } else { bail!("a forwarded connection was reset: {error}") }
     })
-}
-
-/// Returns how much of `to` is to be closed.
-fn pour(mut from: impl Read, mut to: impl Write) -> Shutdown {
-    if io::copy(&mut from, &mut to).is_ok() { Shutdown::Write } else { Shutdown::Both }
 }

@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use peerq_api::{ClientError, JobView, Place, Reply, Request};
 use peerq_gossip::codec;
@@ -56,7 +56,8 @@ impl Logs {
         let Some(view) = reader.print(task)? else { return Ok(ExitCode::SUCCESS) };
         let Some(array) = view.array.as_ref().filter(|_| task.is_none()) else {
             remark(no_output(&view, task));
-            return Ok(ExitCode::SUCCESS);
+            let is_lost = task.is_none() && view.state == JobState::Completed;
+            return Ok(if is_lost { ExitCode::FAILURE } else { ExitCode::SUCCESS });
         };
         // Tasks start in order, so those at the end that still wait need not be asked about.
         let waiting =
@@ -86,6 +87,9 @@ impl Reader {
             let was_at = resume.0;
             match self.home.persist(|| self.read(task, &mut resume))? {
                 Read::Failed(error) => return Err(error),
+                Read::Nothing(_) if resume.1 > 0 => {
+                    bail!("the rest of the output is out of reach\ntry: `peerq logs {}` again", self.job)
+                }
                 Read::Nothing(view) => return Ok(Some(view).filter(|_| was_at == 0)),
                 Read::Whole(place) => {
                     resume = (place.attempt + 1, 0);
