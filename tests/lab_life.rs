@@ -13,11 +13,11 @@ use crate::real_faults::{binary, can_build_a_lab};
 /// The steward waits this much longer than a lease before it calls an attempt lost.
 const MARGIN_S: u32 = 3;
 
-fn in_a_lab_of(size: usize, story: impl FnOnce(&mut Lab, &[Client]) -> Result<()>) {
+pub fn in_a_lab_of(size: usize, story: impl FnOnce(&mut Lab, &[Client]) -> Result<()>) {
     in_a_lab(size, |_| {}, story);
 }
 
-fn in_a_lab(size: usize, equip: impl FnOnce(&mut Lab), story: impl FnOnce(&mut Lab, &[Client]) -> Result<()>) {
+pub fn in_a_lab(size: usize, equip: impl FnOnce(&mut Lab), story: impl FnOnce(&mut Lab, &[Client]) -> Result<()>) {
     if can_build_a_lab() {
         let mut lab = Lab::build(binary(), size).unwrap();
         equip(&mut lab);

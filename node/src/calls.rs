@@ -13,7 +13,7 @@ use std::{
 use futures::future::join_all;
 use peerq_api::SeatOrder;
 use peerq_gossip::{NodeId, WallTime};
-use peerq_net::{read_frame, write_frame};
+use peerq_net::{Search, read_frame, write_frame};
 use peerq_placement::model::{About, ClaimId, Dialect, JobKey, JobNumber, Outcome, User};
 use peerq_supervisor::{
     protocol::{self, Open},
@@ -30,7 +30,8 @@ use tokio::{
 use crate::{clock, history, node::Node, ports, scripts, seats, supervision, users, venues};
 
 const CALL_BYTES: usize = 256 << 10;
-const CALL_LIMIT: Duration = Duration::from_secs(4);
+/// Time enough to notice that a link has gone silent, and to find another route.
+const CALL_LIMIT: Duration = Duration::from_secs(12);
 /// How long a runner waits for a task that gossip says it has, and that has no process yet.
 const START_WAIT: Duration = Duration::from_secs(1);
 const DIAL_LIMIT: Duration = Duration::from_secs(2);
@@ -104,6 +105,8 @@ pub struct Checkup {
 }
 
 /// Returns the answer, and the stream for whatever follows it. A node may call itself.
+///
+/// A call to a node that is down fails soon, so there is no need to ask first.
 pub async fn call<T: DeserializeOwned>(node: &Rc<Node>, to: NodeId, call: &Call) -> io::Result<(T, Box<dyn Pipe>)> {
     let asking = async {
         let mut stream: Box<dyn Pipe> = if to == node.id {
@@ -111,7 +114,8 @@ pub async fn call<T: DeserializeOwned>(node: &Rc<Node>, to: NodeId, call: &Call)
             spawn_local(answer(node.clone(), to, far));
             Box::new(near)
         } else {
-            Box::new(node.caller.call(to).await?)
+            let search = if is_down(node, to) { Search::Quick } else { Search::Thorough };
+            Box::new(node.caller.call(to, search).await?)
         };
         write_frame(&mut stream, call).await?;
         Ok((read_frame(&mut stream, peerq_api::MAX_REQUEST_BYTES).await?, stream))
@@ -119,7 +123,18 @@ pub async fn call<T: DeserializeOwned>(node: &Rc<Node>, to: NodeId, call: &Call)
     timeout(CALL_LIMIT, asking).await?
 }
 
+/// A node that only this one cannot hear is not down: it refutes the report through the others.
+fn is_down(node: &Node, other: NodeId) -> bool {
+    let peer = node.peer.borrow();
+    let (gossip, members) = (peer.gossip(), peer.gossip().members());
+    !gossip.is_up(other) && (members.verdict(other).down || !members.is_current(other))
+}
+
 pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
+    // A relay may not have heard yet that the caller was revoked.
+    if from != node.id && node.peer.borrow().gossip().members().removal(from).is_some() {
+        return;
+    }
     let Ok(Ok(call)) = timeout(CALL_LIMIT, read_frame(&mut stream, CALL_BYTES)).await else { return };
     let answered = match call {
         Call::Find { job, task, is_expected } => {
@@ -156,11 +171,7 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
         Call::Reach(other) => write_frame(&mut stream, &reach(&node, other).await).await,
         Call::Checkup { users } => write_frame(&mut stream, &checkup(&node, from, users).await).await,
     };
-    if answered.is_ok() {
-        // Dropping a stream that the other end has not closed would discard what it has yet to read.
-        drop(stream.shutdown().await);
-        drop(timeout(CALL_LIMIT, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
-    }
+    answered.unwrap_or_else(|error| tracing::debug!("a call from {from}: {error}"));
 }
 
 /// Copies both ways until each has ended. The sizes of its buffers are the only memory that a slow reader costs.

@@ -23,8 +23,7 @@ use crate::{
 
 /// Events taken into one commit. More would delay the first of them.
 const BATCH_EVENTS: usize = 512;
-/// Streams from other nodes served at once. One more is closed unread.
-const MOST_CALLS: usize = 512;
+/// Joiners served at once. One more is closed unread.
 const MOST_JOINS: usize = 2 * peerq_net::MOST_STRANGER_STREAMS;
 const LOG_INTERVAL: Duration = Duration::from_millis(400);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(86_400);
@@ -41,15 +40,14 @@ pub struct Driver {
     logged: BTreeMap<NodeId, bool>,
     next_log: Instant,
     next_prune: Instant,
-    calls: Arc<Semaphore>,
     joins: Arc<Semaphore>,
 }
 
 impl Driver {
     pub fn new(node: Rc<Node>, net: Net, events: mpsc::Receiver<Event>) -> Self {
-        let (calls, joins) = (Semaphore::new(MOST_CALLS).into(), Semaphore::new(MOST_JOINS).into());
+        let joins = Semaphore::new(MOST_JOINS).into();
         let (next_log, next_prune) = (Instant::now(), Instant::now() + PRUNE_INTERVAL / 24);
-        Self { node, net, events, members_revision: 0, logged: BTreeMap::new(), next_log, next_prune, calls, joins }
+        Self { node, net, events, members_revision: 0, logged: BTreeMap::new(), next_log, next_prune, joins }
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -123,7 +121,7 @@ impl Driver {
                 return Ok(message.ok().map(|message| Input::Received(from, message)));
             }
             Event::Disconnected(other) => return Ok(Some(Input::Disconnected(other))),
-            Event::Call(from, stream) => spawn_within(&self.calls, calls::answer(node, from, stream)),
+            Event::Call(from, stream) => drop(spawn_local(calls::answer(node, from, stream))),
             Event::Join(key, stream) => spawn_within(&self.joins, admission::answer(node, key, stream)),
             Event::Visit(key, stream) => drop(spawn_local(guests::answer(node, key, stream))),
             Event::Removed(_) if node.is_leaving.get() => {}
@@ -140,7 +138,8 @@ impl Driver {
         match effect {
             Effect::Send(to, message) => self.net.send(to, codec::frame(&message)),
             Effect::Broadcast(message) => self.net.broadcast(codec::encode(&message)),
-            Effect::Redial(other) => self.net.redial(other),
+            // The transport drops a silent connection itself, and can tell it from a slow one.
+            Effect::Redial(_) => {}
             Effect::Launch(attempt) => order(Command::Launch(Box::new(launch::describe(node, &attempt)))),
             Effect::Extend(claim, deadline) => {
                 order(Command::Extend { run: claim.0, deadline: deadline.map(|time| time.0) })

@@ -3,35 +3,19 @@
 //! A guest is no member. It gets no gossip, ledger or job, and cannot call. It may only pay a *visit*: a stream that
 //! is served as a client of the local socket would be, for the user that the cluster has on record for its key.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeMap,
-    io,
-    rc::Rc,
-    time::Duration,
-};
+use std::{io, rc::Rc, time::Duration};
 
 use peerq_gossip::{NodeKey, TicketHash};
-use peerq_net::{Contact, Stream, write_frame};
+use peerq_net::{Contact, ResumableStream, write_frame};
 use peerq_placement::{Guest, GuestMachine, Input, Setting, model::User};
 use serde::{Deserialize, Serialize};
-use tokio::{
-    io::AsyncReadExt,
-    net::UnixStream,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{net::UnixStream, time::sleep};
 
 use crate::{admission, calls::splice, node::Node, serve};
 
 pub const MOST_GUESTS: usize = 4096;
-/// Visits of one guest at once. It keeps to half of this itself.
-pub const MOST_VISITS: usize = 256;
-/// A guest visits this often, since nothing else shows that a laptop has been closed.
-pub const HEARTBEAT: Duration = Duration::from_secs(10);
-const SILENCE_LIMIT: Duration = Duration::from_secs(45);
 /// How soon a revocation ends the visits that are under way, and the transport learns of a guest that joined elsewhere.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-const REFUSAL_LIMIT: Duration = Duration::from_secs(3);
 
 /// The first frame of a visit.
 #[derive(Serialize, Deserialize)]
@@ -42,10 +26,6 @@ pub enum Greeting {
     NotHere(String),
     Revoked,
 }
-
-/// When each guest last came. Each of its visits holds the same `Rc`, which counts them.
-#[derive(Default)]
-pub struct Visits(RefCell<BTreeMap<NodeKey, Rc<Cell<Instant>>>>);
 
 /// Keeps the transport told whose connections to leave open.
 pub async fn follow(node: Rc<Node>) {
@@ -91,26 +71,17 @@ pub fn revocation(node: &Node, name: &str) -> Option<Setting> {
     })
 }
 
-pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) -> io::Result<()> {
+pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: ResumableStream) -> io::Result<()> {
     let (ticket, user) = match identify(&node, key).await {
         Ok(guest) => guest,
-        Err(refusal) => {
-            // Dropping the stream any sooner could cut the answer off.
-            let refusing = async { write_frame(&mut stream, &refusal).await.and(stream.read_u8().await) };
-            return timeout(REFUSAL_LIMIT, refusing).await?.map(drop);
-        }
+        Err(refusal) => return write_frame(&mut stream, &refusal).await,
     };
     // If it joined elsewhere a moment ago, the transport still takes it for a stranger, and allows it only two visits.
     publish(&node);
-    let seen = node.visits.0.borrow_mut().entry(key).or_insert_with(|| Cell::new(Instant::now()).into()).clone();
-    seen.set(Instant::now());
-    if Rc::strong_count(&seen) > MOST_VISITS + 1 {
-        return Ok(());
-    }
     let is_welcome = || {
         let peer = node.peer.borrow();
         let machine = peer.gossip().state().settings.guest(&ticket).and_then(|guest| guest.machine.as_ref());
-        machine.is_some_and(|it| it.key == key && !it.is_revoked) && seen.get().elapsed() < SILENCE_LIMIT
+        machine.is_some_and(|it| it.key == key && !it.is_revoked)
     };
     let visit = async {
         write_frame(&mut stream, &Greeting::Welcome(admission::contacts(&node))).await?;

@@ -10,6 +10,7 @@ mod boot;
 mod calls;
 mod clock;
 mod config;
+mod crowd;
 mod devices;
 mod dialects;
 mod driver;

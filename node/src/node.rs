@@ -21,8 +21,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config, devices::Devices, guests::Visits, history::Sampler, identity::Identity, seats::Seats, serve::Crowd,
-    store::Store, supervision::Supervision, suspension::Suspensions, users::Users,
+    config::Config, crowd::Crowd, devices::Devices, history::Sampler, identity::Identity, seats::Seats, store::Store,
+    supervision::Supervision, suspension::Suspensions, users::Users,
 };
 
 /// A node that is shutting down waits this long to give up its votes.
@@ -55,7 +55,6 @@ pub struct Node {
     pub sampler: RefCell<Sampler>,
     pub users: Users,
     pub crowd: Crowd,
-    pub visits: Visits,
     pub admissions: Mutex<()>,
     /// Once stopping: when to go, whatever votes it still has.
     pub stop_by: Cell<Option<Instant>>,
@@ -93,8 +92,7 @@ impl Node {
             seats: Seats::new(),
             sampler: RefCell::default(),
             users: Users::default(),
-            crowd: Crowd::default(),
-            visits: Visits::default(),
+            crowd: Crowd::of_member(),
             admissions: Mutex::default(),
             stop_by: Cell::default(),
             is_leaving: Cell::default(),

@@ -4,18 +4,19 @@ use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use anyhow::{Result, bail};
 use peerq_api::{MAX_REQUEST_BYTES, Reply, Request, text::printable};
-use peerq_net::{Contact, Directory, Net, Stream, read_frame, write_frame};
+use peerq_net::{Contact, Directory, Net, ResumableStream, read_frame, write_frame};
 use tokio::{
     net::{UnixListener, UnixStream},
     signal::unix::{SignalKind, signal},
-    sync::{Notify, Semaphore},
+    sync::Notify,
     task::spawn_local,
     time::{sleep, timeout},
 };
 
 use crate::{
     calls::splice,
-    guests::{Greeting, HEARTBEAT, MOST_VISITS},
+    crowd::Crowd,
+    guests::Greeting,
     identity::{HINTS_NOTE, Identity},
     serve,
     store::Store,
@@ -26,16 +27,18 @@ use crate::{
 const GREETING_BYTES: usize = 16 << 10;
 /// Three members' worth of this stays within a client's patience.
 const GREETING_LIMIT: Duration = Duration::from_secs(5);
+/// A guest visits this often, to hear of new members and of its own revocation.
+const HEARTBEAT: Duration = Duration::from_secs(10);
 
 struct Visitor {
     name: String,
     user: String,
     store: Store,
-    net: RefCell<Net>,
+    net: Net,
     /// The first is the host: the member that answered last.
     contacts: RefCell<Vec<Contact>>,
     users: Users,
-    turns: Semaphore,
+    crowd: Crowd,
     stopped: Notify,
     revoked: Notify,
 }
@@ -50,10 +53,10 @@ pub async fn run(store: Store, mut identity: Identity, user: String, listener: U
         name: identity.name.clone(),
         user,
         store,
-        net: net.into(),
+        net,
         contacts: contacts.into(),
         users: Users::default(),
-        turns: Semaphore::new(MOST_VISITS / 2),
+        crowd: Crowd::of_guest(),
         stopped: Notify::new(),
         revoked: Notify::new(),
     });
@@ -104,10 +107,9 @@ impl Visitor {
             // The client takes the end of the connection for the end of the daemon.
             return std::future::pending().await;
         }
-        let Ok(_turn) = self.turns.try_acquire() else {
-            let refusal =
-                format!("a guest serves {} clients at once\ntry: one `peerq wait` for many jobs", MOST_VISITS / 2);
-            return write_frame(&mut client, &Reply::Refused(refusal)).await;
+        let _place = match self.crowd.enter(uid, client.peer_cred()?.pid()) {
+            Ok(place) => place,
+            Err(refusal) => return write_frame(&mut client, &Reply::Refused(refusal)).await,
         };
         match self.visit().await {
             Ok(mut host) => {
@@ -118,8 +120,8 @@ impl Visitor {
         }
     }
 
-    async fn visit(&self) -> Result<Stream, String> {
-        let (caller, contacts) = (self.net.borrow().caller(), self.contacts.borrow().clone());
+    async fn visit(&self) -> Result<ResumableStream, String> {
+        let (caller, contacts) = (self.net.caller(), self.contacts.borrow().clone());
         let mut failures = Vec::new();
         for contact in contacts {
             let asking = async {
@@ -138,8 +140,6 @@ impl Visitor {
                 Ok((Greeting::NotHere(cause), _)) => printable(&cause).to_string(),
                 Err(error) => error.to_string(),
             };
-            // This ends the visits that hang on a dead member, so that their clients try again.
-            self.net.borrow_mut().redial(contact.key.id());
             failures.push(format!("{contact} ({cause})"));
         }
         Err(format!("no member answers this guest: {}\ntry: check the network, or a VPN", failures.join("; ")))
@@ -151,7 +151,7 @@ impl Visitor {
         let contacts = [vec![host], others].concat();
         if self.contacts.replace(contacts.clone()) != contacts {
             self.store.set_note(HINTS_NOTE, &contacts).unwrap_or_else(|error| tracing::warn!("{error}"));
-            self.net.borrow().set_directory(Directory { members: contacts, ..Directory::default() });
+            self.net.set_directory(Directory { members: contacts, ..Directory::default() });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use peerq_gossip::codec;
-use peerq_net::{Directory, Event, Net, Secret, Ticket};
+use peerq_net::{Directory, Event, Net, Search, Secret, Ticket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Node;
@@ -37,15 +37,15 @@ pub fn served(secret: &Secret, member: &Node) -> Served {
         net.set_directory(Directory { members, ..Directory::default() });
         // Anyone may ask to join, and that keeps the connection open.
         let _connection = net.caller().ask_to_join(id).await.unwrap();
-        let (mut call, mut answer) = (net.caller().call(id).await.unwrap(), Vec::new());
-        drop(call.write_all(&codec::frame(&CHECKUP)).await);
-        drop((call.flush().await, call.read_to_end(&mut answer).await));
+        let mut answer = Vec::new();
+        if let Ok(mut call) = net.caller().call(id, Search::Thorough).await {
+            drop((call.write_all(&codec::frame(&CHECKUP)).await, call.read_to_end(&mut answer).await));
+        }
         assert!(tokio::task::spawn_blocking(move || job.status()).await.unwrap().unwrap().success());
         let mut gossip = false;
         while let Ok(Some(event)) = tokio::time::timeout(Duration::ZERO, events.recv()).await {
             gossip |= matches!(event, Event::Received(..) | Event::Call(..));
         }
-        // One byte tells a revoked node that it is.
-        Served { calls: answer.len() > 1, gossip }
+        Served { calls: !answer.is_empty(), gossip }
     })
 }

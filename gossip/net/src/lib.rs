@@ -3,14 +3,19 @@
 //! It carries bytes and knows nothing of what they mean. Every connection is authenticated by node key. A stranger
 //! can ask to join or to visit, and nothing else: it gets no link, no call and no broadcast. Nor does a guest.
 
+mod calls;
 mod contact;
 mod frames;
 mod handshakes;
 mod identity;
+mod keepalive;
 mod links;
 mod members_only;
+mod muxer;
 mod outsiders;
 mod resolver;
+mod resumable;
+mod routes;
 mod service;
 mod stream;
 mod streams;
@@ -21,6 +26,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     io,
     net::SocketAddr,
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -28,16 +34,20 @@ use peerq_gossip::{NodeId, NodeKey};
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::{
+    calls::within_open_files,
     contact::{Contact, MAX_ADDRESSES},
     frames::{read_frame, write_frame},
     identity::Secret,
     outsiders::MOST_STRANGER_STREAMS,
     resolver::resolve,
+    resumable::ResumableStream,
+    routes::Search,
     stream::Stream,
     ticket::{MAX_TICKET_BYTES, Ticket, TicketError},
 };
 use self::{
     links::Link,
+    routes::Routes,
     service::{Command, Service},
 };
 
@@ -59,12 +69,12 @@ pub enum Event {
     Received(NodeId, Vec<u8>),
     /// The last connection to this member has closed.
     Disconnected(NodeId),
-    /// A member opened a stream with [`Caller::call`].
-    Call(NodeId, Stream),
+    /// A member opened a stream with [`Caller::call`]. It is the caller, and never a relay.
+    Call(NodeId, ResumableStream),
     /// Anyone at all opened a stream with [`Caller::ask_to_join`].
     Join(NodeKey, Stream),
     /// Someone who is no member opened a stream with [`Caller::visit`].
-    Visit(NodeKey, Stream),
+    Visit(NodeKey, ResumableStream),
     /// This member says that our key has been removed from the cluster.
     Removed(NodeId),
 }
@@ -73,9 +83,16 @@ pub enum Event {
 #[derive(Clone, Copy)]
 enum Purpose {
     Link = 1,
+    /// Or a visit.
     Call = 2,
     Join = 3,
-    Visit = 4,
+}
+
+/// Whether a stream may wait for a new connection.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+enum Dial {
+    Never,
+    IfNeeded,
 }
 
 /// Dropping it closes every connection.
@@ -87,15 +104,22 @@ pub struct Net {
 
 /// Opens streams to members.
 #[derive(Clone)]
-pub struct Caller(mpsc::UnboundedSender<Command>);
+pub struct Caller {
+    commands: mpsc::UnboundedSender<Command>,
+    routes: Arc<Routes>,
+    /// These two name each call.
+    boot: u64,
+    calls_made: Arc<AtomicU64>,
+}
 
 impl Net {
     /// Starts the transport on the current Tokio runtime. Without an address it only dials.
     pub fn start(secret: &Secret, listen: Option<SocketAddr>) -> io::Result<(Self, mpsc::Receiver<Event>)> {
         let (events, inbox) = mpsc::channel(EVENT_QUEUE);
         let (commands, orders) = mpsc::unbounded_channel();
-        tokio::spawn(Service::new(secret, listen, events.clone())?.run(orders));
-        Ok((Self { caller: Caller(commands), events, links: HashMap::new() }, inbox))
+        let caller = Caller { commands, routes: Arc::default(), boot: rand::random(), calls_made: Arc::default() };
+        tokio::spawn(Service::new(secret, listen, caller.clone(), events.clone())?.run(orders));
+        Ok((Self { caller, events, links: HashMap::new() }, inbox))
     }
 
     pub fn caller(&self) -> Caller {
@@ -119,11 +143,6 @@ impl Net {
     pub fn broadcast(&self, bytes: Vec<u8>) {
         self.caller.order(Command::Broadcast(bytes));
     }
-
-    pub fn redial(&mut self, node: NodeId) {
-        self.links.retain(|(to, _), _| *to != node);
-        self.caller.order(Command::Disconnect(node));
-    }
 }
 
 impl Drop for Net {
@@ -133,16 +152,18 @@ impl Drop for Net {
 }
 
 impl Caller {
-    pub async fn call(&self, node: NodeId) -> io::Result<Stream> {
-        self.open(node, Purpose::Call).await
+    /// The stream goes through another member whenever the direct link does not work.
+    pub async fn call(&self, node: NodeId, search: Search) -> io::Result<ResumableStream> {
+        calls::open(self, node, false, search).await
     }
 
     pub async fn ask_to_join(&self, contact: NodeId) -> io::Result<Stream> {
-        self.open(contact, Purpose::Join).await
+        self.open_for(contact, Purpose::Join).await
     }
 
-    pub async fn visit(&self, member: NodeId) -> io::Result<Stream> {
-        self.open(member, Purpose::Visit).await
+    /// As [`Self::call`], for a guest.
+    pub async fn visit(&self, member: NodeId) -> io::Result<ResumableStream> {
+        calls::open(self, member, true, Search::Thorough).await
     }
 
     /// Their connections stay open, and may carry any number of visits.
@@ -150,18 +171,27 @@ impl Caller {
         self.order(Command::Guests(guests));
     }
 
-    async fn open(&self, node: NodeId, purpose: Purpose) -> io::Result<Stream> {
+    async fn open_for(&self, node: NodeId, purpose: Purpose) -> io::Result<Stream> {
         use tokio::io::AsyncWriteExt;
-        let (reply, opened) = oneshot::channel();
-        self.order(Command::Open(node, reply));
-        let opened = tokio::time::timeout(OPEN_LIMIT, opened).await?;
-        let mut stream = opened.map_err(|_| io::Error::other("the connection closed"))??;
+        let mut stream = self.open(node, Dial::IfNeeded).await?;
         stream.write_u8(purpose as u8).await?;
         Ok(stream)
     }
 
+    /// Success shows that the member has just answered.
+    async fn open(&self, node: NodeId, dial: Dial) -> io::Result<Stream> {
+        let (reply, opened) = oneshot::channel();
+        self.order(Command::Open(node, dial, reply));
+        let opened = tokio::time::timeout(OPEN_LIMIT, opened).await?;
+        opened.map_err(|_| io::Error::other("the connection closed"))?
+    }
+
     fn order(&self, command: Command) {
         // The service ends only when the node does.
-        drop(self.0.send(command));
+        drop(self.commands.send(command));
     }
+}
+
+fn copy_of(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
 }

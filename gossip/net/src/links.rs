@@ -43,14 +43,20 @@ impl Link {
         let left = backlog.clone();
         let task = tokio::spawn(async move {
             loop {
-                let carried = async { carry(caller.open(to, Purpose::Link).await?, &mut queue, &left).await };
-                match carried.await {
+                // Frames that come during a dial get another, since the member may have come back in the meantime.
+                let earlier = queue.len();
+                let carried = match caller.open_for(to, Purpose::Link).await {
+                    Ok(stream) => carry(stream, &mut queue, &left).await,
+                    Err(error) => {
+                        let stale = (0..earlier).filter_map(|_| queue.try_recv().ok());
+                        left.fetch_sub(stale.map(|frame| frame.len()).sum(), Ordering::Relaxed);
+                        Err(error)
+                    }
+                };
+                match carried {
                     Ok(Some(REMOVED)) => return drop(events.send(Event::Removed(to)).await),
                     Ok(_) => return,
                     Err(error) => tracing::debug!("the link to {to} failed: {error}"),
-                }
-                while let Ok(stale) = queue.try_recv() {
-                    left.fetch_sub(stale.len(), Ordering::Relaxed);
                 }
                 tokio::time::sleep(RETRY_DELAY).await;
                 if queue.is_empty() {

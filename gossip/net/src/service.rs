@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     io, mem,
     net::SocketAddr,
+    sync::Arc,
     time::Duration,
 };
 
@@ -19,23 +20,22 @@ use peerq_gossip::{MESH_DEGREES, NodeId, NodeKey, PAGE_BYTES};
 use sha2::{Digest, Sha256};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     time::{Instant, MissedTickBehavior, interval, sleep_until, timeout},
 };
 
 use crate::{
-    Directory, Event, Purpose, Secret, Stream,
+    Caller, Dial, Directory, Event, Purpose, Secret, Stream,
+    calls::{Callee, Standing},
     handshakes::Handshakes,
     identity::{node_key, peer_id},
     links,
     members_only::MembersOnly,
     outsiders::Outsiders,
     streams::{Inbound, Reply, Streams},
-    transport,
+    transport::{self, HANDSHAKE_LIMIT},
 };
 
-/// A dial into a partition hangs until this, and the next one cannot start sooner.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
 const MOST_CONNECTIONS: u32 = 8192;
 /// A connection with no link or call for this long, or at most twice as long, is closed. Gossipsub's own streams never
 /// end, so libp2p would keep every connection that was ever made.
@@ -44,9 +44,10 @@ const IDLE_LIMIT: Duration = Duration::from_secs(10);
 pub enum Command {
     Directory(Directory),
     Guests(BTreeSet<NodeKey>),
-    Open(NodeId, Reply),
+    Open(NodeId, Dial, Reply),
     Broadcast(Vec<u8>),
-    Disconnect(NodeId),
+    /// Each, with whether it is connected.
+    Members(oneshot::Sender<Vec<(NodeId, bool)>>),
     Quit,
 }
 
@@ -66,6 +67,8 @@ struct Member {
     connections: Vec<ConnectionId>,
     /// Waiting for a dial.
     waiting: Vec<Reply>,
+    /// They came while that dial was under way. If it fails they get another, since a partition may have healed since.
+    latecomers: Vec<Reply>,
 }
 
 pub struct Service {
@@ -76,13 +79,19 @@ pub struct Service {
     removed: BTreeSet<NodeKey>,
     guests: BTreeSet<NodeKey>,
     outsiders: Outsiders,
+    callee: Arc<Callee>,
     events: mpsc::Sender<Event>,
 }
 
 impl Service {
-    pub fn new(secret: &Secret, listen: Option<SocketAddr>, events: mpsc::Sender<Event>) -> io::Result<Self> {
+    pub fn new(
+        secret: &Secret,
+        listen: Option<SocketAddr>,
+        caller: Caller,
+        events: mpsc::Sender<Event>,
+    ) -> io::Result<Self> {
         let keypair = secret.keypair();
-        let transport = transport::build(&keypair, HANDSHAKE_LIMIT)?;
+        let transport = transport::build(&keypair)?;
         let limits =
             connection_limits::ConnectionLimits::default().with_max_established_incoming(Some(MOST_CONNECTIONS));
         let topic = gossipsub::IdentTopic::new("peerq");
@@ -100,7 +109,8 @@ impl Service {
             transport::listen(&mut swarm, address)?;
         }
         let (members, ids, removed, guests, outsiders) = Default::default();
-        Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, events })
+        let callee = Callee::new(secret.key().id(), caller, events.clone());
+        Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, callee, events })
     }
 
     pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Command>) {
@@ -113,12 +123,14 @@ impl Service {
                 order = orders.recv() => match order {
                     Some(Command::Directory(directory)) => self.set_directory(directory),
                     Some(Command::Guests(guests)) => self.set_guests(guests),
-                    Some(Command::Open(node, reply)) => self.open(node, reply),
+                    Some(Command::Open(node, dial, reply)) => self.open(node, dial, reply),
                     // It fails when no member is connected. Anti-entropy covers that.
                     Some(Command::Broadcast(bytes)) => {
                         drop(self.swarm.behaviour_mut().broadcast.inner.publish(self.topic.hash(), bytes));
                     }
-                    Some(Command::Disconnect(node)) => self.disconnect(node),
+                    Some(Command::Members(reply)) => {
+                        drop(reply.send(self.members.iter().map(|(id, it)| (*id, !it.connections.is_empty())).collect()));
+                    }
                     Some(Command::Quit) | None => return,
                 },
                 _ = sweeps.tick() => self.close_unused(),
@@ -134,8 +146,15 @@ impl Service {
         for contact in &directory.members {
             let known = former.remove(&contact.key.id()).filter(|member| member.key == contact.key);
             let new = || {
-                let (connections, waiting, addresses) = Default::default();
-                Some(Member { key: contact.key, peer: peer_id(&contact.key)?, addresses, connections, waiting })
+                let (connections, waiting, latecomers, addresses) = Default::default();
+                Some(Member {
+                    key: contact.key,
+                    peer: peer_id(&contact.key)?,
+                    addresses,
+                    connections,
+                    waiting,
+                    latecomers,
+                })
             };
             if let Some(member) = known.or_else(new) {
                 self.members.insert(contact.key.id(), Member { addresses: transport::multiaddrs(contact), ..member });
@@ -158,31 +177,35 @@ impl Service {
         }
     }
 
-    fn open(&mut self, node: NodeId, reply: Reply) {
+    fn open(&mut self, node: NodeId, dial: Dial, reply: Reply) {
         let Some(member) = self.members.get_mut(&node) else {
             return drop(reply.send(Err(io::Error::other("it is not a member"))));
         };
         if let Some(&connection) = member.connections.last() {
             return self.swarm.behaviour_mut().streams.open(member.peer, connection, reply);
+        } else if dial == Dial::Never {
+            return drop(reply.send(Err(io::ErrorKind::NotConnected.into())));
         }
-        member.waiting.retain(|waiting| !waiting.is_closed());
-        member.waiting.push(reply);
+        member.latecomers.push(reply);
+        self.dial(node);
+    }
+
+    /// Starts a dial for the latecomers, unless one is under way.
+    fn dial(&mut self, node: NodeId) {
+        let Some(member) = self.members.get_mut(&node) else { return };
+        member.latecomers.retain(|reply| !reply.is_closed());
+        if member.latecomers.is_empty() {
+            return;
+        }
         // A port of its own, because one shared with the listener cannot be dialled from twice in a row.
         let dial = DialOpts::peer_id(member.peer)
             .condition(PeerCondition::NotDialing)
             .addresses(member.addresses.clone())
             .allocate_new_port();
-        match self.swarm.dial(dial.build()) {
-            Ok(()) | Err(DialError::DialPeerConditionFalse(_)) => {}
-            Err(error) => member.fail(&error),
-        }
-    }
-
-    /// The connections are forgotten at once, since closing one into a partition can take minutes.
-    fn disconnect(&mut self, node: NodeId) {
-        let connections = self.members.get_mut(&node).map(|member| mem::take(&mut member.connections));
-        for connection in connections.unwrap_or_default() {
-            self.swarm.close_connection(connection);
+        let started = self.swarm.dial(dial.build());
+        if !matches!(started, Err(DialError::DialPeerConditionFalse(_))) {
+            member.waiting.append(&mut member.latecomers);
+            started.unwrap_or_else(|error| member.fail(&error));
         }
     }
 
@@ -214,7 +237,7 @@ impl Service {
                     return self.drop_outsider(displaced);
                 };
                 member.connections.push(connection_id);
-                for reply in mem::take(&mut member.waiting) {
+                for reply in mem::take(&mut member.waiting).into_iter().chain(mem::take(&mut member.latecomers)) {
                     self.swarm.behaviour_mut().streams.open(peer_id, connection_id, reply);
                 }
             }
@@ -229,6 +252,7 @@ impl Service {
             }
             SwarmEvent::OutgoingConnectionError { peer_id: Some(peer), error, .. } => {
                 self.member(&peer).into_iter().for_each(|member| member.fail(&error));
+                self.ids.get(&peer).copied().into_iter().for_each(|node| self.dial(node));
             }
             SwarmEvent::Behaviour(BehaviourEvent::Streams(inbound)) => self.on_inbound(inbound),
             SwarmEvent::Behaviour(BehaviourEvent::Broadcast(gossipsub::Event::Message {
@@ -254,7 +278,10 @@ impl Service {
             return;
         }
         if is_member || self.outsiders.allows_stream(connection) {
-            tokio::spawn(accept(stream, key, is_member, self.removed.contains(&key), self.events.clone()));
+            let outsider = if self.guests.contains(&key) { Standing::Guest } else { Standing::Stranger };
+            let (standing, is_removed) =
+                (if is_member { Standing::Member } else { outsider }, self.removed.contains(&key));
+            tokio::spawn(accept(stream, key, standing, is_removed, self.callee.clone(), self.events.clone()));
         }
     }
 }
@@ -265,16 +292,25 @@ impl Member {
             DialError::Transport(failures) => {
                 // Most host names are in no DNS, so what an address said tells more.
                 let first = failures.iter().min_by_key(|(address, _)| transport::is_named(address));
-                let first = first.map(|(_, error)| error as &dyn std::error::Error);
-                std::iter::successors(first, |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
+                let first = first.map(|(_, error)| error as &(dyn std::error::Error + 'static));
+                let root = std::iter::successors(first, |error| error.source()).last();
+                let kind = root.and_then(|root| root.downcast_ref()).map_or(io::ErrorKind::Other, io::Error::kind);
+                io::Error::new(kind, root.map(ToString::to_string).unwrap_or_default())
             }
-            other => other.to_string(),
+            other => io::Error::other(other.to_string()),
         };
-        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(io::Error::other(cause.clone())))));
+        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(crate::copy_of(&cause)))));
     }
 }
 
-async fn accept(mut stream: Stream, key: NodeKey, is_member: bool, is_removed: bool, events: mpsc::Sender<Event>) {
+async fn accept(
+    mut stream: Stream,
+    key: NodeKey,
+    standing: Standing,
+    is_removed: bool,
+    callee: Arc<Callee>,
+    events: mpsc::Sender<Event>,
+) {
     let Ok(Ok(purpose)) = timeout(HANDSHAKE_LIMIT, stream.read_u8()).await else { return };
     if is_removed {
         let refusal = async {
@@ -285,12 +321,10 @@ async fn accept(mut stream: Stream, key: NodeKey, is_member: bool, is_removed: b
         drop(timeout(HANDSHAKE_LIMIT, refusal).await);
     } else if purpose == Purpose::Join as u8 {
         drop(events.try_send(Event::Join(key, stream)));
-    } else if purpose == Purpose::Visit as u8 && !is_member {
-        drop(events.try_send(Event::Visit(key, stream)));
-    } else if purpose == Purpose::Link as u8 && is_member {
+    } else if purpose == Purpose::Link as u8 && standing == Standing::Member {
         links::receive(key.id(), stream, events).await;
-    } else if purpose == Purpose::Call as u8 && is_member {
-        drop(events.send(Event::Call(key.id(), stream)).await);
+    } else if purpose == Purpose::Call as u8 {
+        drop(callee.accept(key, standing, stream).await);
     }
 }
 

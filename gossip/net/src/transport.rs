@@ -22,12 +22,17 @@ use libp2p::{
     multiaddr::Protocol,
     noise,
     swarm::NetworkBehaviour,
-    tcp, yamux,
+    tcp,
 };
 use peerq_gossip::Host;
+use socket2::SockRef;
 
-use crate::{Contact, contact::MAX_DIALS, resolve};
+use crate::{Contact, contact::MAX_DIALS, keepalive::Watchdog, muxer::Yamux, resolve};
 
+/// A dial into a partition hangs until this, and the next one cannot start sooner.
+pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
+/// The kernel would queue megabytes, and on a slow link a ping would wait behind them all.
+const MAX_UNSENT_BYTES: u32 = 32 << 10;
 /// All of a node's addresses are dialled at once, since each silent one would hold up the rest.
 pub const CONCURRENT_DIALS: NonZeroU8 = NonZeroU8::new(MAX_DIALS as u8).unwrap();
 
@@ -36,12 +41,23 @@ type Tcp = tcp::tokio::Transport;
 /// libp2p's own DNS transport bypasses the system's resolver, and so mDNS, LDAP and NIS.
 struct NamedTcp(Tcp);
 
-pub fn build(keypair: &Keypair, handshake_limit: Duration) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
+/// Keeps the system's error within reach of `source`, which libp2p's wrappers would skip.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot connect")]
+struct ConnectError(#[source] io::Error);
+
+pub fn build(keypair: &Keypair) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
+    let watch = |socket: tcp::tokio::TcpStream, _| {
+        drop(SockRef::from(&socket.0).set_tcp_notsent_lowat(MAX_UNSENT_BYTES));
+        Watchdog::new(socket)
+    };
     let upgraded = NamedTcp(tcp())
+        .map_err(ConnectError)
+        .map(watch)
         .upgrade(Version::V1)
         .authenticate(noise::Config::new(keypair).map_err(io::Error::other)?)
-        .multiplex(yamux::Config::default())
-        .timeout(handshake_limit);
+        .multiplex(Yamux)
+        .timeout(HANDSHAKE_LIMIT);
     let checked = upgraded.and_then(|(peer, muxer), endpoint| {
         future::ready(check_peer(peer, &endpoint).map(|()| (peer, StreamMuxerBox::new(muxer))))
     });

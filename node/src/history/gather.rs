@@ -28,10 +28,7 @@ pub(super) fn ask_each<'a, T: DeserializeOwned + 'a>(
     question: &'a impl Fn(Mark) -> Question,
 ) -> impl Stream<Item = (NodeId, Option<Vec<T>>)> + 'a {
     let ask = move |runner: NodeId| async move {
-        let is_there = {
-            let peer = node.peer.borrow();
-            peer.gossip().members().is_current(runner) && peer.gossip().is_up(runner)
-        };
+        let is_there = node.peer.borrow().gossip().members().is_current(runner);
         let (mut all, mut before) = (Vec::new(), is_there.then_some(from)?);
         loop {
             let share = calls::call::<Share<T>>(node, runner, &Call::History(question(before))).await;

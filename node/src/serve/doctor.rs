@@ -36,7 +36,7 @@ struct Report {
 
 impl Client {
     pub(super) async fn doctor(&self) -> Vec<Check> {
-        let (users, up, mut absent) = self.subjects();
+        let (users, asked, mut absent) = self.subjects();
         let call = Call::Checkup { users: users.keys().cloned().collect() };
         let ask = async |other: NodeId| {
             let (wall, began) = (clock::wall(), Instant::now());
@@ -46,7 +46,7 @@ impl Client {
             Ok(Report { name, skew: wall.since(checkup.wall).max(checkup.wall.since(latest)), checkup })
         };
         let mut reports = Vec::new();
-        for answer in join_all(up.into_iter().take(MOST_PEERS).map(ask)).await {
+        for answer in join_all(asked.into_iter().map(ask)).await {
             answer.map_or_else(|name| absent.push(name), |report| reports.push(report));
         }
         let peers = match (&absent[..], reports.len()) {
@@ -62,7 +62,7 @@ impl Client {
         [self.gpus(), self.fence(), network, user_ids(&users, &reports)].concat()
     }
 
-    /// The asker and those with unfinished jobs, the peers that are up, and the names of those that are not.
+    /// The asker and those with unfinished jobs, the peers to ask, and the names of the others that are down.
     fn subjects(&self) -> (BTreeMap<String, u32>, Vec<NodeId>, Vec<String>) {
         let peer = self.node.peer.borrow();
         let gossip = peer.gossip();
@@ -70,10 +70,13 @@ impl Client {
             gossip.state().queue.unfinished().map(|job| (&job.about.user.name, job.about.user.uid)).collect();
         let users = owners.into_iter().take(MOST_USERS).chain([(&self.user.name, self.user.uid)]);
         let others = gossip.members().current().map(|member| member.id()).filter(|&other| other != self.node.id);
-        let (up, down): (Vec<NodeId>, Vec<NodeId>) = others.partition(|&other| gossip.is_up(other));
+        let (mut asked, mut down): (Vec<NodeId>, Vec<NodeId>) = others.partition(|&other| gossip.is_up(other));
+        asked.truncate(MOST_PEERS);
+        // One that seems down may answer through another member.
+        asked.extend(down.drain(..down.len().min(MOST_PEERS - asked.len())));
         (
             users.map(|(name, uid)| (name.clone(), uid)).collect(),
-            up,
+            asked,
             down.iter().map(|&it| gossip.members().name(it)).collect(),
         )
     }

@@ -117,7 +117,11 @@ impl Client {
         if ended.is_none() && is_tether && !is_kept {
             node.give(Input::Cancel(job.key));
         }
-        Ok(ended.transpose()?.map(|job| self.view(&job)))
+        let ending = ended.transpose()?.map(|job| self.view(&job));
+        let Some(ending) = ending.as_ref().filter(|_| is_tether) else { return Ok(ending) };
+        // The connection holds the client's place on a full node, and the client has yet to read the job's last output.
+        self.send(ending).await?;
+        Ok(self.while_present(std::future::pending()).await)
     }
 
     pub(super) async fn look_up(&self, number: JobNumber) -> Answer<Arc<Summary>> {

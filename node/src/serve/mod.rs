@@ -16,7 +16,7 @@ mod steps;
 mod streams;
 mod tasks;
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use peerq_api::{JobChange, MAX_REQUEST_BYTES, Reply, Request, StatusView};
 use peerq_gossip::codec;
@@ -25,19 +25,14 @@ use peerq_placement::model::{About, User};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
-    sync::Semaphore,
     task::spawn_local,
     time::{sleep, timeout},
 };
 
-use crate::{node::Node, views};
+use crate::{crowd::Place, node::Node, views};
 
-/// One user cannot take all of a node's connections.
-const MOST_CLIENTS: usize = 4096;
-const MOST_CLIENTS_PER_USER: usize = 1024;
-/// Nor its memory: of a user's large requests, only a few are read at a time.
+/// Of a user's requests that are larger than this, only a few are read at a time.
 const LARGE_BYTES: usize = 256 << 10;
-const MOST_LARGE_PER_USER: usize = 4;
 pub const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 /// A failure to accept, as when descriptors have run out, must not become a busy loop.
 pub const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -53,46 +48,24 @@ struct Client {
     stream: UnixStream,
 }
 
-/// Each user's turns at sending a large request. Every client of theirs holds the `Rc`, which counts them.
-#[derive(Default)]
-pub struct Crowd(RefCell<HashMap<u32, Rc<Semaphore>>>);
-
 pub async fn accept(node: Rc<Node>, listener: UnixListener) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else { continue };
-        spawn_local(converse(node.clone(), uid, false, stream));
+        let Ok(credentials) = stream.peer_cred() else { continue };
+        spawn_local(converse(node.clone(), (credentials.uid(), credentials.pid()), false, stream));
     }
 }
 
 pub async fn attend_guest(node: Rc<Node>, user: User, stream: UnixStream) {
-    converse(node, user.uid, true, stream).await;
+    converse(node, (user.uid, None), true, stream).await;
 }
 
-impl Crowd {
-    fn enter(&self, uid: u32) -> Answer<Rc<Semaphore>> {
-        let mut users = self.0.borrow_mut();
-        let clients = |turns: &Rc<Semaphore>| Rc::strong_count(turns) - 1;
-        users.retain(|_, turns| clients(turns) > 0);
-        // However many the others are, there is room for whoever can put a stop to it.
-        let is_full = users.values().map(clients).sum::<usize>() >= MOST_CLIENTS && !is_operator(uid);
-        let turns = users.entry(uid).or_insert_with(|| Semaphore::new(MOST_LARGE_PER_USER).into());
-        if is_full || clients(turns) >= MOST_CLIENTS_PER_USER {
-            return Err(format!(
-                "the node has too many clients (the limit is {MOST_CLIENTS_PER_USER} a user, and {MOST_CLIENTS} in all)\n\
-                 try: one `peerq wait` for many jobs"
-            ));
-        }
-        Ok(turns.clone())
-    }
-}
-
-async fn converse(node: Rc<Node>, uid: u32, is_guest: bool, mut stream: UnixStream) {
-    let turns = node.crowd.enter(uid);
-    let reply = match receive(&node, uid, &mut stream, &turns).await {
+async fn converse(node: Rc<Node>, (uid, pid): (u32, Option<i32>), is_guest: bool, mut stream: UnixStream) {
+    let place = node.crowd.enter(uid, pid);
+    let reply = match receive(&node, uid, &mut stream, &place).await {
         Ok((user, request)) => {
             let mut client = Client { node, user, is_guest, stream };
             let reply = client.answer(request).await;
@@ -106,13 +79,8 @@ async fn converse(node: Rc<Node>, uid: u32, is_guest: bool, mut stream: UnixStre
     }
 }
 
-async fn receive(
-    node: &Node,
-    uid: u32,
-    stream: &mut UnixStream,
-    turns: &Answer<Rc<Semaphore>>,
-) -> Answer<(User, Request)> {
-    let turns = turns.as_ref()?;
+async fn receive(node: &Node, uid: u32, stream: &mut UnixStream, place: &Answer<Place>) -> Answer<(User, Request)> {
+    let turns = &place.as_ref()?.large_requests;
     if !node.home.is_shared && !is_operator(uid) {
         return Err(
             "this node serves only the user who started it\ntry: a node that runs as root serves everyone".into()

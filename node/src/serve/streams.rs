@@ -92,7 +92,15 @@ impl Client {
         let Some((job, search)) = self.while_present(search_until(&node, job, None, 0, true)).await else {
             return Ok(None);
         };
-        let Some((runner, found)) = search.latest else { return Ok(Some(self.view(&job))) };
+        let has_exited = job.outcome.as_ref().is_some_and(|outcome| outcome.exit_code.is_some());
+        let (runner, found) = match (search.latest, search.silent.last()) {
+            (Some(found), _) => found,
+            // The job has ended, and its last output still waits there.
+            (None, Some(&runner)) if has_exited => {
+                return Ok(Some(Reply::Unavailable(self.cannot_reach(runner, "it does not answer"))));
+            }
+            (None, _) => return Ok(Some(self.view(&job))),
+        };
         let place = Place { node: node.name_of(runner), attempt: found.attempt, path: None, remark: None };
         self.relay(runner, &Call::Attach(found.claim, client), place).await
     }
@@ -151,9 +159,8 @@ pub(super) async fn search(node: &Rc<Node>, job: &Summary, task: Option<u32>) ->
     let ask = |runner: NodeId| async move {
         let is_expected = job.live.iter().any(|live| live.runner == runner && job.about.task_at(live.place) == task)
             && !job.class().is_gang();
-        let is_up = node.peer.borrow().gossip().is_up(runner);
         let call = Call::Find { job: job.key, task, is_expected };
-        (runner, if is_up { calls::call::<Option<Found>>(node, runner, &call).await.ok() } else { None })
+        (runner, calls::call::<Option<Found>>(node, runner, &call).await.ok())
     };
     let mut search = Search::default();
     for (runner, answer) in join_all(runners.iter().copied().map(ask)).await {

@@ -1,0 +1,271 @@
+//! Calls between members and visits of guests: making them, resuming them over a new route, and relaying others'.
+//!
+//! A carrier starts with a [`Header`], which a [`Verdict`] answers. The frames of a [`ResumableStream`] follow.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io::{self, ErrorKind},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering},
+    time::Duration,
+};
+
+use nix::sys::resource::{Resource, getrlimit};
+use peerq_gossip::{NodeId, NodeKey};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    sync::{Semaphore, mpsc},
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    Caller, Dial, Event, Purpose, ResumableStream, Search, Stream, read_frame,
+    resumable::{self, Pump},
+    transport::HANDSHAKE_LIMIT,
+    write_frame,
+};
+
+/// A node serves this many at once, and relays as many again. It leaves room beside a client for each of its jobs.
+pub const MAX_CALLS: usize = 8192;
+const MAX_VISITS_PER_GUEST: usize = 1024;
+/// Routes that are tried for a new call. Each but the last may break just as it is used.
+const MAX_TRIES: usize = 3;
+/// How long a caller looks for a new route. Longer would keep a client waiting on a node that has lost power.
+const RESUME_LIMIT: Duration = Duration::from_secs(15);
+const RESUME_PAUSE: Duration = Duration::from_millis(200);
+/// How long a broken call is kept for its caller, who may notice the break a little later.
+const MEMBER_PATIENCE: Duration = Duration::from_secs(20);
+/// A laptop may have been closed for a moment, and its attached jobs end with its visits.
+const GUEST_PATIENCE: Duration = Duration::from_secs(40);
+const HEADER_BYTES: usize = 1024;
+
+#[derive(Serialize, Deserialize)]
+enum Header {
+    /// For the node that gets it, or for that node to relay.
+    Open(Opening),
+    /// From a relay, which says whose key it saw. Only a member is believed.
+    Relayed(NodeKey, Opening),
+    /// Answered by whether the node would relay to that one.
+    CanReach(NodeId, Dial),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Opening {
+    to: NodeId,
+    /// Drawn at each start of the caller.
+    boot: u64,
+    number: u64,
+    is_visit: bool,
+    resumes: bool,
+}
+
+type Verdict = Result<(), String>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Standing {
+    Member,
+    Guest,
+    Stranger,
+}
+
+/// Answers the carriers that others open.
+pub struct Callee {
+    me: NodeId,
+    caller: Caller,
+    events: mpsc::Sender<Event>,
+    served: Mutex<BTreeMap<NodeKey, Served>>,
+    relays: Semaphore,
+}
+
+/// One caller's streams, by number, each with the way to hand it a new carrier.
+#[derive(Default)]
+struct Served {
+    boot: u64,
+    streams: HashMap<u64, mpsc::Sender<Stream>>,
+}
+
+/// Lowers a limit on clients or calls to a quarter of the files that this process may open, so that they cannot run out.
+pub fn within_open_files(limit: usize) -> usize {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(limit, |(files, _)| (files / 4).min(limit as u64) as usize)
+}
+
+pub async fn open(caller: &Caller, to: NodeId, is_visit: bool, search: Search) -> io::Result<ResumableStream> {
+    let opening = Opening { to, boot: caller.boot, number: 0, is_visit, resumes: false };
+    let (opening, carrier) = connect(caller, opening, search).await?;
+    let (stream, pump) = resumable::pair();
+    tokio::spawn(keep_connected(caller.clone(), Opening { resumes: true, ..opening }, pump, carrier));
+    Ok(stream)
+}
+
+pub async fn can_reach(caller: &Caller, relay: NodeId, to: NodeId, dial: Dial) -> io::Result<bool> {
+    let mut stream = caller.open(relay, dial).await?;
+    send_header(&mut stream, &Header::CanReach(to, dial)).await?;
+    read_frame(&mut stream, HEADER_BYTES).await
+}
+
+async fn send_header(stream: &mut Stream, header: &Header) -> io::Result<()> {
+    stream.write_u8(Purpose::Call as u8).await?;
+    write_frame(stream, header).await
+}
+
+/// A refusal has the same kind as a closed port, since neither is worth another try.
+async fn connect(caller: &Caller, mut opening: Opening, search: Search) -> io::Result<(Opening, Stream)> {
+    let mut failed = None;
+    for _ in 0..MAX_TRIES {
+        if !opening.resumes {
+            // A try that arrives late must not be taken for the next.
+            opening.number = caller.calls_made.fetch_add(1, Ordering::Relaxed);
+        }
+        let opened = match caller.open(opening.to, Dial::Never).await {
+            Ok(carrier) => Ok(carrier),
+            Err(_) => caller.open(caller.route(opening.to, search, failed).await?, Dial::IfNeeded).await,
+        };
+        let began = Instant::now();
+        let greeting = async {
+            let mut carrier = opened?;
+            send_header(&mut carrier, &Header::Open(opening)).await?;
+            io::Result::Ok(read_frame::<Verdict>(&mut carrier, HEADER_BYTES).await?.map(|()| (opening, carrier)))
+        };
+        match greeting.await {
+            Ok(verdict) => return verdict.map_err(|refusal| io::Error::new(ErrorKind::ConnectionRefused, refusal)),
+            Err(_) => failed = Some(began),
+        }
+    }
+    Err(io::Error::other("it closes the connection"))
+}
+
+async fn keep_connected(caller: Caller, opening: Opening, pump: Pump, mut carrier: Stream) {
+    while !pump.carry(carrier).await {
+        let resuming = async {
+            loop {
+                match connect(&caller, opening, Search::Thorough).await {
+                    Err(error) if error.kind() != ErrorKind::ConnectionRefused => sleep(RESUME_PAUSE).await,
+                    settled => return settled,
+                }
+            }
+        };
+        carrier = match timeout(RESUME_LIMIT, resuming).await {
+            Ok(Ok((_, carrier))) => carrier,
+            Ok(Err(error)) => return pump.fail(&error),
+            Err(_) => return,
+        };
+    }
+}
+
+impl Callee {
+    pub fn new(me: NodeId, caller: Caller, events: mpsc::Sender<Event>) -> Arc<Self> {
+        Arc::new(Self { me, caller, events, served: Mutex::default(), relays: Semaphore::new(MAX_CALLS) })
+    }
+
+    /// A guest can only visit, so a relay never turns its stream into a call. A stranger can only be told that it is none.
+    pub async fn accept(&self, key: NodeKey, standing: Standing, mut carrier: Stream) -> io::Result<()> {
+        let may_open = |opening: &Opening| opening.is_visit != (standing == Standing::Member);
+        match timeout(HANDSHAKE_LIMIT, read_frame(&mut carrier, HEADER_BYTES)).await?? {
+            Header::Open(opening) if opening.to == self.me && may_open(&opening) => {
+                self.serve(key, opening, standing == Standing::Stranger, carrier).await
+            }
+            _ if standing == Standing::Stranger => Ok(()),
+            Header::Open(opening) if may_open(&opening) => self.relay(key, opening, carrier).await,
+            Header::Relayed(key, opening) if opening.to == self.me && standing == Standing::Member => {
+                self.serve(key, opening, false, carrier).await
+            }
+            Header::CanReach(to, dial) => {
+                let can_reach = self.relays.available_permits() > 0 && self.caller.open(to, dial).await.is_ok();
+                write_frame(&mut carrier, &can_reach).await
+            }
+            Header::Open(_) | Header::Relayed(..) => Ok(()),
+        }
+    }
+
+    async fn serve(&self, key: NodeKey, opening: Opening, is_stranger: bool, mut carrier: Stream) -> io::Result<()> {
+        if opening.resumes {
+            let handover = {
+                let served = self.served();
+                served
+                    .get(&key)
+                    .filter(|it| it.boot == opening.boot)
+                    .and_then(|it| it.streams.get(&opening.number))
+                    .cloned()
+            };
+            let verdict: Verdict = handover.as_ref().map(drop).ok_or("the other node has given the stream up".into());
+            write_frame(&mut carrier, &verdict).await?;
+            if let Some(handover) = handover {
+                drop(handover.send(carrier).await);
+            }
+            return Ok(());
+        }
+        let admitted = self.admit(key, opening);
+        let answered = write_frame(&mut carrier, &admitted.as_ref().map(drop)).await;
+        let Ok(carriers) = admitted else { return answered };
+        let (stream, pump) = resumable::pair();
+        let (event, patience) = match opening.is_visit {
+            false => (Event::Call(key.id(), stream), MEMBER_PATIENCE),
+            true => (Event::Visit(key, stream), if is_stranger { Duration::ZERO } else { GUEST_PATIENCE }),
+        };
+        drop(self.events.send(event).await);
+        keep_serving(pump, carrier, carriers, patience).await;
+        let mut served = self.served();
+        if let Some(caller) = served.get_mut(&key).filter(|it| it.boot == opening.boot) {
+            caller.streams.remove(&opening.number);
+            if caller.streams.is_empty() {
+                served.remove(&key);
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&self, key: NodeKey, opening: Opening) -> Result<mpsc::Receiver<Stream>, String> {
+        let (mut served, most) = (self.served(), within_open_files(MAX_CALLS));
+        // The caller has restarted, and will never resume these.
+        if served.get(&key).is_some_and(|it| it.boot != opening.boot) {
+            served.remove(&key);
+        }
+        let remedy = "try: again when some commands have ended";
+        if served.values().map(|it| it.streams.len()).sum::<usize>() >= most {
+            return Err(format!("it is serving {most} streams to other nodes, which is its limit\n{remedy}"));
+        }
+        let caller = served.entry(key).or_insert_with(|| Served { boot: opening.boot, ..Served::default() });
+        if opening.is_visit && caller.streams.len() >= MAX_VISITS_PER_GUEST {
+            return Err(format!(
+                "it is serving {MAX_VISITS_PER_GUEST} streams to this guest, which is its limit\n{remedy}"
+            ));
+        }
+        let (handover, carriers) = mpsc::channel(1);
+        caller.streams.insert(opening.number, handover);
+        Ok(carriers)
+    }
+
+    /// A relay that is full or cut off just closes the carrier, and the caller looks for another.
+    async fn relay(&self, key: NodeKey, opening: Opening, near: Stream) -> io::Result<()> {
+        let Ok(_turn) = self.relays.try_acquire() else { return Ok(()) };
+        let mut far = self.caller.open(opening.to, Dial::IfNeeded).await?;
+        send_header(&mut far, &Header::Relayed(key, opening)).await?;
+        let ((from_near, to_near), (from_far, to_far)) = (tokio::io::split(near), tokio::io::split(far));
+        tokio::select! { ended = pass_on(from_near, to_far) => ended, ended = pass_on(from_far, to_near) => ended }
+    }
+
+    fn served(&self) -> MutexGuard<'_, BTreeMap<NodeKey, Served>> {
+        self.served.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn keep_serving(pump: Pump, first: Stream, mut carriers: mpsc::Receiver<Stream>, patience: Duration) {
+    let mut next = Some(first);
+    while let Some(carrier) = next {
+        next = tokio::select! {
+            is_over = pump.carry(carrier) => {
+                if is_over { None } else { timeout(patience, carriers.recv()).await.ok().flatten() }
+            }
+            // The caller has noticed the break first.
+            newer = carriers.recv() => newer,
+        };
+    }
+}
+
+/// Goes on until `from` ends. If `to` has closed, the other direction may still hold its last frames.
+async fn pass_on(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    if tokio::io::copy(&mut from, &mut to).await.is_err() {
+        tokio::io::copy(&mut from, &mut tokio::io::sink()).await?;
+    }
+    Ok(())
+}
