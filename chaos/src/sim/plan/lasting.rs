@@ -13,7 +13,7 @@ impl Plan<'_> {
         let [a, b, c, ..] = hosts[..] else { return Ok(()) };
         let [a, b, c] = [a, b, c].map(|host| self.world.name(host).to_string());
         let gap = self.dice.span(MS..5 * SECOND);
-        match self.dice.between(0..4) {
+        match self.dice.between(0..5) {
             0 => {
                 self.say(format!("submit kept at={a} user=root held"))?;
                 self.say(format!("submit steady at={a} user=root runs=60s lease=30s"))?;
@@ -34,6 +34,7 @@ impl Plan<'_> {
                 self.wait(2 * SECOND + gap)?;
                 self.say(format!("submit second at={c} user=root"))?;
             }
+            3 => return self.cut_off_while_unpinning(&a, &b),
             _ => {
                 self.say(format!("submit steady at={a} user=root runs=20s lease=12s"))?;
                 self.wait(SECOND + gap)?;
@@ -46,6 +47,18 @@ impl Plan<'_> {
             }
         }
         self.say("check progress")?;
+        self.heal()
+    }
+
+    /// A runner loses its links at about the time that its ledger gets a voter back, and so begins to lift its pins.
+    fn cut_off_while_unpinning(&mut self, origin: &str, absent: &str) -> Played {
+        self.say(format!("power-cut {absent} for=14s"))?;
+        self.say(format!("submit steady at={origin} user=root runs=30s lease=2s"))?;
+        let wait = self.dice.between(13 * SECOND..16 * SECOND);
+        self.wait(wait)?;
+        let (fault, runner) = (self.one_of(&["partition", "one-way", "pause"]), self.victim());
+        self.say(format!("{fault} {runner} for=10s"))?;
+        self.wait(10 * SECOND)?;
         self.heal()
     }
 
