@@ -76,7 +76,7 @@ fn a_cloned_machine_joins_under_a_key_of_its_own() {
 #[test]
 fn a_rolled_back_store_is_noticed_and_its_node_rejoins_under_a_new_key() {
     let mut cluster = Cluster::of(3);
-    let (key, files) = (cluster[0].view_of("c")["id"].clone(), ["store.db", "store.db-wal"]);
+    let (key, files) = (cluster[0].view_of("c")["id"].clone(), ["store.db", "store.db-wal", "store.db-mark"]);
     cluster[2].kill();
     let snapshot = files.map(|file| fs::read(cluster[2].dir.join(file)).unwrap());
     cluster[2].start();

@@ -19,6 +19,7 @@ use tokio::{
 use crate::{
     Options, addresses, clock,
     config::Config,
+    data_loss,
     devices::{self, Capacity, Devices},
     driver::Driver,
     folder::Folder,
@@ -109,11 +110,12 @@ pub async fn start(options: Options) -> Result<()> {
 async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identity, &'static str)> {
     let mut fresh = Identity::generate();
     let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose()?;
-    if let Some(store) = Store::open(&folder.path)? {
+    if let Some(mut store) = Store::open(&folder.path)? {
         let mut identity = Identity::load(&store)?;
         let is_copy = identity.place != Place::of(&store.path) && !options.moved;
         let dir = folder.path.display();
-        match (&identity.retired, &options.join) {
+        let lost = if is_copy { None } else { data_loss::check(&mut store, &identity, &folder.path)? };
+        match (identity.retired.as_ref().or(lost.as_ref()), &options.join) {
             (None, _) if !is_copy => {
                 identity.update(options)?;
                 identity.place = Place::of(&store.path);
@@ -139,10 +141,11 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
     if let Some(ticket) = &ticket {
         joining::join(&mut fresh, ticket, &folder.path, options.name.is_none()).await?;
     }
-    let store = Store::create(&folder.path, identity::NOTE, |file| {
+    let mut store = Store::create(&folder.path, identity::NOTE, |file| {
         fresh.place = Place::of(file);
         fresh.clone()
     })?;
+    data_loss::check(&mut store, &fresh, &folder.path)?;
     Ok((store, fresh, if ticket.is_some() { "joined a cluster" } else { "founded a cluster" }))
 }
 

@@ -97,11 +97,16 @@ impl Driver {
     fn commit(&self, peer: &mut Peer, now: Now, inputs: Vec<Input>) -> Vec<Effect> {
         inputs.into_iter().for_each(|input| peer.handle(now, input));
         let was_failing = peer.disk_failure().is_some();
+        let mut has_written = false;
         let effects = peer.commit(now, |batch| {
+            has_written = true;
             let sampler = self.node.sampler.borrow();
             let additions = Additions::of(batch.attempts, &sampler);
             self.node.store.borrow_mut().commit(&batch, &additions).map_err(|it| it.to_string())
         });
+        if has_written && peer.disk_failure().is_none() {
+            self.node.store.borrow().raise_high_water(peer.high_water());
+        }
         match peer.disk_failure() {
             Some(cause) if !was_failing => {
                 tracing::error!("cannot write the store ({cause}); taking no jobs until it can")

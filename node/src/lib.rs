@@ -11,6 +11,7 @@ mod calls;
 mod clock;
 mod config;
 mod crowd;
+mod data_loss;
 mod devices;
 mod dialects;
 mod driver;

@@ -2,8 +2,10 @@
 //!
 //! `records` and `large_records` hold the peer's journal, `notes` what the daemon remembers for itself, and `attempts` what ran here.
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
+//! Every commit carries a number, by which [`mark`] notices that some are missing.
 
 mod history;
+mod mark;
 
 use std::{
     fs::{self, File},
@@ -16,15 +18,16 @@ use std::{
 use peerq_gossip::{
     WallTime,
     codec::{self, DecodeError},
-    journal::Records,
+    journal::{Records, Writes},
 };
 use peerq_placement::{
-    Batch,
+    Batch, HighWater,
     model::{AttemptRecord, JobKey},
 };
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
 
+use self::mark::{Marker, Tag};
 use crate::history::Additions;
 
 pub const STORE_NAME: &str = "store.db";
@@ -67,6 +70,7 @@ pub enum StoreError {
 pub struct Store {
     pub path: PathBuf,
     connection: Connection,
+    marker: Option<Marker>,
 }
 
 impl Store {
@@ -90,11 +94,34 @@ impl Store {
         let store = Self::connect(path)?;
         let version = store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
         check_version(&store.path, version.map_err(|error| store.explain(&error))?)?;
-        let check = store.connection.pragma_query_value(None, "quick_check", |row| row.get::<_, String>(0));
-        match check.map_err(|error| store.explain(&error))? {
-            verdict if verdict == "ok" => Ok(Some(store)),
-            verdict => Err(store.corrupt(verdict.lines().last().unwrap_or_default())),
+        // The quick check skips the indexes, through which a flipped bit could hide a note or revive a record.
+        for check in ["PRAGMA quick_check", "PRAGMA integrity_check(notes)", "PRAGMA integrity_check(large_records)"] {
+            let verdict = store.connection.query_row(check, [], |row| row.get::<_, String>(0));
+            match verdict.map_err(|error| store.explain(&error))? {
+                verdict if verdict == "ok" => {}
+                verdict => return Err(store.corrupt(verdict.lines().last().unwrap_or_default())),
+            }
         }
+        Ok(Some(store))
+    }
+
+    /// Numbers the commits from here on. If earlier ones are missing, it returns how many, and how far they had got.
+    /// The next commit then accepts their loss.
+    pub fn count_commits(&mut self, tag: Tag) -> Result<Option<(u64, HighWater)>, StoreError> {
+        let note = self.sealed_note(mark::NOTE)?;
+        note.clone().map(|sealed| self.unseal(mark::NOTE.as_bytes(), sealed)).transpose()?;
+        let (marker, lost) = Marker::open(self.path.parent().unwrap_or(&self.path), tag, note.as_deref());
+        if lost > 0 {
+            // The log goes when the store is closed, and may be the only witness.
+            marker.sync().map_err(|error| StoreError::Unusable(self.path.clone(), error.to_string()))?;
+        }
+        let high_water = self.marker.insert(marker).high_water();
+        Ok((lost > 0).then_some((lost, high_water)))
+    }
+
+    /// To be called after a commit, and before any number in it is told.
+    pub fn raise_high_water(&self, high_water: HighWater) {
+        self.marker.iter().for_each(|marker| marker.raise(high_water));
     }
 
     /// When its files last changed. Opening the store changes them.
@@ -115,7 +142,7 @@ impl Store {
             "PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {TABLES}"
         );
         connection.execute_batch(&setup).map_err(|error| unusable(&error))?;
-        Self { path: draft.clone(), connection }.set_note(note, &value(&draft))?;
+        Self { path: draft.clone(), connection, marker: None }.set_note(note, &value(&draft))?;
         drop(fs::remove_file(dir.join(format!("{STORE_NAME}-wal"))));
         let renamed = File::open(&draft).and_then(|file| file.sync_all()).and_then(|()| fs::rename(&draft, &path));
         renamed.and_then(|()| File::open(dir)?.sync_all()).map_err(|error| unusable(&error))?;
@@ -123,15 +150,20 @@ impl Store {
     }
 
     pub fn note<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
-        let found = self.connection.query_row("SELECT value FROM notes WHERE name = ?", [name], |row| row.get(0));
-        let Some(sealed) = found.optional().map_err(|error| self.explain(&error))? else { return Ok(None) };
+        let Some(sealed) = self.sealed_note(name)? else { return Ok(None) };
         Ok(Some(codec::decode(&self.unseal(name.as_bytes(), sealed)?).map_err(|error| self.unreadable(&error))?))
     }
 
     pub fn set_note<T: Serialize>(&self, name: &str, value: &T) -> Result<(), StoreError> {
-        let sealed = seal(name.as_bytes(), &codec::encode(value));
-        let written = self.connection.execute("REPLACE INTO notes VALUES (?, ?)", params![name, sealed]);
-        written.map(drop).map_err(|error| self.explain(&error))
+        self.commit_with_note(&Writes::new(), name, value)
+    }
+
+    pub fn commit_with_note<T: Serialize>(&self, writes: &Writes, name: &str, value: &T) -> Result<(), StoreError> {
+        let written = self.transaction(|| {
+            self.write(&Batch { writes, attempts: &[] }, &Additions::default())?;
+            self.write_note(name, &seal(name.as_bytes(), &codec::encode(value)))
+        });
+        written.map_err(|error| self.explain(&error))
     }
 
     pub fn note_names(&self) -> rusqlite::Result<Vec<String>> {
@@ -159,15 +191,7 @@ impl Store {
 
     /// All or nothing, and on disk when it returns.
     pub fn commit(&mut self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
-        let result = self.write(batch, additions);
-        if result.is_err() {
-            if !self.connection.is_autocommit() {
-                drop(self.connection.execute_batch("ROLLBACK"));
-            }
-            // On a full disk, the space that the write-ahead log takes may be all that there is to be had.
-            drop(self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)"));
-        }
-        result
+        self.transaction(|| self.write(batch, additions))
     }
 
     pub fn commit_history(&mut self, additions: &Additions) -> rusqlite::Result<()> {
@@ -200,16 +224,43 @@ impl Store {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(&path, flags);
         let connection = connection.map_err(|error| StoreError::Unusable(path.clone(), error.to_string()))?;
-        let store = Self { path, connection };
+        let store = Self { path, connection, marker: None };
         let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                      PRAGMA journal_size_limit = 8388608;";
         store.connection.execute_batch(setup).map_err(|error| store.explain(&error))?;
         Ok(store)
     }
 
+    fn transaction(&self, write: impl FnOnce() -> rusqlite::Result<()>) -> rusqlite::Result<()> {
+        let run = |sql| self.connection.prepare_cached(sql)?.execute([]).map(drop);
+        let count = |marker: &Marker| self.write_note(mark::NOTE, &marker.next());
+        let result = run("BEGIN").and_then(|()| write()).and_then(|()| self.marker.iter().try_for_each(count));
+        let result = result.and_then(|()| run("COMMIT"));
+        if result.is_ok() {
+            self.marker.iter().for_each(Marker::on_commit);
+        } else {
+            if !self.connection.is_autocommit() {
+                drop(self.connection.execute_batch("ROLLBACK"));
+            }
+            // On a full disk, the space that the write-ahead log takes may be all that there is to be had.
+            drop(self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)"));
+        }
+        result
+    }
+
+    fn sealed_note(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let found = self.connection.query_row("SELECT value FROM notes WHERE name = ?", [name], |row| row.get(0));
+        found.optional().map_err(|error| self.explain(&error))
+    }
+
+    /// An update leaves the index alone, which is one page less to sync.
+    fn write_note(&self, name: &str, sealed: &[u8]) -> rusqlite::Result<()> {
+        let upsert = "INSERT INTO notes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
+        self.connection.prepare_cached(upsert)?.execute(params![name, sealed]).map(drop)
+    }
+
     fn write(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
         let statement = |sql| self.connection.prepare_cached(sql);
-        statement("BEGIN")?.execute([])?;
         for (holds_large, put, delete) in [
             (false, "REPLACE INTO records VALUES (?, ?)", "DELETE FROM records WHERE key = ?"),
             (true, "REPLACE INTO large_records VALUES (?, ?)", "DELETE FROM large_records WHERE key = ?"),
@@ -237,14 +288,13 @@ impl Store {
                 value
             ])?;
         }
-        self.write_history(additions)?;
-        statement("COMMIT")?.execute([]).map(drop)
+        self.write_history(additions)
     }
 
     fn unseal(&self, key: &[u8], mut sealed: Vec<u8>) -> Result<Vec<u8>, StoreError> {
-        let is_whole = sealed.split_last_chunk().is_some_and(|(value, sum)| checksum(key, value) == *sum);
-        sealed.truncate(sealed.len().saturating_sub(size_of::<u32>()));
-        if is_whole { Ok(sealed) } else { Err(self.corrupt("a record fails its checksum")) }
+        let length = unsealed(key, &sealed).ok_or_else(|| self.corrupt("a record fails its checksum"))?.len();
+        sealed.truncate(length);
+        Ok(sealed)
     }
 
     fn explain(&self, error: &rusqlite::Error) -> StoreError {
@@ -273,11 +323,18 @@ fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &checksum(key, value)].concat()
 }
 
+fn unsealed<'a>(key: &[u8], sealed: &'a [u8]) -> Option<&'a [u8]> {
+    sealed.split_last_chunk().filter(|(value, sum)| checksum(key, value) == **sum).map(|(value, _)| value)
+}
+
+#[cfg(test)]
+mod damage_tests;
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn commit(store: &mut Store, writes: &[(&str, Option<&str>)]) {
+    pub(super) fn commit(store: &mut Store, writes: &[(&str, Option<&str>)]) {
         let writes = writes.iter().map(|(key, value)| (key.as_bytes().into(), value.map(Into::into))).collect();
         store.commit(&Batch { writes: &writes, attempts: &[] }, &Additions::default()).unwrap();
     }

@@ -29,7 +29,7 @@ pub mod wire;
 pub use edits::{JobEdit, sort_edits};
 pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
 pub use origin::{Submission, Submitted};
-pub use peer::{Batch, Effect, Input, Peer};
+pub use peer::{Batch, Effect, HighWater, Input, Peer};
 pub use queue::Queue;
 pub use runner::{Attempt, Hold, Launch, Runner, Stage};
 pub use settings::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Settings};

@@ -233,6 +233,16 @@ impl Origin {
         }
     }
 
+    /// How many job numbers this node has given out.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub fn skip_to(&mut self, count: u64, ctx: &mut Context) {
+        self.count = self.count.max(count);
+        ctx.journal.put(vec![COUNT], &self.count);
+    }
+
     /// The ledger to which the job of this number was last sent.
     pub fn ledger_of(&self, number: JobNumber) -> Option<LedgerId> {
         self.receipts.values().rfind(|receipt| receipt.number == number).map(|receipt| receipt.ledger)

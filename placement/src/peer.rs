@@ -3,6 +3,8 @@
 //! Give it any number of inputs with [`Peer::handle`], then call [`Peer::commit`]. That is the only way to get its
 //! effects, and it syncs first, so a peer never hears a promise that this node could forget.
 
+mod high_water;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
@@ -16,6 +18,7 @@ use peerq_gossip::{
 };
 use rand::{Rng, SeedableRng};
 
+pub use self::high_water::HighWater;
 use crate::{
     Epoch, Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
     breaks::Break,

@@ -21,6 +21,7 @@ pub fn status(node: &Node) -> StatusView {
         starts::stalled_supervisors(&nodes),
         hardware_problems(&peer),
         own_problems(&peer),
+        crate::data_loss::problem(node).into_iter().collect(),
     ];
     StatusView {
         node: node.name(),

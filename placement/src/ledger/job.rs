@@ -3,6 +3,7 @@
 mod amend;
 mod gang;
 pub mod places;
+mod renumber;
 mod telling;
 
 use std::{
@@ -287,7 +288,8 @@ impl Job {
     }
 
     fn next_task(&mut self) -> Option<(u32, u32)> {
-        self.again.pop_first().or_else(|| Some((self.fresh.pop_first()?, 1)))
+        let (place, number) = self.again.pop_first().or_else(|| Some((self.fresh.pop_first()?, 1)))?;
+        Some((place, number.max(self.skipped_attempts().saturating_add(1))))
     }
 
     fn add_attempt(&mut self, (runner, claim): AttemptKey, (place, number): (u32, u32), pinned: bool, since: WallTime) {
@@ -310,6 +312,7 @@ impl Job {
     fn put_back(&mut self, attempt: &LiveAttempt, next_number: u32, at: WallTime) {
         let is_rerun = next_number > attempt.number;
         let losses = next_number.saturating_sub(self.requeues.get(&attempt.place).copied().unwrap_or(0));
+        let losses = losses.saturating_sub(self.skipped_attempts());
         self.changed_pages.insert(TaskPage::of(attempt.place));
         if attempt.overtaken {
             // Its task was put back when it was overtaken.

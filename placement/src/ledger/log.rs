@@ -111,6 +111,13 @@ impl Log {
         }
     }
 
+    /// Adds an entry behind Raft's back, which is sound only where no other node has a copy of the log.
+    pub fn append_alone(&mut self, entry: &super::state::Entry, journal: &mut Journal) {
+        let term = self.entries.back().map_or(self.base.1, |last| last.term);
+        let data = codec::encode(entry).into();
+        self.append(vec![Entry { index: self.last() + 1, term, data, ..Entry::default() }], journal);
+    }
+
     /// Replaces the whole log with the steward's snapshot.
     pub fn restore(&mut self, state: LedgerState, journal: &mut Journal) {
         self.delete_entries(self.snapshot_index + 1, journal);

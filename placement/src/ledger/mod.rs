@@ -72,6 +72,12 @@ impl Ledgers {
         })
     }
 
+    /// Only writes to the journal, for the next recovery to read.
+    pub(crate) fn skip_attempts(mut self, highest: u32, ctx: &mut Context) {
+        let entry = state::Entry { at: ctx.now.wall, change: state::Change::SkipAttempts(highest) };
+        self.groups.values_mut().for_each(|group| group.raft.mut_store().append_alone(&entry, &mut ctx.journal));
+    }
+
     pub fn kept(&self) -> impl Iterator<Item = (LedgerId, &Keepers)> {
         self.groups.iter().map(|(id, group)| (*id, &group.state().keepers))
     }

@@ -70,6 +70,8 @@ pub enum Change {
     Unpin(Vec<AttemptKey>),
     /// This term's steward is about to renew their leases, for the first time.
     Renewing(Vec<AttemptKey>),
+    /// Entries were lost, which may have granted attempts with numbers up to this.
+    SkipAttempts(u32),
 }
 
 /// Lets gated tasks start or, with a reason, ends them.
@@ -297,6 +299,9 @@ impl LedgerState {
             }
             Change::Started(keys) => {
                 keys.into_iter().for_each(|key| self.change_attempt(key, |job| job.has_run = true))
+            }
+            Change::SkipAttempts(highest) => {
+                (0..self.job_count()).for_each(|index| self.change_job(index, |job| job.skip_attempts(highest, at)))
             }
             Change::Close => self.closed = true,
             Change::Gang { class, parts, pinned } => {
