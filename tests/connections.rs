@@ -231,3 +231,39 @@ fn a_slow_link_carries_a_large_file_and_a_large_script_on_the_connection_that_it
         Ok(())
     });
 }
+
+/// Past 17 nodes, most connections join nodes that do not ping each other.
+#[test]
+fn a_large_cluster_keeps_no_dead_connection_through_a_partition_and_finds_a_relay() {
+    const SIZE: usize = 24;
+    /// TCP would now wait 25 s before it tried again, however soon the partition healed.
+    const LONG_BACK_OFF: u32 = 7;
+    in_a_lab_of(SIZE, |lab, nodes| {
+        let everywhere = ["submit", "--nodes", "24", "--", "true"];
+        let finish = |id: String| nodes[0].await_ending(id.trim().parse()?).map(|it| assert_eq!(it, "completed"));
+        let places = Vec::from_iter(0..SIZE);
+        let (near, far) = places.split_at(SIZE - 2);
+        let daemons = near.iter().map(|&place| lab[place].pid(Role::Daemon)).collect::<Result<Vec<_>>>()?;
+        finish(nodes[0].ask(&everywhere)?)?;
+
+        let cut = lab.switch.part(near, far)?;
+        let waiting = nodes[0].ask(&everywhere)?;
+        // The kernel prints the last byte of an address first.
+        let is_far = |address: &str| far.iter().any(|place| address.starts_with(&format!("{:02X}", place + 1)));
+        until("the dead connections to be closed", || {
+            let all = daemons.iter().map(|&daemon| connections(daemon)).collect::<Result<Vec<_>>>()?;
+            let dead = Vec::from_iter(all.into_iter().flatten().filter(|(_, remote, _)| is_far(remote)));
+            assert!(dead.iter().all(|(.., resent)| *resent < LONG_BACK_OFF), "{dead:?}");
+            Ok(dead.is_empty())
+        })?;
+        lab.switch.heal(cut)?;
+        finish(waiting)?;
+
+        let _nat = lab.switch.hide_behind_nat(far)?;
+        let _cut = lab.switch.drop_link(far[0], far[1])?;
+        let runner = &nodes[far[1]].name;
+        let output = nodes[far[0]].ask(&["run", "--on", runner, "--", "printenv", "PEERQ_NODE"])?;
+        assert_eq!(output.trim(), runner);
+        Ok(())
+    });
+}

@@ -67,6 +67,14 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Multiplies its share of a busy host's CPU time, where the host has that controller.
+    pub fn scale_cpu_weight(&self, factor: usize) {
+        let (file, default_weight): (&str, usize) = if self.is_v1 { ("cpu.shares", 1024) } else { ("cpu.weight", 100) };
+        for dir in &self.dirs {
+            drop(fs::write(dir.join(file), (factor * default_weight).to_string()));
+        }
+    }
+
     pub fn processes(&self) -> Vec<Pid> {
         let lists =
             subtree(&self.freezer).into_iter().filter_map(|dir| fs::read_to_string(dir.join("cgroup.procs")).ok());

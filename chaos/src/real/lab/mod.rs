@@ -81,6 +81,8 @@ impl Lab {
             .spawn()?;
         let mut lab = Self { machines: Vec::new(), switch, witness: Witness::at(root.join("work")), root, janitor };
         cgroup.create()?;
+        // Otherwise two dozen machines would together get as much CPU time as one other process.
+        cgroup.scale_cpu_weight((size / 3).max(1));
         system("mount", &["-t", "tmpfs", "-o", "mode=755", "lab", text(&lab.root)?])?;
         // A copy, so that a rebuild does not change the binary under a run.
         system("cp", &[text(binary)?, text(&lab.root.join("peerq"))?])?;
