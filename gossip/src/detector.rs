@@ -26,9 +26,6 @@ const SILENT_AFTER_PINGS: u32 = 3;
 /// From this many (3 to 3.5 s) it is down, which leaves time to tell everyone within 5 s.
 const DOWN_AFTER_PINGS: u32 = 7;
 
-/// TCP takes minutes to notice a silent partition or its end, so a silent connection is replaced this often.
-const REDIAL_EVERY_PINGS: u32 = 5;
-
 /// A node that refutes a report and stays out of reach is reported again only this often.
 const ACCUSE_EVERY_PINGS: u32 = 60;
 
@@ -79,7 +76,6 @@ pub struct Detector {
 #[derive(Default)]
 pub struct Round {
     pub ping: Vec<Route>,
-    pub redial: Vec<NodeId>,
     pub accuse: Vec<NodeId>,
 }
 
@@ -101,9 +97,6 @@ impl Detector {
             watch.unanswered_directly = watch.unanswered_directly.saturating_add(1);
             watch.pinged_back = false;
             round.ping.push(Route::direct(node));
-            if watch.unanswered_directly % REDIAL_EVERY_PINGS == 0 {
-                round.redial.push(node);
-            }
             if watch.unanswered % ACCUSE_EVERY_PINGS == DOWN_AFTER_PINGS {
                 round.accuse.push(node);
             }

@@ -69,8 +69,6 @@ pub struct Beat {
 pub enum Output {
     Send(Route, Message),
     Broadcast(Message),
-    /// Drop the connection; the next message makes a new one.
-    Redial(NodeId),
     /// This node's store is a copy or an old snapshot, according to that peer.
     RolledBack(NodeId),
 }
@@ -407,7 +405,6 @@ impl<S: State> Gossip<S> {
             self.choose_watched();
         }
         let round = self.detector.next_round();
-        self.outputs.extend(round.redial.into_iter().map(Output::Redial));
         round.ping.iter().for_each(|&route| self.ping(route));
         for node in round.accuse {
             let verdict = Verdict { down: true, ..self.members().verdict(node) };

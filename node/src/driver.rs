@@ -143,8 +143,6 @@ impl Driver {
         match effect {
             Effect::Send(to, message) => self.net.send(to, codec::frame(&message)),
             Effect::Broadcast(message) => self.net.broadcast(codec::encode(&message)),
-            // The transport drops a silent connection itself, and can tell it from a slow one.
-            Effect::Redial(_) => {}
             Effect::Launch(attempt) => order(Command::Launch(Box::new(launch::describe(node, &attempt)))),
             Effect::Extend(claim, deadline) => {
                 order(Command::Extend { run: claim.0, deadline: deadline.map(|time| time.0) })

@@ -84,8 +84,6 @@ pub enum Input {
 pub enum Effect {
     Send(NodeId, Message),
     Broadcast(Message),
-    /// Drop the connection; the next message makes a new one.
-    Redial(NodeId),
     Launch(Box<Launch>),
     /// A new deadline, which thaws the attempt if it is still ahead.
     Extend(ClaimId, Option<Time>),
@@ -371,7 +369,6 @@ impl Peer {
             match output {
                 Output::Send(route, message) => ctx.send_by(route, Message::Gossip(message)),
                 Output::Broadcast(message) => ctx.effects.push(Effect::Broadcast(Message::Gossip(message))),
-                Output::Redial(node) => ctx.effects.push(Effect::Redial(node)),
                 Output::RolledBack(witness) => ctx.effects.push(Effect::RolledBack(witness)),
             }
         }

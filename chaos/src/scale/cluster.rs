@@ -193,7 +193,7 @@ impl Cluster {
                 arrive(at + RUN_TIME, node, Input::Ended(launch.claim, outcome, None));
             }
             Effect::Submitted(_, Submitted::Accepted { .. }) => {}
-            Effect::Submitted(..) | Effect::Redial(_) | Effect::Freeze(_) | Effect::Kill(_) | Effect::RolledBack(_) => {
+            Effect::Submitted(..) | Effect::Freeze(_) | Effect::Kill(_) | Effect::RolledBack(_) => {
                 bail!("{effect:?}, though nothing has failed")
             }
             _ => {}

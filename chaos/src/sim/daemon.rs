@@ -201,7 +201,6 @@ impl World {
             match effect {
                 Effect::Send(to, message) => self.send(host, to, &message),
                 Effect::Broadcast(message) => self.broadcast(host, &message),
-                Effect::Redial(_) => {}
                 Effect::Launch(launch) => self.launch(host, &launch),
                 Effect::Extend(claim, deadline) => self.extend(host, claim, deadline),
                 Effect::Unpin(claim, deadline, epoch) => self.unpin(host, claim, deadline, epoch),
