@@ -1,6 +1,6 @@
 //! All that the checker may know of a run.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// A reading of the host's wall clock, which no fault touches.
 pub type Micros = u64;
@@ -12,10 +12,12 @@ pub struct History {
     pub machines: Vec<String>,
     /// What each machine offers.
     pub cores: u32,
+    pub gpus: u32,
     pub faults: Vec<Fault>,
     pub submits: Vec<Submit>,
     pub answers: Vec<Answer>,
     pub runs: Vec<Run>,
+    pub surveys: Vec<Survey>,
 }
 
 /// What a client asked for.
@@ -32,6 +34,8 @@ pub struct Job {
     pub lease_s: u32,
     /// It ends after this many heartbeats, so time spent frozen does not count.
     pub beats: u32,
+    /// It is submitted held, and released after the next calm spell.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -85,10 +89,43 @@ pub struct Run {
     pub is_done: bool,
 }
 
+/// The last of a series of times at which every node was asked how things stand, with no submit between them.
+#[derive(Clone, Debug, Serialize)]
+pub struct Survey {
+    /// When the faults stopped, or `fault` began to matter.
+    pub since: Micros,
+    /// The one fault that was on, if any was.
+    pub fault: Option<Fault>,
+    /// When the first node was asked, and when the last had answered.
+    pub asked: Micros,
+    pub heard: Micros,
+    pub statuses: Vec<Status>,
+}
+
+/// What `status` and `jobs` told a client of one node.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Status {
+    pub machine: String,
+    /// Whether `status --check` exited with 0.
+    pub passes_check: bool,
+    pub problems: Vec<String>,
+    pub not_up: Vec<String>,
+    pub ledgers: Vec<Ledger>,
+    /// These two hold the labels of jobs.
+    pub unfinished: Vec<String>,
+    pub pinned: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ledger {
+    pub id: String,
+    pub voters: Vec<String>,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Fault {
     pub kind: FaultKind,
-    /// For a partition, the smaller side.
+    /// For a partition, the smaller side. For a dropped link, both ends.
     pub machines: Vec<String>,
     pub detail: String,
     pub from: Micros,
@@ -100,11 +137,16 @@ pub enum FaultKind {
     Partition,
     OneWayPartition,
     BridgedPartition,
+    DroppedLink,
+    FlappingLink,
+    LimitedBandwidth,
+    RestartDaemon,
     KillDaemon,
     KillSupervisor,
     KillMachine,
     StopDaemon,
     StopSupervisor,
+    HungSupervisor,
     ClockJump,
     FullDisk,
     FailingDisk,
@@ -116,7 +158,17 @@ impl Job {
     /// A plain job of one core that runs until it is told to finish.
     pub fn new(label: &str) -> Self {
         let (label, mode) = (label.into(), Mode::Retry);
-        Self { label, array: None, most_at_once: None, cores: 1, gpus: 0, mode, lease_s: 30, beats: u32::MAX }
+        Self {
+            label,
+            array: None,
+            most_at_once: None,
+            cores: 1,
+            gpus: 0,
+            mode,
+            lease_s: 30,
+            beats: u32::MAX,
+            is_held: false,
+        }
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = u32> + use<> {
@@ -140,16 +192,27 @@ impl Run {
     }
 }
 
+impl Survey {
+    pub fn waited(&self) -> Micros {
+        self.asked.saturating_sub(self.since)
+    }
+}
+
 impl FaultKind {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 18] = [
         Self::Partition,
         Self::OneWayPartition,
         Self::BridgedPartition,
+        Self::DroppedLink,
+        Self::FlappingLink,
+        Self::LimitedBandwidth,
+        Self::RestartDaemon,
         Self::KillDaemon,
         Self::KillSupervisor,
         Self::KillMachine,
         Self::StopDaemon,
         Self::StopSupervisor,
+        Self::HungSupervisor,
         Self::ClockJump,
         Self::FullDisk,
         Self::FailingDisk,
@@ -162,11 +225,16 @@ impl FaultKind {
             Self::Partition => "partition",
             Self::OneWayPartition => "one-way cut",
             Self::BridgedPartition => "bridged cut",
+            Self::DroppedLink => "dropped link",
+            Self::FlappingLink => "flapping link",
+            Self::LimitedBandwidth => "limited bandwidth",
+            Self::RestartDaemon => "restart daemon",
             Self::KillDaemon => "kill daemon",
             Self::KillSupervisor => "kill supervisor",
             Self::KillMachine => "kill machine",
             Self::StopDaemon => "stop daemon",
             Self::StopSupervisor => "stop supervisor",
+            Self::HungSupervisor => "hung supervisor",
             Self::ClockJump => "clock jump",
             Self::FullDisk => "full disk",
             Self::FailingDisk => "failing disk",
@@ -175,8 +243,12 @@ impl FaultKind {
         }
     }
 
+    /// Whether the switch drops all packets between some machines.
     pub fn is_partition(self) -> bool {
-        matches!(self, Self::Partition | Self::OneWayPartition | Self::BridgedPartition)
+        matches!(
+            self,
+            Self::Partition | Self::OneWayPartition | Self::BridgedPartition | Self::DroppedLink | Self::FlappingLink
+        )
     }
 
     /// Whether the machine's jobs die of it.

@@ -1,11 +1,15 @@
 //! Judges a run of real processes by what clients were told and what the jobs wrote. It reads no store and no log.
 
 mod history;
+mod progress;
 mod rules;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
-pub use history::{Answer, Fault, FaultKind, History, Job, Micros, Mode, Reply, Run, SECOND, Submit};
+pub use history::{
+    Answer, Fault, FaultKind, History, Job, Ledger, Micros, Mode, Reply, Run, SECOND, Status, Submit, Survey,
+};
+pub use progress::is_conclusive;
 pub use rules::{Rule, Violation, check};
 pub use timeline::draw;

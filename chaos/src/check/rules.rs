@@ -7,7 +7,7 @@ use std::{
 
 use peerq_placement::model::limits::ATTEMPTS;
 
-use super::{Answer, History, Job, Micros, Mode, Reply, Run, Submit};
+use super::{Answer, History, Job, Micros, Mode, Reply, Run, Submit, progress};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
@@ -30,6 +30,16 @@ pub enum Rule {
     ArrayLimit,
     /// No daemon panics or exits unasked. The lab sees this for itself.
     NoCrash,
+    /// Once faults have stopped, every ledger gets as many voters as the cluster allows.
+    FullVoters,
+    /// Once faults have stopped, no attempt stays pinned.
+    NoPinLeft,
+    /// Once faults have stopped, no task waits while a machine has room for it.
+    EveryJobStarts,
+    /// Once faults have stopped, every node shows all as up, and passes `status --check`.
+    Healthy,
+    /// While a fault lasts, `status` says what it is and where.
+    NamesTheCause,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +65,7 @@ pub fn check(history: &History) -> Vec<Violation> {
     }
     judge.ids();
     judge.hardware();
+    judge.found.extend(progress::violations(history));
     judge.found.sort_by_key(|violation| violation.at);
     judge.found
 }

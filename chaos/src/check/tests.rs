@@ -27,6 +27,8 @@ fn sound() -> History {
     History {
         machines: vec!["a".into(), "b".into()],
         cores: 2,
+        gpus: 2,
+        surveys: Vec::new(),
         faults: vec![Fault { kind, machines, detail: String::new(), from: 5 * SECOND, until: 9 * SECOND }],
         submits: [(job("train"), 11), (sweep, 21)].map(submit).into(),
         answers: vec![answer("train", "a"), answer("train", "b"), answer("sweep", "a"), answer("sweep", "b")],
@@ -148,6 +150,130 @@ fn a_submit_makes_one_job_with_its_own_id_or_none() {
     breaks(&[OneJobPerSubmit], |history| {
         history.submits[SWEEP].reply = Reply::Unconfirmed(11);
         history.runs.iter_mut().for_each(|run| run.id = 11);
+    });
+}
+
+/// Faults stopped at 100 s. `train` began at 101 s on c, where it takes one core and one GPU, and runs to 200 s.
+fn calm(asked_s: u64) -> History {
+    let machines = Vec::from(["a", "b", "c"].map(String::from));
+    let status = |machine: &String| Status {
+        machine: machine.clone(),
+        passes_check: true,
+        ledgers: vec![Ledger { id: "1".into(), voters: machines.clone() }],
+        unfinished: vec!["train".into(), "next".into()],
+        ..Status::default()
+    };
+    let (asked, statuses) = (asked_s * SECOND, machines.iter().map(status).collect());
+    let job = Job { gpus: 1, lease_s: 10, ..Job::new("train") };
+    History {
+        cores: 2,
+        gpus: 2,
+        submits: vec![Submit { job, machine: "a".into(), sent: 0, reply: Reply::Acknowledged(11) }],
+        runs: vec![run("train", 0, 1, "c", &[0], (101, 200))],
+        surveys: vec![Survey { since: 100 * SECOND, fault: None, asked, heard: asked, statuses }],
+        machines,
+        ..History::default()
+    }
+}
+
+/// The rules must allow until `due_s`, and no longer.
+#[track_caller]
+fn breaks_at(due_s: u64, expected: &[Rule], spoil: impl Fn(&mut History)) {
+    for (asked_s, expected) in [(due_s - 1, &[][..]), (due_s, expected)] {
+        let mut history = calm(asked_s);
+        spoil(&mut history);
+        let found = Vec::from_iter(progress::violations(&history));
+        assert_eq!(BTreeSet::from_iter(found.iter().map(|it| &it.rule)), BTreeSet::from_iter(expected), "{found:#?}");
+        assert!(found.iter().all(|late| check(&history).iter().any(|it| it.what == late.what)));
+    }
+}
+
+fn status_of_b(history: &mut History) -> &mut Status {
+    &mut history.surveys[0].statuses[1]
+}
+
+fn add_next(history: &mut History, job: Job) {
+    let job = Job { label: "next".into(), ..job };
+    history.submits.push(Submit { job, machine: "a".into(), sent: 0, reply: Reply::Acknowledged(21) });
+}
+
+#[test]
+fn thirty_seconds_after_the_faults_every_node_is_healthy_with_full_voters_and_no_pin() {
+    breaks_at(130, &[], |_| {});
+    breaks_at(130, &[FullVoters], |history| status_of_b(history).ledgers[0].voters.truncate(1));
+    breaks_at(130, &[FullVoters], |history| history.machines.extend(["d".into(), "e".into()]));
+    breaks_at(130, &[NoPinLeft], |history| status_of_b(history).pinned.push("train".into()));
+    breaks_at(130, &[Healthy], |history| status_of_b(history).passes_check = false);
+    breaks_at(130, &[Healthy], |history| status_of_b(history).problems.push("Down: c".into()));
+    breaks_at(130, &[Healthy], |history| status_of_b(history).not_up.push("c".into()));
+}
+
+#[test]
+fn a_job_that_fits_must_start_unless_it_is_held() {
+    breaks_at(130, &[EveryJobStarts], |history| add_next(history, Job::new("")));
+    breaks_at(130, &[], |history| add_next(history, Job { is_held: true, ..Job::new("") }));
+    for (cores, gpus, expected) in [(1, 1, &[EveryJobStarts][..]), (2, 0, &[]), (1, 2, &[])] {
+        breaks_at(130, expected, |history| {
+            history.runs.extend(["a", "b"].map(|machine| run("train", 0, 1, machine, &[0], (101, 200))));
+            add_next(history, Job { cores, gpus, ..Job::new("") });
+        });
+    }
+}
+
+#[test]
+fn an_arrays_tasks_start_up_to_its_limit() {
+    for (most_at_once, expected) in [(1, &[][..]), (2, &[EveryJobStarts])] {
+        breaks_at(130, expected, |history| {
+            add_next(history, Job { array: Some(3), most_at_once: Some(most_at_once), ..Job::new("") });
+            history.runs.extend([run("next", 1, 1, "a", &[], (101, 110)), run("next", 2, 1, "a", &[], (111, 200))]);
+        });
+    }
+}
+
+#[test]
+fn a_dead_or_frozen_attempt_has_its_lease_in_addition() {
+    for spans in [&[(90, 95)][..], &[(90, 95), (150, 160)]] {
+        breaks_at(140, &[EveryJobStarts], |history| {
+            history.runs[0].spans = spans.iter().map(|&(first, last)| (first * SECOND, last * SECOND)).collect();
+            history.runs[0].is_done = false;
+        });
+    }
+}
+
+#[test]
+fn a_survey_goes_on_until_all_is_well_or_the_time_is_up() {
+    for (asked_s, passes_check, expected) in [(105, true, true), (129, false, false), (130, false, true)] {
+        let mut history = calm(asked_s);
+        status_of_b(&mut history).passes_check = passes_check;
+        assert_eq!(is_conclusive(&history, &history.surveys[0]), expected);
+    }
+}
+
+#[test]
+fn fifteen_seconds_into_a_lasting_fault_status_says_what_it_is_and_where() {
+    use FaultKind::*;
+    let suffer = |history: &mut History, kind, victims: &[&str], problem: &str| {
+        let machines = victims.iter().map(ToString::to_string).collect();
+        let survey = &mut history.surveys[0];
+        survey.fault = Some(Fault { kind, machines, detail: String::new(), from: survey.since, until: survey.heard });
+        survey.statuses.iter_mut().for_each(|it| (it.passes_check, it.problems) = (false, vec![problem.into()]));
+    };
+    for (kind, victims, right, wrong) in [
+        (KillMachine, &["c"][..], "Down: c", "Down: b, because of the clock"),
+        (HungSupervisor, &["c"], "The supervisor of c does not answer", "Down: c"),
+        (FullDisk, &["c"], "c is read-only: it cannot write its store", "c is set aside"),
+        (DroppedLink, &["b", "c"], "b cannot reach c directly", "Down: c"),
+    ] {
+        breaks_at(115, &[], |history| suffer(history, kind, victims, right));
+        breaks_at(115, &[NamesTheCause], |history| suffer(history, kind, victims, wrong));
+        breaks_at(115, &[NamesTheCause], |history| {
+            suffer(history, kind, victims, right);
+            status_of_b(history).passes_check = true;
+        });
+    }
+    breaks_at(115, &[NamesTheCause], |history| {
+        suffer(history, DroppedLink, &["b", "c"], "b cannot reach c directly");
+        status_of_b(history).not_up.push("c".into());
     });
 }
 

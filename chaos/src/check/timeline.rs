@@ -184,7 +184,7 @@ impl Canvas {
 
 fn shade(kind: FaultKind) -> &'static str {
     match kind {
-        _ if kind.is_partition() => "#d5c4f5",
+        _ if kind.is_partition() || kind == FaultKind::LimitedBandwidth => "#d5c4f5",
         _ if kind.kills_jobs() => "#f7b9b9",
         _ => "#bfe5d0",
     }

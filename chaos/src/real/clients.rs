@@ -1,4 +1,4 @@
-//! The users: one on each machine, who submits jobs all through the faults and asks after other people's.
+//! The users, each on a machine of their own, who submit jobs all through the faults and ask after other people's.
 
 use std::{
     collections::VecDeque,
@@ -24,7 +24,7 @@ const PAUSE_MS: std::ops::Range<u64> = 200..2400;
 pub struct Clients {
     told: Mutex<Told>,
     acknowledged: Condvar,
-    is_closing: AtomicBool,
+    is_open: AtomicBool,
 }
 
 #[derive(Default)]
@@ -36,17 +36,11 @@ pub struct Told {
 }
 
 impl Clients {
-    /// One user's day, which lasts until [`Self::close`].
-    pub fn work(&self, client: &Client, seed: u64) -> Result<()> {
-        let (mut random, machine) = (Random::seed_from_u64(seed), &client.name);
-        for count in (1..).take_while(|_| !self.is_closing.load(Ordering::Relaxed)) {
-            let (job, sent) = (some_job(&format!("{machine}{count}"), &mut random), now());
-            let reply = client.submit(&job, &[])?;
-            if let Reply::Acknowledged(id) = reply {
-                self.acknowledged.notify_all();
-                self.told().open.push_back((job.label.clone(), id));
-            }
-            self.told().submits.push(Submit { job, machine: machine.clone(), sent, reply });
+    /// One user's work in one round, which lasts until [`Self::set_open`] ends it. Labels begin with `prefix`.
+    pub fn work(&self, client: &Client, prefix: &str, seed: u64) -> Result<()> {
+        let mut random = Random::seed_from_u64(seed);
+        for count in (1..).take_while(|_| self.is_open.load(Ordering::Relaxed)) {
+            self.submit(client, some_job(&format!("{prefix}-{count}"), &mut random))?;
             sleep(Duration::from_millis(random.random_range(PAUSE_MS)));
             // Two for each submit, or the line of open jobs would only grow.
             self.ask_after_a_job(client);
@@ -55,8 +49,19 @@ impl Clients {
         Ok(())
     }
 
-    pub fn close(&self) {
-        self.is_closing.store(true, Ordering::Relaxed);
+    pub fn submit(&self, client: &Client, job: Job) -> Result<()> {
+        let sent = now();
+        let reply = client.submit(&job, &[])?;
+        if let Reply::Acknowledged(id) = reply {
+            self.acknowledged.notify_all();
+            self.told().open.push_back((job.label.clone(), id));
+        }
+        self.told().submits.push(Submit { job, machine: client.name.clone(), sent, reply });
+        Ok(())
+    }
+
+    pub fn set_open(&self, is_open: bool) {
+        self.is_open.store(is_open, Ordering::Relaxed);
     }
 
     pub fn await_acknowledgement(&self, limit: Duration) {
@@ -100,5 +105,6 @@ fn some_job(label: &str, random: &mut Random) -> Job {
         },
         lease_s: random.random_range(2..=4),
         beats: if is_long { random.random_range(30..130) } else { random.random_range(0..6) },
+        is_held: false,
     }
 }

@@ -13,10 +13,11 @@ pub struct Args {
     /// Fixes the faults and the jobs
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// How many faults to inject, about one every 3.5 s
+    /// How many faults to inject, about one every 4 s
     #[arg(long, default_value_t = 26, value_parser = value_parser!(u16).range(1..=1000))]
     faults: u16,
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u8).range(3..=9))]
+    /// How many machines to run, from 3 to 100
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u8).range(3..=100))]
     machines: u8,
     /// Where the timeline, the history and the logs go [default: target/faults/SEED]
     #[arg(long, value_name = "DIR")]

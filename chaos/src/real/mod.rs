@@ -7,6 +7,8 @@ pub mod lab;
 mod plan;
 pub mod recovery;
 mod report;
+mod round;
+mod survey;
 
 use std::{
     collections::BTreeMap,
@@ -15,14 +17,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
-use clients::Clients;
+use anyhow::Result;
+use clients::{Clients, Told};
 pub use command::{Args, main};
 use inject::Injector;
-use lab::{CORES, Client, Lab, now};
+use lab::{CORES, Client, GPUS, Lab, now};
 pub use report::Report;
 
-use crate::check::{self, Answer, Fault, History, Rule, Violation};
+use crate::check::{self, Answer, Fault, FaultKind, History, Rule, Violation};
 
 /// After the last fault, a cluster in which no job ends for this long is stuck.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
@@ -38,32 +40,22 @@ pub struct Trial {
 }
 
 /// Builds a lab on the calling thread, with the consequences that [`Lab::build`] gives.
-pub fn run(binary: &Path, trial: Trial, announce: impl FnMut(&Fault)) -> Result<Report> {
+pub fn run(binary: &Path, trial: Trial, mut announce: impl FnMut(&Fault)) -> Result<Report> {
     let mut lab = Lab::build(binary, trial.machines)?;
-    lab.machines.iter_mut().for_each(|machine| machine.has_false_clock = true);
+    let rounds = plan::plan(trial.seed, trial.faults, trial.machines);
+    for jump in rounds.iter().flat_map(|round| &round.overlapping).filter(|it| it.kind == FaultKind::ClockJump) {
+        lab[jump.victims[0]].has_false_clock = true;
+    }
     lab.found()?;
-    let (users, clients) = (lab.clients(), &Clients::default());
-    let mut injector = Injector { lab: &mut lab, clients, faults: Vec::new(), crashes: Vec::new() };
-    let played = thread::scope(|scope| {
-        let seeds = (1..).map(|place: u64| trial.seed ^ (place << 56));
-        let threads = users.iter().zip(seeds).map(|(user, seed)| scope.spawn(move || clients.work(user, seed)));
-        let threads = Vec::from_iter(threads);
-        let played = injector.play(&plan::plan(trial.seed, trial.faults, trial.machines), announce);
-        clients.close();
-        let worked = threads.into_iter().map(|it| it.join().unwrap_or_else(|_| Err(anyhow!("a client panicked"))));
-        worked.fold(played, Result::and)
-    });
-    let last_answers = played.and_then(|()| settle(&mut injector, &users));
-    let Injector { faults, mut crashes, .. } = injector;
-    let told = std::mem::take(&mut *clients.told());
-    let mut history = History {
-        machines: users.iter().map(|user| user.name.clone()).collect(),
-        cores: CORES,
-        faults,
-        submits: told.submits,
-        answers: told.answers,
-        runs: lab.witness.all_runs()?,
-    };
+    let (nodes, clients, announce) = (lab.clients(), &Clients::default(), &mut announce);
+    let machines = nodes.iter().map(|node| node.name.clone()).collect();
+    let history = History { machines, cores: CORES, gpus: GPUS, ..History::default() };
+    let mut injector = Injector { lab: &mut lab, clients, announce, history, crashes: Vec::new() };
+    let played = (1..).zip(&rounds).try_for_each(|(number, it)| round::play(&mut injector, it, number, trial.seed));
+    let last_answers = played.and_then(|()| settle(&mut injector, &nodes));
+    let Injector { history, mut crashes, .. } = injector;
+    let Told { submits, answers, .. } = std::mem::take(&mut *clients.told());
+    let mut history = History { submits, answers, runs: lab.witness.all_runs()?, ..history };
     let logs = BTreeMap::from_iter(lab.machines.iter().map(|it| (it.client.name.clone(), last_words(it))));
     for line in logs.values().flat_map(|log| log.lines()).filter(|line| line.contains("panicked")) {
         crashes.push(Violation { rule: Rule::NoCrash, at: now(), what: line.into() });
@@ -79,6 +71,8 @@ fn settle(injector: &mut Injector, users: &[Client]) -> Result<Vec<Answer>> {
     let (mut lists, mut changed) = (Vec::new(), Instant::now());
     loop {
         injector.revive()?;
+        // A node that cannot do it shows in the verdict, as jobs that never end.
+        drop(users[0].release_held_jobs());
         let latest = Vec::from_iter(users.iter().map(|user| user.states().ok()));
         if latest != lists {
             (lists, changed) = (latest, Instant::now());

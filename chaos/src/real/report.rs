@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, fs, path::Path};
 use anyhow::{Context, Result};
 
 use super::Trial;
-use crate::check::{self, FaultKind, History, Mode, Reply, Run, SECOND, Violation};
+use crate::check::{self, FaultKind, History, Mode, Reply, Run, SECOND, Survey, Violation};
 
 /// The files have them all.
 const VIOLATIONS_SHOWN: usize = 20;
@@ -88,6 +88,11 @@ impl fmt::Display for Report {
         let faults = &self.history.faults;
         let kinds = FaultKind::ALL.map(|kind| (kind.name(), faults.iter().filter(|fault| fault.kind == kind).count()));
         kinds.into_iter().chain(self.tally()).try_for_each(|(what, count)| writeln!(f, "{count:>7}  {what}"))?;
+        for (is_calm, what) in [(true, "recoveries checked"), (false, "lasting faults checked")] {
+            let surveys = self.history.surveys.iter().filter(|survey| survey.fault.is_none() == is_calm);
+            let longest = surveys.clone().map(Survey::waited).max().unwrap_or(0) as f64 / SECOND as f64;
+            writeln!(f, "{:>7}  {what}, the slowest in {longest:.1} s", surveys.count())?;
+        }
         let start = self.history.submits.iter().map(|submit| submit.sent).min().unwrap_or(0);
         for violation in self.violations.iter().take(VIOLATIONS_SHOWN) {
             writeln!(f, "at {:.1} s, {violation}", violation.at.saturating_sub(start) as f64 / SECOND as f64)?;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{eventually, witness::SCRIPT};
-use crate::check::{Job, Mode, Reply};
+use crate::check::{Job, Ledger, Mode, Reply, Status};
 
 /// Longer than a submit goes on asking by itself.
 const COMMAND_LIMIT: &str = "180";
@@ -30,6 +30,21 @@ pub struct Client {
 struct Named {
     name: String,
     state: String,
+}
+
+#[derive(Deserialize)]
+struct Unfinished {
+    id: u64,
+    name: String,
+    held: bool,
+    pinned: bool,
+}
+
+#[derive(Deserialize)]
+struct Health {
+    nodes: Vec<Named>,
+    ledgers: Vec<Ledger>,
+    problems: Vec<peerq_api::Problem>,
 }
 
 impl Client {
@@ -54,6 +69,36 @@ impl Client {
     pub fn states(&self) -> Result<BTreeMap<String, String>> {
         let jobs: Vec<Named> = serde_json::from_str(&self.ask(&["jobs", "--all", "--json"])?)?;
         Ok(jobs.into_iter().map(|job| (job.name, job.state)).collect())
+    }
+
+    /// A node that does not answer has that as its one problem.
+    pub fn status(&self) -> Status {
+        let machine = self.name.clone();
+        let ask = || {
+            let Output { status, stdout, stderr } = self.run(&["status", "--check", "--json"])?;
+            let Health { nodes, ledgers, problems } =
+                serde_json::from_slice(&stdout).with_context(|| String::from_utf8_lossy(&stderr).into_owned())?;
+            let jobs = self.unfinished()?;
+            anyhow::Ok(Status {
+                machine: machine.clone(),
+                passes_check: status.success(),
+                problems: problems.into_iter().map(|problem| problem.what).collect(),
+                not_up: nodes.into_iter().filter(|node| node.state != "up").map(|node| node.name).collect(),
+                ledgers,
+                pinned: jobs.iter().filter(|job| job.pinned).map(|job| job.name.clone()).collect(),
+                unfinished: jobs.into_iter().map(|job| job.name).collect(),
+            })
+        };
+        ask().unwrap_or_else(|error| Status { machine, problems: vec![format!("{error:#}")], ..Status::default() })
+    }
+
+    pub fn release_held_jobs(&self) -> Result<()> {
+        let mut held = self.unfinished()?.into_iter().filter(|job| job.held);
+        held.try_for_each(|job| self.ask(&["release", &job.id.to_string()]).map(drop))
+    }
+
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        Ok(serde_json::from_value(self.json(&["jobs"])?)?)
     }
 
     /// `None` while the job has not ended.
@@ -82,9 +127,10 @@ impl Client {
         let limit = job.most_at_once.map(|limit| format!("%{limit}")).unwrap_or_default();
         let array = job.array.map(|count| format!("--array 1-{count}{limit}")).unwrap_or_default();
         let on: String = on.iter().map(|node| format!("--on {node} ")).collect();
+        let hold = if job.is_held { "--hold" } else { "" };
         let line = format!(
             "submit --name {label} --cpus {cores} --mem 64M --gpus {gpus} --lease {lease_s}s {mode} {array} {on} \
-             --output output.{label} {SCRIPT} {label} {beats}"
+             {hold} --output output.{label} {SCRIPT} {label} {beats}"
         );
         let Output { status, stdout, stderr } = self.run(&Vec::from_iter(line.split_whitespace()))?;
         let complaint = String::from_utf8_lossy(&stderr).trim().to_string();

@@ -44,6 +44,8 @@ pub struct Machine {
     dir: PathBuf,
     cgroup: Cgroup,
     daemon: Option<Child>,
+    /// Whether the daemon has been asked to exit.
+    is_stopping: bool,
 }
 
 /// The folder that holds libfaketime.
@@ -67,8 +69,17 @@ impl Machine {
         let disk = Disk::format(dir.join("disk"))?;
         let (binary, work) = (root.join("peerq"), witness.dir.clone());
         let client = Client { name: name.into(), binary, dir: disk.mount.join("peerq"), work };
-        let machine =
-            Self { client, disk, options: Vec::new(), has_false_clock: false, place, dir, cgroup, daemon: None };
+        let machine = Self {
+            client,
+            disk,
+            options: Vec::new(),
+            has_false_clock: false,
+            place,
+            dir,
+            cgroup,
+            daemon: None,
+            is_stopping: false,
+        };
         machine.set_clock(0)?;
         Ok(machine)
     }
@@ -124,9 +135,9 @@ impl Machine {
         }
     }
 
-    /// How the daemon ended, if it has and this is the first time of asking.
+    /// How the daemon ended, if it has done so unasked and this is the first time of asking.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
-        let status = self.daemon.as_mut()?.try_wait().ok()??;
+        let status = self.daemon.as_mut().filter(|_| !self.is_stopping)?.try_wait().ok()??;
         self.daemon = None;
         Some(status)
     }
@@ -194,9 +205,22 @@ impl Machine {
 
     /// As an init system does it: TERM for the daemon, and when that has gone, the end of everything else.
     pub fn shut_down(&mut self) -> Result<()> {
-        kill(self.pid(Role::Daemon)?, Signal::SIGTERM)?;
-        until("the daemon to shut down", || Ok(self.has_exited()))?;
+        self.terminate()?;
+        self.await_exit()?;
         self.crash()
+    }
+
+    /// Sends the daemon TERM, and returns at once. [`Self::await_exit`] must follow.
+    pub fn terminate(&mut self) -> Result<()> {
+        kill(self.pid(Role::Daemon)?, Signal::SIGTERM)?;
+        self.is_stopping = true;
+        Ok(())
+    }
+
+    pub fn await_exit(&mut self) -> Result<()> {
+        until(&format!("the daemon of {} to shut down", self.client.name), || Ok(self.has_exited()))?;
+        self.is_stopping = false;
+        self.reap()
     }
 
     /// Makes every write to the files of the state folder fail, even through a descriptor that is already open.

@@ -58,7 +58,7 @@ impl Lab {
         (!nix::unistd::geteuid().is_root()).then(|| "root".into()).or(tool)
     }
 
-    /// Builds machines `a`, `b`, `c`..., all off.
+    /// Builds machines `a`, `b`, `c`..., or `n0`, `n1`, `n2`... if there are more than 26. All are off.
     ///
     /// The calling thread moves into network and mount namespaces of its own, for good. Use the lab only from that
     /// thread, and from those that it starts afterwards.
@@ -67,6 +67,7 @@ impl Lab {
             bail!("real faults need {lack}");
         }
         ensure!(binary.is_file(), "there is no binary {}\ntry: `cargo build`, or --binary", binary.display());
+        ensure_room_for_neighbours(size)?;
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).context("cannot make namespaces")?;
         system("mount", &["--make-rprivate", "/"])?;
         let switch = Switch::build()?;
@@ -90,8 +91,9 @@ impl Lab {
         // libfaketime leaves a file there for each process that is killed.
         system("mount", &["-t", "tmpfs", "lab", "/dev/shm"])?;
         lab.witness.prepare()?;
-        for (place, name) in ('a'..='z').take(size).enumerate() {
-            let name = name.to_string();
+        for place in 0..size {
+            let letter = ('a'..='z').nth(place).filter(|_| size <= 26);
+            let name = letter.map_or_else(|| format!("n{place}"), String::from);
             lab.machines.push(Machine::build(&lab.root, &name, place, cgroup.child(&name), &lab.witness)?);
         }
         Ok(lab)
@@ -169,6 +171,19 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) ->
 
 pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     eventually(what, || Ok(holds()?.then_some(())))
+}
+
+/// All network namespaces share one ARP table, and the kernel drops packets once it is full.
+fn ensure_room_for_neighbours(size: usize) -> Result<()> {
+    let limit = fs::read_to_string("/proc/sys/net/ipv4/neigh/default/gc_thresh3").ok();
+    let wanted = size * size;
+    ensure!(
+        limit.and_then(|limit| limit.trim().parse().ok()).is_none_or(|limit: usize| limit >= wanted),
+        "the kernel's ARP table is too small for {size} machines\n\
+         try: `sysctl net.ipv4.neigh.default.gc_thresh3={}`",
+        2 * wanted
+    );
+    Ok(())
 }
 
 fn system(program: &str, arguments: &[&str]) -> Result<()> {
