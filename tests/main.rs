@@ -30,6 +30,7 @@ mod operating;
 mod page;
 mod placing;
 mod private;
+mod progress;
 mod pruning;
 mod real_faults;
 mod released;
