@@ -134,7 +134,8 @@ impl<S: State> Gossip<S> {
             is_vouched: generation == 1,
             rounds: 0,
             next_round: now.time + PING_INTERVAL,
-            next_publish: now.time,
+            // At once, for gossip would otherwise take the place of hearsay that is not stored yet.
+            next_publish: Time::default(),
             next_catch_up: now.time,
             members_revision: 0,
             news: true,
