@@ -22,8 +22,14 @@ fn check_that_a_declines(mounts: impl Fn(&str) -> String, uid: u32, command: &st
 
     let job = cluster[1].finished(&submit("a,b"));
     assert_eq!((&job["state"], &job["nodes"][0], &job["attempt"]), (&"completed".into(), &"b".into(), &1.into()));
-    let job = cluster[1].finished(&submit("a"));
-    assert!(job["state"] == "failed" && job["reason"].as_str().unwrap().contains(reason), "{job}");
+    let id = submit("a");
+    // A hang takes too long for the job to count as new.
+    let state = if reason == "hung" { "pending" } else { "failed" };
+    until("the decline", || {
+        let job = cluster[1].show(&id);
+        job["state"] == state && job["reason"].as_str().unwrap().contains(reason)
+    });
+    cluster[1].run(&["cancel", &id]);
     let mut healthy = cluster[1].command(&["run", "--on", "a", "--", "true"]);
     Outcome::of(healthy.current_dir("/")).ok();
 }
@@ -62,6 +68,24 @@ fn a_node_whose_mount_hangs_declines() {
 }
 
 #[test]
+fn a_backlog_on_a_hung_mount_leaves_room_for_other_jobs() {
+    if !has_root() {
+        return;
+    }
+    let mut cluster = Cluster::empty();
+    let project = cluster.work.join("project");
+    fs::create_dir(&project).unwrap();
+    let options = "fd=7,rootmode=40000,user_id=0,group_id=0";
+    let mounts = format!("exec 7<>/dev/fuse && mount -i -t fuse -o {options} hung {}", project.display());
+    cluster.admit(cluster.prepare("a", &["--cpus", "2"]).with_mounts(&mounts));
+    // One after the other, these would hang for longer than a test waits.
+    let submit = || Outcome::of(cluster[0].command(&["submit", "--", "true"]).current_dir(&project)).ok();
+    let stuck = [(); 40].map(|()| submit());
+    cluster[0].await_state(&cluster[0].submit(&[], "true"), "completed");
+    assert_ne!(cluster[0].show(stuck[39].trim())["state"], "failed");
+}
+
+#[test]
 fn a_job_fails_only_once_every_node_has_declined_and_sets_none_aside() {
     let cluster = Cluster::of(3);
     cluster[2].kill();
@@ -71,8 +95,10 @@ fn a_job_fails_only_once_every_node_has_declined_and_sets_none_aside() {
     until("the other two to decline", || {
         cluster[0].show(&ids[4])["reason"].as_str().unwrap_or_default().starts_with("waiting for c (down)")
     });
+    ids.iter().for_each(|id| drop(cluster[0].run(&["cancel", id]).ok()));
     cluster[2].start();
-    for id in &ids {
+    cluster[0].await_node("c", "up");
+    for id in &[(); 5].map(|()| submit()) {
         let job = cluster[1].finished(id);
         assert!(job["state"] == "failed" && job["reason"].as_str().unwrap().contains("no-such-command"), "{job}");
     }

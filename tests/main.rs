@@ -27,6 +27,7 @@ mod manners;
 mod many_clients;
 mod on_lost;
 mod operating;
+mod outages;
 mod page;
 mod placing;
 mod private;

@@ -22,13 +22,18 @@ impl Users {
         self.0.borrow().get(&uid).map_or_else(|| uid.to_string(), |(_, name)| name.clone())
     }
 
-    /// A user who has no name here goes by number.
+    /// A user who has no name here goes by number. The directory may only be down, so a name that was known stays in use,
+    /// and the lack of one is not remembered.
     pub async fn with_uid(&self, uid: u32) -> Result<User, String> {
-        let cached = self.0.borrow().get(&uid).filter(|(since, _)| since.elapsed() < CACHE_LIFETIME).cloned();
-        if let Some((_, name)) = cached {
+        let cached = self.0.borrow().get(&uid).cloned();
+        if let Some((_, name)) = cached.clone().filter(|(since, _)| since.elapsed() < CACHE_LIFETIME) {
             return Ok(User { name, uid });
         }
-        let name = look_up(move || Account::from_uid(Uid::from_raw(uid))).await?.map_or(uid.to_string(), |it| it.name);
+        let name = match (look_up(move || Account::from_uid(Uid::from_raw(uid))).await, cached) {
+            (Ok(Some(account)), _) => account.name,
+            (_, Some((_, known))) => known,
+            (missing, None) => return missing.map(|_| User { name: uid.to_string(), uid }),
+        };
         let mut cache = self.0.borrow_mut();
         if cache.len() >= MOST_CACHED {
             cache.clear();

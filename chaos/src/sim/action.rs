@@ -50,6 +50,7 @@ pub enum Action {
     RollBack(HostId),
     FillDisk(HostId, bool),
     BreakLaunches(HostId, bool),
+    Outage(HostId, Option<Micros>),
     Drain {
         by: HostId,
         host: HostId,
@@ -116,6 +117,7 @@ impl World {
                 }
             }
             Action::BreakLaunches(host, is_faulty) => self.hosts[host].is_faulty = is_faulty,
+            Action::Outage(host, outage) => self.hosts[host].outage = outage,
             Action::Drain { by, host, is_drained } => {
                 tell!(self, by, "is asked to {}drain {}", if is_drained { "" } else { "un" }, self.name(host));
                 let reason = is_drained.then(|| "repairs".into());

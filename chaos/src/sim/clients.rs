@@ -55,6 +55,9 @@ pub struct Job {
     pub told: Option<Submitted>,
     /// The disks that had it when it was acknowledged.
     pub holders: Vec<HostId>,
+    pub acknowledged_at: Option<Micros>,
+    /// When each host first declined it.
+    pub declined_at: BTreeMap<HostId, Micros>,
     pub is_cancelled: bool,
     pub asked: Asked,
     /// The slowest wall clock at its submit.
@@ -154,6 +157,8 @@ impl World {
             origin,
             told: None,
             holders: Vec::new(),
+            acknowledged_at: None,
+            declined_at: BTreeMap::new(),
             is_cancelled: false,
             asked: Asked::default(),
             submitted,
@@ -210,6 +215,7 @@ impl World {
             Submitted::Accepted { key, number, .. } => {
                 tell!(self, origin, "acknowledges {name}, in {:?}", key.ledger);
                 self.note(Rare::Accepted);
+                self.jobs[job].acknowledged_at.get_or_insert(self.now);
                 self.check_key(job, *key);
                 self.check_acknowledgement(job, key.ledger, *number);
             }

@@ -31,6 +31,7 @@ impl World {
         for host in 0..self.hosts.len() {
             self.act(Action::FillDisk(host, false));
             self.act(Action::BreakLaunches(host, false));
+            self.act(Action::Outage(host, None));
             self.act(Action::HangSupervisor(host, false));
             if self.hosts[host].clock.wall_offset_ms < 0 {
                 self.act(Action::JumpWall(host, -self.hosts[host].clock.wall_offset_ms));
@@ -151,16 +152,20 @@ impl World {
         closing.into_iter().for_each(|host| self.set_window(by, host, None));
     }
 
-    /// A job would wait for ever if its nodes have left, a later rule shuts it out, or its dependency left no trace.
+    /// A job would wait for ever if its nodes have left or lack what it needs, a later rule shuts it out, or its
+    /// dependency left no trace.
     fn cancel_the_impossible(&mut self) {
         let Some((by, peer)) = self.peers().next() else { return };
         let Shared { queue, settings, .. } = peer.gossip().state();
         let is_impossible = |summary: &&Arc<Summary>| {
             let class = summary.class();
+            // A new job that every node declines must fail by itself.
+            let retried = queue.amendment(summary.key, Topic::Retry).and(self.job_of(&summary.about.request));
             let fits = |&host: &HostId| {
                 let Host { profile, hardware, .. } = &self.hosts[host];
                 Room::empty(&profile.name, &hardware.machine).fit(&class.needs).is_ok()
                     && allows(settings, class, &profile.name)
+                    && !retried.is_some_and(|job| self.lacks_something(host, job))
             };
             let is_gone = |key| self.jobs.iter().any(|job| job.key == Some(key) && !self.must_survive(job));
             let mut dependencies = summary.about.request.after.iter().filter_map(|it| it.job);

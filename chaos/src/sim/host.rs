@@ -69,6 +69,8 @@ pub struct Host {
     pub is_disk_full: bool,
     /// Its launches fail, as with a broken prolog.
     pub is_faulty: bool,
+    /// The files and accounts of all users but root are out of reach, and a launch takes this long to find that out.
+    pub outage: Option<Micros>,
     pub daemon: Option<Box<Daemon>>,
     pub supervisor: Supervisor,
 }
@@ -158,6 +160,7 @@ impl World {
             backup: None,
             is_disk_full: false,
             is_faulty: false,
+            outage: None,
             daemon: None,
             supervisor: Supervisor::default(),
             shape,

@@ -33,7 +33,7 @@ impl World {
         let asked = &mut self.jobs[job].asked;
         match amendment {
             Amendment::Hold(held) => asked.release |= held.is_none(),
-            Amendment::Priority { .. } => {}
+            Amendment::Priority { .. } | Amendment::Retry(_) => {}
             Amendment::TimeLimit(limit) => asked.time_limits.push(limit),
             Amendment::Suspend(wanted) => asked.suspension |= wanted,
             Amendment::CancelTasks(first, last) => asked.cancels.push(first..=last),

@@ -38,6 +38,8 @@ rare_states! {
     Disowned: "a runner gave a grant back unstarted",
     Declined: "a runner declined a job",
     GaveUp: "a job failed because every node declined",
+    StartedAfterDecline: "a job started on a node that had declined it",
+    HeldForDeclines: "a job was held after an hour of declines (only in a scenario)",
     NodeFault: "a launch failed by the node's fault",
     Stopped: "a cancel stopped a running attempt",
     EndedLost: "a job ended as lost",

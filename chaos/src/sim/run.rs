@@ -37,6 +37,8 @@ pub struct Run {
     pub stopped_for: Option<Cause>,
     /// Its result went with its supervisor or its machine, or it had none.
     pub has_vanished: bool,
+    /// It hangs on a mount, and will be declined.
+    pub is_hung: bool,
     pub was_frozen: bool,
     pub was_warned: bool,
     pub is_forgotten: bool,
@@ -102,6 +104,7 @@ impl Run {
             parting: None,
             stopped_for: None,
             has_vanished: false,
+            is_hung: false,
             was_frozen: false,
             was_warned: false,
             is_forgotten: false,

@@ -111,6 +111,10 @@ impl World {
         self.runs.push(Run::new(host, job, launch, deadline, saved.unwrap_or(self.jobs[job].work.run_time)));
         self.check_launch(run);
         self.hosts[host].supervisor.held.insert(launch.claim, run);
+        if let Some(wait) = self.outage_for(run).filter(|&wait| wait > 0) {
+            (self.runs[run].phase, self.runs[run].is_hung) = (Phase::Prolog { until: self.now + wait }, true);
+            return self.tend_run(run);
+        }
         if launch.is_placeholder {
             self.runs[run].phase = Phase::Prolog { until: self.now + self.dice.span(100..SECOND / 2) };
             return self.tend_run(run);
@@ -274,20 +278,35 @@ impl World {
         deeds.iter().filter_map(|&(due, deed)| Some((due?, deed))).min_by_key(|(due, _)| *due)
     }
 
+    pub fn lacks_something(&self, host: HostId, job: usize) -> bool {
+        self.jobs[job].work.declined_on.iter().any(|name| name == self.name(host))
+    }
+
+    fn outage_for(&self, run: usize) -> Option<Micros> {
+        let Run { host, job, .. } = self.runs[run];
+        self.hosts[host].outage.filter(|_| self.jobs[job].work.user != "root")
+    }
+
     /// Returns whether the run has started.
     fn end_prolog(&mut self, place: usize) -> bool {
         let Run { host, job, .. } = self.runs[place];
         let refusal = if self.runs[place].is_past_deadline(self.now) {
             Some((Cause::Unstarted, Rare::LateLaunch))
-        } else if self.jobs[job].work.declined_on.iter().any(|name| name == self.name(host)) {
+        } else if self.runs[place].is_hung || self.outage_for(place).is_some() || self.lacks_something(host, job) {
             Some((Cause::Declined("no such folder".into()), Rare::Declined))
         } else {
             self.hosts[host].is_faulty.then(|| (Cause::NodeFault("the prolog failed".into()), Rare::NodeFault))
         };
         if let Some((cause, state)) = refusal {
             self.note(state);
+            if cause != Cause::Unstarted {
+                self.jobs[job].declined_at.entry(host).or_insert(self.now);
+            }
             self.end_run(place, cause.into());
             return false;
+        }
+        if self.jobs[job].declined_at.contains_key(&host) {
+            self.note(Rare::StartedAfterDecline);
         }
         let run = &mut self.runs[place];
         (run.phase, run.clock_start) = (Phase::Executing { since: self.now }, Some(self.now));

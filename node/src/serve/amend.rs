@@ -166,7 +166,7 @@ impl Client {
                 !queue.has_pending_task(job.key, places)
             }
             // A job may requeue itself, and must not wait for its own end.
-            Amendment::Evict(_) => true,
+            Amendment::Evict(_) | Amendment::Retry(_) => true,
         }
     }
 }

@@ -167,14 +167,10 @@ impl<'a> JobViewer<'a> {
                 .unwrap_or_else(|| self.inquiry.get_or_insert_with(|| Inquiry::new(gossip, now, None)).obstacle(job));
             (awaited(&obstacle), why::words(gossip, job, &obstacle, now))
         };
-        match &job.last_decline {
-            Some((node, reason)) => {
-                let (awaits, words) = words();
-                (awaits, format!("{words}; {} declined it: {reason}", gossip.members().name(*node)))
-            }
-            None if job.claimable == 0 => words(),
-            None => self.obstacles.entry(job.class().clone()).or_insert_with(words).clone(),
+        if job.last_decline.is_some() || job.claimable == 0 {
+            return words();
         }
+        self.obstacles.entry(job.class().clone()).or_insert_with(words).clone()
     }
 
     /// A suspension is the runners' own affair, so it shows in their loads and not in the ledger.
@@ -247,14 +243,14 @@ impl<'a> JobViewer<'a> {
 
 fn awaited(obstacle: &Obstacle) -> Awaited {
     match obstacle {
-        Obstacle::Held(Held::ByOwner) => Awaited::Owner,
+        Obstacle::Held(Held::ByOwner | Held::Declined) => Awaited::Owner,
         Obstacle::Held(Held::ByAdmin) => Awaited::Admin,
         Obstacle::Gate(Gate::Begins(_)) => Awaited::Time,
         Obstacle::Gate(Gate::Open) | Obstacle::None => Awaited::Nothing,
         Obstacle::Gate(_) => Awaited::Dependency,
         Obstacle::OwnTasks => Awaited::OwnTasks,
         Obstacle::Cap(_) => Awaited::Cap,
-        Obstacle::NoAbleNode | Obstacle::Unavailable(_) | Obstacle::Window(..) => Awaited::Nodes,
+        Obstacle::NoAbleNode | Obstacle::Declined | Obstacle::Unavailable(_) | Obstacle::Window(..) => Awaited::Nodes,
         Obstacle::Short(..) | Obstacle::MixedGpus => Awaited::Room,
         Obstacle::Booked(..) => Awaited::Turn,
     }

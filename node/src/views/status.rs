@@ -18,7 +18,7 @@ pub fn status(node: &Node) -> StatusView {
     let problems = [
         peer.degradations().into_iter().map(|it| degradations::describe(&peer, it)).collect(),
         node_problems(&nodes),
-        starts::stalled_supervisors(&nodes),
+        starts::problems(&peer, &nodes),
         hardware_problems(&peer),
         own_problems(&peer),
         crate::data_loss::problem(node).into_iter().collect(),

@@ -4,7 +4,7 @@ use peerq_api::{NodeState, WhyView, units::duration_text};
 use peerq_gossip::{Gossip, WallTime};
 use peerq_placement::{
     Peer, Shared,
-    model::{After, Held, JobKey, Needs, Summary, Tenancy, Tenant},
+    model::{After, Held, JobKey, Needs, Summary, Tenancy, Tenant, limits},
     policy::{Gate, Inquiry, Obstacle, Remedy, Shortage, counted, listed, size_text},
 };
 
@@ -36,7 +36,7 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     }
     .map(|at| at.0);
     why.remedy = match obstacle {
-        Obstacle::None => None,
+        Obstacle::None | Obstacle::Declined => None,
         Obstacle::Held(_) => Some(format!("`peerq release {}`", job.about.number)),
         _ => inquiry.remedy(job).map(|remedy| remedy_words(job, remedy)),
     };
@@ -44,11 +44,25 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
 }
 
 pub fn words(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, now: WallTime) -> String {
+    let words = obstacle_words(gossip, job, obstacle, now);
+    match &job.last_decline {
+        Some((node, reason)) => format!("{words}; {} declined it: {reason}", gossip.members().name(*node)),
+        None => words,
+    }
+}
+
+fn obstacle_words(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, now: WallTime) -> String {
     let (class, name) = (job.class(), |node| gossip.members().name(node));
     let within = |at: WallTime| duration_text(at.since(now).as_secs());
+    let hour = duration_text(limits::HOLD_DECLINED_AFTER.as_secs());
     match obstacle {
         Obstacle::Held(Held::ByOwner) => "held by its owner".into(),
         Obstacle::Held(Held::ByAdmin) => "held by an admin".into(),
+        Obstacle::Held(Held::Declined) => format!("held, as no node could start it for {hour}"),
+        Obstacle::Declined => format!(
+            "{} can start it now, so it is tried again, ever less often, and held after {hour}",
+            if class.is_gang() { "too few nodes" } else { "no node" }
+        ),
         Obstacle::Gate(Gate::Begins(at)) => format!("waiting to begin, in {}", within(*at)),
         Obstacle::Gate(Gate::Awaits(dependency) | Gate::TaskByTask(_, dependency)) => {
             let deed = match dependency.after {

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     breaks::Break,
     context::Context,
-    policy::{self, Gate, counted},
+    policy::{self, Gate},
 };
 
 /// Keeps an entry small. The next look takes the rest.
@@ -31,9 +31,7 @@ pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
 pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let openings: Vec<Opening> =
         state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
-    let changes =
-        requested_changes(state, ctx).into_iter().chain((!openings.is_empty()).then_some(Change::Open(openings)));
-    changes.chain(state.declined().filter_map(|(index, job)| give_up(index, job, ctx))).collect()
+    requested_changes(state, ctx).into_iter().chain((!openings.is_empty()).then_some(Change::Open(openings))).collect()
 }
 
 fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
@@ -49,16 +47,4 @@ fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
             ended.map(|(places, is_met)| Opening { index, places, unmet: (!is_met).then(unmet) }).collect()
         }
     }
-}
-
-fn give_up(index: u16, job: &Job, ctx: &Context) -> Option<Change> {
-    let ((node, reason), class) = (job.last_decline.as_ref()?, &job.about.request.class);
-    let left = policy::able_nodes(&ctx.gossip, class).filter(|able| !job.declined_by.contains(able));
-    (left.take(class.nodes as usize).count() < class.nodes as usize).then(|| {
-        let who = match class.nodes {
-            1 => "every node that could run it declined".into(),
-            nodes => format!("fewer than {} are left that have not declined it", counted(nodes, "node")),
-        };
-        Change::GiveUp(index, format!("{who}; on {}: {reason}", ctx.gossip.members().name(*node)))
-    })
 }

@@ -90,7 +90,8 @@ impl Steward {
         }
         let is_sound = |voter| ctx.gossip.answers(voter) && !is_stopping(voter, ctx);
         self.pins.set_lifting(state.keepers.count_voters(is_sound) > state.keepers.majority());
-        let changes = [self.attempt_changes(raft.store(), ctx), job_changes(state, ctx)].concat();
+        let failures = self.declines.advance(state, ctx);
+        let changes = [self.attempt_changes(raft.store(), ctx), job_changes(state, ctx), failures].concat();
         for change in changes.into_iter().chain(self.duties.closing(state, ctx)) {
             let expiring = if let Change::Expire(keys) = &change { keys.clone() } else { Vec::new() };
             if let Some(entry) = propose(raft, change, ctx) {

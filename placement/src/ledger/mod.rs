@@ -4,6 +4,7 @@
 //! the task ended.
 
 mod chores;
+mod declines;
 mod duties;
 mod group;
 mod guard;

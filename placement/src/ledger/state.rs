@@ -53,7 +53,7 @@ pub enum Change {
     /// Their runners are gone for good.
     Forget(Vec<AttemptKey>),
     Pin(Vec<AttemptKey>),
-    /// Every node that could run the job has declined it.
+    /// Every node that could run the job has declined it, just after its submit.
     GiveUp(u16, String),
     Close,
     /// One claim from each node of a multi-node attempt. All are granted, or none.

@@ -11,6 +11,7 @@ use peerq_gossip::{NodeId, Time, codec};
 use raft::ReadState;
 
 use super::{
+    declines::Declines,
     duties::Duties,
     group::Raft,
     job::AttemptKey,
@@ -68,6 +69,7 @@ pub struct Steward {
     /// The latest epoch that each pinned attempt's runner has repeated.
     pub(super) unpinned: BTreeMap<AttemptKey, Epoch>,
     pub(super) duties: Duties,
+    pub(super) declines: Declines,
     /// The keeper through which an asker last spoke, where that was not direct.
     roads: BTreeMap<NodeId, NodeId>,
     unconfirmed: Vec<Unconfirmed>,
@@ -95,6 +97,7 @@ impl Steward {
             pins: Pins::new(term),
             unpinned: BTreeMap::new(),
             duties: Duties::default(),
+            declines: Declines::default(),
             roads: BTreeMap::new(),
             unconfirmed: Vec::new(),
             rounds: VecDeque::new(),
@@ -154,6 +157,7 @@ impl Steward {
             Ask::Submit(about, payload) => {
                 if about.origin == asker && about.request.check().is_ok() && payload.check().is_ok() {
                     let number = about.number;
+                    self.declines.note_submit(number, ctx.now.time);
                     self.logged_submits
                         .extend(propose(raft, Change::Submit(about, payload), ctx).map(|it| (it, number)));
                 }

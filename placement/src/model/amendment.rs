@@ -19,6 +19,16 @@ pub enum Amendment {
     /// The tasks whose indices lie between these two, both included.
     CancelTasks(u32, u32),
     Evict(Eviction),
+    Retry(Retry),
+}
+
+/// Lets the nodes that have declined a job try it again. Only its steward writes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retry {
+    /// For how long every node that could run the job has been declining it.
+    pub declined_for: Duration,
+    /// A count that rises whenever a task has run. Once it has risen, `declined_for` is of an earlier outage.
+    pub progress: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +36,8 @@ pub enum Held {
     ByOwner,
     /// Only an admin releases it.
     ByAdmin,
+    /// Every node that could run it has been declining it for an hour.
+    Declined,
 }
 
 /// Takes one attempt off its nodes. Runners act on it by themselves, and the ledger hears only of the ending.
@@ -47,6 +59,7 @@ pub enum Topic {
     Suspend,
     CancelTasks(u32, u32),
     Evict(Option<u32>),
+    Retry,
 }
 
 impl Amendment {
@@ -58,11 +71,12 @@ impl Amendment {
             Self::Suspend(_) => Topic::Suspend,
             Self::CancelTasks(first, last) => Topic::CancelTasks(first, last),
             Self::Evict(eviction) => Topic::Evict(eviction.task),
+            Self::Retry(_) => Topic::Retry,
         }
     }
 }
 
 impl Topic {
     pub const FIRST: Self = Self::Hold;
-    pub const LAST: Self = Self::Evict(Some(u32::MAX));
+    pub const LAST: Self = Self::Retry;
 }

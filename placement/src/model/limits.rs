@@ -28,6 +28,11 @@ pub const KEEP: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::fr
 /// A task that is lost this many times ends as `lost`: it may be what kills its nodes.
 pub const ATTEMPTS: u32 = 5;
 
+/// A job fails if every node has declined it this soon after its submit. An older one is tried again.
+pub const FAIL_DECLINED_WITHIN: Duration = Duration::from_secs(5);
+/// A job is held once every node has been declining it for this long.
+pub const HOLD_DECLINED_AFTER: Duration = Duration::from_secs(3600);
+
 /// A task that is requeued this many times ends: its checkpoints may be getting it nowhere.
 pub const REQUEUES: u32 = 1000;
 pub const GANG_NODES: u32 = 1024;

@@ -16,7 +16,7 @@ mod rule;
 mod summary;
 mod tasks;
 
-pub use amendment::{Amendment, Eviction, Held, Topic};
+pub use amendment::{Amendment, Eviction, Held, Retry, Topic};
 pub use array::{Array, Span};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE};
 pub use environment::Environment;

@@ -21,7 +21,7 @@ pub use order::{Order, Standing, Turn, usage};
 pub use plan::{Outlook, Planner, Site, Start, is_grantable, open_sites};
 pub use room::{Fit, Room, Shortage, choose_cores};
 pub use terms::{allows, check_dependencies, check_time_limit, settle};
-pub use waiting::{Inquiry, Obstacle, Remedy, own_obstacle};
+pub use waiting::{Inquiry, Obstacle, Remedy, own_obstacle, willing_nodes};
 
 /// The two largest units of a span of time: `45s`, `3m20s`, `2h` or `1d12h`.
 pub fn duration_text(seconds: u64) -> String {

@@ -28,6 +28,8 @@ pub enum Obstacle {
     Cap(Cap),
     /// The nodes that could have run it have left, or shrunk.
     NoAbleNode,
+    /// The nodes that could run it have declined it, and are asked again later.
+    Declined,
     /// These nodes could run it, and are down or take no jobs.
     Unavailable(Vec<NodeId>),
     /// The node that comes closest lacks this, for these tenants hold it.
@@ -138,10 +140,10 @@ impl<'a> Inquiry<'a> {
 
     fn want_of_room(&self, job: &Summary) -> Obstacle {
         let (class, now) = (job.class(), self.planner.now);
-        let able: Vec<NodeId> = able_nodes(self.gossip, class).filter(|node| !job.declined_by.contains(node)).collect();
+        let able: Vec<NodeId> = willing_nodes(self.gossip, class, &job.declined_by).collect();
         let open: Vec<&Site> = self.planner.sites.iter().filter(|site| able.contains(&site.node)).collect();
         if able.len() < class.nodes as usize {
-            return Obstacle::NoAbleNode;
+            return if job.declined_by.is_empty() { Obstacle::NoAbleNode } else { Obstacle::Declined };
         } else if open.len() < class.nodes as usize {
             return Obstacle::Unavailable(
                 able.into_iter().filter(|&node| open.iter().all(|it| it.node != node)).collect(),
@@ -161,6 +163,15 @@ impl<'a> Inquiry<'a> {
             closest.map(|(site, shortage)| Obstacle::Short(shortage, site.node, holders(site, class, shortage)));
         booked.map(|it| Obstacle::Booked(it.job, it.at)).or(window).or(short).unwrap_or(Obstacle::MixedGpus)
     }
+}
+
+/// The nodes that could run a job of this class, less those that have declined it.
+pub fn willing_nodes<'a>(
+    gossip: &'a Gossip<Shared>,
+    class: &'a Class,
+    declined_by: &'a BTreeSet<NodeId>,
+) -> impl Iterator<Item = NodeId> {
+    able_nodes(gossip, class).filter(|node| !declined_by.contains(node))
 }
 
 /// What keeps a job waiting however much room there is.

@@ -92,9 +92,11 @@ impl Runner {
             is_placeholder: attempt.is_placeholder,
         });
         let is_cancelled = ctx.shared().queue.is_task_cancelled(key, attempt.task);
-        if is_cancelled || !can_start || ctx.shared().queue.is_hold_requested(key) {
+        let hang = self.repeated_hang(&attempt);
+        if is_cancelled || !can_start || ctx.shared().queue.is_hold_requested(key) || hang.is_some() {
             self.attempts.insert(grant.claim, attempt);
-            let cause = if is_cancelled && grant.peers.is_empty() { Cause::Cancelled } else { Cause::Unstarted };
+            let cause = (is_cancelled && grant.peers.is_empty()).then_some(Cause::Cancelled).or(hang);
+            let cause = cause.unwrap_or(Cause::Unstarted);
             return self.on_ended(grant.claim, cause.into(), None, ctx);
         }
         if is_first {
@@ -117,6 +119,7 @@ impl Runner {
     pub(crate) fn on_started(&mut self, claim: ClaimId, ctx: &mut Context) {
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_none()) else { return };
         attempt.has_started = true;
+        self.hangs.note_start(attempt);
         let (job, is_placeholder) = (attempt.job, attempt.is_placeholder());
         if is_placeholder {
             self.tell_ready(job.ledger, ctx);
@@ -144,7 +147,8 @@ impl Runner {
             }
             return self.on_hold(claim, hold, ctx);
         };
-        self.inventory.note_launch(&outcome.cause, ctx.now.time);
+        self.inventory.note_launch(attempt, &outcome.cause, ctx.now.time);
+        self.hangs.note_ending(attempt, &outcome.cause, ctx.now);
         let Attempt { job, task, number, started, is_placeholder, .. } = *attempt;
         let (outcome, ended) = (attempt.interpret(outcome, ctx), ctx.now.wall);
         if !outcome.cause.nothing_ran() {

@@ -1,20 +1,20 @@
 //! What a runner tells the cluster that it has, and whether it takes jobs.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use peerq_gossip::Time;
 
 use super::{Attempt, Runner};
 use crate::{
     context::Context,
-    model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, Machine, Spent, Trouble},
+    model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, JobKey, Machine, Spent, Trouble},
     policy::Meter,
     settings::Stamp,
     shared::{Fact, Own},
 };
 
 /// A node whose launches fail looks idle, and would otherwise be offered every job.
-const FAULTS_TO_SET_ASIDE: u32 = 3;
+const FAULTS_TO_SET_ASIDE: usize = 3;
 /// After this long it gets one more try, since the cause may have passed.
 const SET_ASIDE_FOR: Duration = Duration::from_secs(600);
 
@@ -29,7 +29,8 @@ pub struct Inventory {
     is_supervised: bool,
     is_stalled: bool,
     is_stopping: bool,
-    faults: u32,
+    /// The tasks whose launches have failed in a row. Each counts once, since a prolog may refuse just one job.
+    faults: BTreeSet<(JobKey, Option<u32>)>,
     set_aside: Option<(String, Time)>,
     drain_stamp: Option<Stamp>,
     writes: u64,
@@ -40,13 +41,16 @@ impl Inventory {
         self.is_stale |= self.set_aside.take_if(|(_, until)| ctx.now.time >= *until).is_some();
     }
 
-    pub fn note_launch(&mut self, cause: &Cause, now: Time) {
+    pub fn note_launch(&mut self, attempt: &Attempt, cause: &Cause, now: Time) {
         match cause {
             Cause::NodeFault(reason) => {
-                self.faults = self.faults.saturating_add(1);
-                self.set_aside = (self.faults >= FAULTS_TO_SET_ASIDE).then(|| (reason.clone(), now + SET_ASIDE_FOR));
+                if self.faults.len() < FAULTS_TO_SET_ASIDE {
+                    self.faults.insert((attempt.job, attempt.task));
+                }
+                self.set_aside =
+                    (self.faults.len() >= FAULTS_TO_SET_ASIDE).then(|| (reason.clone(), now + SET_ASIDE_FOR));
             }
-            Cause::Exited | Cause::Signal(_) => self.faults = 0,
+            Cause::Exited | Cause::Signal(_) => self.faults.clear(),
             _ => {}
         }
     }
@@ -102,7 +106,7 @@ impl Runner {
         let stamp = settings.drain_stamp(ctx.me);
         // An admin's `undrain` also says that a node that was set aside is mended.
         if mem::replace(&mut inventory.drain_stamp, stamp) != stamp {
-            (inventory.faults, inventory.set_aside) = (0, None);
+            (inventory.faults, inventory.set_aside) = Default::default();
         }
         let Some(mut machine) = inventory.found.clone() else { return };
         for gpu in machine.gpus.iter_mut().filter(|gpu| matches!(gpu.trouble, None | Some(Trouble::Foreign(_)))) {

@@ -6,6 +6,7 @@
 mod attempts;
 mod claims;
 mod gangs;
+mod hangs;
 mod inventory;
 pub(crate) mod leases;
 mod orders;
@@ -147,6 +148,7 @@ pub struct Runner {
     links: BTreeMap<LedgerId, Link>,
     next_claim: ClaimId,
     choice: claims::Choice,
+    hangs: hangs::Hangs,
     /// Endings that the next sync stores, after which the supervisor may forget them.
     unsaved: Vec<AttemptRecord>,
     /// From [`crate::Input::LastSeen`], until a supervisor has connected.
@@ -162,6 +164,7 @@ impl Runner {
             links: BTreeMap::new(),
             next_claim: ClaimId::first_of(generation),
             choice: claims::Choice::default(),
+            hangs: hangs::Hangs::default(),
             unsaved: Vec::new(),
             last_seen: None,
         };

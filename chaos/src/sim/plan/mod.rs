@@ -20,7 +20,7 @@ use super::{
 };
 
 /// Each is a command, but for `blackout`, `bridge`, `link`, `join` and `wipe`.
-const FAULTS: [&str; 21] = [
+const FAULTS: [&str; 23] = [
     "crash",
     "power-cut",
     "blackout",
@@ -37,6 +37,8 @@ const FAULTS: [&str; 21] = [
     "jump-clock",
     "fill-disk",
     "fail-launches",
+    "outage",
+    "hang-mounts",
     "drain",
     "join",
     "leave",
@@ -270,6 +272,11 @@ impl Plan<'_> {
             "throttle" => {
                 let rate = self.dice.pick(&[2_000, 20_000, 200_000]);
                 self.say(format!("throttle {node} rate={rate} for={lasts}"))
+            }
+            "outage" | "hang-mounts" => {
+                let all: Vec<HostId> = self.world.members().collect();
+                let nodes = if self.dice.chance(0.5) { node.into() } else { self.names(&all) };
+                self.say(format!("{fault} {nodes} for={lasts}"))
             }
             "jump-clock" => {
                 let seconds = self.dice.pick(&[-86_400, -5, 5, 4000, 86_400]);

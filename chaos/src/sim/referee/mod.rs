@@ -1,5 +1,6 @@
 //! The safety checks. They read what processes did and what clients were told.
 
+mod declines;
 mod dependencies;
 mod gangs;
 mod orders;
@@ -15,7 +16,7 @@ use peerq_gossip::NodeId;
 use peerq_placement::{
     Launch, Submitted,
     inspect::LEAP,
-    model::{Cause, ClaimId, JobKey, JobState, LedgerId, OnLost, Summary},
+    model::{Cause, ClaimId, JobKey, JobState, LedgerId, OnLost, Outcome, Summary},
 };
 
 use self::rules::Rules;
@@ -292,6 +293,7 @@ impl World {
             self.check_rebuild(host, key.ledger);
         }
         self.check_key(job, key);
+        self.check_hold(job, &summary);
         self.require(is_final || !was_final, Check::OneOutcome, |world| {
             format!("{} took back the final state of {name}", world.name(host))
         });
@@ -329,7 +331,10 @@ impl World {
             let ended_so = |run: usize| self.runs[run].outcome().is_some_and(|outcome| outcome.state() == state);
             job.runs.values().filter(|runs| runs.iter().flat_map(|&it| self.parts_of(it)).any(ended_so)).count() as u32
         };
-        let was_declined = !summary.declined_by.is_empty();
+        let was_declined = matches!(&summary.outcome, Some(Outcome { cause: Cause::Declined(_), .. }))
+            || (summary.about.request.array.is_some()
+                && summary.last_decline.is_some()
+                && job.runs.values().all(Vec::is_empty));
         let gives_way_for_good = self.has_opted_in(place) && !summary.about.may_rerun();
         let cancelled = (0..summary.about.task_count()).filter(|&it| job.is_task_cancelled(summary.about.task_at(it)));
         let may_be_unmet = !job.work.request.after.is_empty();
@@ -342,7 +347,7 @@ impl World {
             format!("{} ended as {:?}, which is not what happened", world.jobs[place].work.name, summary.finished)
         });
         match summary.outcome.as_ref().map(|outcome| &outcome.cause) {
-            Some(Cause::Declined(_)) => self.note(Rare::GaveUp),
+            Some(Cause::Declined(_)) => self.check_giving_up(place),
             Some(Cause::Unmet(_)) => self.note(Rare::Unmet),
             Some(Cause::Lost) => self.note(Rare::EndedLost),
             _ => {}

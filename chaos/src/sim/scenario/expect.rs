@@ -57,6 +57,10 @@ impl World {
                 };
                 listed(views.map(holds).map(yes_or_no))
             }
+            (_, "held") => {
+                let key = self.jobs[self.job_called(subject)?].key;
+                listed(views.filter_map(|view| Some(view.state().queue.get(key?)?.held.is_some())).map(yes_or_no))
+            }
             (_, "shown") => {
                 let key = self.jobs[self.job_called(subject)?].key;
                 let states = views.map(|view| Some(view.state().queue.get(key?)?.state().to_string()));

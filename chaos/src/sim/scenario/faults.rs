@@ -6,7 +6,7 @@ use super::words::{Parsed, Words, malformed, number, span};
 use crate::sim::{
     action::Action,
     links::Flap,
-    world::{HostId, Micros, World},
+    world::{HostId, Micros, SECOND, World},
 };
 
 type Strike = (Action, Option<Action>);
@@ -67,6 +67,8 @@ fn on_host(verb: &str, host: HostId, by: Option<HostId>, lasts: Option<Micros>, 
         "jump-clock" => (Action::JumpWall(host, i64::from(seconds) * 1000), None),
         "fill-disk" => (Action::FillDisk(host, true), Some(Action::FillDisk(host, false))),
         "fail-launches" => (Action::BreakLaunches(host, true), Some(Action::BreakLaunches(host, false))),
+        "outage" => (Action::Outage(host, Some(0)), Some(Action::Outage(host, None))),
+        "hang-mounts" => (Action::Outage(host, Some(10 * SECOND)), Some(Action::Outage(host, None))),
         "back-up" => (Action::BackUp(host), None),
         "drain" => (drain(true), Some(drain(false))),
         "undrain" => (drain(false), None),

@@ -1,12 +1,12 @@
 //! What a job's owner, an admin or a dependency changes after the submit.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use peerq_gossip::WallTime;
 
 use super::Job;
 use crate::{
-    model::{Amendment, Cause, Class},
+    model::{Amendment, Cause, Class, Topic},
     queue::Amended,
 };
 
@@ -37,6 +37,28 @@ impl Job {
                 self.finish_waiting_in(places, &Cause::Cancelled.into(), at);
             }
             Amendment::Evict(_) => {}
+            Amendment::Retry(_) => self.declined_by.clear(),
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.held.is_some()
+    }
+
+    /// Whether an attempt has ended that was not declined or given back.
+    pub fn has_ever_run(&self) -> bool {
+        self.highest_attempt > 0
+    }
+
+    pub fn progress(&self) -> u32 {
+        self.counts.values().fold(self.highest_attempt, |sum, count| sum.wrapping_add(*count))
+    }
+
+    /// For how long every node had been declining it at its last retry, unless a task has run since.
+    pub fn declined_for(&self) -> Duration {
+        match self.amendments.get(&Topic::Retry).map(|amended| &amended.val) {
+            Some(Amendment::Retry(retry)) if retry.progress == self.progress() => retry.declined_for,
+            _ => Duration::ZERO,
         }
     }
 
