@@ -235,6 +235,14 @@ fn on_event(node: &Node, event: Event) {
             let claim = ClaimId(run);
             node.supervisor.borrow_mut().handles.remove(&claim);
             let mut outcome = outcome_of(&ending);
+            let is_gang = || node.peer.borrow().runner().attempt(claim).is_some_and(|it| !it.peers.is_empty());
+            if outcome.cause == model::Cause::Cancelled
+                && is_gang()
+                && node.supervisor.borrow().fallback.never_started(run)
+            {
+                // Its other nodes must not take it for a script that ran.
+                outcome = model::Cause::Cancelled.into();
+            }
             if let Some(usage) = &mut outcome.usage {
                 usage.gpus = node.devices.borrow_mut().take_usage(claim, &node.peer.borrow());
             }

@@ -98,6 +98,12 @@ impl Fallback {
         commands
     }
 
+    /// Whether the table shows that nothing of a run that has ended ever ran.
+    pub fn never_started(&self, run: RunId) -> bool {
+        let mut runs = self.supervisor.iter().flat_map(|supervisor| supervisor.table.runs());
+        runs.any(|(id, slot)| id == run && !slot.has_started())
+    }
+
     /// Freezes a run whose lease is over, even one whose start the supervisor never told.
     pub fn freeze(&mut self, run: RunId) -> io::Result<()> {
         let Some(supervisor) = &self.supervisor else { return Ok(()) };

@@ -62,7 +62,10 @@ impl Attempt {
             )),
             _ => None,
         };
-        Outcome { cause: reason.map_or(outcome.cause.clone(), Cause::Requeued), ..outcome }
+        // A script whose start hung until another node gave up has cost its task nothing.
+        let never_ran = !self.peers.is_empty() && outcome.cause == Cause::Cancelled && outcome.exit_code.is_none();
+        let cause = if never_ran && !self.is_placeholder() { Cause::Unstarted } else { outcome.cause.clone() };
+        Outcome { cause: reason.map_or(cause, Cause::Requeued), ..outcome }
     }
 }
 
