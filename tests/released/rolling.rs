@@ -11,10 +11,10 @@ fn earlier_binary(cluster: &Cluster) -> String {
     env::var("PEERQ_EARLIER").unwrap_or_else(|_| {
         let (path, other) = (cluster.work.join("earlier"), RELEASE.replace(|it: char| it.is_ascii_digit(), "0"));
         let script = format!("s/{}/{other}/g", RELEASE.replace('.', r"\."));
-        let mut sed = Command::new("sed");
-        sed.env("LC_ALL", "C").args([&script, BINARY]).stdout(fs::File::create(&path).unwrap());
-        assert!(sed.status().unwrap().success());
-        drop(sed);
+        // A child opens the file. Here, another test's fork could hold it open for writing, and it could not be run.
+        let mut shell = Command::new("sh");
+        shell.env("LC_ALL", "C").args(["-c", r#"sed "$0" "$1" > "$2""#, &script, BINARY]).arg(&path);
+        assert!(shell.status().unwrap().success());
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         path.display().to_string()
     })

@@ -49,6 +49,8 @@ impl Client {
         for answer in join_all(asked.into_iter().map(ask)).await {
             answer.map_or_else(|name| absent.push(name), |report| reports.push(report));
         }
+        reports.sort_by(|one, other| one.name.cmp(&other.name));
+        absent.sort();
         let peers = match (&absent[..], reports.len()) {
             ([], 0) => Check::ok("peers", "this node is the only member"),
             ([], count) => Check::ok("peers", format!("{} asked, and all answer", counted(count, "other node"))),
