@@ -51,6 +51,10 @@ fn where_names_do_not_resolve_a_ticket_brings_them_together_with_their_keys() {
     cluster[1].stop();
     network.set_addresses("a", &["10.2.0.1/24"]);
     network.set_addresses("b", &["10.2.0.2/24"]);
+    cluster[0].await_node("b", "down");
+    for command in ["status", "doctor"] {
+        assert!(cluster[0].run(&[command]).out.contains("`peerq up --join TICKET`"));
+    }
     *cluster.nodes[1].arguments.last_mut().unwrap() = cluster[0].ticket();
     cluster[1].start();
     check_that_each_runs_a_job_on_the_other(&cluster);

@@ -44,6 +44,7 @@ fn a_lone_node_says_that_jobs_were_lost_and_uses_no_id_again() {
         node.start();
         let status = node.run(&["status", "--check"]);
         assert!(status.code == Some(1) && status.out.contains(&format!(" to {}", ids[3])), "{status:?}");
+        node.run(&["show", &ids[3]]).refused("was lost when the store of a was damaged");
         node.run(&["undrain", "a"]).ok();
         assert!(!node.run(&["status"]).ok().contains("were lost"));
     }

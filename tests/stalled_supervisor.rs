@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{AWAIT_GO, Cluster, NOBODY, Node, has_root, is_alive, signal, until};
+use crate::support::{AWAIT_GO, Cluster, NOBODY, Node, eventually, has_root, is_alive, signal, until};
 
 /// A stopped supervisor. It is woken when this is dropped, so that a failing test leaves nothing behind.
 struct Stopped(u32);
@@ -168,4 +168,20 @@ fn the_daemon_answers_when_the_supervisors_socket_is_full_and_recovers_when_that
     signal(stopped.0, Signal::SIGKILL);
     assert_eq!(cluster[0].finished(&waiting)["attempt"], 1);
     await_recovery(&cluster[0], "a");
+}
+
+#[test]
+fn a_suspension_that_it_never_carried_out_stops_no_charge() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    let id = node.submit(&[], &noting("pid", "exit 0"));
+    cluster.await_line("pid");
+    let _stopped = Stopped::supervisor_of(node);
+    let ordered = std::time::Instant::now();
+    node.run(&["suspend", &id]).ok();
+    node.await_node("a", "stalled");
+    let ran_on = ordered.elapsed().as_secs_f64();
+    node.run(&["cancel", &id]).ok();
+    let seconds = eventually("its record", || node.json(&["history"])["attempts"][0]["seconds"].as_f64());
+    assert!(seconds >= ran_on, "it ran on for {ran_on} s, and is charged for {seconds} s");
 }

@@ -12,9 +12,9 @@ use std::{
 };
 
 use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
-use peerq_gossip::{Fingerprint, Host, Location, Member, MemberFact, Members};
+use peerq_gossip::{Fingerprint, Host, Location, Member, MemberFact, Members, NodeId};
 use peerq_net::{Contact, MAX_ADDRESSES};
-use peerq_placement::Input;
+use peerq_placement::{Input, policy::listed};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::{task::spawn_blocking, time::sleep};
@@ -70,6 +70,10 @@ pub fn is_host_name(name: &str) -> bool {
         && !name.chars().all(|letter| letter.is_ascii_digit() || letter == '.')
 }
 
+/// For a node that reaches no other. Their daemons may well be running, at addresses that it does not know.
+pub const IF_ALL_MOVED: &str = "if they run and every node's address has changed, `peerq invite` here, then restart each \
+                                of them with `peerq up --join TICKET`";
+
 /// Where the node with this identity and state folder is now.
 pub fn locate(identity: &Identity, dir: &Path) -> Location {
     let (listen, interfaces) = (identity.listen, interfaces());
@@ -117,6 +121,11 @@ pub fn contact(members: &Members, member: &Member) -> Contact {
     let Member { profile, generation, .. } = member;
     let location = members.location(member.id()).filter(|location| location.generation >= *generation);
     location.map_or_else(|| Contact::at(profile.key, profile.addresses.clone()), |it| contact_at(profile.key, it))
+}
+
+/// The addresses at which a member is dialled, in words.
+pub fn text(members: &Members, node: NodeId) -> String {
+    members.get(node).map(|member| listed(contact(members, member).texts())).unwrap_or_default()
 }
 
 pub fn contact_at(key: peerq_gossip::NodeKey, location: &Location) -> Contact {

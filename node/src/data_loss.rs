@@ -49,14 +49,21 @@ pub fn check(store: &mut Store, identity: &Identity, dir: &Path) -> Result<Optio
     Ok(None)
 }
 
-/// It is shown until an admin says, by `undrain`, that the node has been seen to.
+/// Why there is no such job, if it is among those that were lost.
+pub fn explain(node: &Node, number: JobNumber) -> Option<String> {
+    let (first, last) = node.store.borrow().note::<DataLoss>(NOTE).ok()??.jobs?;
+    ((first..=last).contains(&number) && number.node_number() == first.node_number())
+        .then(|| format!("job {number} was lost when the store of {} was damaged\ntry: submit it again", node.name()))
+}
+
+/// It is shown until an admin drains or undrains the node, and so has seen to it.
 pub fn problem(node: &Node) -> Option<Problem> {
     let loss: DataLoss = node.store.borrow().note(NOTE).ok()??;
     let seen_to = node.peer.borrow().gossip().state().settings.stamp(&SettingKey::Drain(node.id, None));
     seen_to.is_none_or(|(when, _)| when < loss.noticed).then(|| Problem {
         what: loss.describe(&node.name()),
         risk: RISK.into(),
-        remedy: format!("check its disk, and submit the lost jobs again; `peerq undrain {}` clears this", node.name()),
+        remedy: format!("check its disk, and submit the lost jobs again; either `peerq undrain {0}` or `peerq drain {0}` clears this", node.name()),
     })
 }
 

@@ -16,6 +16,7 @@ use peerq_supervisor::protocol::Gap;
 
 use super::Client;
 use crate::{
+    addresses::{self, IF_ALL_MOVED},
     calls::{self, Call, Checkup},
     clock,
     devices::{check_driver, check_fault},
@@ -54,10 +55,13 @@ impl Client {
         let peers = match (&absent[..], reports.len()) {
             ([], 0) => Check::ok("peers", "this node is the only member"),
             ([], count) => Check::ok("peers", format!("{} asked, and all answer", counted(count, "other node"))),
-            _ => Check::fault(
+            (_, answers) => Check::fault(
                 "peers",
                 format!("no answer from {}", listed(&absent)),
-                "start its node, or open its port; for a machine that is gone for good, `peerq forget NODE`",
+                format!(
+                    "start its node, or open its port; {}for a machine that is gone for good, `peerq forget NODE`",
+                    if answers == 0 { format!("{IF_ALL_MOVED}; ") } else { String::new() }
+                ),
             ),
         };
         let network = vec![self.port(&reports), peers, clocks(&reports)];
@@ -130,11 +134,12 @@ impl Client {
         let listen = self.node.identity.borrow().listen;
         let blocked = listed(reports.iter().filter(|report| !report.checkup.can_dial).map(|report| &report.name));
         if !blocked.is_empty() {
+            let announced = addresses::text(self.node.peer.borrow().gossip().members(), self.node.id);
             let remedy = format!(
                 "open TCP port {} in this machine's firewall, or give --advertise an address that they reach",
                 listen.port()
             );
-            return Check::fault("port", format!("{blocked} cannot connect to {listen}"), remedy);
+            return Check::fault("port", format!("{blocked} cannot connect to {announced}"), remedy);
         }
         let reached = if reports.is_empty() { "no peer has tried it" } else { "its peers can connect" };
         Check::ok("port", format!("listening on {listen}, and {reached}"))

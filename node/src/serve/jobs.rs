@@ -161,6 +161,7 @@ impl Client {
         let found: Vec<_> = self.node.peer.borrow().gossip().state().queue.numbered(number).cloned().collect();
         let mut remark = String::new();
         if found.is_empty() {
+            crate::data_loss::explain(&self.node, number).map_or(Ok(()), Err)?;
             let absent_origins = self.informants(number.node_number()).1;
             if self.is_expected(number) {
                 remark = " that its keepers have confirmed".into();

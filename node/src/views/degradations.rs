@@ -12,6 +12,7 @@ use peerq_placement::{
 };
 
 use super::status::problem;
+use crate::addresses;
 
 pub fn describe(peer: &Peer, degradation: Degradation) -> Problem {
     let name = |node| peer.gossip().members().name(node);
@@ -46,7 +47,11 @@ pub fn describe(peer: &Peer, degradation: Degradation) -> Problem {
                 name(via)
             ),
             "jobs still run, but the ranks of one job on both nodes may not reach each other",
-            "check the firewall and the route between the two; `peerq doctor` on each shows the address that it tries",
+            format!(
+                "check the firewall and the route to {}, or give {} an --advertise that works",
+                addresses::text(peer.gossip().members(), node),
+                name(node)
+            ),
         ),
     }
 }

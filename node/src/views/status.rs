@@ -9,7 +9,7 @@ use peerq_placement::{
 };
 
 use super::{degradations, gpus, nodes, starts};
-use crate::{RELEASE, node::Node};
+use crate::{RELEASE, addresses::IF_ALL_MOVED, node::Node};
 
 pub fn status(node: &Node) -> StatusView {
     let peer = node.peer.borrow();
@@ -61,8 +61,12 @@ fn ledger_view(peer: &Peer, ledger: &LedgerFact) -> LedgerView {
 fn node_problems(nodes: &[NodeView]) -> Vec<Problem> {
     let down = listed(nodes.iter().filter(|node| node.state == NodeState::Down).map(|node| &node.name));
     let down = (!down.is_empty()).then(|| {
-        let remedy = "`systemctl start peerq` or `peerq up` there, and it rejoins unaided; for a machine that is gone \
-                      for good, `peerq forget NODE`";
+        let is_alone = nodes.iter().filter(|node| node.state != NodeState::Down).count() == 1;
+        let remedy = format!(
+            "`systemctl start peerq` or `peerq up` there, and it rejoins unaided; {}for a machine that is gone for good, \
+             `peerq forget NODE`",
+            if is_alone { format!("{IF_ALL_MOVED}; ") } else { String::new() }
+        );
         problem(
             format!("Down: {down}"),
             "nothing starts there, and what ran there is retried when its lease runs out",

@@ -196,7 +196,8 @@ impl Runner {
         let last_seen = self.last_seen.take();
         for (claim, cause) in missing {
             // Nobody is charged for the time that the machine was off. A pause already covers it.
-            if let Some((attempt, seen)) = self.attempts.get_mut(&claim).filter(|it| it.pause.is_none()).zip(last_seen)
+            if let Some((attempt, seen)) =
+                self.attempts.get_mut(&claim).filter(|it| it.suspended_since().is_none()).zip(last_seen)
             {
                 attempt.paused_for += ctx.now.wall.since(seen.max(attempt.running_since(ctx.now.wall)));
             }

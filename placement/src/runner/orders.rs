@@ -115,7 +115,7 @@ impl Runner {
     pub(crate) fn on_suspended(&mut self, claim: ClaimId, held: Option<String>, ctx: &mut Context) {
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_none()) else { return };
         let Some(pause) = attempt.pause.as_mut().filter(|pause| pause.stage == Stage::Suspending) else { return };
-        pause.stage = Stage::Suspended(held);
+        *pause = Pause { since: ctx.now.wall, stage: Stage::Suspended(held) };
         attempt.save(ctx);
         // A checkpoint that failed has made no room, so the preemption falls back to a requeue.
         let eviction = ctx.shared().queue.eviction(attempt.job, attempt.task, attempt.number);

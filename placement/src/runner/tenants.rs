@@ -31,9 +31,12 @@ impl Attempt {
 
     /// Its start, moved on by the time that it has spent suspended.
     pub(super) fn running_since(&self, now: WallTime) -> WallTime {
-        self.started
-            + self.paused_for
-            + self.pause.as_ref().map_or_else(Default::default, |pause| now.since(pause.since))
+        self.started + self.paused_for + self.suspended_since().map_or_else(Default::default, |since| now.since(since))
+    }
+
+    /// A suspension that was only ordered stops no clock, since the attempt may run on for long.
+    pub(super) fn suspended_since(&self) -> Option<WallTime> {
+        self.pause.as_ref().filter(|pause| pause.stage != Stage::Suspending).map(|pause| pause.since)
     }
 
     fn tenant(&self) -> Tenant {
