@@ -115,3 +115,29 @@ fn a_commit_that_a_power_cut_tore_raises_no_alarm() {
     assert_eq!(node.show(&id)["state"], "pending");
     assert_eq!(node.submit(&[], "true"), "21");
 }
+
+#[test]
+fn a_machine_that_joins_again_stays_drained_and_status_says_to_forget_its_former_self() {
+    let mut cluster = Cluster::of(2);
+    let id = cluster[0].submit(&["--on", "b"], &format!("echo > began; {AWAIT_GO}"));
+    cluster.await_line("began");
+    let place = log_length(&cluster[1]);
+    cluster[1].run(&["drain", "--reason", "bad DIMM"]).ok();
+    cluster[0].await_node("b", "draining");
+    let key = cluster[0].view_of("b")["id"].clone();
+    cluster[1].kill();
+    flip_a_bit(&cluster[1].dir.join(LOG), place);
+
+    cluster.nodes[1].arguments.truncate(8);
+    Outcome::of(&mut cluster[1].up()).refused("`peerq forget b`");
+    let ticket = cluster[0].ticket();
+    cluster.nodes[1].arguments.extend(["--join".into(), ticket]);
+    cluster[1].start();
+    until("the new key", || cluster[0].view_of("b")["id"] != key);
+    cluster[0].await_node("b", "draining");
+    assert_eq!(cluster[0].view_of("b")["reason"], "bad DIMM");
+    let status = cluster[0].run(&["status"]).ok();
+    assert!(status.contains("the former b cannot come back") && !status.contains("bring it back"), "{status}");
+    cluster[0].run(&["forget", "b"]).ok();
+    cluster[0].await_state(&id, "pending");
+}

@@ -175,12 +175,33 @@ async fn decide(node: &Node, key: NodeKey, joiner: Joiner) -> Decision {
     }
     let name = profile.name.clone();
     tracing::info!("{name} joins");
+    let drains = inherited_drains(node, key.id(), location.fingerprint);
     // A machine that was reinstalled takes its name back. Its old key is only revoked: its jobs may have survived.
     let revocations = namesakes(&name).into_iter().map(|former| MemberFact::Removal(former.id, Removal::Revoked));
     let member = MemberFact::Member(Member { generation: 0, boot: 0, number, joined: clock::wall(), profile });
     let location = MemberFact::Location(key.id(), Location { generation: 0, revision: 0, ..location });
-    node.write_all(revocations.chain([member, location]).map(Input::Membership)).await?;
+    node.write_all(
+        drains.into_iter().map(Input::Set).chain(revocations.chain([member, location]).map(Input::Membership)),
+    )
+    .await?;
     Ok(admission(node, name, None))
+}
+
+/// A machine that was drained for a fault still has that fault under a new key. One that left was drained only to leave.
+fn inherited_drains(node: &Node, joiner: NodeId, fingerprint: Option<Fingerprint>) -> Vec<Setting> {
+    let peer = node.peer.borrow();
+    let (members, shared) = (peer.gossip().members(), peer.gossip().state());
+    let is_same = |id| fingerprint.is_some() && members.location(id).and_then(|it| it.fingerprint) == fingerprint;
+    let formers = members.ever().filter(|member| member.id() != joiner && is_same(member.id()));
+    let latest = formers.max_by_key(|member| member.number).map(Member::id);
+    let Some(former) = latest.filter(|&id| members.removal(id) != Some(Removal::Left)) else { return Vec::new() };
+    let (settings, gpus) = (&shared.settings, shared.machine(former).into_iter().flat_map(|machine| &machine.gpus));
+    let drain =
+        |gpu| Some(Setting::Drain { node: joiner, gpu, reason: Some(settings.own_drain_reason(former, gpu)?.into()) });
+    let drains = gpus.map(|gpu| Some(gpu.id())).chain([None]).filter_map(drain);
+    let window = settings.own_window(former).map(|begins| Setting::Window(joiner, Some(begins)));
+    let maintenance = settings.maintenance(former).map(|it| Setting::Maintenance(joiner, it.clone().into()));
+    drains.chain(window).chain(maintenance).collect()
 }
 
 fn admission(node: &Node, name: String, guest_of: Option<String>) -> Admission {

@@ -126,7 +126,9 @@ async fn open_store(folder: &Folder, options: &Options) -> Result<(Store, Identi
             }
             (Some(reason), None) => bail!(
                 "the node in {dir} cannot go on under its key: {reason}\n\
-                 try: `peerq up --join TICKET`, which gives it a new key and an empty store"
+                 try: `peerq up --join TICKET`, which ends its jobs and gives it a new key and an empty store; \
+                 then `peerq forget {}`, which frees whatever waits for the old key",
+                identity.name
             ),
             (None, None) => bail!(
                 "the store in {dir} was copied or moved from elsewhere, and two nodes must never share a key\n\

@@ -93,9 +93,13 @@ impl Client {
                 window_text(own_window.map_or(*begins, |own| own.min(*begins)))
             }
             DrainChange::Undrain => {
-                maintenance = Maintenance::default();
+                let was_open = std::mem::take(&mut maintenance) == Maintenance::default()
+                    && own_window.is_none()
+                    && shared.load(node).is_some_and(|load| load.closed.is_none());
                 plan.settings.extend(own_window.filter(|begins| *begins <= now).map(|_| Setting::Window(node, None)));
-                own_window.filter(|begins| *begins > now).map_or(UNDRAINED.into(), window_text)
+                own_window
+                    .filter(|begins| *begins > now)
+                    .map_or(if was_open { "was already in service" } else { UNDRAINED }.into(), window_text)
             }
         };
         plan.settings.push(Setting::Maintenance(node, maintenance.into()));

@@ -20,14 +20,22 @@ pub fn describe(peer: &Peer, degradation: Degradation) -> Problem {
         format!("{}: {}", counted(jobs.len(), "job"), listed(jobs.iter().map(ToString::to_string)))
     };
     match degradation {
-        Degradation::Ledgers { state, jobs, absent } => {
-            let absent: BTreeSet<String> = absent.into_iter().map(|node| name_in_full(peer, node)).collect();
-            ledgers(state, jobs, &listed(absent))
+        Degradation::Ledgers { state, jobs, mut absent } => {
+            if absent.is_empty() {
+                // A node that shut down in order gave up its votes, and is what the ledger lacks all the same.
+                let members = peer.gossip().members().current().map(|member| member.id());
+                absent.extend(members.filter(|&node| !peer.gossip().is_up(node)));
+            }
+            let names: BTreeSet<String> = absent.iter().map(|&node| name_in_full(peer, node)).collect();
+            let remedy = absent.iter().find_map(|&node| remedy_for_revoked(peer, node));
+            ledgers(state, jobs, &listed(names), remedy)
         }
         Degradation::Stranded(node, jobs) => problem(
-            format!("Waiting for {} to report on {}", name(node), jobs_text(&jobs)),
+            format!("Waiting for {} to report on {}", name_in_full(peer, node), jobs_text(&jobs)),
             "they may still be running there, so they are not started again",
-            format!("bring it back, or once that machine is surely off or wiped, `peerq forget {}`", name(node)),
+            remedy_for_revoked(peer, node).unwrap_or_else(|| {
+                format!("bring it back, or once that machine is surely off or wiped, `peerq forget {}`", name(node))
+            }),
         ),
         Degradation::Pinned(jobs) => problem(
             format!("Failover is not yet back for {}", jobs_text(&jobs)),
@@ -56,20 +64,32 @@ pub fn describe(peer: &Peer, degradation: Degradation) -> Problem {
     }
 }
 
-/// A revoked node is in no list of nodes, so its name alone would be a riddle.
-fn name_in_full(peer: &Peer, node: NodeId) -> String {
+/// A revoked node is in no list of nodes, and its machine may be there again under the same name.
+pub fn name_in_full(peer: &Peer, node: NodeId) -> String {
     let members = peer.gossip().members();
-    members.name(node) + if members.is_current(node) { "" } else { " (revoked)" }
+    match members.name(node) {
+        name if members.is_current(node) => name,
+        name if members.current().any(|member| member.profile.name == name) => format!("the former {name}"),
+        name => format!("{name} (revoked)"),
+    }
 }
 
-fn ledgers(state: LedgerHealth, jobs: usize, absent: &str) -> Problem {
+fn remedy_for_revoked(peer: &Peer, node: NodeId) -> Option<String> {
+    let members = peer.gossip().members();
+    (!members.is_current(node)).then(|| {
+        let (former, name) = (name_in_full(peer, node), members.name(node));
+        format!("{former} cannot come back; once none of its jobs can still be running, `peerq forget {name}`")
+    })
+}
+
+fn ledgers(state: LedgerHealth, jobs: usize, absent: &str, remedy: Option<String>) -> Problem {
     const STOPPED: &str = "those jobs cannot start or end, and running ones may be frozen; new jobs still run";
     const BRING_BACK: &str = "bring those nodes back; for one that is gone for good, `peerq forget NODE`";
     let queue =
         if jobs == 0 { "The queue for new jobs".into() } else { format!("The queue of {}", counted(jobs, "job")) };
     let (without, remedy) = match absent {
         "" => (String::new(), "wait a few seconds; if it lasts, look for nodes that are not up in `peerq nodes`"),
-        _ => (format!(" without {absent}"), BRING_BACK),
+        _ => (format!(" without {absent}"), remedy.as_deref().unwrap_or(BRING_BACK)),
     };
     match state {
         LedgerHealth::Rebuilding if absent.is_empty() => {

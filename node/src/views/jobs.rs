@@ -128,7 +128,7 @@ impl<'a> JobViewer<'a> {
         let frozen = if is_frozen { "frozen, as its lease has run out; " } else { "" };
         let ledger = self.gossip.state().ledger(job.key.ledger).filter(|it| !it.keepers.has_majority(is_up));
         if let Some((state, absent)) = ledger.and_then(|ledger| health::ledger_health(self.gossip, ledger, 1)) {
-            let absent = listed(absent.into_iter().map(|node| self.name(node)));
+            let absent = listed(absent.into_iter().map(|node| super::degradations::name_in_full(self.peer, node)));
             return Some(match state {
                 LedgerHealth::Rebuilding if absent.is_empty() => {
                     format!("{frozen}it is being recovered after `peerq forget`")

@@ -3,7 +3,7 @@
 use peerq_api::{GpuState, LedgerView, NodeState, NodeView, Problem, StatusView};
 use peerq_gossip::NodeId;
 use peerq_placement::{
-    Peer,
+    Peer, health,
     model::LedgerFact,
     policy::{counted, listed},
 };
@@ -17,7 +17,7 @@ pub fn status(node: &Node) -> StatusView {
     let nodes = nodes(&peer);
     let problems = [
         peer.degradations().into_iter().map(|it| degradations::describe(&peer, it)).collect(),
-        node_problems(&nodes),
+        node_problems(&nodes, health::full_voters(peer.gossip()) > 1),
         starts::problems(&peer, &nodes),
         hardware_problems(&peer),
         own_problems(&peer),
@@ -58,7 +58,7 @@ fn ledger_view(peer: &Peer, ledger: &LedgerFact) -> LedgerView {
     }
 }
 
-fn node_problems(nodes: &[NodeView]) -> Vec<Problem> {
+fn node_problems(nodes: &[NodeView], has_failover: bool) -> Vec<Problem> {
     let down = listed(nodes.iter().filter(|node| node.state == NodeState::Down).map(|node| &node.name));
     let down = (!down.is_empty()).then(|| {
         let is_alone = nodes.iter().filter(|node| node.state != NodeState::Down).count() == 1;
@@ -67,11 +67,11 @@ fn node_problems(nodes: &[NodeView]) -> Vec<Problem> {
              `peerq forget NODE`",
             if is_alone { format!("{IF_ALL_MOVED}; ") } else { String::new() }
         );
-        problem(
-            format!("Down: {down}"),
-            "nothing starts there, and what ran there is retried when its lease runs out",
-            remedy,
-        )
+        let risk = match has_failover {
+            true => "nothing starts there, and what ran there is retried when its lease runs out",
+            false => "nothing starts there, and what ran there waits for it",
+        };
+        problem(format!("Down: {down}"), risk, remedy)
     });
     let sick = nodes.iter().filter_map(|node| {
         let what = format!("{} is {}: {}", node.name, node.state, node.reason.as_ref()?);
