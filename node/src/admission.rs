@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Duration};
 
-use peerq_gossip::{Fingerprint, Location, Member, MemberFact, NodeId, NodeKey, Profile, Removal};
+use peerq_gossip::{Fingerprint, Location, Member, MemberFact, Members, NodeId, NodeKey, Profile, Removal};
 use peerq_net::{Contact, MAX_ADDRESSES, Stream, Ticket, read_frame, write_frame};
 use peerq_placement::{
     Guest, Input, Setting,
@@ -145,8 +145,14 @@ async fn decide(node: &Node, key: NodeKey, joiner: Joiner) -> Decision {
         return Ok(admission(node, name, Some(guest.user.name)));
     }
     let namesakes = |name: &str| namesakes(node, name, key, location.fingerprint);
-    let is_awaited = |namesake: &Namesake| namesake.is_up && (namesake.is_predecessor || !takes_any_name);
-    node.until(NAME_WAIT, || !namesakes(&profile.name).iter().any(is_awaited)).await;
+    let is_awaited = |namesake: &Namesake| namesake.is_up && !takes_any_name;
+    // Its former self may have had a numbered name.
+    let is_former_up = || {
+        let peer = node.peer.borrow();
+        let mut others = peer.gossip().members().current().map(Member::id).filter(|&id| id != key.id());
+        others.any(|id| is_same_machine(peer.gossip().members(), id, location.fingerprint) && peer.gossip().is_up(id))
+    };
+    node.until(NAME_WAIT, || !namesakes(&profile.name).iter().any(is_awaited) && !is_former_up()).await;
     // One at a time, so that two joiners get neither one name nor one number.
     let _turn = node.admissions.lock().await;
     let is_free = |name: &String| namesakes(name).iter().all(|it| it.is_predecessor && !it.is_up);
@@ -191,8 +197,8 @@ async fn decide(node: &Node, key: NodeKey, joiner: Joiner) -> Decision {
 fn inherited_drains(node: &Node, joiner: NodeId, fingerprint: Option<Fingerprint>) -> Vec<Setting> {
     let peer = node.peer.borrow();
     let (members, shared) = (peer.gossip().members(), peer.gossip().state());
-    let is_same = |id| fingerprint.is_some() && members.location(id).and_then(|it| it.fingerprint) == fingerprint;
-    let formers = members.ever().filter(|member| member.id() != joiner && is_same(member.id()));
+    let formers =
+        members.ever().filter(|member| member.id() != joiner && is_same_machine(members, member.id(), fingerprint));
     let latest = formers.max_by_key(|member| member.number).map(Member::id);
     let Some(former) = latest.filter(|&id| members.removal(id) != Some(Removal::Left)) else { return Vec::new() };
     let (settings, gpus) = (&shared.settings, shared.machine(former).into_iter().flat_map(|machine| &machine.gpus));
@@ -211,14 +217,15 @@ fn admission(node: &Node, name: String, guest_of: Option<String>) -> Admission {
     Admission { name, members, contacts, guest_of }
 }
 
+fn is_same_machine(members: &Members, member: NodeId, fingerprint: Option<Fingerprint>) -> bool {
+    fingerprint.is_some() && members.location(member).and_then(|location| location.fingerprint) == fingerprint
+}
+
 fn namesakes(node: &Node, name: &str, joiner: NodeKey, fingerprint: Option<Fingerprint>) -> Vec<Namesake> {
     let peer = node.peer.borrow();
     let (gossip, members) = (peer.gossip(), peer.gossip().members());
     let named = members.current().filter(|it| it.profile.name.eq_ignore_ascii_case(name) && it.profile.key != joiner);
-    let namesake = |id| Namesake {
-        id,
-        is_up: gossip.is_up(id),
-        is_predecessor: fingerprint.is_some() && members.location(id).and_then(|it| it.fingerprint) == fingerprint,
-    };
+    let namesake =
+        |id| Namesake { id, is_up: gossip.is_up(id), is_predecessor: is_same_machine(members, id, fingerprint) };
     named.map(Member::id).map(namesake).collect()
 }

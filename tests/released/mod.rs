@@ -4,6 +4,7 @@
 
 mod recording;
 mod rolling;
+mod supervisor;
 
 use std::{
     fs,

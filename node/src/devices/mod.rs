@@ -32,6 +32,8 @@ pub use self::{
 use self::{known::Known, tenants::Tenants};
 use crate::{config::Config, node::Node, store::Store, supervision::Supervision};
 
+const OUTDATED_SUPERVISOR: &str =
+    "its supervisor is from an earlier release, so it takes no new job until those that run there have ended";
 /// Live readings go to every node, so each node sends them less often as the cluster grows.
 const READINGS_INTERVAL: Duration = Duration::from_millis(1500);
 const READINGS_INTERVAL_PER_MEMBER: Duration = Duration::from_millis(30);
@@ -174,6 +176,7 @@ impl Devices {
             _ => None,
         });
         problems.extend(supervisor.trouble.clone());
+        problems.extend(supervisor.is_outdated.then(|| OUTDATED_SUPERVISOR.into()));
         problems.extend(self.config_problems(config));
         let gaps = supervisor.not_enforced.iter().map(|gap| gap.what.clone());
         let mut unenforced: Vec<String> = gaps.chain(self.capacity.unenforced.clone()).collect();

@@ -49,6 +49,8 @@ pub struct Supervision {
     /// `None` while none is connected or known to be stalled.
     pub pid: Option<u32>,
     pub is_stalled: bool,
+    /// It is from an earlier release. It keeps the jobs that it has, gets no new one, and is replaced once they have ended.
+    pub is_outdated: bool,
     pub not_enforced: Vec<Gap>,
     pub fences_devices: bool,
     /// What last went wrong in starting it, or in clearing up after a job.
@@ -72,6 +74,9 @@ struct Connection {
 impl Supervision {
     /// Without a connection the order is lost. The next `Hello` then shows what is missing.
     pub fn order(&mut self, command: &Command) {
+        if let (&Command::Unpin { run, deadline, .. }, true) = (command, self.is_outdated) {
+            return self.order(&Command::Extend { run, deadline: Some(deadline) });
+        }
         self.fallback.note(command, self.connection.is_some());
         if self.connection.is_some() {
             self.orders.extend(codec::frame(command));
@@ -108,7 +113,7 @@ pub async fn keep_connected(node: Rc<Node>) {
             let ended = converse(&node, stream).await;
             let mut supervisor = node.supervisor.borrow_mut();
             has_greeted = supervisor.pid.take().is_some();
-            if has_greeted && !supervisor.is_dismissed && !supervisor.is_stalled {
+            if has_greeted && !supervisor.is_dismissed && !supervisor.is_stalled && !supervisor.is_outdated {
                 tracing::warn!(
                     "lost the supervisor ({}); starting another",
                     ended.err().map_or("stalled".into(), |it| it.to_string())
@@ -173,9 +178,12 @@ async fn converse(node: &Node, stream: UnixStream) -> io::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader);
     let (orders, mut unwritten) = mpsc::channel::<Vec<u8>>(MOST_UNREAD);
-    let Event::Hello(hello) = read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? else {
-        return Err(io::Error::other("it did not greet"));
+    let (hello, is_outdated) = match read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? {
+        Event::Hello(hello) => (hello, false),
+        Event::OutdatedHello(hello) => (hello, true),
+        _ => return Err(io::Error::other("it did not greet")),
     };
+    node.supervisor.borrow_mut().is_outdated = is_outdated;
     let (_hang_up, hung_up) = oneshot::channel();
     node.supervisor.borrow_mut().connection = Some(Connection { writer: orders, _hang_up });
     on_hello(node, hello);
@@ -213,6 +221,10 @@ fn on_hello(node: &Node, hello: Hello) {
     }
     watchdog::set_stalled(node, false);
     node.give(Input::Supervised(hello.runs.iter().map(|(run, _)| ClaimId(*run)).collect()));
+    if node.supervisor.borrow().is_outdated {
+        node.give(Input::Unsupervised);
+        node.supervisor.borrow_mut().order(&Command::Shutdown);
+    }
     for (run, state) in hello.runs {
         match state {
             State::Starting => {}
@@ -273,7 +285,7 @@ fn on_event(node: &Node, event: Event) {
         Event::Unpinned { run, token: [term, count] } => {
             node.give(Input::Unpinned(ClaimId(run), Epoch { term, count }))
         }
-        Event::Hello(_) => {}
+        Event::Hello(_) | Event::OutdatedHello(_) => {}
     }
 }
 

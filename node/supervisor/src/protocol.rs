@@ -253,7 +253,8 @@ pub enum Cause {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    Hello(Hello),
+    /// The greeting of a supervisor that cannot read this release's `Launch` or `Unpin`.
+    OutdatedHello(Hello),
     Started {
         run: RunId,
         handle: Handle,
@@ -295,6 +296,7 @@ pub enum Event {
         run: RunId,
         token: [u64; 2],
     },
+    Hello(Hello),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
