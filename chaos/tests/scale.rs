@@ -7,7 +7,7 @@ use peerq_gossip::LARGE_CLUSTER;
 fn a_large_cluster_gossips_cheaply_and_starts_jobs_without_a_herd() {
     let figures = measure(LARGE_CLUSTER + 1, 60, 0).unwrap();
     assert_eq!(figures.misses(), [""; 0]);
-    assert!(figures.idle.most_connections <= 32, "{}", figures.idle.most_connections);
+    assert!(figures.idle.max_connections <= 32, "{}", figures.idle.max_connections);
     assert!(figures.steady.bytes_each < 15_000.0, "{}", figures.steady.bytes_each);
     assert!(figures.steady.waits_ms[1] < 200, "{:?}", figures.steady.waits_ms);
 }

@@ -13,11 +13,11 @@ mod import;
 mod job_options;
 mod progress;
 mod render;
+mod spec;
 mod steps;
 mod survey;
 mod unit;
 mod verbs;
-mod wish;
 
 use std::{io, process::ExitCode};
 

@@ -15,7 +15,7 @@ use crate::{addresses, clock, guests, identity::check_name, node::Node};
 
 /// A ticket still works when some of the members that it names are down.
 const CONTACTS: usize = 3;
-const MOST_MEMBERS: usize = 10_000;
+const MAX_MEMBERS: usize = 10_000;
 const APPLICATION_BYTES: usize = 4096;
 pub const CONVERSATION_LIMIT: Duration = Duration::from_secs(15);
 /// Long enough for a node that has just died to be seen as down, when its successor asks for its name.
@@ -88,7 +88,7 @@ pub fn contacts(node: &Node) -> Vec<Contact> {
 /// The names to try when this one is taken.
 pub fn numbered(name: &str) -> impl Iterator<Item = String> + use<> {
     let stem: String = name.chars().take(limits::NODE_NAME_BYTES - 6).collect();
-    (2..=MOST_MEMBERS + guests::MOST_GUESTS + 1).map(move |count| format!("{stem}-{count}"))
+    (2..=MAX_MEMBERS + guests::MAX_GUESTS + 1).map(move |count| format!("{stem}-{count}"))
 }
 
 pub async fn answer(node: Rc<Node>, key: NodeKey, mut stream: Stream) {
@@ -174,9 +174,9 @@ async fn decide(node: &Node, key: NodeKey, joiner: Joiner) -> Decision {
         let members = peer.gossip().members();
         (members.unused_number(), members.current().count(), members.get(key.id()).map(|member| member.profile.key))
     };
-    if count >= MOST_MEMBERS || known.is_some_and(|known| known != key) {
+    if count >= MAX_MEMBERS || known.is_some_and(|known| known != key) {
         return Err(format!(
-            "the cluster cannot take this node: it has {count} members, and the limit is {MOST_MEMBERS}"
+            "the cluster cannot take this node: it has {count} members, and the limit is {MAX_MEMBERS}"
         ));
     }
     let name = profile.name.clone();

@@ -11,10 +11,10 @@ use std::{
 };
 
 use futures::future::join_all;
-use peerq_api::SeatOrder;
+use peerq_api::SlotRequest;
 use peerq_gossip::{NodeId, WallTime};
 use peerq_net::{Search, read_frame, write_frame};
-use peerq_placement::model::{About, ClaimId, Dialect, JobKey, JobNumber, Outcome, User};
+use peerq_placement::model::{ClaimId, Dialect, JobInfo, JobKey, JobNumber, Outcome, User};
 use peerq_supervisor::{
     protocol::{self, Open},
     step::StepKey,
@@ -27,7 +27,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{clock, history, node::Node, ports, scripts, seats, supervision, users, venues};
+use crate::{clock, history, node::Node, ports, scripts, step_context, step_slots, supervision, users};
 
 const CALL_BYTES: usize = 256 << 10;
 /// Time enough to notice that a link has gone silent, and to find another route.
@@ -50,7 +50,7 @@ pub enum Call {
     },
     /// These six are answered by a `Result<(), String>`, and then go on as a stream.
     Read {
-        about: Arc<About>,
+        info: Arc<JobInfo>,
         task: Option<u32>,
         runner: String,
         offset: u64,
@@ -61,11 +61,11 @@ pub enum Call {
         key: StepKey,
         is_new: bool,
     },
-    Seats(ClaimId, SeatOrder),
+    StepSlots(ClaimId, SlotRequest),
     Forward(User, u16),
-    Fetch(Arc<About>, protocol::Wanted),
+    Fetch(Arc<JobInfo>, protocol::Wanted),
     /// Answered by an `Option<Site>`.
-    Venue(ClaimId, Option<Dialect>),
+    StepContext(ClaimId, Option<Dialect>),
     /// Answered by whether the supervisor was told.
     EndStep(StepKey),
     /// Answered by the addresses of that node to which a connection could be made, as a `Vec<IpAddr>`.
@@ -142,22 +142,24 @@ pub async fn answer(node: Rc<Node>, from: NodeId, mut stream: impl Pipe) {
             node.until(if is_expected { START_WAIT } else { Duration::ZERO }, is_here).await;
             write_frame(&mut stream, &find(&node, job, task)).await
         }
-        Call::Read { about, task, runner, offset, follow } => {
-            let user = protocol::User { name: about.user.name.clone(), uid: about.user.uid };
-            let path = about.output_path(task, &runner).unwrap_or_default().into();
+        Call::Read { info, task, runner, offset, follow } => {
+            let user = info.user.clone();
+            let path = info.output_path(task, &runner).unwrap_or_default().into();
             relay(&node, &Open::Read { user, path, offset, follow: follow.map(|claim| claim.0) }, &mut stream).await
         }
         Call::Attach(claim, client) => relay(&node, &Open::Attach { run: claim.0, client }, &mut stream).await,
-        Call::Seats(claim, order) => match write_frame(&mut stream, &Ok::<(), String>(())).await {
-            Ok(()) => seats::serve(&node, claim, order, &mut stream).await,
+        Call::StepSlots(claim, order) => match write_frame(&mut stream, &Ok::<(), String>(())).await {
+            Ok(()) => step_slots::serve(&node, claim, order, &mut stream).await,
             failed => failed,
         },
-        Call::Fetch(about, wanted) => {
-            let user = protocol::User { name: about.user.name.clone(), uid: about.user.uid };
-            relay(&node, &Open::Fetch { user, folder: about.request.workdir.clone(), wanted }, &mut stream).await
+        Call::Fetch(info, wanted) => {
+            let user = info.user.clone();
+            relay(&node, &Open::Fetch { user, folder: info.request.workdir.clone(), wanted }, &mut stream).await
         }
         Call::Forward(user, port) => ports::forward(&user, port, &mut stream).await,
-        Call::Venue(claim, dialect) => write_frame(&mut stream, &venues::describe(&node, claim, dialect)).await,
+        Call::StepContext(claim, dialect) => {
+            write_frame(&mut stream, &step_context::describe(&node, claim, dialect)).await
+        }
         Call::Recall(number) => write_frame(&mut stream, &scripts::recall(&node, number)).await,
         Call::Step { key, is_new } => relay(&node, &Open::Step { key, is_new }, &mut stream).await,
         Call::EndStep(key) => {

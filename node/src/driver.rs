@@ -24,7 +24,7 @@ use crate::{
 /// Events taken into one commit. More would delay the first of them.
 const BATCH_EVENTS: usize = 512;
 /// Joiners served at once. One more is closed unread.
-const MOST_JOINS: usize = 2 * peerq_net::MOST_STRANGER_STREAMS;
+const MAX_JOINS: usize = 2 * peerq_net::MAX_STRANGER_STREAMS;
 const LOG_INTERVAL: Duration = Duration::from_millis(400);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(86_400);
 /// Time for the last messages to leave before the process ends.
@@ -45,7 +45,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(node: Rc<Node>, net: Net, events: mpsc::Receiver<Event>) -> Self {
-        let joins = Semaphore::new(MOST_JOINS).into();
+        let joins = Semaphore::new(MAX_JOINS).into();
         let (next_log, next_prune) = (Instant::now(), Instant::now() + PRUNE_INTERVAL / 24);
         Self { node, net, events, members_revision: 0, logged: BTreeMap::new(), next_log, next_prune, joins }
     }
@@ -158,9 +158,7 @@ impl Driver {
                     line: line.map(|it| format!("peerq: {it}")),
                 });
             }
-            Effect::Signal { claim, signal, reach } => {
-                order(Command::Signal { run: claim.0, signal, reach: launch::reach(reach) })
-            }
+            Effect::Signal { claim, signal, reach } => order(Command::Signal { run: claim.0, signal, reach }),
             Effect::Limit(claim, time_limit) => order(Command::Limit { run: claim.0, time_limit }),
             Effect::Suspend { claim, lends } => suspension::suspend(node, claim, lends),
             Effect::Resume(claim) => suspension::resume(node, claim),

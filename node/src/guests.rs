@@ -13,7 +13,7 @@ use tokio::{net::UnixStream, time::sleep};
 
 use crate::{admission, calls::splice, node::Node, serve};
 
-pub const MOST_GUESTS: usize = 4096;
+pub const MAX_GUESTS: usize = 4096;
 /// How soon a revocation ends the visits that are under way, and the transport learns of a guest that joined elsewhere.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 

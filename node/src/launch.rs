@@ -2,23 +2,11 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use peerq_placement::{
-    Launch,
-    model::{Command, Reach, Warning},
-};
+use peerq_model::NOT_INHERITED;
+use peerq_placement::{Launch, model::Command};
 use peerq_supervisor::protocol::{self, ByteBuf, Hook, Limits, Output};
 
 use crate::{dialects, node::Node};
-
-/// These describe the submitter's own job or machine, and would mislead on the runner.
-pub const NOT_INHERITED: [&str; 6] = [
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-    "PEERQ_CGROUP",
-    "PEERQ_GPU_SHARE_MIB",
-];
 
 /// Processes and threads that a job may have: enough for data loaders, and too few to use up the machine's.
 const BASE_PROCESSES: u32 = 4096;
@@ -28,17 +16,17 @@ const PROCESSES_PER_CORE: u32 = 1024;
 const MAX_CLOCK_SKEW_S: u64 = 86_400;
 
 pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
-    let Launch { about, payload, allocation, .. } = launch;
+    let Launch { info, payload, allocation, .. } = launch;
     let (devices, config, name) = (node.devices.borrow(), &node.config, node.name());
     let uuids = devices.uuids(&allocation.gpus);
     let peers = launch.peers.iter().map(|(peer, _)| node.name_of(*peer));
     let nodes: Vec<String> = if launch.peers.is_empty() { vec![name.clone()] } else { peers.collect() };
     let facts = [
-        ("PEERQ_JOB_ID", about.number.to_string()),
+        ("PEERQ_JOB_ID", info.number.to_string()),
         ("PEERQ_TASK_ID", launch.task.unwrap_or(0).to_string()),
         ("PEERQ_ATTEMPT", launch.attempt.to_string()),
-        ("PEERQ_JOB_NAME", about.request.name.clone()),
-        ("PEERQ_JOB_USER", about.user.name.clone()),
+        ("PEERQ_JOB_NAME", info.request.name.clone()),
+        ("PEERQ_JOB_USER", info.user.name.clone()),
         ("PEERQ_NODE", name.clone()),
         ("PEERQ_NODES", nodes.join(",")),
         ("PEERQ_NODE_COUNT", nodes.len().to_string()),
@@ -52,7 +40,7 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
 
     let bytes = |text: &[u8]| ByteBuf::from(text);
     let visible = devices.visible(&uuids, node.supervisor.borrow().fences_devices);
-    let spoken = dialects::variables(about.request.dialect, node, launch, &nodes, &visible);
+    let spoken = dialects::variables(info.request.dialect, node, launch, &nodes, &visible);
     let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(spoken.names()).any(|it| it.as_bytes() == name);
     let inherited = payload.environment.variables().filter(|(name, _)| !is_stale(name));
     let inherited = inherited.map(|(name, value)| (bytes(name), bytes(value)));
@@ -67,28 +55,28 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
     let is_placeholder = launch.is_placeholder || payload.command == Command::Nothing;
     let is_rerun = launch.attempt > 1;
     // A later attempt's file is its own, unless it is clearly older than the job.
-    let cutoff = if is_rerun { (about.submitted.0 / 1000).saturating_sub(MAX_CLOCK_SKEW_S) } else { u64::MAX };
-    let output = about.output_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
+    let cutoff = if is_rerun { (info.submitted.0 / 1000).saturating_sub(MAX_CLOCK_SKEW_S) } else { u64::MAX };
+    let output = info.output_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
-        append: is_rerun || about.request.append_output || about.tasks_share_output(),
-        marker: is_rerun.then(|| format!("peerq: attempt {} of job {} starts on {name}", launch.attempt, about.number)),
-        rename_older_than: (about.has_default_output() && !about.request.append_output).then_some(cutoff),
+        append: is_rerun || info.request.append_output || info.tasks_share_output(),
+        marker: is_rerun.then(|| format!("peerq: attempt {} of job {} starts on {name}", launch.attempt, info.number)),
+        rename_older_than: (info.has_default_output() && !info.request.append_output).then_some(cutoff),
     });
-    let error = about.error_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
+    let error = info.error_path(launch.task, &name).filter(|_| !is_placeholder).map(|path| Output {
         path: path.into(),
-        append: is_rerun || about.request.append_error || about.tasks_share_error(),
+        append: is_rerun || info.request.append_error || info.tasks_share_error(),
         marker: None,
-        rename_older_than: (about.has_default_error() && !about.request.append_error).then_some(cutoff),
+        rename_older_than: (info.has_default_error() && !info.request.append_error).then_some(cutoff),
     });
     let hook = |path| Hook { path, timeout: config.hook_timeout, env: facts.clone() };
-    let usual_processes = BASE_PROCESSES.saturating_add(PROCESSES_PER_CORE.saturating_mul(allocation.cpus));
+    let default_processes = BASE_PROCESSES.saturating_add(PROCESSES_PER_CORE.saturating_mul(allocation.cpus));
     protocol::Launch {
         run: launch.claim.0,
-        user: protocol::User { name: about.user.name.clone(), uid: about.user.uid },
-        workdir: about.request.workdir.clone(),
-        parcel: payload.parcel.clone(),
+        user: info.user.clone(),
+        workdir: info.request.workdir.clone(),
+        bundle: payload.bundle.clone(),
         script,
-        script_name: about.request.name.clone(),
+        script_name: info.request.name.clone(),
         argv,
         env: inherited.chain(dialects::stated(&spoken.of_job)).collect(),
         node_env: added.chain([home]).chain(dialects::stated(&spoken.of_node)).collect(),
@@ -97,35 +85,23 @@ pub fn describe(node: &Node, launch: &Launch) -> protocol::Launch {
         open_files: Some(payload.open_files),
         output,
         error,
-        input: about.input_path(launch.task, &name).map(Into::into),
-        attached: about.request.attached && !launch.is_placeholder,
-        terminal: about.request.terminal,
-        keep: about.request.keep,
+        input: info.input_path(launch.task, &name).map(Into::into),
+        attached: info.request.attached && !launch.is_placeholder,
+        terminal: info.request.terminal,
+        keep: info.request.keep,
         is_placeholder,
-        time_limit: about.request.class.time_limit,
-        warning: about.request.warning.map(warning),
+        time_limit: info.request.class.time_limit,
+        warning: info.request.warning,
         deadline: launch.deadline.map(|deadline| deadline.0),
         limits: Limits {
             cores: Some(allocation.cpus),
             binding: devices.capacity.binding(allocation),
             memory_bytes: Some(allocation.mem_mib.saturating_mul(1 << 20)),
-            processes: Some(config.max_processes.unwrap_or(usual_processes)),
+            processes: Some(config.max_processes.unwrap_or(default_processes)),
             denied_devices: devices.denied(&uuids),
         },
         scratch_parent: (allocation.tmp_mib > 0).then(|| config.scratch.clone()),
         prolog: config.prolog.clone().map(hook),
         epilog: config.epilog.clone().map(hook),
-    }
-}
-
-pub fn warning(warning: Warning) -> protocol::Warning {
-    protocol::Warning { signal: warning.signal, before: warning.before, reach: reach(warning.reach) }
-}
-
-pub fn reach(reach: Reach) -> protocol::Reach {
-    match reach {
-        Reach::First => protocol::Reach::First,
-        Reach::All => protocol::Reach::All,
-        Reach::AllButFirst => protocol::Reach::AllButFirst,
     }
 }

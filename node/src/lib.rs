@@ -29,26 +29,27 @@ mod ports;
 #[cfg(test)]
 mod released;
 mod scripts;
-mod seats;
 mod serve;
+mod step_context;
+mod step_slots;
 mod store;
 mod supervision;
 mod suspension;
 mod systemd;
 mod users;
-mod venues;
 mod views;
 mod visiting;
 mod web;
 
 use std::{net::SocketAddr, path::PathBuf};
 
+use peerq_model::RELEASE;
+
 pub use self::{
     addresses::Advertise,
     boot::Enrolment,
     devices::{check_driver, check_fault},
     identity::check_name,
-    launch::NOT_INHERITED,
     store::STORE_NAME,
     supervision::SUPERVISE_VERB,
     systemd::UNIT_VARIABLE,
@@ -56,7 +57,6 @@ pub use self::{
 
 pub use peerq_net::MAX_TICKET_BYTES;
 
-pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 7477;
 
 /// How to run a node. What is left out is remembered from its last start, or else found.

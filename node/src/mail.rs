@@ -19,7 +19,7 @@ const PREFIX: &str = "mail-";
 const PENDING_PREFIX: &str = "submit-mail-";
 /// How long a submit that was left unconfirmed may take to become a job, and still get its mail.
 const MAX_CONFIRM_WAIT: Duration = Duration::from_secs(30 * 86_400);
-const USUAL_MAILER: &str = "/usr/bin/mail";
+const DEFAULT_MAILER: &str = "/usr/bin/mail";
 
 /// A thousand jobs that are cancelled together must not start a thousand mailers.
 static MAILERS: Semaphore = Semaphore::const_new(4);
@@ -28,7 +28,7 @@ static MAILERS: Semaphore = Semaphore::const_new(4);
 pub fn check(node: &Node, mail: &Mail) -> Result<(), String> {
     mail.check()?;
     if !mailer(node).exists() {
-        return Err(format!("{} has no {USUAL_MAILER}, and no `mailer` in its --config", node.name()));
+        return Err(format!("{} has no {DEFAULT_MAILER}, and no `mailer` in its --config", node.name()));
     }
     Ok(())
 }
@@ -49,7 +49,7 @@ pub fn follow_submit(node: &Rc<Node>, token: Token, mail: Mail) {
     spawn_local(async move {
         let find = || {
             let peer = node.peer.borrow();
-            peer.gossip().state().queue.numbered(number).find(|job| job.about.origin == node.id).cloned()
+            peer.gossip().state().queue.numbered(number).find(|job| job.info.origin == node.id).cloned()
         };
         node.until(MAX_CONFIRM_WAIT, || find().is_some()).await;
         let (store, name) = (node.store.borrow(), note_name(number));
@@ -90,12 +90,12 @@ fn note_name(number: JobNumber) -> String {
 }
 
 fn mailer(node: &Node) -> &Path {
-    node.config.mailer.as_deref().unwrap_or(Path::new(USUAL_MAILER))
+    node.config.mailer.as_deref().unwrap_or(Path::new(DEFAULT_MAILER))
 }
 
 /// Each is struck off after it is sent, so a crash can repeat a mail but not lose one.
 async fn watch(node: Rc<Node>, job: Arc<Summary>, mut mail: Mail) {
-    let name = note_name(job.about.number);
+    let name = note_name(job.info.number);
     if mail.on_start {
         let latest = node.until_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
         if let Some(job) = latest.ok().filter(|job| job.started.is_some()) {

@@ -21,8 +21,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config, crowd::Crowd, devices::Devices, history::Sampler, identity::Identity, seats::Seats, store::Store,
-    supervision::Supervision, suspension::Suspensions, users::Users,
+    config::Config, crowd::Crowd, devices::Devices, history::Sampler, identity::Identity, step_slots::StepSlots,
+    store::Store, supervision::Supervision, suspension::Suspensions, users::Users,
 };
 
 /// A node that is shutting down waits this long to give up its votes.
@@ -51,7 +51,7 @@ pub struct Node {
     pub devices: RefCell<Devices>,
     pub supervisor: RefCell<Supervision>,
     pub suspensions: RefCell<Suspensions>,
-    pub seats: Seats,
+    pub slots: StepSlots,
     pub sampler: RefCell<Sampler>,
     pub users: Users,
     pub crowd: Crowd,
@@ -89,7 +89,7 @@ impl Node {
             devices: devices.into(),
             supervisor: RefCell::default(),
             suspensions: Suspensions::new().into(),
-            seats: Seats::new(),
+            slots: StepSlots::new(),
             sampler: RefCell::default(),
             users: Users::default(),
             crowd: Crowd::of_member(),
@@ -182,7 +182,7 @@ impl Node {
             if holds(&latest) {
                 return Ok(latest);
             } else if self.peer.borrow().gossip().state().queue.is_pruned(job.key.ledger) {
-                return Err(format!("job {} has ended, and is no longer kept\ntry: `peerq history`", job.about.number));
+                return Err(format!("job {} has ended, and is no longer kept\ntry: `peerq history`", job.info.number));
             }
             let changed = self.job_watchers.borrow_mut().entry(job.key).or_default().clone();
             changed.notified().await;

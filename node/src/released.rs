@@ -16,9 +16,9 @@ use crate::{admission, calls, guests, history};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/released/format-1/messages.txt");
 /// More than any of these types has. For a struct they are values of its first field.
-const MOST_VARIANTS: u8 = 64;
+const MAX_VARIANTS: u8 = 64;
 const SAMPLES_EACH: usize = 2;
-const MOST_SAMPLE_BYTES: usize = 800;
+const MAX_SAMPLE_BYTES: usize = 800;
 
 /// The encodings of each named type.
 struct Samples(BTreeMap<String, Vec<Vec<u8>>>);
@@ -33,7 +33,7 @@ impl Samples {
     }
 
     fn check_enum<T: Serialize + DeserializeOwned>(&mut self, name: &str) {
-        self.check::<T>(name, MOST_VARIANTS);
+        self.check::<T>(name, MAX_VARIANTS);
     }
 
     fn check_struct<T: Serialize + DeserializeOwned>(&mut self, name: &str) {
@@ -72,7 +72,7 @@ fn richest<T: Serialize + DeserializeOwned>(variant: u8) -> Vec<Vec<u8>> {
 /// Adds a byte at a time, and takes it back if the decoder refuses it.
 fn grow<T: DeserializeOwned>(variant: u8, random: &mut StdRng) -> Option<T> {
     let mut bytes = vec![codec::FORMAT, variant];
-    for _ in 0..MOST_SAMPLE_BYTES {
+    for _ in 0..MAX_SAMPLE_BYTES {
         match codec::decode(&bytes) {
             Ok(value) => return Some(value),
             Err(error) if error.to_string().contains("UnexpectedEnd") => {}

@@ -25,8 +25,7 @@ pub fn recall(node: &Node, number: JobNumber) -> Option<Arc<Payload>> {
 pub fn prune(node: &Node, now: WallTime) -> rusqlite::Result<()> {
     let peer = node.peer.borrow();
     let is_spent = |number| {
-        let mut jobs =
-            peer.gossip().state().queue.numbered(JobNumber(number)).filter(|job| job.about.origin == node.id);
+        let mut jobs = peer.gossip().state().queue.numbered(JobNumber(number)).filter(|job| job.info.origin == node.id);
         jobs.all(|job| {
             job.state() == JobState::Completed || job.ended.is_some_and(|ended| now.since(ended) > RETENTION)
         })

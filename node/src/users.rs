@@ -11,7 +11,7 @@ use tokio::{
 
 const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 const CACHE_LIFETIME: Duration = Duration::from_secs(60);
-const MOST_CACHED: usize = 4096;
+const MAX_CACHED: usize = 4096;
 
 #[derive(Default)]
 pub struct Users(RefCell<HashMap<u32, (Instant, String)>>);
@@ -35,7 +35,7 @@ impl Users {
             (missing, None) => return missing.map(|_| User { name: uid.to_string(), uid }),
         };
         let mut cache = self.0.borrow_mut();
-        if cache.len() >= MOST_CACHED {
+        if cache.len() >= MAX_CACHED {
             cache.clear();
         }
         cache.insert(uid, (Instant::now(), name.clone()));

@@ -35,7 +35,7 @@ pub struct MissingCancels {
 /// job comes first, since it may depend on an older one. Edits of one job that are in one group keep their order.
 pub fn sort_edits(edits: &mut [(JobKey, JobEdit)], queue: &Queue) {
     edits.sort_by_cached_key(|(key, edit)| {
-        queue.get(*key).map(|job| (edit.group(job, queue), Reverse((job.about.submitted, job.key))))
+        queue.get(*key).map(|job| (edit.group(job, queue), Reverse((job.info.submitted, job.key))))
     });
 }
 
@@ -57,7 +57,7 @@ impl JobEdit {
         let (has_waiting, has_running) = match *self {
             Self::Cancel | Self::Amend(Amendment::Suspend(true)) => (job.waiting > 0, job.running > 0),
             Self::Amend(Amendment::CancelTasks(first, last)) => {
-                let places = job.about.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
+                let places = job.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
                 let mut states = queue.task_states(job.key, places.clone());
                 (queue.has_pending_task(job.key, places), states.any(|(_, state)| state == JobState::Running))
             }
@@ -77,7 +77,7 @@ impl MissingCancels {
     pub(crate) fn update(&mut self, changed: &BTreeSet<JobKey>, queue: &Queue, now: Time) {
         // An attached job also ends as cancelled when its client goes, and nobody writes a cancel for that.
         let was_stopped = |job: &Summary| {
-            !job.about.request.attached && job.outcome.as_ref().is_some_and(|it| it.cause == Cause::Cancelled)
+            !job.info.request.attached && job.outcome.as_ref().is_some_and(|it| it.cause == Cause::Cancelled)
         };
         let is_missing = |&key: &JobKey| {
             queue.get(key).is_some_and(|job| job.cancelled || was_stopped(job)) && !queue.has_cancel(key)
@@ -103,7 +103,7 @@ mod tests {
 
     fn summary(index: u16, waiting: u32, running: u32) -> Summary {
         let key = JobKey { ledger: LedgerId(u64::from(index % 3)), index };
-        let job = Job::new(testing::about(index.into(), Some(9)).into(), testing::payload(), 1);
+        let job = Job::new(testing::job_info(index.into(), Some(9)).into(), testing::payload(), 1);
         Summary { waiting, running, ..job.summary(key) }
     }
 

@@ -73,7 +73,7 @@ impl Watchdog {
         let often = self.planned.iter().filter(|(_, (_, plans))| *plans >= OVERDUE_AFTER_PLANS);
         let unchanged =
             often.filter_map(|(key, (version, _))| shared.queue.get(*key).filter(|it| it.version == *version));
-        unchanged.map(|job| job.about.number).collect()
+        unchanged.map(|job| job.info.number).collect()
     }
 }
 
@@ -97,13 +97,13 @@ pub(crate) fn degradations(gossip: &Gossip<Shared>, watchdog: &Watchdog) -> Vec<
             sum.1.extend(absent);
         }
         let unfinished = shared.queue.unfinished_in(ledger.id).filter_map(|key| shared.queue.get(key));
-        for job in unfinished.filter(|job| !job.cancelled && !job.about.request.attached) {
-            let waits = job.about.on_lost == OnLost::Wait || !job.about.may_rerun();
+        for job in unfinished.filter(|job| !job.cancelled && !job.info.request.attached) {
+            let waits = job.info.on_lost == OnLost::Wait || !job.info.may_rerun();
             for attempt in job.live.iter().filter(|attempt| waits || attempt.pinned) {
                 if !gossip.is_up(attempt.runner) && !gossip.members().is_gone(attempt.runner) {
-                    stranded.entry(attempt.runner).or_default().insert(job.about.number);
+                    stranded.entry(attempt.runner).or_default().insert(job.info.number);
                 } else if attempt.pinned && is_whole {
-                    pinned.insert(job.about.number);
+                    pinned.insert(job.info.number);
                 }
             }
         }

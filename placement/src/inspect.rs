@@ -52,7 +52,7 @@ pub fn stored(key: &[u8], value: Option<&[u8]>) -> Option<(LedgerId, Stored)> {
         (SNAPSHOTS, None) => Stored::Erased,
         (SNAPSHOTS, Some(bytes)) => {
             let state = LedgerState::decode(bytes).ok()?;
-            let jobs = (0..state.job_count()).filter_map(|index| Some(state.job(index)?.about.number)).collect();
+            let jobs = (0..state.job_count()).filter_map(|index| Some(state.job(index)?.info.number)).collect();
             Stored::Snapshot { index: state.applied, keepers: state.keepers, jobs }
         }
         (LOGS, _) if part(1)? == u64::MAX => Stored::Commit(codec::decode::<(u64, u64, u64)>(value?).ok()?.2),
@@ -88,6 +88,6 @@ fn logged(bytes: &[u8]) -> Option<Logged> {
             has_vote: change.change_type == ConfChangeType::AddNode,
         });
     }
-    let Entry { change: Change::Submit(about, _), .. } = codec::decode(&data).ok()? else { return None };
-    Some(Logged::Job(about.number))
+    let Entry { change: Change::Submit(info, _), .. } = codec::decode(&data).ok()? else { return None };
+    Some(Logged::Job(info.number))
 }

@@ -10,7 +10,6 @@ pub mod health;
 #[cfg(feature = "chaos")]
 pub mod inspect;
 mod ledger;
-pub mod model;
 mod origin;
 mod peer;
 pub mod policy;
@@ -28,9 +27,11 @@ pub mod wire;
 
 pub use edits::{JobEdit, sort_edits};
 pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
-pub use origin::{Submission, Submitted};
 pub use peer::{Batch, Effect, HighWater, Input, Peer};
+pub use peerq_model::{
+    self as model, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Submission, Submitted,
+};
 pub use queue::Queue;
 pub use runner::{Attempt, Hold, Launch, Runner, Stage};
-pub use settings::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Settings};
+pub use settings::Settings;
 pub use shared::Shared;

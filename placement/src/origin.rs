@@ -14,8 +14,8 @@ use crate::{
     context::Context,
     ledger::state::ledger_bytes,
     model::{
-        About, After, Class, Dependency, JobKey, JobNumber, LedgerId, OnLost, Payload, Request, RequestError, Summary,
-        Token, User, limits,
+        After, Class, Dependency, Error, JobInfo, JobNumber, LedgerId, OnLost, Payload, Request, Submission, Submitted,
+        Summary, Token, User, limits,
     },
     policy,
     shared::{Fact, FactKey},
@@ -34,29 +34,7 @@ const KEEPER_WAIT: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(8);
 /// A client may repeat a submit for this long, or until this many others have followed it.
 const RECEIPT_LIFETIME: Duration = Duration::from_secs(3600);
-const MOST_RECEIPTS: usize = 50_000;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Submission {
-    pub token: Token,
-    pub request: Request,
-    pub payload: Arc<Payload>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Submitted {
-    /// Committed. `copies` is how many nodes held it then, where that is known.
-    Accepted {
-        number: JobNumber,
-        key: JobKey,
-        copies: Option<usize>,
-    },
-    /// Sent to a ledger that then lost its quorum. It may yet run, and must not be submitted again.
-    Unconfirmed(JobNumber),
-    Refused(RequestError),
-    /// As uncertain as `Unconfirmed`, and the origin could not store its number.
-    Unnumbered,
-}
+const MAX_RECEIPTS: usize = 50_000;
 
 /// Where a token's job was sent. It is on disk before the job leaves, so a repeat goes to the same ledger.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -70,7 +48,7 @@ struct Receipt {
 
 struct Open {
     token: Token,
-    about: About,
+    info: JobInfo,
     payload: Arc<Payload>,
     since: Time,
     sent_to: Option<LedgerId>,
@@ -124,15 +102,15 @@ impl Origin {
             Err(error) => return ctx.effects.push(Effect::Submitted(token, Submitted::Refused(error))),
         }
         let settings = &ctx.shared().settings;
-        let usual_mode =
+        let default_mode =
             Some(settings.default_on_lost()).filter(|mode| *mode != OnLost::Race || !request.class.is_gang());
-        let mut about = About {
+        let mut info = JobInfo {
             number: receipt.map_or(JobNumber(0), |receipt| receipt.number),
             origin: ctx.me,
             user,
             submitted: ctx.now.wall,
-            lease: request.lease.or(settings.default_lease()).unwrap_or_else(|| request.usual_lease()),
-            on_lost: request.on_lost.or(usual_mode).unwrap_or_default(),
+            lease: request.lease.or(settings.default_lease()).unwrap_or_else(|| request.default_lease()),
+            on_lost: request.on_lost.or(default_mode).unwrap_or_default(),
             request,
         };
         if self.open.is_empty() {
@@ -140,9 +118,9 @@ impl Origin {
         }
         let sent_to = receipt.map(|receipt| receipt.ledger);
         if sent_to.is_some() {
-            line_up(&mut about, ctx);
+            line_up(&mut info, ctx);
         }
-        self.open.push(Open { token, about, payload, since: ctx.now.time, sent_to, resends: 0, client_waits: true });
+        self.open.push(Open { token, info, payload, since: ctx.now.time, sent_to, resends: 0, client_waits: true });
     }
 
     /// The ledger had a quorum after these submits arrived, so a submit just after a partition is not stranded in it.
@@ -156,11 +134,11 @@ impl Origin {
             }
             let number = self.write_receipt(self.open[place].token, ledger, ctx);
             let open = &mut self.open[place];
-            (open.about.number, open.sent_to) = (number, Some(ledger));
-            line_up(&mut open.about, ctx);
-            ctx.ask(ledger, 0, Ask::Submit(open.about.clone().into(), open.payload.clone()));
+            (open.info.number, open.sent_to) = (number, Some(ledger));
+            line_up(&mut open.info, ctx);
+            ctx.ask(ledger, 0, Ask::Submit(open.info.clone().into(), open.payload.clone()));
             current.jobs += 1;
-            current.bytes += ledger_bytes(&open.about, &open.payload);
+            current.bytes += ledger_bytes(&open.info, &open.payload);
             if current.jobs >= limits::LEDGER_JOBS || current.bytes >= limits::LEDGER_BYTES {
                 return;
             }
@@ -169,7 +147,7 @@ impl Origin {
     }
 
     pub fn on_accepted(&mut self, summary: Arc<Summary>, copies: usize, ctx: &mut Context) {
-        let (number, key) = (summary.about.number, summary.key);
+        let (number, key) = (summary.info.number, summary.key);
         let Some(place) = self.sent(key.ledger, number) else { return };
         // A node shows its own submissions at once.
         if ctx.gossip.state_mut().merge(Fact::Job(summary)) {
@@ -262,29 +240,29 @@ impl Origin {
         payload: &Payload,
         ledgers: &Ledgers,
         ctx: &Context,
-    ) -> Result<Arc<Class>, RequestError> {
+    ) -> Result<Arc<Class>, Error> {
         request.check()?;
         payload.check()?;
         if ctx.disk_failure.is_some() {
             return Err(disk_error(ctx));
         }
         if is_removed(ctx) {
-            return Err(RequestError("this node is no longer in the cluster\ntry: another node".into()));
+            return Err(Error::invalid("this node is no longer in the cluster\ntry: another node"));
         }
         let open_bytes: usize = self.open.iter().map(|open| open.payload.size()).sum();
         if self.open.len() >= limits::OPEN_SUBMITS || open_bytes >= limits::OPEN_SUBMIT_BYTES {
-            return Err(RequestError("this node has too many submits in hand\ntry: again in a moment".into()));
+            return Err(Error::invalid("this node has too many submits in hand\ntry: again in a moment"));
         }
         if ledgers.kept_bytes() + open_bytes >= limits::KEPT_BYTES {
             let cause =
                 "the scripts, environments and files of the unfinished jobs on this node are at their limit of 2 GiB";
-            return Err(RequestError(format!(
+            return Err(Error::invalid(format!(
                 "{cause}\ntry: an array, which has one copy, or again once some have ended"
             )));
         }
         if ctx.shared().queue.unfinished_count() >= limits::QUEUED_JOBS {
             let limit = limits::QUEUED_JOBS;
-            return Err(RequestError(format!(
+            return Err(Error::invalid(format!(
                 "the queue is full, at {limit} jobs\ntry: an array, which counts as one"
             )));
         }
@@ -294,12 +272,12 @@ impl Origin {
         let (mut class, shared) = (Class::clone(&request.class), ctx.shared());
         policy::check_dependencies(request, &shared.queue)?;
         let is_namesake =
-            |job: &&Arc<Summary>| job.about.request.name == request.name && job.class().payer.user == class.payer.user;
+            |job: &&Arc<Summary>| job.info.request.name == request.name && job.class().payer.user == class.payer.user;
         if request.singleton
             && request.after.len() + shared.queue.unfinished().filter(is_namesake).count() >= limits::DEPENDENCIES
         {
             let most = limits::DEPENDENCIES;
-            return Err(RequestError(format!("a singleton can wait for at most {most} jobs\ntry: an array with %1")));
+            return Err(Error::invalid(format!("a singleton can wait for at most {most} jobs\ntry: an array with %1")));
         }
         policy::settle(&mut class, &shared.settings)?;
         class.needs = policy::admit(&class, &shared.settings, &nodes.collect::<Vec<_>>())?;
@@ -310,9 +288,9 @@ impl Origin {
     fn is_ready_to_send(&self, place: usize) -> bool {
         let open = &self.open[place];
         let is_ahead = |(at, other): (usize, &Open)| {
-            are_namesakes(&open.about, &other.about) && (at < place || other.sent_to.is_some())
+            are_namesakes(&open.info, &other.info) && (at < place || other.sent_to.is_some())
         };
-        open.sent_to.is_none() && !(open.about.request.singleton && self.open.iter().enumerate().any(is_ahead))
+        open.sent_to.is_none() && !(open.info.request.singleton && self.open.iter().enumerate().any(is_ahead))
     }
 
     fn receipt(&self, token: Token) -> Option<Receipt> {
@@ -320,7 +298,7 @@ impl Origin {
     }
 
     fn sent(&self, ledger: LedgerId, number: JobNumber) -> Option<usize> {
-        self.open.iter().position(|open| open.sent_to == Some(ledger) && open.about.number == number)
+        self.open.iter().position(|open| open.sent_to == Some(ledger) && open.info.number == number)
     }
 
     fn write_receipt(&mut self, token: Token, ledger: LedgerId, ctx: &mut Context) -> JobNumber {
@@ -341,7 +319,7 @@ impl Origin {
         while let Some((&count, oldest)) = self.receipts.first_key_value() {
             // The newest stay whatever their age, so that a jump of the clock cannot take one that is in use.
             let is_old = self.receipts.len() > limits::OPEN_SUBMITS && ctx.now.wall.since(oldest.at) > RECEIPT_LIFETIME;
-            if !is_old && self.receipts.len() <= MOST_RECEIPTS {
+            if !is_old && self.receipts.len() <= MAX_RECEIPTS {
                 break;
             }
             self.counts.remove(&oldest.token);
@@ -362,7 +340,7 @@ impl Current {
 impl Open {
     /// Returns whether the submit stays open.
     fn follow_up(&mut self, ctx: &mut Context) -> bool {
-        let number = self.about.number;
+        let number = self.info.number;
         if let Some(ledger) = self.sent_to {
             let found = ctx.shared().queue.numbered(number).map(|summary| summary.key).find(|key| key.ledger == ledger);
             // The steward's own answer is better, since it counts the copies.
@@ -378,28 +356,25 @@ impl Open {
             if ctx.shared().is_history(ledger) {
                 self.sent_to = None;
             } else if ctx.disk_failure.is_none() && (self.client_waits || self.resends.is_multiple_of(9)) {
-                ctx.ask(ledger, self.resends / 2, Ask::Submit(self.about.clone().into(), self.payload.clone()));
+                ctx.ask(ledger, self.resends / 2, Ask::Submit(self.info.clone().into(), self.payload.clone()));
             }
             self.resends += 1;
         }
         let cause = "no ledger could reach a majority of its keepers, so the job was not taken\ntry: `peerq status`";
-        ctx.now.time.since(self.since) < PATIENCE || self.give_up(RequestError(cause.into()), ctx)
+        ctx.now.time.since(self.since) < PATIENCE || self.give_up(Error::invalid(cause), ctx)
     }
 
     /// Lets the client go. Returns whether the submit stays open, as one with a number must.
-    fn give_up(&mut self, refusal: RequestError, ctx: &mut Context) -> bool {
-        let has_number = self.about.number != JobNumber(0);
-        self.tell(
-            if has_number { Submitted::Unconfirmed(self.about.number) } else { Submitted::Refused(refusal) },
-            ctx,
-        );
+    fn give_up(&mut self, refusal: Error, ctx: &mut Context) -> bool {
+        let has_number = self.info.number != JobNumber(0);
+        self.tell(if has_number { Submitted::Unconfirmed(self.info.number) } else { Submitted::Refused(refusal) }, ctx);
         has_number
     }
 
     fn tell(&mut self, result: Submitted, ctx: &mut Context) {
         // The next singleton must find this one in the queue, even just after a restart.
         if let Submitted::Accepted { key, .. } = result
-            && self.about.request.singleton
+            && self.info.request.singleton
         {
             ctx.gossip.write_again(FactKey::Job(key));
             ctx.gossip.hurry();
@@ -411,19 +386,19 @@ impl Open {
 }
 
 /// Makes a singleton depend on its user's other unfinished jobs of that name.
-fn line_up(about: &mut About, ctx: &Context) {
-    if !about.request.singleton {
+fn line_up(info: &mut JobInfo, ctx: &Context) {
+    if !info.request.singleton {
         return;
     }
-    let others = ctx.shared().queue.unfinished().filter(|job| job.about.number != about.number);
-    let namesakes = others.filter(|job| are_namesakes(about, &job.about));
-    let all = namesakes.map(|job| Dependency { after: After::Any, number: job.about.number, job: Some(job.key) });
-    let new: Vec<Dependency> = all.filter(|dependency| !about.request.after.contains(dependency)).collect();
-    about.request.after.extend(new);
-    about.request.after.truncate(limits::DEPENDENCIES);
+    let others = ctx.shared().queue.unfinished().filter(|job| job.info.number != info.number);
+    let namesakes = others.filter(|job| are_namesakes(info, &job.info));
+    let all = namesakes.map(|job| Dependency { after: After::Any, number: job.info.number, job: Some(job.key) });
+    let new: Vec<Dependency> = all.filter(|dependency| !info.request.after.contains(dependency)).collect();
+    info.request.after.extend(new);
+    info.request.after.truncate(limits::DEPENDENCIES);
 }
 
-fn are_namesakes(one: &About, other: &About) -> bool {
+fn are_namesakes(one: &JobInfo, other: &JobInfo) -> bool {
     one.user == other.user && one.request.name == other.request.name
 }
 
@@ -432,7 +407,7 @@ fn is_removed(ctx: &Context) -> bool {
     ctx.gossip.members().removal(ctx.me).is_some()
 }
 
-pub fn disk_error(ctx: &Context) -> RequestError {
+pub fn disk_error(ctx: &Context) -> Error {
     let cause = ctx.disk_failure.as_deref().unwrap_or_default();
-    RequestError(format!("this node cannot write its store ({cause})\ntry: another node, or make room on its disk"))
+    Error::invalid(format!("this node cannot write its store ({cause})\ntry: another node, or make room on its disk"))
 }

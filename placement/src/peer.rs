@@ -386,7 +386,7 @@ impl Peer {
         ctx.missing_cancels.update(&changes.jobs, &ctx.gossip.state().queue, ctx.now.time);
         let queue = &ctx.shared().queue;
         let may_open_a_gate =
-            |job: &Summary| queue.has_gated() && (job.gated > 0 || job.waiting < job.about.task_count());
+            |job: &Summary| queue.has_gated() && (job.gated > 0 || job.waiting < job.info.task_count());
         let calls_for_a_look =
             |&key: &JobKey| queue.get(key).is_some_and(|it| it.is_declined_and_idle() || may_open_a_gate(it));
         if !changes.amended.is_empty() || changes.jobs.iter().any(calls_for_a_look) {

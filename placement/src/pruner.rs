@@ -9,11 +9,11 @@ use peerq_gossip::{Member, Time, WallTime};
 use crate::{Shared, context::Context, model::LedgerId, pruned::Pruned, shared::Fact};
 
 /// Finished jobs that the queue keeps, at about a kilobyte each on every node. A page of an array's tasks counts as one.
-const MOST_KEPT: usize = 10_000;
+const MAX_KEPT: usize = 10_000;
 /// However many there are, a program that polls for its job's outcome has this long, unless the retention is shorter.
 const GRACE: Duration = Duration::from_secs(300);
 /// Every node deletes these in one transaction, which must not delay a lease.
-const MOST_AT_ONCE: usize = 4096;
+const MAX_AT_ONCE: usize = 4096;
 const LOOK_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -57,7 +57,7 @@ impl Pruner {
     fn choose(&mut self, shared: &Shared, now: peerq_gossip::Now) -> Vec<(LedgerId, Option<WallTime>)> {
         let measure = |id| {
             let jobs = || shared.queue.all_in(id);
-            let last_ending = jobs().map(|job| job.ended.unwrap_or(job.about.submitted)).max();
+            let last_ending = jobs().map(|job| job.ended.unwrap_or(job.info.submitted)).max();
             let weight = (jobs().count() + shared.queue.page_count_in(id)).max(1);
             Retired { seen: now.time, last_ending, dated: last_ending.unwrap_or(now.wall), weight }
         };
@@ -68,7 +68,7 @@ impl Pruner {
         let retention = shared.settings.retention();
         let is_due = |it: &Retired, kept: usize| {
             now.time.since(it.seen) >= GRACE.min(retention)
-                && (kept > MOST_KEPT || now.wall.since(it.dated) >= retention)
+                && (kept > MAX_KEPT || now.wall.since(it.dated) >= retention)
         };
         let total = |ledgers: &[(&LedgerId, &Retired)]| ledgers.iter().map(|(_, it)| it.weight).sum::<usize>();
         let mut ledgers: Vec<_> = self.retired.iter().collect();
@@ -81,12 +81,12 @@ impl Pruner {
         }
         let (mut chosen, mut dropped) = (Vec::new(), 0);
         for (&id, it) in ledgers {
-            if dropped < MOST_AT_ONCE && is_due(it, kept - dropped) {
+            if dropped < MAX_AT_ONCE && is_due(it, kept - dropped) {
                 chosen.push((id, it.last_ending));
                 dropped += it.weight;
             }
         }
-        self.has_more = dropped >= MOST_AT_ONCE;
+        self.has_more = dropped >= MAX_AT_ONCE;
         chosen
     }
 }

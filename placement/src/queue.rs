@@ -106,7 +106,7 @@ impl Queue {
     /// The ledgers of the jobs that others still wait for.
     pub fn awaited_ledgers(&self) -> BTreeSet<LedgerId> {
         let gated = self.gated.iter().filter_map(|key| self.get(*key));
-        gated.flat_map(|job| &job.about.request.after).filter_map(|it| Some(it.job?.ledger)).collect()
+        gated.flat_map(|job| &job.info.request.after).filter_map(|it| Some(it.job?.ledger)).collect()
     }
 
     pub fn page_count_in(&self, ledger: LedgerId) -> usize {
@@ -162,11 +162,16 @@ impl Queue {
         self.amendment(job, Topic::Suspend).is_some_and(|it| it.val == Amendment::Suspend(true))
     }
 
-    /// The eviction that this attempt is under. One that only suspends it lapses when its heir stops waiting.
+    /// The eviction that this attempt is under. One that only suspends it lapses when its preemptor stops waiting.
     pub fn eviction(&self, job: JobKey, task: Option<u32>, attempt: u32) -> Option<Eviction> {
         let Amendment::Evict(eviction) = self.amendment(job, Topic::Evict(task))?.val else { return None };
-        let heir_waits = || eviction.heir.and_then(|heir| self.get(heir)).is_some_and(|heir| heir.claimable > 0);
-        (eviction.attempt == attempt && (!eviction.suspends || heir_waits())).then_some(eviction)
+        let preemptor_waits = || {
+            eviction
+                .preemptor
+                .and_then(|preemptor| self.get(preemptor))
+                .is_some_and(|preemptor| preemptor.claimable > 0)
+        };
+        (eviction.attempt == attempt && (!eviction.suspends || preemptor_waits())).then_some(eviction)
     }
 
     pub fn page(&self, job: JobKey, page: u16) -> Option<&Arc<TaskPage>> {
@@ -246,7 +251,7 @@ impl Queue {
         }
         self.take(key);
         self.jobs.insert(key, summary.clone());
-        self.numbers.insert((summary.about.number, key));
+        self.numbers.insert((summary.info.number, key));
         if !summary.state().is_final() {
             self.unfinished.insert(key);
         }
@@ -256,19 +261,19 @@ impl Queue {
         }
         if summary.gated > 0 {
             self.gated.insert(key);
-            let starts = summary.about.request.after.iter().filter(|dependency| dependency.after == After::Start);
+            let starts = summary.info.request.after.iter().filter(|dependency| dependency.after == After::Start);
             self.awaited.extend(starts.filter_map(|dependency| dependency.job));
         }
         if summary.claimable > 0 {
-            let line = self.claimable.entry(summary.about.request.class.clone()).or_default();
-            line.insert((summary.about.submitted, key));
+            let line = self.claimable.entry(summary.info.request.class.clone()).or_default();
+            line.insert((summary.info.submitted, key));
         }
         true
     }
 
     pub(crate) fn take(&mut self, key: JobKey) -> Option<Arc<Summary>> {
         let summary = self.jobs.remove(&key)?;
-        self.numbers.remove(&(summary.about.number, key));
+        self.numbers.remove(&(summary.info.number, key));
         for index in [&mut self.unfinished, &mut self.running, &mut self.preemptible, &mut self.gated] {
             index.remove(&key);
         }
@@ -277,9 +282,9 @@ impl Queue {
     }
 
     fn leave_line(&mut self, summary: &Summary) {
-        let class = &summary.about.request.class;
+        let class = &summary.info.request.class;
         let Some(line) = self.claimable.get_mut(class) else { return };
-        line.remove(&(summary.about.submitted, summary.key));
+        line.remove(&(summary.info.submitted, summary.key));
         if line.is_empty() {
             self.claimable.remove(class);
         }

@@ -10,11 +10,11 @@ use peerq_gossip::{NodeId, State};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Queue, Settings,
+    Queue, SettingKey, Settings,
     model::{GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Spent, Summary, TaskPage, Topic},
     pruned::Pruned,
     queue::Amended,
-    settings::{Register, SettingKey},
+    settings::Register,
 };
 
 /// A value that one node alone writes, marked with its generation and a count within that.
@@ -270,7 +270,8 @@ mod tests {
         match kind {
             0 => {
                 let mut summary =
-                    Job::new(testing::about(subject.into(), Some(9)).into(), testing::payload(), version).summary(key);
+                    Job::new(testing::job_info(subject.into(), Some(9)).into(), testing::payload(), version)
+                        .summary(key);
                 summary.claimable = version as u32 % 2;
                 Fact::Job(summary.into())
             }

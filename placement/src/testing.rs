@@ -6,9 +6,9 @@ use peerq_gossip::{NodeId, WallTime};
 
 use crate::{Setting, Settings, model::*};
 
-pub fn about(number: u64, tasks: Option<u32>) -> About {
+pub fn job_info(number: u64, tasks: Option<u32>) -> JobInfo {
     let array = tasks.map(|last| Array { spans: vec![Span { first: 1, last, step: 1 }], max_running: None });
-    About {
+    JobInfo {
         number: JobNumber(number),
         origin: NodeId(1),
         user: User { name: "ada".into(), uid: 1000 },

@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 
 use crate::{
     ledger::pins::{Epoch, Mode},
-    model::{About, ClaimId, Class, JobNumber, LedgerId, Load, Outcome, Payload, Summary},
+    model::{ClaimId, Class, JobInfo, JobNumber, LedgerId, Load, Outcome, Payload, Summary},
     shared::Own,
 };
 
@@ -86,7 +86,7 @@ pub struct Holding {
 pub enum Ask {
     /// Asks whether the ledger has a quorum now.
     Probe(Sent),
-    Submit(Arc<About>, Arc<Payload>),
+    Submit(Arc<JobInfo>, Arc<Payload>),
     Report(Report),
     Renew(Sent, Vec<ClaimId>),
     /// These parts of multi-node attempts are ready for their scripts to start.
@@ -163,7 +163,7 @@ pub struct Answer {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GrantedJob {
     pub index: u16,
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     pub payload: Arc<Payload>,
     pub grants: Vec<Grant>,
 }

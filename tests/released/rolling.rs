@@ -2,7 +2,7 @@
 
 use std::{env, fs, os::unix::fs::PermissionsExt, process::Command};
 
-use peerq_node::RELEASE;
+use peerq_model::RELEASE;
 
 use crate::support::{AWAIT_GO, BINARY, Cluster, Outcome, until_equal};
 

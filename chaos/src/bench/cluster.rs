@@ -76,7 +76,7 @@ impl Cluster {
     }
 
     /// The largest of the daemons' `VmRSS` (their memory now) or `VmHWM` (their peak).
-    pub fn most_daemon_mib(&self, key: &str) -> f64 {
+    pub fn max_daemon_mib(&self, key: &str) -> f64 {
         self.daemons.iter().map(|daemon| processes::mib(&[daemon.id()], "status", key)).fold(0.0, f64::max)
     }
 

@@ -61,7 +61,7 @@ pub fn main(args: Args) -> Result<()> {
     for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&args.only)) {
         let cluster = Cluster::start(binary.clone(), NODES, SLOTS)?;
         let result = case(&cluster, Duration::from_secs(args.seconds)).with_context(|| format!("under {name}"))?;
-        println!("{name}: {result}; a daemon's peak memory was {:.0} MiB", cluster.most_daemon_mib("VmHWM"));
+        println!("{name}: {result}; a daemon's peak memory was {:.0} MiB", cluster.max_daemon_mib("VmHWM"));
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ pub struct Job {
     pub label: String,
     /// An array's indices run from 1 to this. A plain job has one task, numbered 0.
     pub array: Option<u32>,
-    pub most_at_once: Option<u32>,
+    pub max_at_once: Option<u32>,
     pub cores: u32,
     pub gpus: u32,
     pub mode: Mode,
@@ -161,7 +161,7 @@ impl Job {
         Self {
             label,
             array: None,
-            most_at_once: None,
+            max_at_once: None,
             cores: 1,
             gpus: 0,
             mode,

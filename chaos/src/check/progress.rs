@@ -106,7 +106,7 @@ fn unstarted(history: &History, survey: &Survey, job: &Job) -> Option<Shortfall>
         }
     }
     // A task that may not be rerun can be lost without a beat, so only the job as a whole can be said to wait.
-    let limit = if job.mode == Mode::NoRequeue { 1 } else { job.most_at_once.unwrap_or(u32::MAX) };
+    let limit = if job.mode == Mode::NoRequeue { 1 } else { job.max_at_once.unwrap_or(u32::MAX) };
     if waiting == 0 || live >= limit {
         return None;
     }

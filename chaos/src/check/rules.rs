@@ -123,7 +123,7 @@ impl Judge<'_> {
             let what = format!("{run} asked for {} GPUs, and could open {:?}", job.gpus, run.gpus);
             self.report(Rule::NoGpuTwice, run.first(), what);
         }
-        if let Some(limit) = job.most_at_once.filter(|_| job.mode != Mode::Race) {
+        if let Some(limit) = job.max_at_once.filter(|_| job.mode != Mode::Race) {
             self.within(Rule::ArrayLimit, &format!("tasks of {}", job.label), limit, runs.iter().map(|&run| (run, 1)));
         }
     }

@@ -15,7 +15,7 @@ fn run(label: &str, task: u32, attempt: u32, machine: &str, gpus: &[u32], second
 /// `train` dies with a, and runs again on b. Meanwhile the two tasks of `sweep` take turns on b's other GPU.
 fn sound() -> History {
     let job = |label: &str| Job { cores: 1, gpus: 1, ..Job::new(label) };
-    let sweep = Job { array: Some(2), most_at_once: Some(1), ..job("sweep") };
+    let sweep = Job { array: Some(2), max_at_once: Some(1), ..job("sweep") };
     let submit = |(job, id)| Submit { job, machine: "a".into(), sent: 0, reply: Reply::Acknowledged(id) };
     let answer = |label: &str, machine: &str| Answer {
         label: label.into(),
@@ -222,9 +222,9 @@ fn a_job_that_fits_must_start_unless_it_is_held() {
 
 #[test]
 fn an_arrays_tasks_start_up_to_its_limit() {
-    for (most_at_once, expected) in [(1, &[][..]), (2, &[EveryJobStarts])] {
+    for (max_at_once, expected) in [(1, &[][..]), (2, &[EveryJobStarts])] {
         breaks_at(130, expected, |history| {
-            add_next(history, Job { array: Some(3), most_at_once: Some(most_at_once), ..Job::new("") });
+            add_next(history, Job { array: Some(3), max_at_once: Some(max_at_once), ..Job::new("") });
             history.runs.extend([run("next", 1, 1, "a", &[], (101, 110)), run("next", 2, 1, "a", &[], (111, 200))]);
         });
     }

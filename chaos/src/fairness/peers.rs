@@ -170,7 +170,7 @@ impl<'a> Cluster<'a> {
     fn launch(&mut self, host: usize, launch: &Launch) -> Result<()> {
         self.hosts[host].inbox.push(Input::Started(launch.claim));
         if !launch.is_placeholder {
-            let index: usize = launch.about.request.name.parse()?;
+            let index: usize = launch.info.request.name.parse()?;
             ensure!(self.starts[index].replace(self.now.wall).is_none(), "job {index} started twice");
             self.endings.insert((self.now.wall + self.jobs[index].run_time, host, launch.claim));
         }

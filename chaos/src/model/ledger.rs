@@ -10,8 +10,8 @@ use peerq_gossip::{NodeId, Time, WallTime, codec};
 use peerq_placement::{
     inspect::{self, AttemptKey, Change, Entry, LedgerState, Owed, Pins, Renewal},
     model::{
-        About, Cause, ClaimId, Command, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome, Payload,
-        Request, User,
+        Cause, ClaimId, Command, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome,
+        Payload, Request, User,
     },
     wire::Grant,
 };
@@ -33,7 +33,7 @@ pub struct Ledger(Arc<(LedgerState, Vec<u8>)>);
 impl Ledger {
     pub fn with_one_task() -> Self {
         let (origin, at) = (NodeId(1), WallTime(0));
-        let about = About {
+        let info = JobInfo {
             number: JobNumber(11),
             origin,
             user: User { name: "ada".into(), uid: 1000 },
@@ -44,7 +44,7 @@ impl Ledger {
         };
         let payload = Payload { command: Command::Program(Vec::new()), ..Payload::default() };
         let mut state = LedgerState::genesis(LedgerId(1), origin, Keepers::default(), at);
-        state.apply(Entry { at, change: Change::Submit(about.into(), payload.into()) });
+        state.apply(Entry { at, change: Change::Submit(info.into(), payload.into()) });
         Self::of(state)
     }
 

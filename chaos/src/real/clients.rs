@@ -90,7 +90,7 @@ fn some_job(label: &str, random: &mut Random) -> Job {
     Job {
         label: label.into(),
         array,
-        most_at_once: array.and(random.random_bool(0.5).then(|| random.random_range(1..=2))),
+        max_at_once: array.and(random.random_bool(0.5).then(|| random.random_range(1..=2))),
         cores: if random.random_bool(0.1) { 2 } else { 1 },
         gpus: match random.random_range(0..20) {
             0 => GPUS,

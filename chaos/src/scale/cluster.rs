@@ -185,7 +185,7 @@ impl Cluster {
                 }
             }
             Effect::Launch(launch) => {
-                let job: usize = launch.about.request.name.parse()?;
+                let job: usize = launch.info.request.name.parse()?;
                 ensure!(self.jobs[job].started.replace(at).is_none(), "job {job} started twice");
                 self.started.push(job);
                 let outcome = Outcome { exit_code: Some(0), ..Cause::Exited.into() };

@@ -52,7 +52,7 @@ impl Figures {
         let all_starts = || self.flat_out.iter().map(|(_, starts)| starts).chain([&self.steady]);
         let targets = [
             (self.spread_ms <= SPREAD_TARGET_MS, "a change spreads too slowly"),
-            (self.idle.most_bytes < IDLE_TARGET_BYTES, "an idle node sends too much"),
+            (self.idle.max_bytes < IDLE_TARGET_BYTES, "an idle node sends too much"),
             (all_starts().all(|starts| starts.claims_each < CLAIMS_TARGET), "a start takes too many claims"),
             (
                 self.flat_out.is_sorted_by(|few, more| few.1.per_second < more.1.per_second),
@@ -86,11 +86,11 @@ fn report(figures: &Figures) {
         "| No job starts | A node sends, KB/s | At most | CPU, µs/s | Connections, at most |\n|---|---|---|---|---|"
     );
     for (name, upkeep) in [("Idle", &figures.idle), ("Every GPU's use changes", &figures.working)] {
-        let Upkeep { mean_bytes, most_bytes, cpu, most_connections } = upkeep;
+        let Upkeep { mean_bytes, max_bytes, cpu, max_connections } = upkeep;
         println!(
-            "| {name} | {:.1} | {:.1} | {} | {most_connections} |",
+            "| {name} | {:.1} | {:.1} | {} | {max_connections} |",
             mean_bytes / 1e3,
-            most_bytes / 1e3,
+            max_bytes / 1e3,
             cpu.as_micros()
         );
     }
@@ -100,11 +100,10 @@ fn report(figures: &Figures) {
     println!("|---|---|---|---|---|---|---|---|");
     let flat_out = figures.flat_out.iter().map(|(origins, starts)| (format!("Flat out, from {origins}"), starts));
     for (name, starts) in [("Steady, from all".into(), &figures.steady)].into_iter().chain(flat_out) {
-        let Starts { per_second, claims_each, waits_ms: [median, p99], bytes_each, cpu_each, most_connections } =
-            starts;
+        let Starts { per_second, claims_each, waits_ms: [median, p99], bytes_each, cpu_each, max_connections } = starts;
         let (kilobytes, micros) = (bytes_each / 1e3, cpu_each.as_micros());
         println!(
-            "| {name} | {per_second:.0} | {median} | {p99} | {claims_each:.2} | {kilobytes:.1} | {micros} | {most_connections} |"
+            "| {name} | {per_second:.0} | {median} | {p99} | {claims_each:.2} | {kilobytes:.1} | {micros} | {max_connections} |"
         );
     }
 }

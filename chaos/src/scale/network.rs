@@ -50,7 +50,7 @@ impl Network {
         Self { connections, meshes, broadcasts: Default::default(), sent_bytes: vec![0; nodes] }
     }
 
-    pub fn most_connections(&self) -> usize {
+    pub fn max_connections(&self) -> usize {
         self.connections.iter().map(BTreeMap::len).max().unwrap_or(0)
     }
 

@@ -36,9 +36,9 @@ pub struct Figures {
 /// A node's costs for each second.
 pub struct Upkeep {
     pub mean_bytes: f64,
-    pub most_bytes: f64,
+    pub max_bytes: f64,
     pub cpu: Duration,
-    pub most_connections: usize,
+    pub max_connections: usize,
 }
 
 pub struct Starts {
@@ -49,7 +49,7 @@ pub struct Starts {
     /// What one job, from its submit to its ending, costs the average node above idling.
     pub bytes_each: f64,
     pub cpu_each: Duration,
-    pub most_connections: usize,
+    pub max_connections: usize,
 }
 
 struct Meter {
@@ -126,7 +126,7 @@ fn starts(cluster: &mut Cluster, idle: &Upkeep, submit: impl FnOnce(&mut Cluster
         waits_ms: [50, 99].map(|rank| waits[(waits.len() - 1) * rank / 100]),
         bytes_each: (all.mean_bytes - idle.mean_bytes) * span / count,
         cpu_each: all.cpu.saturating_sub(idle.cpu).mul_f64(span / count),
-        most_connections: all.most_connections,
+        max_connections: all.max_connections,
     })
 }
 
@@ -162,9 +162,9 @@ impl Meter {
             cluster.network.sent_bytes.iter().zip(&self.sent_bytes).map(|(now, then)| (now - then) as f64 / span);
         Upkeep {
             mean_bytes: sent.clone().sum::<f64>() / nodes,
-            most_bytes: sent.fold(0.0, f64::max),
+            max_bytes: sent.fold(0.0, f64::max),
             cpu: (cluster.cpu - self.cpu).div_f64(span * nodes),
-            most_connections: cluster.network.most_connections(),
+            max_connections: cluster.network.max_connections(),
         }
     }
 }

@@ -136,7 +136,7 @@ impl World {
         work.request.workdir = format!("/{}", work.name).into_bytes().into();
         for &(after, other) in &work.after {
             let job = self.jobs[other].key;
-            let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.about.number);
+            let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.info.number);
             work.request.after.push(Dependency { after, number, job });
         }
         if work.request.singleton {
@@ -231,7 +231,7 @@ impl World {
                 }
             }
             Submitted::Refused(why) => {
-                tell!(self, origin, "refuses {name}: {}", why.0.lines().next().unwrap_or_default());
+                tell!(self, origin, "refuses {name}: {}", why.to_string().lines().next().unwrap_or_default());
                 let Job { key, told, may_be_unrecorded, .. } = &self.jobs[job];
                 if key.is_some() || (told.is_some() && !may_be_unrecorded) {
                     self.fail(Check::OneJob, format!("{name} was refused, though it had been taken"));

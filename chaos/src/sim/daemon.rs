@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Commits in a row, with no input between them, that may leave something due at once.
-const MOST_IDLE_COMMITS: u32 = 4;
+const MAX_IDLE_COMMITS: u32 = 4;
 
 pub struct Daemon {
     pub peer: Peer,
@@ -158,7 +158,7 @@ impl World {
         });
         let is_due = daemon.peer.next_deadline() <= now.time;
         daemon.idle_commits = if is_due && !had_input { daemon.idle_commits + 1 } else { 0 };
-        if daemon.idle_commits > MOST_IDLE_COMMITS {
+        if daemon.idle_commits > MAX_IDLE_COMMITS {
             return self.fail(Check::NoSpin, format!("{}'s next deadline stays in the past", self.name(id)));
         }
         if let Some(writes) = writes.take_if(|_| is_full) {

@@ -141,7 +141,7 @@ impl World {
         let Shared { queue, settings, .. } = peer.gossip().state();
         let mut changes = Vec::new();
         for summary in queue.unfinished() {
-            let Some(job) = self.job_of(&summary.about.request) else { continue };
+            let Some(job) = self.job_of(&summary.info.request) else { continue };
             let is_released =
                 queue.amendment(summary.key, Topic::Hold).is_some_and(|it| it.val == Amendment::Hold(None));
             changes.extend((summary.held.is_some() && !is_released).then_some((job, Amendment::Hold(None))));
@@ -160,7 +160,7 @@ impl World {
         let is_impossible = |summary: &&Arc<Summary>| {
             let class = summary.class();
             // A new job that every node declines must fail by itself.
-            let retried = queue.amendment(summary.key, Topic::Retry).and(self.job_of(&summary.about.request));
+            let retried = queue.amendment(summary.key, Topic::Retry).and(self.job_of(&summary.info.request));
             let fits = |&host: &HostId| {
                 let Host { profile, hardware, .. } = &self.hosts[host];
                 Room::empty(&profile.name, &hardware.machine).fit(&class.needs).is_ok()
@@ -168,13 +168,13 @@ impl World {
                     && !retried.is_some_and(|job| self.lacks_something(host, job))
             };
             let is_gone = |key| self.jobs.iter().any(|job| job.key == Some(key) && !self.must_survive(job));
-            let mut dependencies = summary.about.request.after.iter().filter_map(|it| it.job);
+            let mut dependencies = summary.info.request.after.iter().filter_map(|it| it.job);
             self.members().filter(fits).count() < class.nodes as usize
                 || Caps::unused(settings).check(class).is_err()
                 || dependencies.any(|key| queue.get(key).is_none() && is_gone(key))
         };
         let impossible = queue.unfinished().filter(|job| !queue.is_cancel_requested(job.key)).filter(is_impossible);
-        let jobs: Vec<usize> = impossible.filter_map(|summary| self.job_of(&summary.about.request)).collect();
+        let jobs: Vec<usize> = impossible.filter_map(|summary| self.job_of(&summary.info.request)).collect();
         self.cancel(by, &jobs);
     }
 
@@ -201,7 +201,7 @@ impl World {
             let (name, gossip) = (self.name(host), peer.gossip());
             let trouble = if let Some(job) = gossip.state().queue.unfinished().next() {
                 let (ledger, job_name) =
-                    (gossip.state().ledger(job.key.ledger), String::from_utf8_lossy(&job.about.request.workdir));
+                    (gossip.state().ledger(job.key.ledger), String::from_utf8_lossy(&job.info.request.workdir));
                 format!("shows the job in {job_name} as {} in {ledger:?}, with {:?}", job.state(), job.live)
             } else if gossip.state().settings.window(self.hosts[host].id).is_some() {
                 "is still to close for maintenance".into()

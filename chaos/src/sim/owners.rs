@@ -45,10 +45,10 @@ impl World {
     /// Takes the first attempt that the host shows as running.
     pub fn requeue(&mut self, by: HostId, job: usize) {
         let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
-        let Some((about, live)) = known.and_then(|it| Some((&it.about, it.live.first()?))) else { return };
-        if about.may_rerun() {
+        let Some((info, live)) = known.and_then(|it| Some((&it.info, it.live.first()?))) else { return };
+        if info.may_rerun() {
             let eviction =
-                Eviction { task: about.task_at(live.place), attempt: live.number, heir: None, suspends: false };
+                Eviction { task: info.task_at(live.place), attempt: live.number, preemptor: None, suspends: false };
             self.amend(by, job, Amendment::Evict(eviction));
         }
     }

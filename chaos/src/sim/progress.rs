@@ -87,7 +87,7 @@ impl World {
 
     fn pinned_runs(&self) -> Vec<String> {
         let attempts = self.peers().flat_map(|(host, peer)| peer.runner().running().map(move |it| (host, it)));
-        let leased = attempts.filter(|(_, attempt)| attempt.about.freezes() && self.full_voters() > 1);
+        let leased = attempts.filter(|(_, attempt)| attempt.info.freezes() && self.full_voters() > 1);
         let runs = leased.filter_map(|(host, attempt)| self.hosts[host].supervisor.held.get(&attempt.claim));
         let pinned = runs.filter(|&&run| self.runs[run].deadline.is_none());
         pinned.map(|&run| format!("{} stays pinned", self.label(run))).collect()
@@ -116,7 +116,7 @@ impl World {
             !blocked.iter().any(|job| fits(job, host, &empty))
         });
         let overdue = fitting.into_iter().filter(|job| can_start(job, &rooms) && self.has_quorum(job));
-        overdue.map(|job| format!("{} fits, and stays at version {}", job.about.request.name, job.version)).collect()
+        overdue.map(|job| format!("{} fits, and stays at version {}", job.info.request.name, job.version)).collect()
     }
 
     /// `None` for a host that takes no jobs, or whose room is not a plain sum.
@@ -134,12 +134,12 @@ impl World {
     fn unretried_jobs(&self, viewer: &Peer) -> Lapses {
         let running = viewer.gossip().state().queue.running();
         let retried =
-            running.filter(|job| job.about.may_rerun() && job.about.on_lost != OnLost::Wait && self.has_quorum(job));
+            running.filter(|job| job.info.may_rerun() && job.info.on_lost != OnLost::Wait && self.has_quorum(job));
         let is_off = |node| self.by_id.get(node).is_some_and(|&host| self.hosts[host].lost_power.is_some());
         let stuck = retried.filter(|job| job.live.iter().any(|it| !it.pinned && !it.overtaken && is_off(&it.runner)));
         let lapse = |job: &Summary| {
-            let limit = LIMIT + 2 * (job.about.lease + EXPIRY_MARGIN).as_micros() as Micros;
-            (format!("{} is not retried, though its runner is off", job.about.request.name), limit)
+            let limit = LIMIT + 2 * (job.info.lease + EXPIRY_MARGIN).as_micros() as Micros;
+            (format!("{} is not retried, though its runner is off", job.info.request.name), limit)
         };
         stuck.map(|job| lapse(job)).collect()
     }

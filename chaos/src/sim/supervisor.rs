@@ -101,7 +101,7 @@ impl World {
 
     /// Only placeholders have a prolog that takes time, since only they are waited for.
     pub fn launch(&mut self, host: HostId, launch: &Launch) {
-        let Some(job) = self.job_of(&launch.about.request) else { return };
+        let Some(job) = self.job_of(&launch.info.request) else { return };
         if !self.hosts[host].supervisor.is_connected {
             return;
         }
@@ -120,7 +120,7 @@ impl World {
             return self.tend_run(run);
         }
         if self.end_prolog(run) {
-            if launch.about.freezes() && deadline.is_none() {
+            if launch.info.freezes() && deadline.is_none() {
                 tell!(self, host, "{} is pinned", self.label(run));
                 self.note(Rare::PinnedGrant);
             }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ffi::OsString};
 use peerq_placement::model::Dialect;
 
 use super::syntax::{Parsed, Setter, Support, Syntax};
-use crate::wish::{Notes, Wish};
+use crate::spec::{JobSpec, Notes};
 
 pub const MARKS: [(Dialect, &str); 3] = [(Dialect::Slurm, "#SBATCH"), (Dialect::Pbs, "#PBS"), (Dialect::Lsf, "#BSUB")];
 
@@ -27,21 +27,21 @@ pub struct Header<'a> {
 pub trait Reading: Sized + 'static {
     const SYNTAX: &'static Syntax<Setter<Self>>;
 
-    fn wish(&mut self) -> &mut Wish;
+    fn spec(&mut self) -> &mut JobSpec;
 
     fn read_header(&mut self, header: &Header) -> Result<(), String> {
-        self.wish().notes.next_layer();
+        self.spec().notes.next_layer();
         for (line, text) in &header.directives {
-            self.wish().notes.place = format!("line {line} of {}: ", header.script_name);
+            self.spec().notes.place = format!("line {line} of {}: ", header.script_name);
             let parsed = header.words(text).and_then(|words| Self::SYNTAX.parse(words, false));
             let parsed = parsed.and_then(|parsed| match parsed.operands.first() {
                 Some(stray) => Err(stray_word(&stray.to_string_lossy(), header)),
                 None => Ok(parsed),
             });
-            let parsed = parsed.map_err(|problem| format!("{}{problem}", self.wish().notes.place))?;
+            let parsed = parsed.map_err(|problem| format!("{}{problem}", self.spec().notes.place))?;
             self.read(&parsed)?;
         }
-        self.wish().notes.next_layer();
+        self.spec().notes.next_layer();
         Ok(())
     }
 
@@ -49,10 +49,10 @@ pub trait Reading: Sized + 'static {
         for found in &parsed.options {
             match found.support {
                 Support::Works((_, set)) => set(self, &found.value).map_err(|problem| {
-                    format!("{}{} cannot be {:?}: {problem}", self.wish().notes.place, found.typed, found.value)
+                    format!("{}{} cannot be {:?}: {problem}", self.spec().notes.place, found.typed, found.value)
                 })?,
-                Support::Idle => self.wish().notes.idle(&found.typed),
-                Support::Refused(reason) => self.wish().notes.refuse(&found.typed, reason),
+                Support::Idle => self.spec().notes.idle(&found.typed),
+                Support::Refused(reason) => self.spec().notes.refuse(&found.typed, reason),
             }
         }
         Ok(())

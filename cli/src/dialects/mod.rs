@@ -16,7 +16,7 @@ mod values;
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
 use anyhow::{Error, Result};
-use peerq_node::RELEASE;
+use peerq_model::RELEASE;
 use peerq_placement::model::Dialect;
 
 use self::{
@@ -25,7 +25,7 @@ use self::{
 };
 use crate::{
     console::{self, say},
-    wish::{Wish, Work},
+    spec::{JobSpec, Work},
 };
 
 const NO_DISPLAY: &str = "X11 is not forwarded; `peerq forward` brings a job's port to this machine";
@@ -110,32 +110,32 @@ impl Command {
 }
 
 /// What a script's directives ask for, as the command of their own dialect would read them.
-pub fn read_directives(work: &Work) -> Result<Wish> {
+pub fn read_directives(work: &Work) -> Result<JobSpec> {
     let headers = MARKS.map(|(dialect, _)| Header::of(dialect, work.text(), &work.source));
     let chosen = headers.iter().find(|it| it.has_directives()).or(headers.iter().find(|it| it.is_present()));
-    let mut wish = match chosen.map(|header| (header.dialect, header)) {
+    let mut spec = match chosen.map(|header| (header.dialect, header)) {
         Some((Dialect::Slurm, _)) => {
             let mut sbatch = slurm::sbatch::read(work, None).map_err(Error::msg)?;
             if sbatch.is_test {
-                sbatch.wish.notes.refuse("#SBATCH --test-only", "take the line out, and use --dry-run");
+                sbatch.spec.notes.refuse("#SBATCH --test-only", "take the line out, and use --dry-run");
             }
-            return Ok(sbatch.wish);
+            return Ok(sbatch.spec);
         }
-        Some((Dialect::Pbs, header)) => pbs::Qsub::read_all(Wish::of(Dialect::Pbs), header, None).map(|it| it.wish),
-        Some((Dialect::Lsf, header)) => lsf::Bsub::read_all(Wish::of(Dialect::Lsf), header, None),
-        _ => Ok(Wish::default()),
+        Some((Dialect::Pbs, header)) => pbs::Qsub::read_all(JobSpec::of(Dialect::Pbs), header, None).map(|it| it.spec),
+        Some((Dialect::Lsf, header)) => lsf::Bsub::read_all(JobSpec::of(Dialect::Lsf), header, None),
+        _ => Ok(JobSpec::default()),
     }
     .map_err(Error::msg)?;
-    for header in headers.iter().filter(|header| header.dialect != wish.request.dialect) {
-        header.warn(&mut wish.notes);
-        header.warn_unread(&mut wish.notes);
+    for header in headers.iter().filter(|header| header.dialect != spec.request.dialect) {
+        header.warn(&mut spec.notes);
+        header.warn_unread(&mut spec.notes);
     }
-    Ok(wish)
+    Ok(spec)
 }
 
 /// `qsub` and `bsub` read only their own lines, so a script without any may have gone to the wrong command.
-fn warn_of_other_headers(own: &Header, work: &Work, wish: &mut Wish) {
+fn warn_of_other_headers(own: &Header, work: &Work, spec: &mut JobSpec) {
     for (dialect, _) in MARKS.into_iter().filter(|(dialect, _)| *dialect != own.dialect && !own.has_directives()) {
-        Header::of(dialect, work.text(), &work.source).warn_unread(&mut wish.notes);
+        Header::of(dialect, work.text(), &work.source).warn_unread(&mut spec.notes);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, anyhow};
 
-use crate::wish::Notes;
+use crate::spec::Notes;
 
 /// An option is spelt with its names, and then `=` if it takes a value or `?` if it may: `-t --time=`. Commas part
 /// several options. The last name is the one that [`Given`] knows it by.
@@ -80,7 +80,7 @@ struct Entry<W: 'static> {
 /// A name as it was typed, its option, and what is glued to it.
 type Identified<'a, W> = (&'a str, Option<Entry<W>>, Option<&'a str>);
 
-const MOST_TYPOS: usize = 2;
+const MAX_TYPOS: usize = 2;
 const UNKNOWN: &str = "there is no such option; `--help` lists them";
 
 impl Spelt for &'static str {
@@ -201,9 +201,9 @@ impl<W: Spelt> Syntax<W> {
     /// A command ends soon after a refusal, so the text need never be freed.
     fn guess(&self, typed: &str) -> Option<&'static str> {
         let names = self.entries().flat_map(|entry| entry.names.split(' ')).filter(|name| name.len() > 4);
-        let near = names.filter(|name| name.len().abs_diff(typed.len()) <= MOST_TYPOS);
+        let near = names.filter(|name| name.len().abs_diff(typed.len()) <= MAX_TYPOS);
         let (typos, name) = near.map(|name| (strsim::damerau_levenshtein(name, typed), name)).min()?;
-        (typos <= MOST_TYPOS).then(|| &*format!("there is no such option; did you mean {name}?").leak())
+        (typos <= MAX_TYPOS).then(|| &*format!("there is no such option; did you mean {name}?").leak())
     }
 
     fn identify<'a>(&self, word: &'a str) -> Result<Identified<'a, W>, String> {

@@ -10,7 +10,7 @@ use peerq_api::units::{expand_hosts, parse_array};
 use peerq_gossip::WallTime;
 use peerq_placement::model::{Array, Span, limits};
 
-use crate::wish::Wish;
+use crate::spec::JobSpec;
 
 /// A job with less is more likely to have the wrong unit than to be so small.
 const LEAST_LIKELY_MIB: u64 = 16;
@@ -99,10 +99,10 @@ pub fn mebibytes(bytes: f64) -> Result<u64, String> {
     if mib <= limits::MEMORY_MIB as f64 { Ok(mib as u64) } else { Err("the largest size is 1024T".into()) }
 }
 
-pub fn warn_if_tiny(wish: &mut Wish, text: &str, mib: u64, unit: &str) {
+pub fn warn_if_tiny(spec: &mut JobSpec, text: &str, mib: u64, unit: &str) {
     if (1..LEAST_LIKELY_MIB).contains(&mib) && split_unit(text).1.is_empty() {
-        let place = &wish.notes.place;
-        wish.notes
+        let place = &spec.notes.place;
+        spec.notes
             .warn(format!("{place}{text} counts in {unit}, so the job gets {mib}M of memory; add a unit, such as GB"));
     }
 }

@@ -10,7 +10,7 @@ use super::{Pair, Pairs, Plan, Reading, dump::Entry};
 pub type Members = BTreeMap<String, BTreeSet<String>>;
 
 const ROOT: &str = "root";
-const MOST_SHARES: f64 = 1e6;
+const MAX_SHARES: f64 = 1e6;
 const DEEPEST_ACCOUNT: usize = 64;
 
 struct Association {
@@ -96,7 +96,7 @@ impl Tree {
         let shares = self.flat_shares();
         let is_whole = |scale: &f64| shares.iter().all(|it| (it * scale - (it * scale).round()).abs() < 1e-6);
         let scale = [1.0, 10.0, 100.0].into_iter().find(is_whole).unwrap_or(1000.0);
-        let scale = scale.min(MOST_SHARES / shares.iter().copied().fold(1.0, f64::max));
+        let scale = scale.min(MAX_SHARES / shares.iter().copied().fold(1.0, f64::max));
         for (place, account) in self.accounts.iter().enumerate() {
             let Some(users) = own_users.remove(&place) else {
                 if place > 0 {
@@ -152,7 +152,7 @@ impl Tree {
     fn user_rule(&self, user: &Association) -> Rule {
         let jobs_each = user.jobs_each.or_else(|| user.above.iter().find_map(|&above| self.accounts[above].jobs_each));
         Rule {
-            shares: Some(user.shares.min(MOST_SHARES) as u32).filter(|shares| *shares > 1),
+            shares: Some(user.shares.min(MAX_SHARES) as u32).filter(|shares| *shares > 1),
             max_gpus: user.max_gpus.as_ref().map(|(most, _)| *most),
             max_jobs: jobs_each.into_iter().chain(user.group_jobs.as_ref().map(|(most, _)| *most)).min(),
             ..Rule::default()

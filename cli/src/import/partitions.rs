@@ -12,7 +12,7 @@ use peerq_placement::model::{EVERY, Rule, RuleKind, limits};
 
 use super::{Pair, Pairs, Plan, Reading, accounts::Members};
 
-const MOST_NODES: usize = 100_000;
+const MAX_NODES: usize = 100_000;
 const NO_SUCH_SETTING: &str = "Peerq has no such setting";
 const CLOSED: &str = "only root may use the partition, until `peerq set partition NAME users=...`";
 
@@ -108,8 +108,8 @@ impl Conf {
             }
             self.nodes.insert(name, features.clone());
         }
-        if self.nodes.len() > MOST_NODES {
-            return Err(format!("{}: an import takes at most {MOST_NODES} nodes", names.place));
+        if self.nodes.len() > MAX_NODES {
+            return Err(format!("{}: an import takes at most {MAX_NODES} nodes", names.place));
         }
         Ok(())
     }

@@ -7,8 +7,8 @@ use peerq_api::text::normalize;
 use super::Reading;
 
 /// These two are for all the files of one import.
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_FILES: usize = 1024;
+const MAX_BYTES: u64 = 16 << 20;
+const MAX_FILES: usize = 1024;
 
 /// Places sort in the order in which their files were opened.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,11 +34,11 @@ pub struct Sources {
 impl Sources {
     pub fn read(&mut self, path: &Path) -> Reading<Vec<Line>> {
         let (name, mut bytes): (Rc<str>, _) = (path.display().to_string().into(), Vec::new());
-        let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         self.bytes += read.map_err(|error| format!("cannot read {name}: {error}"))? as u64;
         self.files += 1;
-        if self.bytes > MOST_BYTES || self.files > MOST_FILES {
-            return Err(format!("{name} takes the import over its limit of {MOST_FILES} files and 16 MiB"));
+        if self.bytes > MAX_BYTES || self.files > MAX_FILES {
+            return Err(format!("{name} takes the import over its limit of {MAX_FILES} files and 16 MiB"));
         }
         let line = |(line, text): (usize, &str)| Line {
             place: Place { file_number: self.files, line, path: name.clone() },

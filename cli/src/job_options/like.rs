@@ -8,8 +8,8 @@ use clap::Args;
 use crate::{
     console::remark,
     ids::{Target, parse_target},
+    spec::{JobSpec, Per},
     verbs::report,
-    wish::{Per, Wish},
 };
 
 #[derive(Args)]
@@ -23,10 +23,10 @@ pub struct Like {
 }
 
 impl Like {
-    pub fn apply(&self, wish: &mut Wish) -> Result<()> {
+    pub fn apply(&self, spec: &mut JobSpec) -> Result<()> {
         let Some(earlier) = self.like else { return Ok(()) };
         let view = report::fetch(earlier, self.scale.unwrap_or(1.0))?;
-        let (report, shape) = (&view.report, &mut wish.shape);
+        let (report, shape) = (&view.report, &mut spec.shape);
         if !report.has_advice() {
             bail!(
                 "there is not enough data on job {earlier} for --like: {}\ntry: a run of 10 s or more, or --cpus, --mem and --time",
@@ -46,7 +46,7 @@ impl Like {
         if report.node_count > 1 {
             shape.set_nodes(report.node_count);
         }
-        let limit = &mut wish.class().time_limit;
+        let limit = &mut spec.class().time_limit;
         *limit = report.suggest.time_limit_s.map(Duration::from_secs).or(*limit);
         remark(format_args!("like job {earlier} ({}): {}", view.state, view.options));
         Ok(())

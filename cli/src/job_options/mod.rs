@@ -13,7 +13,7 @@ use peerq_placement::model::{Array, GpuNeeds, OnLost, Warning, limits};
 
 pub use self::values::{parse_moment, parse_signal, parse_warning};
 use self::{like::Like, scheduling::Scheduling, values::parse_gpus};
-use crate::wish::{Per, Shape, Wish};
+use crate::spec::{JobSpec, Per, Shape};
 
 #[derive(Args)]
 pub struct JobOptions {
@@ -128,10 +128,10 @@ impl From<LostMode> for OnLost {
 
 impl JobOptions {
     /// Changes only what was given.
-    pub fn apply(self, mut wish: Wish) -> Result<Wish> {
-        self.like.apply(&mut wish)?;
-        self.resize(&mut wish.shape)?;
-        let class = wish.class();
+    pub fn apply(self, mut spec: JobSpec) -> Result<JobSpec> {
+        self.like.apply(&mut spec)?;
+        self.resize(&mut spec.shape)?;
+        let class = spec.class();
         let names = |names: Vec<String>| {
             let mut names: Vec<String> = names.iter().map(|name| name.trim().into()).collect();
             names.sort();
@@ -145,8 +145,8 @@ impl JobOptions {
         class.mixes_gpus |= self.mixed_gpus;
         replace(&mut class.time_limit, self.time);
 
-        let (request, path) = (&mut wish.request, |path: OsString| path.into_vec().into());
-        replace(&mut wish.name, self.name);
+        let (request, path) = (&mut spec.request, |path: OsString| path.into_vec().into());
+        replace(&mut spec.name, self.name);
         replace(&mut request.output, self.output.map(path));
         replace(&mut request.error, self.error.map(path));
         replace(&mut request.input, self.input.map(path));
@@ -158,9 +158,9 @@ impl JobOptions {
         (request.lease, request.on_lost) = (self.lease, self.on_lost.map(Into::into));
         (request.requeue, request.no_requeue) =
             (self.requeue, self.no_requeue || (request.no_requeue && !self.requeue));
-        wish.sent = self.send;
-        self.scheduling.apply(&mut wish);
-        Ok(wish)
+        spec.sent = self.send;
+        self.scheduling.apply(&mut spec);
+        Ok(spec)
     }
 
     fn resize(&self, shape: &mut Shape) -> Result<()> {

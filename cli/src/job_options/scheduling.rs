@@ -8,7 +8,7 @@ use super::{
     replace,
     values::{Constraint, parse_constraint, parse_moment},
 };
-use crate::{ids::parse_id, wish::Wish};
+use crate::{ids::parse_id, spec::JobSpec};
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
@@ -58,7 +58,7 @@ pub struct Scheduling {
 }
 
 impl Scheduling {
-    pub fn apply(self, wish: &mut Wish) {
+    pub fn apply(self, spec: &mut JobSpec) {
         let lists = [
             (After::Ok, &self.after_ok[..]),
             (After::NotOk, &self.after_not_ok),
@@ -66,12 +66,12 @@ impl Scheduling {
             (After::Start, &self.after_start),
             (After::EachOk, self.after_each.as_slice()),
         ];
-        lists.into_iter().for_each(|(after, ids)| ids.iter().for_each(|&id| wish.depend(after, id)));
-        self.partition.into_iter().for_each(|name| wish.partitions = vec![name]);
-        replace(&mut wish.request.begin, self.begin);
-        wish.request.held |= self.hold;
-        wish.request.singleton |= self.singleton;
-        let class = wish.class();
+        lists.into_iter().for_each(|(after, ids)| ids.iter().for_each(|&id| spec.depend(after, id)));
+        self.partition.into_iter().for_each(|name| spec.partitions = vec![name]);
+        replace(&mut spec.request.begin, self.begin);
+        spec.request.held |= self.hold;
+        spec.request.singleton |= self.singleton;
+        let class = spec.class();
         class.priority = self.priority.unwrap_or(class.priority);
         class.preemptible = self.preemptible;
         replace(&mut class.qos, self.qos);

@@ -9,7 +9,7 @@ use peerq_gossip::WallTime;
 use peerq_placement::model::{GpuNeeds, Reach, Warning, limits};
 
 /// As in Slurm.
-const USUAL_NOTICE: Duration = Duration::from_secs(60);
+const DEFAULT_NOTICE: Duration = Duration::from_secs(60);
 
 /// A node must have every feature of one of these lists.
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub fn parse_warning(text: &str) -> Result<Warning, String> {
     let notice = |text: &str| {
         text.parse::<u32>().map(|seconds| Duration::from_secs(seconds.into())).or_else(|_| parse_duration(text))
     };
-    Ok(Warning { signal, before: before.map_or(Ok(USUAL_NOTICE), notice)?, reach })
+    Ok(Warning { signal, before: before.map_or(Ok(DEFAULT_NOTICE), notice)?, reach })
 }
 
 /// `USR1`, `sigusr1` or `10`.

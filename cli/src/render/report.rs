@@ -10,7 +10,7 @@ const PLOT_COLUMNS: usize = 30;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// The width at which sentences are wrapped.
 const LINE: usize = 110;
-const MOST_GPU_ROWS: usize = 32;
+const MAX_GPU_ROWS: usize = 32;
 
 pub fn report(view: &ReportView) -> String {
     let report = &view.report;
@@ -55,7 +55,7 @@ fn asked_and_used(report: &Report) -> Table {
         or_none(report.peak_mem_mib.map(|mib| format!("peak {}", size_text(mib)))),
         plot(samples, asked.mem_mib.unwrap_or(1) as f64, |sample| Some(sample.mem_mib as f64)),
     ]);
-    for gpu in report.gpus.iter().take(MOST_GPU_ROWS) {
+    for gpu in report.gpus.iter().take(MAX_GPU_ROWS) {
         let of_node = if report.node_count > 1 { format!(" of node {}", gpu.node_rank + 1) } else { String::new() };
         let percent =
             |sample: &Sample| sample.gpus.get(gpu.index).filter(|_| gpu.node_rank == 0)?.use_percent.map(f64::from);

@@ -1,4 +1,4 @@
-//! The conversation with one node's shepherd, over any number of connections, with nothing lost or repeated.
+//! The conversation with one node's step runner, over any number of connections, with nothing lost or repeated.
 
 use std::{
     io::{self, Write},
@@ -52,7 +52,7 @@ pub struct Channel(Mutex<Outgoing>);
 #[derive(Default)]
 struct Outgoing {
     stream: Option<Arc<UnixStream>>,
-    /// What the shepherd does not have yet. It starts at the offset `acknowledged`.
+    /// What the step runner does not have yet. It starts at the offset `acknowledged`.
     unacknowledged: Vec<u8>,
     acknowledged: u64,
     /// How much of it the present connection has been sent.
@@ -68,14 +68,14 @@ struct Incoming {
 }
 
 impl Channel {
-    /// Never waits for the shepherd.
+    /// Never waits for the step runner.
     pub fn send(&self, order: &ToRanks) {
         let mut outgoing = self.outgoing();
         outgoing.unacknowledged.extend(codec::frame(order));
         outgoing.flush();
     }
 
-    /// Hands all that the shepherd says to `hear`, up to its last word. `open` is told whether the step is new there.
+    /// Hands all that the step runner says to `hear`, up to its last word. `open` is told whether the step is new there.
     pub fn listen(
         &self,
         open: impl Fn(bool) -> Result<Client, ClientError>,
@@ -148,7 +148,7 @@ impl Outgoing {
 }
 
 impl Incoming {
-    /// Tells whether the shepherd has said its last word.
+    /// Tells whether the step runner has said its last word.
     fn take(&mut self, offset: u64, stream: Stream, bytes: &[u8], hear: &mut impl FnMut(FromRanks)) -> Result<bool> {
         let repeated = self.received.checked_sub(offset).context("some of its output went missing")?;
         let fresh = bytes.get(repeated as usize..).unwrap_or_default();

@@ -5,8 +5,8 @@
 mod channel;
 mod input;
 mod launcher;
-mod seats;
 mod signals;
+mod slots;
 
 use std::{
     env,
@@ -23,8 +23,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use peerq_api::{Client, Reply, Request, Venue, Within};
-use peerq_node::NOT_INHERITED;
+use peerq_api::{Client, Reply, Request, StepContext, Within};
+use peerq_model::NOT_INHERITED;
 use peerq_placement::model::Dialect;
 use peerq_supervisor::{
     protocol::ByteBuf,
@@ -38,7 +38,7 @@ use self::{
 };
 use crate::{
     home::{Home, unexpected},
-    wish::own_umask,
+    spec::own_umask,
 };
 
 /// A running job, as a step finds it.
@@ -46,7 +46,7 @@ use crate::{
 pub struct Job {
     home: Arc<Home>,
     within: Within,
-    pub venue: Arc<Venue>,
+    pub context: Arc<StepContext>,
 }
 
 pub struct Plan {
@@ -82,19 +82,21 @@ impl Plan {
 impl Job {
     pub fn find(within: Within, dialect: Option<Dialect>) -> Result<Self> {
         let home = Arc::new(Home::find()?);
-        let request = Request::Venue(within, dialect);
+        let request = Request::StepContext(within, dialect);
         // Inside a job, the node is only ever away for a while.
         let is_inside = env::var_os("PEERQ_CLAIM").is_some();
         let reply = if is_inside { insist(&home, &request)?.0 } else { home.persist(|| home.ask(&request))? };
         match reply {
-            Reply::Venue(venue) if !venue.nodes.is_empty() => Ok(Self { home, within, venue: venue.into() }),
+            Reply::StepContext(context) if !context.nodes.is_empty() => {
+                Ok(Self { home, within, context: context.into() })
+            }
             _ => unexpected(),
         }
     }
 
     /// The place of the node with this name.
     pub fn place_of(&self, name: &str) -> Result<u32> {
-        let (nodes, number) = (&self.venue.nodes, self.venue.about.number);
+        let (nodes, number) = (&self.context.nodes, self.context.info.number);
         let place = nodes.iter().position(|node| node.eq_ignore_ascii_case(name));
         let place = place.with_context(|| format!("job {number} does not have {name}\ntry: {}", nodes.join(", ")))?;
         Ok(place as u32)
@@ -105,7 +107,7 @@ impl Job {
         &self,
         environment: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Vec<(OsString, OsString)> {
-        let own = &self.venue.variables;
+        let own = &self.context.variables;
         let others = environment.into_iter().filter(|(name, _)| own.iter().all(|(other, _)| name != other.as_str()));
         let stated =
             own.iter().filter_map(|(name, value)| Some((name.into(), OsString::from_vec(value.as_ref()?.to_vec()))));
@@ -128,7 +130,7 @@ impl Job {
         let mut parts = Vec::new();
         for (index, (place, mut ranks)) in std::mem::take(&mut plan.shares).into_iter().enumerate() {
             ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
-            let (channel, node) = (Arc::new(Channel::default()), self.venue.nodes[place as usize].clone());
+            let (channel, node) = (Arc::new(Channel::default()), self.context.nodes[place as usize].clone());
             let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
             channel.send(&ToRanks::Prepare(Box::new(Ranks { master, ..ranks })));
             parts.push(Part { node, channel: channel.clone(), reads, owes_receipt: false });

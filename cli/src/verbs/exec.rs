@@ -16,8 +16,8 @@ use crate::{
     attached::{exit_code, own_terminal},
     console::remark,
     ids::{Target, parse_target},
+    spec::Work,
     steps::{self, Failure, Job, Plan},
-    wish::Work,
 };
 
 #[derive(Args)]
@@ -42,7 +42,7 @@ impl Exec {
         let job = Job::find(Within::Job(self.id.0, self.id.1), None)?;
         let place = self.node.map_or(Ok(0), |name| job.place_of(&name))?;
         let words = if self.words.is_empty() { Work::shell().words } else { self.words };
-        let workdir = OsStr::from_bytes(&job.venue.about.request.workdir);
+        let workdir = OsStr::from_bytes(&job.context.info.request.workdir);
         let ranks = steps::ranks(words, job.with_variables(env::vars_os()), workdir.as_ref());
         let rank = Rank { terminal: own_terminal().filter(|_| !self.no_terminal), ..Rank::default() };
         let failures = job.launch(Plan::of(vec![(place, Ranks { each: vec![rank], ..ranks })])?)?;

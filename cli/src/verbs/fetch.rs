@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use peerq_api::{Fetching, Reply, Request};
 use peerq_placement::{model::JobNumber, policy::counted};
-use peerq_supervisor::parcel::{self, Skipped};
+use peerq_supervisor::bundle::{self, Skipped};
 
 use crate::{
     console::remark,
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A job of nothing but clashes should not fill the screen.
-const MOST_TOLD: usize = 20;
+const MAX_TOLD: usize = 20;
 
 #[derive(Args)]
 pub struct Fetch {
@@ -49,7 +49,7 @@ impl Fetch {
     pub fn run(self) -> Result<ExitCode> {
         let home = Home::find()?;
         let Reply::Job(job) = home.ask(&Request::Show(self.id))? else { return unexpected() };
-        if let Some(path) = self.paths.iter().find(|path| parcel::inner_path(path).is_none()) {
+        if let Some(path) = self.paths.iter().find(|path| bundle::inner_path(path).is_none()) {
             bail!("{} leads out of the job's folder\ntry: a path within {}", path.display(), job.workdir);
         } else if self.remove && !job.state.is_final() {
             bail!("job {} is {}, and still needs its folder\ntry: without --remove", self.id, job.state);
@@ -81,8 +81,8 @@ impl Fetch {
             self.open(home, node, if paths.is_empty() { Fetching::Results } else { Fetching::Paths(paths) })?;
         fs::create_dir_all(&self.into).with_context(|| format!("cannot make {}", self.into.display()))?;
         let mut skipped = Vec::new();
-        let on_skip = |path: &Path, why| skipped.extend((skipped.len() < MOST_TOLD).then(|| explain(path, why)));
-        let unpacked = parcel::unpack(&mut download, &self.into, self.overwrite, on_skip)
+        let on_skip = |path: &Path, why| skipped.extend((skipped.len() < MAX_TOLD).then(|| explain(path, why)));
+        let unpacked = bundle::unpack(&mut download, &self.into, self.overwrite, on_skip)
             .and_then(|unpacked| io::copy(&mut download, &mut io::sink()).map(|_| unpacked))
             .with_context(|| format!("cannot fetch from {node}"))?;
         drop(download);

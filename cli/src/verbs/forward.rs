@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A browser opens six to a server. Each costs two threads here, and a stream between the nodes.
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 
 #[derive(Args)]
 pub struct Forward {
@@ -49,7 +49,7 @@ impl Forward {
         let place = self.node.map_or(Ok(0), |name| job.place_of(&name))?;
         let listener = listen(local, port)?;
         say(format_args!("http://{}/", listener.local_addr()?))?;
-        let node = &job.venue.nodes[place as usize];
+        let node = &job.context.nodes[place as usize];
         remark(format_args!("forwarding to port {port} of job {} on {node}; Ctrl-C ends it", self.id));
         let route = Arc::new((Home::find()?, Request::Forward { within, place, port }));
         thread::Builder::new().spawn(move || accept(&listener, &route))?;
@@ -81,8 +81,8 @@ fn listen(local: Option<u16>, port: u16) -> Result<TcpListener> {
 fn accept(listener: &TcpListener, route: &Arc<(Home, Request)>) {
     for near in listener.incoming().flatten() {
         let route = route.clone();
-        if Arc::strong_count(&route) > MOST_CONNECTIONS + 1 {
-            remark(format_args!("refused a connection: {MOST_CONNECTIONS} are open already"));
+        if Arc::strong_count(&route) > MAX_CONNECTIONS + 1 {
+            remark(format_args!("refused a connection: {MAX_CONNECTIONS} are open already"));
             continue;
         }
         drop(thread::Builder::new().spawn(move || carry(&near, &route.0, &route.1).map_err(remark)));

@@ -23,7 +23,7 @@ use crate::{
     render::{csv, history as render},
 };
 
-const MOST_ENTRIES: i64 = 1_000_000;
+const MAX_ENTRIES: i64 = 1_000_000;
 
 #[derive(Args)]
 struct Selection {
@@ -55,7 +55,7 @@ pub struct History {
     selection: Selection,
     /// Only the latest so many
     #[arg(long, short = 'n', value_name = "N", default_value_t = 50, allow_negative_numbers = true,
-          value_parser = clap::value_parser!(u32).range(1..=MOST_ENTRIES))]
+          value_parser = clap::value_parser!(u32).range(1..=MAX_ENTRIES))]
     limit: u32,
 }
 

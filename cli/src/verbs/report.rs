@@ -43,14 +43,14 @@ impl Report {
 }
 
 pub fn fetch(Target(job, task): Target, scale: f64) -> Result<ReportView> {
-    let Reply::Dossier(dossier) = Home::find()?.ask_everyone(&Request::Report { job, task })? else {
+    let Reply::ReportData(report_data) = Home::find()?.ask_everyone(&Request::Report { job, task })? else {
         return unexpected();
     };
-    if !dossier.subject.missing_nodes.is_empty() {
-        let nodes = listed(&dossier.subject.missing_nodes);
+    if !report_data.subject.missing_nodes.is_empty() {
+        let nodes = listed(&report_data.subject.missing_nodes);
         remark(format_args!("warning: the samples of job {job} on {nodes} are missing, as no answer came from there"));
     }
-    Ok(dossier.report(scale))
+    Ok(report_data.report(scale))
 }
 
 pub fn parse_scale(text: &str) -> Result<f64, String> {

@@ -15,7 +15,7 @@ use crate::{
     home::{Home, unexpected},
     ids::parse_id,
     job_options::JobOptions,
-    wish::{Wish, Work},
+    spec::{JobSpec, Work},
 };
 
 #[derive(Args)]
@@ -43,9 +43,9 @@ pub struct Attach {
 
 impl Run {
     pub fn run(self) -> Result<ExitCode> {
-        let mut wish = self.options.apply(Wish::default())?;
-        (wish.request.keep, wish.request.terminal) = (self.keep, own_terminal().filter(|_| !self.no_terminal));
-        wish.attach(Work::command(self.words)?, |_| Ok(()), |_, _| {})
+        let mut spec = self.options.apply(JobSpec::default())?;
+        (spec.request.keep, spec.request.terminal) = (self.keep, own_terminal().filter(|_| !self.no_terminal));
+        spec.attach(Work::command(self.words)?, |_| Ok(()), |_, _| {})
     }
 }
 

@@ -40,7 +40,7 @@ impl Step {
             bail!("a step runs inside a job, and this is none\ntry: `peerq run --nodes 2 -- peerq step -- COMMAND`");
         };
         let job = Job::find(within, None)?;
-        let shares = self.shares(job.venue.nodes.len() as u32, job.venue.gpus)?;
+        let shares = self.shares(job.context.nodes.len() as u32, job.context.gpus)?;
         let failures = job.launch(Plan { ends_on_failure: true, ..Plan::of(shares)? })?;
         let Some(first) = failures.first() else { return Ok(ExitCode::SUCCESS) };
         remark(first);

@@ -14,12 +14,12 @@ use crate::{
     home::{ANSWER_LIMIT, Home, unexpected},
     job_options::JobOptions,
     render,
-    wish::Work,
+    spec::Work,
 };
 
 /// The exit status when the job has an id, and nobody can yet say that it is safe.
 const UNCONFIRMED: u8 = 3;
-const MOST_SENDS: u32 = 5;
+const MAX_SENDS: u32 = 5;
 
 /// A job that has an id, and the connection that it was submitted on.
 pub struct Sent {
@@ -61,21 +61,21 @@ impl Submit {
     pub fn run(self) -> Result<ExitCode> {
         let is_script = env::args_os().rev().nth(self.words.len()).is_none_or(|before| before != "--");
         let work = if is_script { Work::script(self.words) } else { Work::command(self.words) }?;
-        let mut wish = self.options.apply(dialects::read_directives(&work)?)?;
+        let mut spec = self.options.apply(dialects::read_directives(&work)?)?;
         if !self.mail.is_empty() {
             let [on_start, on_end, on_failure] =
                 [Event::Start, Event::End, Event::Fail].map(|it| self.mail.contains(&it));
-            wish.mail = Mail { on_start, on_end, on_failure, ..wish.mail };
+            spec.mail = Mail { on_start, on_end, on_failure, ..spec.mail };
         }
         if !self.mail_to.is_empty() {
-            wish.mail.to = self.mail_to;
-            wish.mail.check().map_err(anyhow::Error::msg)?;
+            spec.mail.to = self.mail_to;
+            spec.mail.check().map_err(anyhow::Error::msg)?;
         }
         if self.dry_run {
-            wish.rehearse();
-            return self.format.print(&wish.understood(&work)?, render::understood);
+            spec.rehearse();
+            return self.format.print(&spec.understood(&work)?, render::understood);
         }
-        wish.submit(work, |sent| sent.print(self.format).map(drop))
+        spec.submit(work, |sent| sent.print(self.format).map(drop))
     }
 }
 
@@ -116,7 +116,7 @@ pub fn send_request(home: Home, request: &Request) -> Result<Sent> {
             reply = client.receive_within(ANSWER_LIMIT);
         }
         match reply {
-            Err(ClientError::Stalled(_) | ClientError::Interrupted) if sends >= MOST_SENDS => {
+            Err(ClientError::Stalled(_) | ClientError::Interrupted) if sends >= MAX_SENDS => {
                 Err(ClientError::Stalled(ANSWER_LIMIT))
             }
             Err(ClientError::Stalled(_)) => Err(ClientError::Interrupted),

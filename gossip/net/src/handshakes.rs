@@ -15,9 +15,9 @@ use libp2p::{
     swarm::{ConnectionDenied, ConnectionId, FromSwarm, NetworkBehaviour, ToSwarm, dummy},
 };
 
-const MOST_PER_ADDRESS: usize = 64;
+const MAX_PER_ADDRESS: usize = 64;
 /// Members' addresses are not held to this.
-const MOST_IN_ALL: usize = 512;
+const MAX_IN_ALL: usize = 512;
 
 #[derive(Default)]
 pub struct Handshakes {
@@ -40,8 +40,8 @@ impl NetworkBehaviour for Handshakes {
             Some(Protocol::Ip6(ip)) => ip.to_canonical(),
             _ => return Err(ConnectionDenied::new(io::Error::other("it has no address"))),
         };
-        let is_full = self.pending.len() >= MOST_IN_ALL && !self.members.contains(&ip);
-        if is_full || self.pending.values().filter(|&&other| other == ip).count() >= MOST_PER_ADDRESS {
+        let is_full = self.pending.len() >= MAX_IN_ALL && !self.members.contains(&ip);
+        if is_full || self.pending.values().filter(|&&other| other == ip).count() >= MAX_PER_ADDRESS {
             return Err(ConnectionDenied::new(io::Error::other("too many handshakes")));
         }
         self.pending.insert(connection, ip);

@@ -38,7 +38,7 @@ pub use self::{
     contact::{Contact, MAX_ADDRESSES},
     frames::{read_frame, write_frame},
     identity::Secret,
-    outsiders::MOST_STRANGER_STREAMS,
+    outsiders::MAX_STRANGER_STREAMS,
     resolver::resolve,
     resumable::ResumableStream,
     routes::Search,

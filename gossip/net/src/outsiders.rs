@@ -10,11 +10,11 @@ use tokio::time::Instant;
 
 /// A stranger has this long to join. When there are too many, the oldest makes way.
 const STRANGER_LIMIT: Duration = Duration::from_secs(10);
-const MOST_STRANGERS: usize = 256;
+const MAX_STRANGERS: usize = 256;
 /// Joining takes one stream. A stranger who could open many would use up the node's turns for joiners.
 const STREAMS_PER_STRANGER: usize = 2;
 /// The most streams that strangers can have open.
-pub const MOST_STRANGER_STREAMS: usize = MOST_STRANGERS * STREAMS_PER_STRANGER;
+pub const MAX_STRANGER_STREAMS: usize = MAX_STRANGERS * STREAMS_PER_STRANGER;
 /// A laptop that changes networks leaves dead connections behind, so here too the oldest makes way.
 const CONNECTIONS_PER_GUEST: usize = 2;
 
@@ -39,7 +39,7 @@ impl Outsiders {
         let (rivals, most): (Vec<_>, _) = if self.guests.contains(&peer) {
             (self.connected.iter().filter(|it| it.peer == peer).collect(), CONNECTIONS_PER_GUEST)
         } else {
-            (self.strangers().collect(), MOST_STRANGERS)
+            (self.strangers().collect(), MAX_STRANGERS)
         };
         (rivals.len() > most).then(|| rivals[0].connection)
     }

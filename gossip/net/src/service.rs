@@ -36,7 +36,7 @@ use crate::{
     transport::{self, HANDSHAKE_LIMIT},
 };
 
-const MOST_CONNECTIONS: u32 = 8192;
+const MAX_CONNECTIONS: u32 = 8192;
 /// A connection with no link or call for this long, or at most twice as long, is closed. Gossipsub's own streams never
 /// end, so libp2p would keep every connection that was ever made.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
@@ -93,7 +93,7 @@ impl Service {
         let keypair = secret.keypair();
         let transport = transport::build(&keypair)?;
         let limits =
-            connection_limits::ConnectionLimits::default().with_max_established_incoming(Some(MOST_CONNECTIONS));
+            connection_limits::ConnectionLimits::default().with_max_established_incoming(Some(MAX_CONNECTIONS));
         let topic = gossipsub::IdentTopic::new("peerq");
         let behaviour = Behaviour {
             limits: connection_limits::Behaviour::new(limits),

@@ -104,7 +104,7 @@ pub struct Subject {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Dossier {
+pub struct ReportData {
     pub subject: Subject,
     pub state: JobState,
     pub evidence: Evidence,
@@ -145,7 +145,7 @@ impl std::ops::AddAssign for Hours {
     }
 }
 
-impl Dossier {
+impl ReportData {
     pub fn report(self, scale: f64) -> ReportView {
         let report = Report::of(&self.evidence, scale);
         ReportView { subject: Some(self.subject), state: self.state, options: report.suggest.options(), report }

@@ -18,5 +18,5 @@ pub use mail::Mail;
 pub use protocol::{
     DrainChange, DrainTarget, Fetching, JobChange, JobResult, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit,
 };
-pub use steps::{Seat, SeatOrder, Seating, Venue, Within};
+pub use steps::{SlotReply, SlotRequest, StepContext, StepSlot, Within};
 pub use views::*;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-const MOST_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 16;
 const ADDRESS_BYTES: usize = 254;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl Mail {
         };
         match self.to.iter().find(|address| !is_plain(address)) {
             Some(address) => Err(format!("{address:?} is no mail address")),
-            None if self.to.len() > MOST_ADDRESSES => Err(format!("mail goes to at most {MOST_ADDRESSES} addresses")),
+            None if self.to.len() > MAX_ADDRESSES => Err(format!("mail goes to at most {MAX_ADDRESSES} addresses")),
             None => Ok(()),
         }
     }

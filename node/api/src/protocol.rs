@@ -10,13 +10,13 @@ use peerq_placement::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Check, GpuView, JobView, NodeView, SeatOrder, SettingsView, ShareView, StatusView, TasksView, Venue, WhyView,
-    Within,
-    history::{Dossier, Filter, HistoryPage, Mark, UsageTotals},
+    Check, GpuView, JobView, NodeView, SettingsView, ShareView, SlotRequest, StatusView, StepContext, TasksView,
+    WhyView, Within,
+    history::{Filter, HistoryPage, Mark, ReportData, UsageTotals},
 };
 
-/// The largest script, arguments, environment and parcel, with room for the rest of a request.
-pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + limits::PARCEL_BYTES + (256 << 10);
+/// The largest script, arguments, environment and bundle, with room for the rest of a request.
+pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + limits::BUNDLE_BYTES + (256 << 10);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -57,7 +57,7 @@ pub enum Request {
         id: u64,
         places: Vec<u32>,
     },
-    /// Answered by `Stream`, which leads to the step's shepherd on one of the attempt's nodes.
+    /// Answered by `Stream`, which leads to the step's step runner on one of the attempt's nodes.
     Ranks {
         within: Within,
         id: u64,
@@ -71,9 +71,9 @@ pub enum Request {
         wanted: Fetching,
     },
     /// With the variables of that dialect, or else of the job's own.
-    Venue(Within, Option<Dialect>),
-    /// Answered by `Stream`, on which [`crate::Seating`] follows.
-    Seats(Within, SeatOrder),
+    StepContext(Within, Option<Dialect>),
+    /// Answered by `Stream`, on which [`crate::SlotReply`] follows.
+    StepSlots(Within, SlotRequest),
     /// Answered by `Stream`, which leads to that TCP port on the node in that place.
     Forward {
         within: Within,
@@ -130,7 +130,7 @@ pub enum Request {
     },
     /// How the tasks of an array stand.
     Tasks(JobNumber),
-    /// Answered by `Dossier`.
+    /// Answered by `ReportData`.
     Report {
         job: JobNumber,
         task: Option<u32>,
@@ -241,7 +241,7 @@ pub enum Reply {
     Stream(Place),
     /// The address of the step's first node.
     Step(IpAddr),
-    Venue(Box<Venue>),
+    StepContext(Box<StepContext>),
     Ticket {
         ticket: String,
         remark: Option<String>,
@@ -252,7 +252,7 @@ pub enum Reply {
     Why(Box<WhyView>),
     Shares(Vec<ShareView>),
     Tasks(Vec<TasksView>),
-    Dossier(Box<Dossier>),
+    ReportData(Box<ReportData>),
     History(HistoryPage),
     Usage(UsageTotals),
     /// The devices that a login may not open, or `None` for an admin's.

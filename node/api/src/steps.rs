@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use peerq_placement::model::{About, ClaimId, JobNumber};
+use peerq_placement::model::{ClaimId, JobInfo, JobNumber};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -16,8 +16,8 @@ pub enum Within {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Venue {
-    pub about: Arc<About>,
+pub struct StepContext {
+    pub info: Arc<JobInfo>,
     pub task: Option<u32>,
     pub nodes: Vec<String>,
     /// These two are of each node.
@@ -29,14 +29,14 @@ pub struct Venue {
 
 /// A step's share of one of its job's nodes. Nodes and GPUs are named by their places in the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct StepSlot {
     pub node: u32,
     pub cpus: u32,
     pub gpus: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum SeatOrder {
+pub enum SlotRequest {
     New {
         among: Vec<u32>,
         /// Cores and GPUs, for each node that it wants.
@@ -45,13 +45,13 @@ pub enum SeatOrder {
         overlaps: bool,
     },
     /// Tells a daemon that has restarted what the step holds.
-    Again(Vec<Seat>),
+    Again(Vec<StepSlot>),
 }
 
-/// The seats are held until the connection closes.
+/// The step slots are held until the connection closes.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Seating {
+pub enum SlotReply {
     Waiting,
-    Seated { step: u32, seats: Vec<Seat> },
+    Granted { step: u32, slots: Vec<StepSlot> },
     Refused(String),
 }

@@ -126,9 +126,9 @@ impl Advice {
         let wanted = evidence.runs.iter().map(|run| busy_cores(run).min(run.cpus.into())).fold(0.0, f64::max);
         let sustained = merged(Phases::of(lead).steady).demand();
         let given = lead.cpus.max(1);
-        let (cpus, reason) = if sustained >= f64::from(given) * 1.5 && evidence.most_cpus > given {
+        let (cpus, reason) = if sustained >= f64::from(given) * 1.5 && evidence.max_cpus > given {
             // Many libraries start a thread for each core of the machine, so more threads are not always more work.
-            let cpus = (sustained.round() as u32).min(given.saturating_mul(2)).min(evidence.most_cpus);
+            let cpus = (sustained.round() as u32).min(given.saturating_mul(2)).min(evidence.max_cpus);
             (cpus, format!("{sustained:.1} threads were ready to run; at most double, until that is seen to pay"))
         } else {
             let (cpus, feeders) = ((wanted - CORE_NOISE).ceil() as u32, self.size.gpus.unwrap_or(0).min(given));
@@ -160,7 +160,7 @@ impl Advice {
     }
 
     fn set_memory(&mut self, evidence: &Evidence, mib: f64, reason: String) {
-        let most = evidence.most_mem_mib.max(self.size.mem_mib.unwrap_or(1));
+        let most = evidence.max_mem_mib.max(self.size.mem_mib.unwrap_or(1));
         let mib = round_memory(mib);
         self.size.mem_mib = Some(mib.min(most));
         self.reasons.mem_mib =

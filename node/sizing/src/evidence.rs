@@ -27,8 +27,8 @@ pub struct Evidence {
     /// Short jobs that its user submitted one by one at about the same time, under about the same name.
     pub jobs_alike: u32,
     /// The most that any node has.
-    pub most_cpus: u32,
-    pub most_mem_mib: u64,
+    pub max_cpus: u32,
+    pub max_mem_mib: u64,
 }
 
 /// One attempt on one node. A reading that could not be taken is `None`.

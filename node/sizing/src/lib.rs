@@ -18,5 +18,5 @@ pub use advice::{Estimate, Reasons, Size};
 pub use bottleneck::Bottleneck;
 pub use evidence::{Evidence, GpuUse, IDLE_PERCENT, Run};
 pub use report::{GpuReport, Report, SCALES, Used};
-pub use trace::{GpuSample, MOST_SAMPLES, Sample, Trace};
+pub use trace::{GpuSample, MAX_SAMPLES, Sample, Trace};
 pub use words::{exact_size, time_text};

@@ -39,7 +39,7 @@ fn job(stretches: &[(f64, Sample)]) -> Evidence {
         trace,
         ..Run::default()
     };
-    Evidence { runs: vec![run], nodes: 1, tasks: 1, most_cpus: 64, most_mem_mib: 1 << 20, ..Evidence::default() }
+    Evidence { runs: vec![run], nodes: 1, tasks: 1, max_cpus: 64, max_mem_mib: 1 << 20, ..Evidence::default() }
 }
 
 #[track_caller]
@@ -178,7 +178,7 @@ proptest! {
         let mut trace = Trace::default();
         for &(span_ms, cpus, mem_mib) in &readings {
             trace.push(Sample { span_ms, cpus, mem_mib, ..Sample::default() });
-            prop_assert!(trace.samples.len() <= MOST_SAMPLES);
+            prop_assert!(trace.samples.len() <= MAX_SAMPLES);
         }
         let (whole, work) = (trace.whole(), readings.iter().map(|it| it.0 as f64 * f64::from(it.1)).sum::<f64>());
         prop_assert_eq!(whole.span_ms, readings.iter().map(|it| it.0).sum::<u64>());

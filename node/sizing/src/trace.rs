@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub const MOST_SAMPLES: usize = 120;
+pub const MAX_SAMPLES: usize = 120;
 const NARROWEST_MS: u64 = 250;
 
 /// Means over a span of time, except where a field says otherwise.
@@ -85,7 +85,7 @@ impl Trace {
             Some(last) if last.span_ms < self.width_ms => last.absorb(&reading),
             _ => self.samples.push(reading),
         }
-        if self.samples.len() > MOST_SAMPLES {
+        if self.samples.len() > MAX_SAMPLES {
             self.samples = self.samples.chunks(2).map(merged).collect();
             let whole = self.samples.iter().fold(0, |sum: u64, sample| sum.saturating_add(sample.span_ms));
             self.width_ms = whole / self.samples.len() as u64;

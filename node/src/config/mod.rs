@@ -22,7 +22,7 @@ use toml::de::DeTable;
 
 use self::table::{Fault, Table, Value};
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 const LONGEST_TYPE: usize = 64;
 /// Devices that all of a vendor's GPUs need, and whose numbers change from boot to boot.
 const COMMON_DEVICES: [&str; 3] = ["kfd", "nvidia-uvm", "nvidia-uvm-tools"];
@@ -75,8 +75,8 @@ impl Default for Config {
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
-        if read.with_context(|| format!("cannot read the config file {}", path.display()))? as u64 > MOST_BYTES {
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        if read.with_context(|| format!("cannot read the config file {}", path.display()))? as u64 > MAX_BYTES {
             bail!("the config file {} is over the limit of 1 MiB; check that it is the right file", path.display());
         }
         // Bytes that are not UTF-8 are usually a comment in an older encoding, and do no harm there.

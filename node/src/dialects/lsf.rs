@@ -7,12 +7,12 @@ const HOSTS_BYTES: usize = 4096;
 
 pub(super) fn variables(facts: &Facts) -> Variables {
     let Facts { launch, request, .. } = facts;
-    let (about, file, node) = (&launch.about, facts.host_file(), facts.node.name());
+    let (info, file, node) = (&launch.info, facts.host_file(), facts.node.name());
     let index = launch.task.map(|task| format!("[{task}]")).unwrap_or_default();
     let counted: Vec<String> = facts.slots().iter().map(|(host, count)| format!("{host} {count}")).collect();
     let of_job = vec![
-        set("LSB_JOBID", about.number),
-        set("LSB_BATCH_JID", format!("{}{index}", about.number)),
+        set("LSB_JOBID", info.number),
+        set("LSB_BATCH_JID", format!("{}{index}", info.number)),
         set("LSB_JOBNAME", format!("{}{index}", request.name)),
         set("LSB_JOBINDEX", launch.task.unwrap_or(0)),
         set_if("LSB_JOBINDEX_END", facts.last_index()),
@@ -26,8 +26,8 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set("LSB_SUB_HOST", facts.origin()),
         ("LS_SUBCWD", Some(request.submit_dir().into())),
         ("LS_EXECCWD", Some(request.workdir.to_vec())),
-        ("LSB_OUTPUTFILE", about.output_path(launch.task, &node)),
-        ("LSB_ERRORFILE", about.error_path(launch.task, &node)),
+        ("LSB_OUTPUTFILE", info.output_path(launch.task, &node)),
+        ("LSB_ERRORFILE", info.error_path(launch.task, &node)),
         set_if("LSB_RESTART", (launch.attempt > 1).then_some("Y")),
     ];
     Variables { of_job, of_node: Vec::new(), files: vec![("LSB_DJOB_HOSTFILE".into(), file)] }

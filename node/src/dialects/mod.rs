@@ -41,7 +41,7 @@ pub fn variables(
     visible: &[(String, String)],
 ) -> Variables {
     let visible = visible.iter().find(|(name, _)| name == "CUDA_VISIBLE_DEVICES").map_or("", |(_, value)| value);
-    let facts = Facts { launch, request: &launch.about.request, node, hosts, visible };
+    let facts = Facts { launch, request: &launch.info.request, node, hosts, visible };
     match dialect {
         Dialect::Native => Variables::default(),
         Dialect::Slurm => slurm::variables(&facts),
@@ -88,11 +88,11 @@ impl Facts<'_> {
     }
 
     fn origin(&self) -> String {
-        self.node.name_of(self.launch.about.origin)
+        self.node.name_of(self.launch.info.origin)
     }
 
     fn last_index(&self) -> Option<u32> {
-        self.launch.about.task_at(self.launch.about.task_count().saturating_sub(1))
+        self.launch.info.task_at(self.launch.info.task_count().saturating_sub(1))
     }
 
     fn index_step(&self) -> Option<u32> {

@@ -7,7 +7,7 @@ use super::{Facts, Variables, set, set_if};
 
 pub(super) fn variables(facts: &Facts) -> Variables {
     let Facts { launch, request, .. } = facts;
-    let (number, cpus) = (launch.about.number, launch.allocation.cpus);
+    let (number, cpus) = (launch.info.number, launch.allocation.cpus);
     let index = launch.task.map(|task| format!("[{task}]")).unwrap_or_default();
     let of_job = vec![
         set("PBS_JOBID", format!("{number}{index}.{CLUSTER_NAME}")),

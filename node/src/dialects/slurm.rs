@@ -7,11 +7,11 @@ use super::{Facts, Variables, set, set_if};
 
 pub(super) fn variables(facts: &Facts) -> Variables {
     let Facts { launch, request, .. } = facts;
-    let (about, allocation, layout, nodes) = (&launch.about, &launch.allocation, request.layout, facts.node_count());
-    let id = launch.task.and_then(|task| about.number.task_id(task)).unwrap_or(about.number.0);
+    let (info, allocation, layout, nodes) = (&launch.info, &launch.allocation, request.layout, facts.node_count());
+    let id = launch.task.and_then(|task| info.number.task_id(task)).unwrap_or(info.number.0);
     // Lightning takes a count of tasks as a sign that srun has started them.
     let ranks = facts.states_ranks().then(|| layout.rank_count(nodes));
-    let (hosts, needs) = (fold_hosts(facts.hosts), about.needs());
+    let (hosts, needs) = (fold_hosts(facts.hosts), info.needs());
     let (per_cpu, per_gpu) = match needs.mem_rate.filter(|_| needs.mem_mib.is_none()) {
         Some(MemRate::PerCpu(mib)) => (Some(mib), None),
         Some(MemRate::PerGpu(mib)) => (None, Some(mib)),
@@ -27,8 +27,8 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set("SLURM_JOB_ID", id),
         set("SLURM_JOBID", id),
         set("SLURM_JOB_NAME", &request.name),
-        set("SLURM_JOB_USER", &about.user.name),
-        set("SLURM_JOB_UID", about.user.uid),
+        set("SLURM_JOB_USER", &info.user.name),
+        set("SLURM_JOB_UID", info.user.uid),
         set("SLURM_JOB_PARTITION", facts.queue()),
         set_if("SLURM_JOB_ACCOUNT", request.class.payer.account.as_ref()),
         set_if("SLURM_JOB_QOS", request.class.qos.as_ref()),
@@ -53,10 +53,10 @@ pub(super) fn variables(facts: &Facts) -> Variables {
         set_if("SLURM_RESTART_COUNT", (launch.attempt > 1).then(|| launch.attempt - 1)),
         ("SLURM_SUBMIT_DIR", Some(request.submit_dir().into())),
         set("SLURM_SUBMIT_HOST", facts.origin()),
-        set_if("SLURM_ARRAY_JOB_ID", launch.task.map(|_| about.number)),
+        set_if("SLURM_ARRAY_JOB_ID", launch.task.map(|_| info.number)),
         set_if("SLURM_ARRAY_TASK_ID", launch.task),
-        set_if("SLURM_ARRAY_TASK_COUNT", launch.task.map(|_| about.task_count())),
-        set_if("SLURM_ARRAY_TASK_MIN", about.task_at(0)),
+        set_if("SLURM_ARRAY_TASK_COUNT", launch.task.map(|_| info.task_count())),
+        set_if("SLURM_ARRAY_TASK_MIN", info.task_at(0)),
         set_if("SLURM_ARRAY_TASK_MAX", facts.last_index()),
         set_if("SLURM_ARRAY_TASK_STEP", facts.index_step()),
     ];

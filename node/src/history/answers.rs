@@ -18,8 +18,8 @@ use crate::{calls::Pipe, node::Node};
 
 const ROWS_PER_ANSWER: usize = 20_000;
 /// Of an array's tasks on one node, a report looks at this many, and is sent a few of them.
-const MOST_TASKS_SEEN: usize = 20_000;
-const MOST_TASKS_SENT: usize = 32;
+const MAX_TASKS_SEEN: usize = 20_000;
+const MAX_TASKS_SENT: usize = 32;
 pub const LATEST: Mark = (WallTime(u64::MAX), u64::MAX);
 
 /// Each is answered by a [`Share`] of what it names.
@@ -112,7 +112,7 @@ async fn runs(node: &Node, job: JobKey, task: Option<u32>) -> Share<(Entry, Trac
     let mut seen = entries::running(node, |attempt| is_wanted(attempt.job, attempt.task));
     seen.extend(entries::unsaved(node).into_iter().filter(|entry| is_wanted(entry.job, entry.task)));
     let (mut before, oldest) = (Some((task.unwrap_or(u32::MAX), LATEST)), kept_since(node));
-    for _ in 0..MOST_TASKS_SEEN / SLICE_ROWS {
+    for _ in 0..MAX_TASKS_SEEN / SLICE_ROWS {
         let Some(mark) = before else { break };
         let slice = node.store.borrow().entries_of(job, task.unwrap_or(0), mark, SLICE_ROWS);
         let (slice, next) = slice.map_err(|error| error.to_string())?;
@@ -146,7 +146,7 @@ fn telling(tasks: Vec<&Entry>) -> Vec<&Entry> {
         ended_as(JobState::Timeout),
         ended_as(JobState::Completed),
     ];
-    let rest = tasks.iter().copied().step_by(tasks.len().div_ceil(MOST_TASKS_SENT).max(1));
+    let rest = tasks.iter().copied().step_by(tasks.len().div_ceil(MAX_TASKS_SENT).max(1));
     let mut chosen: Vec<&Entry> = Vec::new();
     for entry in extremes.into_iter().flatten().chain(rest) {
         if chosen.iter().all(|other| other.task != entry.task) {

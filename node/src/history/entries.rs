@@ -52,7 +52,7 @@ pub fn running(node: &Node, is_wanted: impl Fn(&Attempt) -> bool) -> Vec<Entry> 
 pub fn summarised(job: &Summary, allocation: Allocation, gpus: Vec<Gpu>) -> Option<Entry> {
     let (ended, serial) = (job.ended?, serial(job.key));
     let started = job.started.unwrap_or(ended);
-    let tenure = Tenure { about: job.about.clone(), allocation, gpus, span: ended.since(started) };
+    let tenure = Tenure { info: job.info.clone(), allocation, gpus, span: ended.since(started) };
     Some(Entry {
         attempt: job.attempt,
         ..measured((job.key, serial), &tenure, (started, ended), job.outcome.as_ref(), None)
@@ -74,12 +74,12 @@ fn ended(record: &AttemptRecord, sampler: &Sampler) -> Option<Entry> {
 /// The outcome's totals come first. Samples stand in for them while it runs, and if it was lost.
 fn measured(
     (job, serial): (JobKey, u64),
-    Tenure { about, allocation, gpus, span }: &Tenure,
+    Tenure { info, allocation, gpus, span }: &Tenure,
     (started, ended): (WallTime, WallTime),
     outcome: Option<&Outcome>,
     series: Option<&Series>,
 ) -> Entry {
-    let (class, usage) = (&about.request.class, outcome.and_then(|outcome| outcome.usage.as_deref()));
+    let (class, usage) = (&info.request.class, outcome.and_then(|outcome| outcome.usage.as_deref()));
     let whole = series.map(|series| series.trace.whole());
     let gpu_use = |(index, gpu): (usize, &Gpu)| {
         let sampled = whole.as_ref().and_then(|whole| whole.gpus.get(index)).copied().unwrap_or_default();
@@ -89,11 +89,11 @@ fn measured(
     Entry {
         job,
         serial,
-        id: about.number.0,
+        id: info.number.0,
         task: None,
         attempt: 0,
-        name: about.request.name.clone(),
-        user: about.user.name.clone(),
+        name: info.request.name.clone(),
+        user: info.user.name.clone(),
         account: class.payer.account.clone(),
         partition: class.partition.clone(),
         node_count: class.nodes,

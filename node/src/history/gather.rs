@@ -99,7 +99,7 @@ fn runners(node: &Node, filter: &Filter) -> Vec<NodeId> {
     let mut runners: Vec<NodeId> = members.current().map(|member| member.id()).collect();
     if members.ever().count() > runners.len() {
         let is_in_range =
-            |job: &Summary| job.ended.is_none_or(|ended| ended >= since) && job.about.submitted < filter.until;
+            |job: &Summary| job.ended.is_none_or(|ended| ended >= since) && job.info.submitted < filter.until;
         let jobs = peer.gossip().state().queue.all().filter(|job| is_in_range(job));
         runners.extend(jobs.flat_map(|job| &job.nodes).filter(|&&runner| !members.is_current(runner)));
         // Who ran the jobs that have been pruned is not known.
@@ -118,7 +118,7 @@ fn never_run(node: &Node, filter: &Filter, before: Mark, count: usize) -> Vec<(O
         let is_unrun = |cause: &Cause| job.nodes.is_empty() || (cause.nothing_ran() && !job.has_run);
         job.ended.is_some_and(|ended| range.contains(&ended) && ended <= before.0)
             && job.outcome.as_ref().is_some_and(|outcome| is_unrun(&outcome.cause))
-            && filter.admits(&job.about.user.name, job.class().payer.account.as_deref())
+            && filter.admits(&job.info.user.name, job.class().payer.account.as_deref())
     };
     let jobs = peer.gossip().state().queue.all().filter(|job| is_wanted(job));
     let mut jobs: Vec<_> = jobs.map(|job| (Reverse((job.ended, entries::serial(job.key))), job)).collect();

@@ -19,13 +19,13 @@ pub use self::{
     answers::{Question, answer},
     entries::Additions,
     gather::{count_older, history, usage},
-    report::dossier,
+    report::report_data,
     sampler::{Sampler, save_traces},
 };
 use crate::{clock, node::Node};
 
 /// Samples are far larger than entries, so only the latest attempts keep theirs.
-const MOST_TRACES: usize = 20_000;
+const MAX_TRACES: usize = 20_000;
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// Rows read or removed between yields, so that a long history delays no lease.
 const SLICE_ROWS: usize = 500;
@@ -51,7 +51,7 @@ async fn keep_pruning(node: Rc<Node>) {
             continue;
         }
         loop {
-            let pruned = node.store.borrow().prune_history(kept_since(&node), MOST_TRACES, SLICE_ROWS);
+            let pruned = node.store.borrow().prune_history(kept_since(&node), MAX_TRACES, SLICE_ROWS);
             if !pruned.inspect_err(|error| tracing::debug!("cannot prune history: {error}")).unwrap_or(false) {
                 break;
             }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use futures::StreamExt;
-use peerq_api::history::{Dossier, Entry, Subject};
+use peerq_api::history::{Entry, ReportData, Subject};
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Shared,
@@ -20,15 +20,15 @@ use super::{
 use crate::{node::Node, views::JobViewer};
 
 /// A wider job is judged by its first so many nodes.
-const MOST_RUNNERS: usize = 64;
+const MAX_RUNNERS: usize = 64;
 /// Jobs count as alike if each is shorter than the first of these, and they were submitted within the second.
 const SHORT_JOB: Duration = Duration::from_secs(30);
 const ONE_SITTING: Duration = Duration::from_secs(600);
 
 /// `Err` is a refusal.
-pub async fn dossier(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Result<Dossier, String> {
-    let (about, class, number) = (&job.about, job.class(), job.about.number);
-    match (&about.request.array, task) {
+pub async fn report_data(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Result<ReportData, String> {
+    let (info, class, number) = (&job.info, job.class(), job.info.number);
+    match (&info.request.array, task) {
         (None, Some(_)) => return Err(format!("job {number} is not an array\ntry: the id {number} alone")),
         (Some(array), Some(task)) if !array.contains(task) => {
             return Err(format!("job {number} has no task {task}: its tasks are {array}"));
@@ -38,7 +38,7 @@ pub async fn dossier(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Resul
     let (found, missing) = find_runs(node, job, task).await;
     let peer = node.peer.borrow();
     let (shared, whole_state) = (peer.gossip().state(), JobViewer::new(&peer).state(job));
-    let is_one_run = task.is_some() || about.request.array.is_none();
+    let is_one_run = task.is_some() || info.request.array.is_none();
     let first = found.iter().map(|(_, entry, _)| entry).find(|entry| !entry.is_placeholder);
     let state = if task.is_some() { first.map_or(JobState::Pending, |entry| entry.state) } else { whole_state };
     let machines = || peer.gossip().members().current().filter_map(|member| shared.machine(member.id()));
@@ -54,14 +54,14 @@ pub async fn dossier(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Resul
     let evidence = Evidence {
         runs: found.iter().map(as_run).collect(),
         nodes: class.nodes,
-        tasks: if is_one_run { 1 } else { about.task_count() },
+        tasks: if is_one_run { 1 } else { info.task_count() },
         time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
-        has_signal: about.request.warning.is_some(),
+        has_signal: info.request.warning.is_some(),
         is_resumed: is_one_run && first.is_some_and(|entry| entry.attempt > 1),
-        waited_s: job.started.filter(|_| is_plain(job)).map_or(0.0, |it| it.since(about.submitted).as_secs_f64()),
+        waited_s: job.started.filter(|_| is_plain(job)).map_or(0.0, |it| it.since(info.submitted).as_secs_f64()),
         jobs_alike: jobs_alike(shared, job),
-        most_cpus: machines().map(|machine| machine.cpus).max().unwrap_or(0),
-        most_mem_mib: machines().map(|machine| machine.mem_mib).max().unwrap_or(0),
+        max_cpus: machines().map(|machine| machine.cpus).max().unwrap_or(0),
+        max_mem_mib: machines().map(|machine| machine.mem_mib).max().unwrap_or(0),
     };
     let names = |nodes: Vec<NodeId>| nodes.into_iter().map(|it| peer.gossip().members().name(it)).collect::<Vec<_>>();
     let mut nodes: Vec<NodeId> = found.iter().map(|(runner, ..)| *runner).collect();
@@ -69,20 +69,20 @@ pub async fn dossier(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Resul
     let subject = Subject {
         id: number.0,
         task,
-        name: about.request.name.clone(),
-        user: about.user.name.clone(),
+        name: info.request.name.clone(),
+        user: info.user.name.clone(),
         nodes: names(nodes),
         missing_nodes: names(missing),
-        gpu_type: about.needs().gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
+        gpu_type: info.needs().gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
     };
-    Ok(Dossier { subject, state, evidence })
+    Ok(ReportData { subject, state, evidence })
 }
 
 /// Each task's last attempt, in the order of the job's nodes; and the nodes that did not answer.
 async fn find_runs(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> (Vec<(NodeId, Entry, Trace)>, Vec<NodeId>) {
-    let is_single = job.about.request.array.is_none() && !job.class().is_gang();
+    let is_single = job.info.request.array.is_none() && !job.class().is_gang();
     let skipped = if is_single { job.nodes.len().saturating_sub(1) } else { 0 };
-    let runners = job.nodes.iter().copied().skip(skipped).take(if task.is_some() { usize::MAX } else { MOST_RUNNERS });
+    let runners = job.nodes.iter().copied().skip(skipped).take(if task.is_some() { usize::MAX } else { MAX_RUNNERS });
     let question = |_| Question::Runs { job: job.key, task };
     let mut shares = ask_each::<(Entry, Trace)>(node, runners.collect(), (LATEST, 0), &question);
     let (mut found, mut missing, mut attempts) = (Vec::new(), Vec::new(), BTreeMap::new());
@@ -107,7 +107,7 @@ async fn find_runs(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> (Vec<(N
 /// Without its runner, the totals in a job's outcome are still known.
 fn from_summary(shared: &Shared, job: &Summary) -> Option<(NodeId, Entry, Trace)> {
     let (runner, usage) = (*job.nodes.last()?, job.outcome.as_ref()?.usage.as_ref()?);
-    let (machine, needs) = (shared.machine(runner)?, job.about.needs());
+    let (machine, needs) = (shared.machine(runner)?, job.info.needs());
     let (cpus, mem_mib) = Room::under("", machine, &Load::default()).size(needs);
     let share_mib = needs.gpus.as_ref().and_then(|gpus| gpus.share_mib);
     let gpus = usage.gpus.iter().map(|used| {
@@ -136,22 +136,22 @@ fn run(entry: &Entry, state: JobState, trace: Trace) -> Run {
 
 /// Whether only the queue kept it waiting.
 fn is_plain(job: &Summary) -> bool {
-    let request = &job.about.request;
+    let request = &job.info.request;
     request.after.is_empty() && request.begin.is_none() && !request.held && !request.singleton && job.attempt <= 1
 }
 
 /// Only its own ledger is searched, which bounds the work and holds the jobs that were submitted around it.
 fn jobs_alike(shared: &Shared, job: &Summary) -> u32 {
     let is_short = |job: &Summary| {
-        job.about.request.array.is_none()
+        job.info.request.array.is_none()
             && job.started.zip(job.ended).is_some_and(|(from, to)| to.since(from) < SHORT_JOB)
     };
     fn stem(job: &Summary) -> impl Iterator<Item = char> {
-        job.about.request.name.chars().filter(|letter| !letter.is_ascii_digit())
+        job.info.request.name.chars().filter(|letter| !letter.is_ascii_digit())
     }
     let is_alike = |other: &Summary| {
-        let apart = Duration::from_millis(other.about.submitted.0.abs_diff(job.about.submitted.0));
-        is_short(other) && apart <= ONE_SITTING && other.about.user == job.about.user && stem(other).eq(stem(job))
+        let apart = Duration::from_millis(other.info.submitted.0.abs_diff(job.info.submitted.0));
+        is_short(other) && apart <= ONE_SITTING && other.info.user == job.info.user && stem(other).eq(stem(job))
     };
     if is_short(job) { shared.queue.all_in(job.key.ledger).filter(|other| is_alike(other)).count() as u32 } else { 0 }
 }

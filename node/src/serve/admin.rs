@@ -13,7 +13,7 @@ use peerq_placement::{
 use super::{Answer, Client};
 use crate::{
     admission,
-    guests::{self, MOST_GUESTS},
+    guests::{self, MAX_GUESTS},
     node::STOP_LIMIT,
     users,
 };
@@ -49,8 +49,8 @@ impl Client {
     }
 
     async fn user_for_guest(&self, name: String) -> Answer<User> {
-        if self.node.peer.borrow().gossip().state().settings.guests().count() >= MOST_GUESTS {
-            return Err(format!("the cluster has invited {MOST_GUESTS} guests, which is the limit"));
+        if self.node.peer.borrow().gossip().state().settings.guests().count() >= MAX_GUESTS {
+            return Err(format!("the cluster has invited {MAX_GUESTS} guests, which is the limit"));
         }
         match users::uid_named(name.clone()).await? {
             None => Err(format!("this machine has no user {name:?}\ntry: create that user on every member first")),
@@ -202,9 +202,9 @@ fn cancels_of_running(peer: &Peer) -> Vec<(JobKey, JobEdit)> {
     let queue = &peer.gossip().state().queue;
     let cancel = |&Attempt { job, task, number, .. }: &Attempt| {
         let is_superseded = queue.get(job).is_some_and(|job| {
-            job.live.iter().any(|live| job.about.task_at(live.place) == task && live.number > number)
+            job.live.iter().any(|live| job.info.task_at(live.place) == task && live.number > number)
         });
-        let eviction = Eviction { task, attempt: number, heir: None, suspends: false };
+        let eviction = Eviction { task, attempt: number, preemptor: None, suspends: false };
         match task {
             _ if is_superseded => (job, JobEdit::Amend(Amendment::Evict(eviction))),
             Some(task) => (job, JobEdit::Amend(Amendment::CancelTasks(task, task))),

@@ -78,7 +78,7 @@ impl Client {
     }
 
     fn edits_for(&self, job: &Summary, change: JobChange) -> Answer<Vec<JobEdit>> {
-        let (peer, number) = (self.node.peer.borrow(), job.about.number);
+        let (peer, number) = (self.node.peer.borrow(), job.info.number);
         let shared = peer.gossip().state();
         let require = |holds: bool, refusal: &str| if holds { Ok(()) } else { Err(format!("job {number} {refusal}")) };
         let hold = shared.queue.amendment(job.key, Topic::Hold).map(|held| &held.val);
@@ -102,7 +102,7 @@ impl Client {
             }
             JobChange::Hold => {
                 require(job.waiting > 0, "has no task that waits\ntry: `peerq suspend`")?;
-                Amendment::Hold(Some(if job.about.user == self.user { Held::ByOwner } else { Held::ByAdmin }))
+                Amendment::Hold(Some(if job.info.user == self.user { Held::ByOwner } else { Held::ByAdmin }))
             }
             JobChange::Release => Amendment::Hold(None),
             JobChange::Priority(priority) => {
@@ -113,7 +113,8 @@ impl Client {
             JobChange::TimeLimit(limit) => {
                 require(limit.is_none_or(|it| limits::TIME_LIMIT.contains(&it)), "can have a limit from 1s to 3650d")?;
                 if !self.is_admin() {
-                    policy::check_time_limit(job.class(), limit, &shared.settings).map_err(|refusal| refusal.0)?;
+                    policy::check_time_limit(job.class(), limit, &shared.settings)
+                        .map_err(|refusal| refusal.to_string())?;
                 }
                 Amendment::TimeLimit(limit)
             }
@@ -123,7 +124,7 @@ impl Client {
             }
             JobChange::Resume => Amendment::Suspend(false),
             JobChange::CancelTasks(first, last) => {
-                let array = job.about.request.array.as_ref().ok_or(format!("job {number} is not an array"))?;
+                let array = job.info.request.array.as_ref().ok_or(format!("job {number} is not an array"))?;
                 require(
                     first <= last && !array.places(first, last).is_empty(),
                     &format!("has no such task: its tasks are {array}"),
@@ -131,21 +132,21 @@ impl Client {
                 Amendment::CancelTasks(first, last)
             }
             JobChange::Requeue(task) => {
-                require(job.about.may_rerun(), "may not run again, as it is attached or says --no-requeue")?;
+                require(job.info.may_rerun(), "may not run again, as it is attached or says --no-requeue")?;
                 require(
-                    task.is_some() == job.about.request.array.is_some(),
+                    task.is_some() == job.info.request.array.is_some(),
                     "is requeued as ID, or an array's task as ID_INDEX",
                 )?;
                 // A job that requeues itself can be quicker than the news of its start.
                 let here = peer.runner().running().find(|it| (it.job, it.task) == (job.key, task)).map(|it| it.number);
-                let live = job.live.iter().find(|live| job.about.task_at(live.place) == task).map(|live| live.number);
+                let live = job.live.iter().find(|live| job.info.task_at(live.place) == task).map(|live| live.number);
                 let mut tenants = job.nodes.iter().filter_map(|&node| shared.load(node)).flat_map(|load| &load.tenants);
                 let attempt = here
                     .or(live)
                     .or_else(|| Some(tenants.find(|it| (it.job, it.task) == (Some(job.key), task))?.attempt));
                 let attempt =
                     attempt.ok_or(format!("that task of job {number} is not running\ntry: `peerq show {number}`"))?;
-                Amendment::Evict(Eviction { task, attempt, heir: None, suspends: false })
+                Amendment::Evict(Eviction { task, attempt, preemptor: None, suspends: false })
             }
         };
         Ok(vec![JobEdit::Amend(amendment)])
@@ -162,7 +163,7 @@ impl Client {
             Amendment::TimeLimit(limit) => job.class().time_limit == limit,
             Amendment::Suspend(wanted) => (JobViewer::new(&peer).state(job) == JobState::Suspended) == wanted,
             Amendment::CancelTasks(first, last) => {
-                let places = job.about.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
+                let places = job.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
                 !queue.has_pending_task(job.key, places)
             }
             // A job may requeue itself, and must not wait for its own end.

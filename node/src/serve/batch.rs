@@ -27,7 +27,7 @@ impl Client {
         self.await_jobs(&numbers).await;
         let find = |&number: &JobNumber| {
             let job = self.known_job(number).map_err(JobResult::Unknown)?;
-            self.require_owner(&job.about, deed).map_err(JobResult::Refused)?;
+            self.require_owner(&job.info, deed).map_err(JobResult::Refused)?;
             if job.state().is_final() { Err(JobResult::Ended(job.state())) } else { Ok(job) }
         };
         let mut jobs = Vec::new();

@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// A sample of this many peers is asked, about this many users.
-const MOST_PEERS: usize = 64;
-const MOST_USERS: usize = 32;
+const MAX_PEERS: usize = 64;
+const MAX_USERS: usize = 32;
 /// No promise rests on wall clocks. Past this, the queue's order and the times shown are visibly off.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
 
@@ -73,13 +73,13 @@ impl Client {
         let peer = self.node.peer.borrow();
         let gossip = peer.gossip();
         let owners: BTreeSet<_> =
-            gossip.state().queue.unfinished().map(|job| (&job.about.user.name, job.about.user.uid)).collect();
-        let users = owners.into_iter().take(MOST_USERS).chain([(&self.user.name, self.user.uid)]);
+            gossip.state().queue.unfinished().map(|job| (&job.info.user.name, job.info.user.uid)).collect();
+        let users = owners.into_iter().take(MAX_USERS).chain([(&self.user.name, self.user.uid)]);
         let others = gossip.members().current().map(|member| member.id()).filter(|&other| other != self.node.id);
         let (mut asked, mut down): (Vec<NodeId>, Vec<NodeId>) = others.partition(|&other| gossip.is_up(other));
-        asked.truncate(MOST_PEERS);
+        asked.truncate(MAX_PEERS);
         // One that seems down may answer through another member.
-        asked.extend(down.drain(..down.len().min(MOST_PEERS - asked.len())));
+        asked.extend(down.drain(..down.len().min(MAX_PEERS - asked.len())));
         (
             users.map(|(name, uid)| (name.clone(), uid)).collect(),
             asked,

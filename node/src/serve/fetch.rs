@@ -10,8 +10,8 @@ use crate::calls::Call;
 impl Client {
     pub(super) async fn fetch(&mut self, number: JobNumber, name: &str, wanted: Fetching) -> Answer<Option<Reply>> {
         let job = self.look_up(number).await?;
-        let about = job.about.clone();
-        self.require_owner(&about, "fetch its files")?;
+        let info = job.info.clone();
+        self.require_owner(&info, "fetch its files")?;
         let runner = job.nodes.iter().copied().find(|&runner| self.node.name_of(runner).eq_ignore_ascii_case(name));
         let runner = runner.ok_or(format!("job {number} has not run on {name}\ntry: `peerq show {number}`"))?;
         let wanted = match wanted {
@@ -19,7 +19,7 @@ impl Client {
                 return Err("the paths are over the limit of 32 KiB in all\ntry: their folder".into());
             }
             Fetching::Paths(paths) => Wanted::Paths(paths),
-            _ if !about.request.has_parcel => {
+            _ if !info.request.has_bundle => {
                 return Err(format!(
                     "job {number} was not submitted with --send, so its results are not known\n\
                      try: `peerq fetch {number} PATH...`, with paths within its folder"
@@ -30,6 +30,6 @@ impl Client {
             Fetching::Removal => return Err(format!("job {number} has not ended\ntry: `peerq wait {number}` first")),
         };
         let place = Place { node: name.into(), attempt: job.attempt, path: None, remark: None };
-        self.relay(runner, &Call::Fetch(about, wanted), place).await
+        self.relay(runner, &Call::Fetch(info, wanted), place).await
     }
 }

@@ -13,8 +13,8 @@ use crate::history;
 impl Client {
     pub(super) async fn report(&mut self, number: JobNumber, task: Option<u32>) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
-        let dossier = self.while_present(history::dossier(&node, &job, task)).await.transpose()?;
-        Ok(dossier.map(|dossier| Reply::Dossier(dossier.into())))
+        let report_data = self.while_present(history::report_data(&node, &job, task)).await.transpose()?;
+        Ok(report_data.map(|report_data| Reply::ReportData(report_data.into())))
     }
 
     pub(super) async fn history(&mut self, filter: Filter, before: Option<Mark>, count: usize) -> Option<Reply> {

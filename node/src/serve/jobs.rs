@@ -34,7 +34,7 @@ impl Client {
             let queue = &peer.gossip().state().queue;
             if all { queue.all().cloned().collect() } else { queue.unfinished().cloned().collect() }
         };
-        jobs.sort_by_cached_key(|job| (job.about.submitted, job.key));
+        jobs.sort_by_cached_key(|job| (job.info.submitted, job.key));
         let mut obstacles = Obstacles::default();
         for page in jobs.chunks(PAGE_JOBS) {
             let views = {
@@ -52,7 +52,7 @@ impl Client {
     }
 
     pub(super) async fn submit(&mut self, mut submission: Box<Submission>, mail: Mail) -> Answer<Option<Reply>> {
-        submission.request.check().map_err(|refusal| refusal.0)?;
+        submission.request.check().map_err(|refusal| refusal.to_string())?;
         for dependency in &mut submission.request.after {
             let other = self.look_up(dependency.number).await;
             dependency.job = Some(other.map_err(|cause| format!("this job's dependency is unknown: {cause}"))?.key);
@@ -110,10 +110,10 @@ impl Client {
     pub(super) async fn wait(&mut self, number: JobNumber, is_tether: bool) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
         if is_tether {
-            self.require_owner(&job.about, "attach to it")?;
+            self.require_owner(&job.info, "attach to it")?;
         }
         let ended = self.while_present(node.until_job(&job, |job| job.state().is_final())).await;
-        let is_kept = job.about.request.keep.is_some() && node.job(job.key).is_some_and(|job| job.attempt > 0);
+        let is_kept = job.info.request.keep.is_some() && node.job(job.key).is_some_and(|job| job.attempt > 0);
         if ended.is_none() && is_tether && !is_kept {
             node.give(Input::Cancel(job.key));
         }
@@ -178,8 +178,8 @@ impl Client {
             )),
             [] => Err(format!("there is no job {number}{remark}\ntry: `peerq jobs --all`")),
             several => {
-                let origins = listed(several.iter().map(|job| self.node.name_of(job.about.origin)));
-                let own = several.iter().find(|job| job.about.origin == self.node.id);
+                let origins = listed(several.iter().map(|job| self.node.name_of(job.info.origin)));
+                let own = several.iter().find(|job| job.info.origin == self.node.id);
                 own.cloned().ok_or(format!(
                     "the id {number} is ambiguous: {origins} each gave it to a job while they were cut off from each other\n\
                      try: the same command on the node where the job was submitted"

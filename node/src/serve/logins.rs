@@ -14,7 +14,7 @@ impl Client {
         }
         let (peer, devices) = (self.node.peer.borrow(), self.node.devices.borrow());
         // A suspended job may have lent its GPUs to someone else's.
-        let own = peer.runner().running().filter(|attempt| attempt.about.user.uid == uid && attempt.pause.is_none());
+        let own = peer.runner().running().filter(|attempt| attempt.info.user.uid == uid && attempt.pause.is_none());
         let held: Vec<String> = own.flat_map(|attempt| devices.uuids(&attempt.allocation.gpus)).collect();
         Ok(Reply::Login(Some(devices.denied(&held))))
     }

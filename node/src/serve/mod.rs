@@ -21,7 +21,7 @@ use std::{rc::Rc, time::Duration};
 use peerq_api::{JobChange, MAX_REQUEST_BYTES, Reply, Request, StatusView};
 use peerq_gossip::codec;
 use peerq_net::{read_frame, write_frame};
-use peerq_placement::model::{About, User};
+use peerq_placement::model::{JobInfo, User};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -134,11 +134,12 @@ impl Client {
             Request::Attach { job, client } => return self.attach(job, client).await,
             Request::Step { within, id, places } => return self.hold_step(within, id, &places).await,
             Request::Ranks { within, id, place, is_new } => return self.reach_ranks(within, id, place, is_new).await,
-            Request::Venue(within, dialect) => {
-                self.site(within, dialect).await?.map_or_else(Reply::Unavailable, |it| Reply::Venue(it.venue.into()))
-            }
+            Request::StepContext(within, dialect) => self
+                .site(within, dialect)
+                .await?
+                .map_or_else(Reply::Unavailable, |it| Reply::StepContext(it.context.into())),
             Request::Fetch { job, node, wanted } => return self.fetch(job, &node, wanted).await,
-            Request::Seats(within, order) => return self.take_seats(within, order).await,
+            Request::StepSlots(within, order) => return self.take_slots(within, order).await,
             Request::Forward { within, place, port } => return self.forward(within, place, port).await,
             Request::Invite { lifetime, user } => self.invite(lifetime, user).await?,
             Request::Login { user } => self.login(user).await?,
@@ -196,11 +197,11 @@ impl Client {
         }
     }
 
-    fn require_owner(&self, about: &About, deed: &str) -> Answer<()> {
-        if about.user == self.user || self.is_admin() {
+    fn require_owner(&self, info: &JobInfo, deed: &str) -> Answer<()> {
+        if info.user == self.user || self.is_admin() {
             return Ok(());
         }
-        let About { number, user, .. } = about;
+        let JobInfo { number, user, .. } = info;
         Err(format!(
             "permission denied: job {number} belongs to {}, and only its owner or an admin may {deed}",
             user.name

@@ -12,10 +12,7 @@ use peerq_placement::{
 use peerq_supervisor::protocol::MAX_RUNS;
 
 use super::{Answer, Client};
-use crate::{
-    calls::{self, Call},
-    launch,
-};
+use crate::calls::{self, Call};
 
 type Target = (JobKey, Option<u32>);
 
@@ -34,7 +31,7 @@ impl Client {
             let Ok(job) = job else { continue };
             job.nodes.iter().for_each(|&runner| by_runner.entry(runner).or_default().push((job.key, *task)));
         }
-        let (node, reach) = (&self.node, launch::reach(reach));
+        let (node, reach) = (&self.node, reach);
         let deliver = |(runner, targets): (NodeId, Vec<Target>)| async move {
             let mut deliveries = Deliveries::new();
             for page in targets.chunks(MAX_RUNS) {
@@ -55,7 +52,7 @@ impl Client {
     }
 
     fn check_delivery(&self, job: &Summary, task: Option<u32>, deliveries: &Deliveries) -> Answer<()> {
-        let (number, answer) = (job.about.number, |runner| deliveries.get(&(runner, (job.key, task))));
+        let (number, answer) = (job.info.number, |runner| deliveries.get(&(runner, (job.key, task))));
         // A node that ran an earlier attempt or task has nothing to miss.
         let is_needed = |runner| job.class().is_gang() || job.live.iter().any(|live| live.runner == runner);
         let silent = job.nodes.iter().filter(|&&runner| answer(runner).is_none() && is_needed(runner));

@@ -9,11 +9,11 @@ use std::{
 };
 
 use futures::future::join_all;
-use peerq_api::{Place, Reply, SeatOrder, Within};
+use peerq_api::{Place, Reply, SlotRequest, Within};
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Attempt,
-    model::{About, ClaimId, Dialect, JobNumber},
+    model::{ClaimId, Dialect, JobInfo, JobNumber},
 };
 use peerq_supervisor::step::{PATIENCE, StepKey};
 use tokio::{
@@ -25,11 +25,11 @@ use super::{Answer, Client, streams::search};
 use crate::{
     calls::{self, Call},
     node::Node,
-    venues::{self, Site},
+    step_context::{self, Site},
 };
 
 /// Of a node with several addresses, this many others are asked which they can reach.
-const MOST_WITNESSES: usize = 16;
+const MAX_WITNESSES: usize = 16;
 const END_RETRY: Duration = Duration::from_secs(1);
 
 impl Client {
@@ -63,8 +63,8 @@ impl Client {
         self.relay_within(within, place, |run| Call::Step { key: StepKey { run: run.0, id, uid }, is_new }).await
     }
 
-    pub(super) async fn take_seats(&mut self, within: Within, order: SeatOrder) -> Answer<Option<Reply>> {
-        self.relay_within(within, 0, |claim| Call::Seats(claim, order)).await
+    pub(super) async fn take_slots(&mut self, within: Within, order: SlotRequest) -> Answer<Option<Reply>> {
+        self.relay_within(within, 0, |claim| Call::StepSlots(claim, order)).await
     }
 
     pub(super) async fn forward(&mut self, within: Within, place: u32, port: u16) -> Answer<Option<Reply>> {
@@ -92,10 +92,10 @@ impl Client {
         let node = &self.node;
         let is_meant = |attempt: &&Attempt| match within {
             Within::Claim(claim) => attempt.claim == claim,
-            Within::Job(number, task) => (attempt.about.number, attempt.task) == (number, task),
+            Within::Job(number, task) => (attempt.info.number, attempt.task) == (number, task),
         };
         let own = node.peer.borrow().runner().running().find(is_meant).map(|attempt| attempt.claim);
-        let site = match (own.and_then(|claim| venues::describe(node, claim, dialect)), within) {
+        let site = match (own.and_then(|claim| step_context::describe(node, claim, dialect)), within) {
             (Some(site), _) => Ok(site),
             (None, Within::Job(number, task)) => self.distant_site(number, task, dialect).await?,
             (None, Within::Claim(_)) => {
@@ -106,7 +106,7 @@ impl Client {
                 ));
             }
         };
-        site.as_ref().map_or(Ok(()), |site| self.require_self(&site.venue.about)).map(|()| site)
+        site.as_ref().map_or(Ok(()), |site| self.require_self(&site.context.info)).map(|()| site)
     }
 
     async fn distant_site(
@@ -116,8 +116,8 @@ impl Client {
         dialect: Option<Dialect>,
     ) -> Answer<Result<Site, String>> {
         let job = self.look_up(number).await?;
-        self.require_self(&job.about)?;
-        let name = match (&job.about.request.array, task) {
+        self.require_self(&job.info)?;
+        let name = match (&job.info.request.array, task) {
             (Some(_), None) => {
                 return Err(format!("job {number} is an array\ntry: one of its tasks, as in {number}_5"));
             }
@@ -133,18 +133,18 @@ impl Client {
             }
             (None, _) => return Err(not_running),
         };
-        match calls::call::<Option<Site>>(&self.node, runner, &Call::Venue(found.claim, dialect)).await {
+        match calls::call::<Option<Site>>(&self.node, runner, &Call::StepContext(found.claim, dialect)).await {
             Ok((site, _)) => site.map(Ok).ok_or(not_running),
             Err(error) => Ok(Err(self.cannot_reach(runner, error))),
         }
     }
 
     /// Not even an admin acts inside another's job.
-    fn require_self(&self, about: &About) -> Answer<()> {
-        if about.user == self.user {
+    fn require_self(&self, info: &JobInfo) -> Answer<()> {
+        if info.user == self.user {
             return Ok(());
         }
-        let owner = &about.user.name;
+        let owner = &info.user.name;
         Err(format!(
             "permission denied: the job belongs to {owner}, and only its owner may start a step or forward a port"
         ))
@@ -158,7 +158,7 @@ async fn master_address(node: &Rc<Node>, peers: &[(NodeId, ClaimId)]) -> Answer<
         return Ok(Ipv4Addr::LOCALHOST.into());
     }
     let addresses = calls::addresses_of(node, *first).await;
-    let witnesses = others.iter().take(if addresses.len() > 1 { MOST_WITNESSES } else { 0 });
+    let witnesses = others.iter().take(if addresses.len() > 1 { MAX_WITNESSES } else { 0 });
     let call = Call::Reach(*first);
     let answers = join_all(witnesses.map(|(witness, _)| calls::call::<Vec<IpAddr>>(node, *witness, &call))).await;
     let votes = |ip: &IpAddr| answers.iter().flatten().filter(|(reached, _)| reached.contains(ip)).count();

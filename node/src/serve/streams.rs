@@ -39,19 +39,19 @@ impl Client {
         resume: (u32, u64),
     ) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
-        let mut about = job.about.clone();
-        if of_errors && about.request.error.is_some() {
-            let request = &mut Arc::make_mut(&mut about).request;
+        let mut info = job.info.clone();
+        if of_errors && info.request.error.is_some() {
+            let request = &mut Arc::make_mut(&mut info).request;
             request.output = request.error.take();
         }
-        self.require_owner(&about, "read its output")?;
-        match (&about.request.array, task) {
+        self.require_owner(&info, "read its output")?;
+        match (&info.request.array, task) {
             (Some(array), Some(task)) if !array.contains(task) => {
                 return Err(format!("job {number} has no task {task}: its tasks are {array}"));
             }
             (None, Some(_)) => return Err(format!("job {number} is not an array\ntry: `peerq logs {number}`")),
             (Some(_), None) => return Ok(Some(self.view(&job))),
-            _ if about.output_path(task, "").is_none() => {
+            _ if info.output_path(task, "").is_none() => {
                 return Err(format!(
                     "job {number} wrote to the terminal of its `peerq run`, and has no log\ntry: --output next time"
                 ));
@@ -70,7 +70,7 @@ impl Client {
         let (attempt, runner) = (found.as_ref().map_or(job.attempt, |found| found.attempt), node.name_of(runner));
         let silent = listed(search.silent.iter().map(|&it| node.name_of(it)));
         let place = Place {
-            path: about.output_path(task, &runner).map(|path| String::from_utf8_lossy(&path).into()),
+            path: info.output_path(task, &runner).map(|path| String::from_utf8_lossy(&path).into()),
             remark: found
                 .is_none()
                 .then(|| format!("{silent}, where the job ran, does not answer; looking for its output here")),
@@ -79,12 +79,12 @@ impl Client {
         };
         let offset = if attempt == resume.0 { resume.1 } else { 0 };
         let follow = found.filter(|found| follow && found.ending.is_none()).map(|found| found.claim);
-        self.relay(source, &Call::Read { about, task, runner, offset, follow }, place).await
+        self.relay(source, &Call::Read { info, task, runner, offset, follow }, place).await
     }
 
     pub(super) async fn attach(&mut self, number: JobNumber, client: u64) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
-        if job.about.user != self.user || !job.about.request.attached {
+        if job.info.user != self.user || !job.info.request.attached {
             return Err(format!(
                 "permission denied: only the owner of job {number} may attach to it, and only if `peerq run` started it"
             ));
@@ -157,7 +157,7 @@ pub(super) async fn search(node: &Rc<Node>, job: &Summary, task: Option<u32>) ->
         None => &job.nodes[job.nodes.len().saturating_sub(1)..],
     };
     let ask = |runner: NodeId| async move {
-        let is_expected = job.live.iter().any(|live| live.runner == runner && job.about.task_at(live.place) == task)
+        let is_expected = job.live.iter().any(|live| live.runner == runner && job.info.task_at(live.place) == task)
             && !job.class().is_gang();
         let call = Call::Find { job: job.key, task, is_expected };
         (runner, calls::call::<Option<Found>>(node, runner, &call).await.ok())

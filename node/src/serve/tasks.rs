@@ -18,7 +18,7 @@ impl Client {
     pub(super) async fn task(&mut self, number: JobNumber, task: u32, waits: bool) -> Answer<Option<Reply>> {
         let (node, job) = (self.node.clone(), self.look_up(number).await?);
         let array = job
-            .about
+            .info
             .request
             .array
             .as_ref()
@@ -50,12 +50,12 @@ impl Client {
         changes: (Option<Duration>, Option<u64>),
     ) -> Answer<Option<Reply>> {
         let job = self.look_up(number).await?;
-        self.require_owner(&job.about, "rerun it")?;
+        self.require_owner(&job.info, "rerun it")?;
         let array =
-            job.about.request.array.as_ref().ok_or(format!("job {number} is not an array\ntry: submit it again"))?;
+            job.info.request.array.as_ref().ok_or(format!("job {number} is not an array\ntry: submit it again"))?;
         let array = self.failed_tasks(&job, array)?;
-        let origin = self.node.name_of(job.about.origin);
-        let recalled = calls::call::<Option<Arc<Payload>>>(&self.node, job.about.origin, &Call::Recall(number)).await;
+        let origin = self.node.name_of(job.info.origin);
+        let recalled = calls::call::<Option<Arc<Payload>>>(&self.node, job.info.origin, &Call::Recall(number)).await;
         let payload = recalled
             .map_err(|error| {
                 format!("{origin}, which has the script, does not answer: {error}\ntry: again when it is up")
@@ -64,17 +64,17 @@ impl Client {
         let payload =
             payload.ok_or(format!("{origin} no longer has the script\ntry: submit it again, with --array {array}"))?;
         let mut request =
-            Request { array: Some(array), after: Vec::new(), begin: None, held: false, ..job.about.request.clone() };
+            Request { array: Some(array), after: Vec::new(), begin: None, held: false, ..job.info.request.clone() };
         let class = Arc::make_mut(&mut request.class);
         (class.time_limit, class.needs.mem_mib) = (changes.0.or(class.time_limit), changes.1.or(class.needs.mem_mib));
-        self.submit_as(job.about.user.clone(), Submission { token, request, payload }.into()).await
+        self.submit_as(job.info.user.clone(), Submission { token, request, payload }.into()).await
     }
 
     fn failed_tasks(&self, job: &Summary, array: &Array) -> Answer<Array> {
-        let (peer, number) = (self.node.peer.borrow(), job.about.number);
+        let (peer, number) = (self.node.peer.borrow(), job.info.number);
         let has_failed =
             |state| matches!(state, JobState::Failed | JobState::Timeout | JobState::OutOfMemory | JobState::Lost);
-        let runs = peer.gossip().state().queue.task_states(job.key, 0..job.about.task_count());
+        let runs = peer.gossip().state().queue.task_states(job.key, 0..job.info.task_count());
         let spans: Vec<_> =
             runs.filter(|(_, state)| has_failed(*state)).flat_map(|(places, _)| array.spans_at(places)).collect();
         let failed = Array::joining(spans, array.max_running);

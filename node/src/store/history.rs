@@ -81,7 +81,7 @@ impl Store {
     }
 
     /// Removes up to `count` entries, with their attempts, and as many traces. Returns whether more may be due.
-    pub fn prune_history(&self, oldest: WallTime, most_traces: usize, count: usize) -> rusqlite::Result<bool> {
+    pub fn prune_history(&self, oldest: WallTime, max_traces: usize, count: usize) -> rusqlite::Result<bool> {
         if !self.has_history() {
             return Ok(false);
         }
@@ -93,7 +93,7 @@ impl Store {
         let traces = "DELETE FROM traces WHERE claim IN (SELECT claim FROM traces WHERE saved < max(?,
                       coalesce((SELECT saved FROM traces ORDER BY saved DESC LIMIT 1 OFFSET ?), 0)) LIMIT ?)";
         let entries = self.connection.execute(entries, params![signed(oldest.0), count])?;
-        let traces = self.connection.execute(traces, params![signed(oldest.0), most_traces - 1, count])?;
+        let traces = self.connection.execute(traces, params![signed(oldest.0), max_traces - 1, count])?;
         Ok(entries.max(traces) == count)
     }
 

@@ -42,7 +42,7 @@ const CONNECT_TRIES: u32 = 200;
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 /// Batches of orders that a stalled supervisor may leave unread. Past it the connection is dropped, and `Hello` sorts
 /// out what happened.
-const MOST_UNREAD: usize = 4096;
+const MAX_UNREAD: usize = 4096;
 
 #[derive(Default)]
 pub struct Supervision {
@@ -177,7 +177,7 @@ async fn start(node: Rc<Node>) {
 async fn converse(node: &Node, stream: UnixStream) -> io::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader);
-    let (orders, mut unwritten) = mpsc::channel::<Vec<u8>>(MOST_UNREAD);
+    let (orders, mut unwritten) = mpsc::channel::<Vec<u8>>(MAX_UNREAD);
     let (hello, is_outdated) = match read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? {
         Event::Hello(hello) => (hello, false),
         Event::OutdatedHello(hello) => (hello, true),

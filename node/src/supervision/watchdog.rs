@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{on_event, open};
-use crate::{launch, node::Node};
+use crate::node::Node;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// Ticks are counted, not seconds, so a daemon that was itself stalled accuses nobody.
@@ -96,11 +96,11 @@ fn on_silence(node: &Node, pid: u32, has_stalled: bool) {
 }
 
 fn launched(attempt: &Attempt) -> Launched {
-    let request = &attempt.about.request;
+    let request = &attempt.info.request;
     Launched {
         run: attempt.claim.0,
         time_limit: request.class.time_limit,
-        warning: request.warning.map(launch::warning),
+        warning: request.warning,
         is_placeholder: attempt.is_placeholder(),
     }
 }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{devices, node::Node};
 
-const MOST_PROCESSES: usize = 256;
+const MAX_PROCESSES: usize = 256;
 /// Host memory left over for what the job allocates during the copy.
 const MEMORY_MARGIN_MIB: u64 = 64;
 /// The job is charged for the kernel's page tables too, which take 8 bytes for each 4 KiB. This allows five times that.
@@ -120,8 +120,8 @@ fn to_move(node: &Node, claim: ClaimId, processes: &[Process]) -> Result<Moved, 
         let sum = moved.entry(process.pid).or_default();
         *sum = sum.saturating_add(mib);
     }
-    if moved.len() > MOST_PROCESSES {
-        return Err(format!("it has over {MOST_PROCESSES} processes on its GPUs"));
+    if moved.len() > MAX_PROCESSES {
+        return Err(format!("it has over {MAX_PROCESSES} processes on its GPUs"));
     }
     Ok(moved)
 }

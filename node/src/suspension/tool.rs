@@ -11,7 +11,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(15);
 const CALL_LIMIT: Duration = Duration::from_secs(20);
 /// Far below what PCIe does, so that only a hang runs out of time.
 const SLOWEST_COPY_MIB_PER_SECOND: u64 = 256;
-const MOST_MESSAGE_CHARS: usize = 200;
+const MAX_MESSAGE_CHARS: usize = 200;
 
 #[derive(Clone)]
 pub struct Tool(PathBuf);
@@ -82,6 +82,6 @@ fn one_line(output: &[u8]) -> String {
         .collect::<Vec<_>>()
         .join(" ")
         .chars()
-        .take(MOST_MESSAGE_CHARS)
+        .take(MAX_MESSAGE_CHARS)
         .collect()
 }

@@ -30,7 +30,7 @@ impl<'a> JobViewer<'a> {
     }
 
     pub fn view(&mut self, job: &Summary) -> JobView {
-        let (about, request, needs, state) = (&job.about, &job.about.request, job.about.needs(), self.state(job));
+        let (info, request, needs, state) = (&job.info, &job.info.request, job.info.needs(), self.state(job));
         let class = job.class();
         let outcome = job.outcome.as_ref().filter(|_| state.is_final());
         let nodes = match (&request.array, state) {
@@ -43,21 +43,21 @@ impl<'a> JobViewer<'a> {
         let runner = nodes.first().map_or("%N".into(), |&runner| self.name(runner));
         let output = match &request.array {
             Some(_) => request.output.as_deref().map(|pattern| text(pattern)).or(Some("slurm-%A_%a.out".into())),
-            None => about.output_path(None, &runner).map(|path| text(&path)),
+            None => info.output_path(None, &runner).map(|path| text(&path)),
         };
         let error = match &request.array {
             Some(_) => request.error.as_deref().map(|pattern| text(pattern)),
-            None => about.error_path(None, &runner).map(|path| text(&path)),
+            None => info.error_path(None, &runner).map(|path| text(&path)),
         };
         let is_requested = !state.is_final() && self.gossip.state().queue.is_cancel_requested(job.key);
         let (awaits, obstacle) =
             (job.waiting > 0 || state == JobState::Pending).then(|| self.why_it_waits(job)).unzip();
         let tenant = self.tenants(job).find(|tenant| tenant.count == 1);
         JobView {
-            id: about.number.0,
+            id: info.number.0,
             task: None,
             name: request.name.clone(),
-            user: about.user.name.clone(),
+            user: info.user.name.clone(),
             state,
             exit_code: outcome.and_then(|outcome| outcome.exit_code),
             nodes: nodes.iter().map(|&node| self.name(node)).collect(),
@@ -87,10 +87,10 @@ impl<'a> JobViewer<'a> {
             gpu_share_mib: needs.gpus.as_ref().and_then(|gpus| gpus.share_mib),
             tmp_mib: Some(needs.tmp_mib).filter(|mib| *mib > 0),
             time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
-            submitted_ms: about.submitted.0,
+            submitted_ms: info.submitted.0,
             started_ms: job.started.filter(|_| !nodes.is_empty()).map(|time| time.0),
             ended_ms: job.ended.map(|time| time.0),
-            origin: self.name(about.origin),
+            origin: self.name(info.origin),
             workdir: text(&request.workdir),
             submit_dir: text(request.submit_dir()),
             output,
@@ -98,16 +98,16 @@ impl<'a> JobViewer<'a> {
             input: request.input.as_deref().map(|pattern| text(pattern)),
             comment: request.comment.clone(),
             dialect: request.dialect,
-            on_lost: about.on_lost.to_string(),
-            lease_s: about.lease.as_secs(),
-            may_rerun: about.may_rerun(),
+            on_lost: info.on_lost.to_string(),
+            lease_s: info.lease.as_secs(),
+            may_rerun: info.may_rerun(),
             has_terminal: request.terminal.is_some(),
             keep_s: request.keep.map(|keep| keep.as_secs()),
             pinned: job.live.iter().any(|attempt| attempt.pinned),
             cancel: job.cancelled.then_some(Cancel::Confirmed).or(is_requested.then_some(Cancel::Requested)),
             array: array_view(job),
             usage: outcome.filter(|_| request.array.is_none()).and_then(usage_view),
-            uid: about.user.uid,
+            uid: info.user.uid,
             signal: outcome.and_then(fatal_signal),
             awaits,
             begins_ms: request.begin.map(|time| time.0),
@@ -138,12 +138,12 @@ impl<'a> JobViewer<'a> {
             });
         }
         if let Some(attempt) = job.live.iter().find(|attempt| !is_up(attempt.runner)) {
-            let (node, lease) = (self.name(attempt.runner), duration_text(job.about.lease.as_secs()));
-            let next = match job.about.on_lost {
-                _ if job.cancelled || job.about.request.attached => {
+            let (node, lease) = (self.name(attempt.runner), duration_text(job.info.lease.as_secs()));
+            let next = match job.info.on_lost {
+                _ if job.cancelled || job.info.request.attached => {
                     format!("it ends when its lease of {lease} runs out")
                 }
-                OnLost::Retry | OnLost::Race if job.about.may_rerun() && !attempt.pinned => {
+                OnLost::Retry | OnLost::Race if job.info.may_rerun() && !attempt.pinned => {
                     format!("it is retried when its lease of {lease} runs out")
                 }
                 _ => format!("it waits for that node, or for `peerq forget {node}`"),
@@ -191,10 +191,10 @@ impl<'a> JobViewer<'a> {
 
     fn why_it_is_suspended(&self, job: &Summary) -> Option<String> {
         let (queue, tenant) = (&self.gossip.state().queue, self.tenants(job).next()?);
-        let heir = queue.eviction(job.key, tenant.task, tenant.attempt).and_then(|it| queue.get(it.heir?));
-        let cause = match heir {
-            _ if queue.is_suspend_requested(job.key) => format!("`peerq resume {}` lets it go on", job.about.number),
-            Some(heir) => format!("it makes way for job {}", heir.about.number),
+        let preemptor = queue.eviction(job.key, tenant.task, tenant.attempt).and_then(|it| queue.get(it.preemptor?));
+        let cause = match preemptor {
+            _ if queue.is_suspend_requested(job.key) => format!("`peerq resume {}` lets it go on", job.info.number),
+            Some(preemptor) => format!("it makes way for job {}", preemptor.info.number),
             None => "it goes on once what it lent out is free again".into(),
         };
         Some(match &tenant.tenancy {
@@ -217,8 +217,8 @@ impl<'a> JobViewer<'a> {
         let found = found.map(|(_, found)| found);
         let ending =
             found.as_ref().and_then(|found| found.ending.clone()).filter(|(_, outcome)| outcome.state() == state);
-        let output = job.about.output_path(Some(task), runner.as_deref().unwrap_or("%N"));
-        let error = job.about.error_path(Some(task), runner.as_deref().unwrap_or("%N"));
+        let output = job.info.output_path(Some(task), runner.as_deref().unwrap_or("%N"));
+        let error = job.info.error_path(Some(task), runner.as_deref().unwrap_or("%N"));
         JobView {
             task: Some(task),
             state: if (state, whole.state) == (JobState::Running, JobState::Suspended) { whole.state } else { state },
@@ -291,14 +291,14 @@ fn cause_words(job: &Summary, outcome: &Outcome) -> Option<String> {
             let peak = peak_mib.map(|mib| format!(", with a peak of {}", size_text(mib))).unwrap_or_default();
             format!("it ran out of memory at its limit of {}{peak}; ask for more with --mem", size_text(*limit_mib))
         }
-        Cause::Lost | Cause::Unstarted if job.about.may_rerun() => {
+        Cause::Lost | Cause::Unstarted if job.info.may_rerun() => {
             format!("its node was lost, on each of {}", counted(job.attempt, "attempt"))
         }
         Cause::Lost | Cause::Unstarted => "its node was lost, and it may not be rerun".into(),
         Cause::Policy(reason) | Cause::Declined(reason) | Cause::NodeFault(reason) | Cause::Unmet(reason) => {
             reason.clone()
         }
-        Cause::Requeued(reason) if job.about.may_rerun() => format!("{reason}, after {} requeues", limits::REQUEUES),
+        Cause::Requeued(reason) if job.info.may_rerun() => format!("{reason}, after {} requeues", limits::REQUEUES),
         Cause::Requeued(reason) => format!("{reason}, and it may not be rerun"),
     })
 }
@@ -306,18 +306,18 @@ fn cause_words(job: &Summary, outcome: &Outcome) -> Option<String> {
 fn why_it_ended(job: &Summary, outcome: &Outcome) -> Option<String> {
     let cause = cause_words(job, outcome)?;
     let unsuccessful =
-        job.about.task_count().saturating_sub(job.finished.get(&JobState::Completed).copied().unwrap_or(0));
-    Some(match job.about.request.array {
+        job.info.task_count().saturating_sub(job.finished.get(&JobState::Completed).copied().unwrap_or(0));
+    Some(match job.info.request.array {
         Some(_) => format!(
             "{unsuccessful} of {} did not complete; of the first, {cause}",
-            counted(job.about.task_count(), "task")
+            counted(job.info.task_count(), "task")
         ),
         None => cause,
     })
 }
 
 fn array_view(job: &Summary) -> Option<ArrayView> {
-    let indices = job.about.request.array.clone()?;
+    let indices = job.info.request.array.clone()?;
     let mut states = job.finished.clone();
     states.extend(
         [(JobState::Pending, job.waiting), (JobState::Running, job.running)]
@@ -326,5 +326,5 @@ fn array_view(job: &Summary) -> Option<ArrayView> {
     );
     let unsuccessful =
         job.unsuccessful.iter().filter_map(|&(first, last)| indices.index_at(first).zip(indices.index_at(last)));
-    Some(ArrayView { count: job.about.task_count(), states, unsuccessful: unsuccessful.collect(), indices })
+    Some(ArrayView { count: job.info.task_count(), states, unsuccessful: unsuccessful.collect(), indices })
 }

@@ -166,12 +166,12 @@ fn squeeze(room: &Room) -> Option<String> {
 const LEAST_USEFUL_MIB: u64 = 16;
 
 fn holder_view(gossip: &Gossip<Shared>, holder: &Tenant) -> Option<HolderView> {
-    let about = &gossip.state().queue.get(holder.job?)?.about;
+    let info = &gossip.state().queue.get(holder.job?)?.info;
     let time_left = holder.ends.map(|ends| ends.since(clock::wall()));
     Some(HolderView {
-        job: about.number.0,
+        job: info.number.0,
         task: holder.task,
-        user: about.user.name.clone(),
+        user: info.user.name.clone(),
         share_mib: holder.share_mib,
         time_left_s: time_left.map(|left| left.as_secs()),
     })

@@ -18,7 +18,7 @@ pub fn problems(peer: &Peer, nodes: &[NodeView]) -> Vec<Problem> {
 fn declined_jobs(gossip: &Gossip<Shared>) -> Vec<Problem> {
     let hour = duration_text(limits::HOLD_DECLINED_AFTER.as_secs());
     let waiting = || gossip.state().queue.unfinished().filter(|job| job.waiting > 0).map(|job| &**job);
-    let ids = |jobs: &[&Summary]| listed(jobs.iter().map(|job| job.about.number.to_string()));
+    let ids = |jobs: &[&Summary]| listed(jobs.iter().map(|job| job.info.number.to_string()));
     // An array that runs on the other nodes is not held up.
     let is_held_up =
         |job: &&Summary| job.running == 0 || willing_nodes(gossip, job.class(), &job.declined_by).next().is_none();
@@ -36,13 +36,13 @@ fn declined_jobs(gossip: &Gossip<Shared>) -> Vec<Problem> {
         risk: format!("a job that every node has declined for {hour} is held"),
         remedy: format!(
             "`peerq why {}` gives the reason; a file server or the user directory may be down",
-            first.about.number
+            first.info.number
         ),
     });
     let held = held.first().map(|first| Problem {
         what: format!("Held after every node declined for {hour}: {} ({})", counted(held.len(), "job"), ids(&held)),
         risk: "they are not tried again until they are released".into(),
-        remedy: format!("mend what `peerq why {}` names, then `peerq release` them", first.about.number),
+        remedy: format!("mend what `peerq why {}` names, then `peerq release` them", first.info.number),
     });
     retried.into_iter().chain(held).collect()
 }

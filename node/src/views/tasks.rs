@@ -11,7 +11,7 @@ use peerq_placement::{
 use super::JobViewer;
 
 pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
-    let Some(array) = &job.about.request.array else { return Vec::new() };
+    let Some(array) = &job.info.request.array else { return Vec::new() };
     let (gossip, whole) = (peer.gossip(), JobViewer::new(peer).state(job));
     let mut running: BTreeMap<Option<u32>, (Vec<String>, u64)> = BTreeMap::new();
     for &node in &job.nodes {
@@ -22,7 +22,7 @@ pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
     }
     for live in &job.live {
         let known = || (vec![gossip.members().name(live.runner)], live.since.0);
-        running.entry(job.about.task_at(live.place)).or_insert_with(known);
+        running.entry(job.info.task_at(live.place)).or_insert_with(known);
     }
 
     let view = |places: Range<u32>, state| TasksView {
@@ -31,7 +31,7 @@ pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
         nodes: Vec::new(),
         started_ms: None,
     };
-    let (count, mut views, mut next) = (job.about.task_count(), Vec::new(), 0);
+    let (count, mut views, mut next) = (job.info.task_count(), Vec::new(), 0);
     let untold = if whole.is_final() { whole } else { JobState::Pending };
     for (places, state) in gossip.state().queue.task_states(job.key, 0..count).chain([(count..count, untold)]) {
         views.extend((next < places.start).then(|| view(next..places.start, untold)));

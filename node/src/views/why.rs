@@ -37,7 +37,7 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     .map(|at| at.0);
     why.remedy = match obstacle {
         Obstacle::None | Obstacle::Declined => None,
-        Obstacle::Held(_) => Some(format!("`peerq release {}`", job.about.number)),
+        Obstacle::Held(_) => Some(format!("`peerq release {}`", job.info.number)),
         _ => inquiry.remedy(job).map(|remedy| remedy_words(job, remedy)),
     };
     why
@@ -76,9 +76,9 @@ fn obstacle_words(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, n
         }
         Obstacle::Gate(Gate::Never(reason)) => reason.clone(),
         Obstacle::Gate(Gate::Open) | Obstacle::None => "waiting for its turn; a node has room".into(),
-        Obstacle::OwnTasks => match job.about.request.array.as_ref().and_then(|array| array.max_running) {
+        Obstacle::OwnTasks => match job.info.request.array.as_ref().and_then(|array| array.max_running) {
             Some(most) if job.running >= most => format!("at its own limit of {} at a time", counted(most, "task")),
-            _ => format!("suspended, until `peerq resume {}`", job.about.number),
+            _ => format!("suspended, until `peerq resume {}`", job.info.number),
         },
         Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.used),
         Obstacle::NoAbleNode if class.is_gang() => {
@@ -130,8 +130,8 @@ fn wanted(needs: &Needs, shortage: Shortage) -> String {
 }
 
 fn named(gossip: &Gossip<Shared>, job: JobKey) -> String {
-    let about = gossip.state().queue.get(job).map(|job| &job.about);
-    about.map_or("another job".into(), |about| format!("job {} of {}", about.number, about.user.name))
+    let info = gossip.state().queue.get(job).map(|job| &job.info);
+    info.map_or("another job".into(), |info| format!("job {} of {}", info.number, info.user.name))
 }
 
 fn holder(gossip: &Gossip<Shared>, tenant: &Tenant, now: WallTime) -> String {
@@ -156,7 +156,7 @@ fn remedy_words(job: &Summary, remedy: Remedy) -> String {
         .unwrap_or_default();
     match remedy {
         Remedy::TimeLimit(limit) => {
-            format!("`peerq update {} --time {}`", job.about.number, duration_text(limit.as_secs()))
+            format!("`peerq update {} --time {}`", job.info.number, duration_text(limit.as_secs()))
         }
         Remedy::AnyNode => "no --on or --constraint".into(),
         Remedy::MixGpus => "--mixed-gpus".into(),

@@ -12,8 +12,8 @@ use tokio::{
     time::timeout,
 };
 
-const MOST_HEAD_BYTES: usize = 16 << 10;
-const MOST_HEADERS: usize = 64;
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const MAX_HEADERS: usize = 64;
 const READ_LIMIT: Duration = Duration::from_secs(5);
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub struct Response {
 
 pub async fn read_request(stream: &mut TcpStream, hosts: &[String]) -> Result<Request, Response> {
     let reading = async {
-        let (mut head, mut length) = (vec![0; MOST_HEAD_BYTES], 0);
+        let (mut head, mut length) = (vec![0; MAX_HEAD_BYTES], 0);
         while length < head.len() {
             let Ok(count @ 1..) = stream.read(&mut head[length..]).await else {
                 return Err(Response::refusal(Status::BadRequest, "the request is cut short"));
@@ -61,7 +61,7 @@ pub async fn read_request(stream: &mut TcpStream, hosts: &[String]) -> Result<Re
                 return Ok(request);
             }
         }
-        Err(Response::refusal(Status::TooLarge, &format!("a request takes at most {MOST_HEAD_BYTES} bytes")))
+        Err(Response::refusal(Status::TooLarge, &format!("a request takes at most {MAX_HEAD_BYTES} bytes")))
     };
     timeout(READ_LIMIT, reading)
         .await
@@ -70,7 +70,7 @@ pub async fn read_request(stream: &mut TcpStream, hosts: &[String]) -> Result<Re
 
 /// `None` while it is incomplete.
 fn parse(head: &[u8], hosts: &[String]) -> Result<Option<Request>, Response> {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request
         .parse(head)
@@ -135,7 +135,7 @@ impl Response {
         };
         if let Ok(Ok(())) = timeout(WRITE_LIMIT, writing).await {
             // Closing with some of the request unread would reset the connection, and could lose the response.
-            let mut rest = stream.take(MOST_HEAD_BYTES as u64);
+            let mut rest = stream.take(MAX_HEAD_BYTES as u64);
             drop(timeout(CLOSE_LIMIT, tokio::io::copy(&mut rest, &mut tokio::io::sink())).await);
         }
     }

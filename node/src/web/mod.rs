@@ -33,15 +33,15 @@ use self::{
 use crate::{history, node::Node};
 
 /// One more is closed unread.
-const MOST_CONNECTIONS: usize = 128;
-const MOST_CONNECTIONS_PER_ADDRESS: usize = 32;
+const MAX_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS_PER_ADDRESS: usize = 32;
 /// Also keeps a failure to accept from becoming a busy loop.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(1);
 /// A snapshot is served for this long, or for so many times as long as it took to make.
 const LEAST_FRESH: Duration = Duration::from_secs(1);
 const FRESH_FACTOR: u32 = 10;
 /// A report calls on other nodes, so few are made at once, and each is followed by a rest.
-const MOST_REPORTS: usize = 4;
+const MAX_REPORTS: usize = 4;
 const LEAST_REPORT_REST: Duration = Duration::from_millis(100);
 
 const JSON: &str = "application/json";
@@ -78,7 +78,7 @@ pub async fn serve(node: Rc<Node>, listener: TcpListener, mut hosts: Vec<String>
     listener.local_addr().iter().for_each(|address| tracing::info!("the page is at http://{address}/"));
     let machine = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
     hosts.extend(["localhost".into(), node.name(), machine]);
-    let reports = Semaphore::new(MOST_REPORTS).into();
+    let reports = Semaphore::new(MAX_REPORTS).into();
     let site = Rc::new(Site {
         node,
         hosts,
@@ -107,8 +107,8 @@ pub async fn serve(node: Rc<Node>, listener: TcpListener, mut hosts: Vec<String>
 impl Site {
     fn admit(&self, visitor: IpAddr) -> bool {
         let mut visitors = self.visitors.borrow_mut();
-        let has_room = visitors.len() < MOST_CONNECTIONS
-            && visitors.iter().filter(|other| **other == visitor).count() < MOST_CONNECTIONS_PER_ADDRESS;
+        let has_room = visitors.len() < MAX_CONNECTIONS
+            && visitors.iter().filter(|other| **other == visitor).count() < MAX_CONNECTIONS_PER_ADDRESS;
         visitors.extend(has_room.then_some(visitor));
         has_room
     }
@@ -164,16 +164,16 @@ impl Site {
             [] => return Err(format!("this node knows of no job {number}")),
             _ => jobs
                 .iter()
-                .find(|job| job.about.origin == self.node.id)
+                .find(|job| job.info.origin == self.node.id)
                 .ok_or(format!("the id {number} is ambiguous"))?,
         };
         let turn = self.reports.clone().acquire_owned().await;
         let began = Instant::now();
-        let dossier = history::dossier(&self.node, job, task).await;
+        let report_data = history::report_data(&self.node, job, task).await;
         spawn_local(async move {
             sleep(began.elapsed().max(LEAST_REPORT_REST)).await;
             drop(turn);
         });
-        Ok(Response::ok(JSON, serde_json::to_vec(&dossier?.report(1.0)).unwrap_or_default().into()))
+        Ok(Response::ok(JSON, serde_json::to_vec(&report_data?.report(1.0)).unwrap_or_default().into()))
     }
 }

@@ -21,8 +21,8 @@ use crate::{
     views::{self, JobViewer},
 };
 
-const MOST_JOBS: usize = 20_000;
-const MOST_RECENT: usize = 20;
+const MAX_JOBS: usize = 20_000;
+const MAX_RECENT: usize = 20;
 /// Jobs are put into words for this long between yields.
 const SLICE: Duration = Duration::from_millis(20);
 
@@ -107,11 +107,11 @@ impl Snapshot {
         let mut jobs: Vec<Arc<Summary>> = node.peer.borrow().gossip().state().queue.unfinished().cloned().collect();
         let running_jobs = jobs.iter().filter(|job| job.running > 0).count();
         let pending_jobs = jobs.len() - running_jobs;
-        keep_first(&mut jobs, MOST_JOBS, |job| (job.running == 0, job.about.submitted, job.key));
+        keep_first(&mut jobs, MAX_JOBS, |job| (job.running == 0, job.info.submitted, job.key));
         let jobs = rows(node, &jobs).await;
         let mut recent: Vec<Arc<Summary>> =
             node.peer.borrow().gossip().state().queue.all().filter(|job| job.state().is_final()).cloned().collect();
-        keep_first(&mut recent, MOST_RECENT, |job| Reverse((job.ended, job.key)));
+        keep_first(&mut recent, MAX_RECENT, |job| Reverse((job.ended, job.key)));
         Self {
             node: status.node,
             release: status.release,

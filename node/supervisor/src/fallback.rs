@@ -185,7 +185,7 @@ fn steer(processes: &mut Processes, launched: &Launched, orders: &mut Orders) {
     let may_run = slot.run_time().is_some() && !slot.is_frozen.load(SeqCst);
     let cause = orders.stop.clone().or_else(|| has_run_for(launched.time_limit).then_some(Cause::TimeLimit));
     if let Some(cause) = cause {
-        let has_work = !launched.is_placeholder || slot.shepherds().next().is_some();
+        let has_work = !launched.is_placeholder || slot.step_runners().next().is_some();
         let (gets_grace, is_news) = (may_run && has_work && !orders.is_to_kill, slot.stopping().is_none());
         slot.stop(&cause, if gets_grace { sys::after(now, GRACE) } else { now });
         if gets_grace && is_news {

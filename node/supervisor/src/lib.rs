@@ -20,6 +20,7 @@
 //! own. Without cgroups, runs are followed through the process tree and frozen with STOP. `Hello`
 //! says what is not enforced.
 
+pub mod bundle;
 mod catcher;
 mod child;
 mod client;
@@ -27,7 +28,6 @@ mod fallback;
 mod fence;
 mod home;
 mod link;
-pub mod parcel;
 mod poller;
 mod process;
 pub mod protocol;

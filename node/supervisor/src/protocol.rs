@@ -15,6 +15,7 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
+pub use peerq_model::{Reach, User, Warning};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
@@ -59,7 +60,7 @@ pub enum Open {
     /// Sends the regular file at `path`, as `user` may read it, from `offset`. With `follow` it waits for that run to
     /// start, and goes on until it has ended. Closing either direction of the connection ends the reading.
     Read { user: User, path: ByteBuf, offset: u64, follow: Option<RunId> },
-    /// Connects to a step's shepherd (see [`crate::step`]), which is first started if `is_new` and it is not there.
+    /// Connects to a step's step runner (see [`crate::step`]), which is first started if `is_new` and it is not there.
     /// While the run is unknown, starting, frozen or suspended, the connection for a new one is closed unanswered.
     Step { key: StepKey, is_new: bool },
     /// Ends the step's ranks, if any are left, and forgets it.
@@ -74,17 +75,11 @@ pub enum Open {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wanted {
-    /// What was made or changed since [`Launch::parcel`] was unpacked there.
+    /// What was made or changed since [`Launch::bundle`] was unpacked there.
     Results,
     Paths(Vec<ByteBuf>),
     /// Sends nothing, and removes the folder.
     Removal,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct User {
-    pub name: String,
-    pub uid: u32,
 }
 
 /// A command about a run that is unknown, or has ended, does nothing (except `Launch` and `Forget`).
@@ -130,7 +125,7 @@ pub struct Launch {
     /// An absolute path.
     pub workdir: ByteBuf,
     /// A gzipped tar from which `workdir` is made, unless it is empty.
-    pub parcel: ByteBuf,
+    pub bundle: ByteBuf,
     /// A script's body. Without one, `argv[0]` is a command, looked up on the `PATH` of `env`.
     ///
     /// Its `$0` is a copy in the supervisor's folder or, if the disk is full or the user cannot reach that, one in
@@ -179,22 +174,6 @@ pub struct Launch {
     pub prolog: Option<Hook>,
     /// Runs once the job's processes are gone, and also after a prolog or a start that failed.
     pub epilog: Option<Hook>,
-}
-
-/// A signal that announces the time limit. However short the limit, it is not sent in the run's first second.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Warning {
-    pub signal: i32,
-    pub before: Duration,
-    pub reach: Reach,
-}
-
-/// Which of a run's processes get a signal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
-    First,
-    All,
-    AllButFirst,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -349,9 +328,9 @@ pub struct Handle {
 pub enum Tracking {
     /// `name` is the job's `PEERQ_CGROUP`, and `freezer` is the file that freezes it.
     Cgroup { name: String, freezer: PathBuf },
-    /// No cgroups. `start_ticks` tells the first process from a later one with its pid. `shepherds` has the same
+    /// No cgroups. `start_ticks` tells the first process from a later one with its pid. `step_runners` has the same
     /// two numbers for each step.
-    Session { start_ticks: u64, shepherds: Vec<(u32, u64)> },
+    Session { start_ticks: u64, step_runners: Vec<(u32, u64)> },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
-//! What a step's client and its shepherds say to each other.
+//! What a step's client and its step runners say to each other.
 //!
-//! A step has one shepherd on each of its nodes: a process inside the run's fence, which runs as the job's user and
+//! A step has one step runner on each of its nodes: a process inside the run's fence, which runs as the job's user and
 //! parents that node's ranks. The frames here are its input and output. They travel as the bytes of an attached run do
 //! (see [`crate::protocol::ToJob`]), so a step outlasts a restart of any daemon on the way.
 
@@ -20,7 +20,7 @@ pub const MAX_STEPS_PER_RUN: usize = 256;
 pub const MAX_STEPS: usize = 1024;
 /// A longer line is passed on in pieces.
 pub const MAX_LINE_BYTES: usize = 64 << 10;
-/// How long a client and a shepherd go on without each other. A shorter time would end steps whose jobs keep their
+/// How long a client and a step runner go on without each other. A shorter time would end steps whose jobs keep their
 /// leases. Time spent frozen or suspended does not count.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 /// The value that comes with a signal that the supervisor sent to every process of a run. Each rank has had that one

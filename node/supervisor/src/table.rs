@@ -71,7 +71,7 @@ pub struct Slot {
     status: AtomicI32,
     /// The supervisor has dealt with all its processes.
     pub has_ended: AtomicBool,
-    shepherds: [AtomicI32; MAX_STEPS_PER_RUN],
+    step_runners: [AtomicI32; MAX_STEPS_PER_RUN],
 }
 
 /// The table, as one process has mapped it.
@@ -209,7 +209,7 @@ impl Slot {
     fn reset(&self, run: RunId) {
         let numbers = [&self.cgroup, &self.started_at, &self.deadline, &self.renewal, &self.paused, &self.kill_at];
         numbers.into_iter().for_each(|number| number.store(0, SeqCst));
-        [&self.pid, &self.status, &self.shepherds[0]].into_iter().for_each(|number| number.store(0, SeqCst));
+        [&self.pid, &self.status, &self.step_runners[0]].into_iter().for_each(|number| number.store(0, SeqCst));
         [&self.is_frozen, &self.has_warned, &self.has_ended].into_iter().for_each(|flag| flag.store(false, SeqCst));
         self.stop_cause.store(0, SeqCst);
         self.run.store(run, SeqCst);
@@ -300,12 +300,12 @@ impl Slot {
         }
     }
 
-    pub fn set_shepherds(&self, pids: &[Pid]) {
-        self.shepherds.iter().zip(pids.iter().chain([&0])).for_each(|(place, &pid)| place.store(pid, SeqCst));
+    pub fn set_step_runners(&self, pids: &[Pid]) {
+        self.step_runners.iter().zip(pids.iter().chain([&0])).for_each(|(place, &pid)| place.store(pid, SeqCst));
     }
 
-    pub fn shepherds(&self) -> impl Iterator<Item = Pid> {
-        self.shepherds.iter().map(|pid| pid.load(SeqCst)).take_while(|&pid| pid != 0)
+    pub fn step_runners(&self) -> impl Iterator<Item = Pid> {
+        self.step_runners.iter().map(|pid| pid.load(SeqCst)).take_while(|&pid| pid != 0)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Keeps an entry small. The next look takes the rest.
-const MOST_ITEMS: usize = 2048;
+const MAX_ITEMS: usize = 2048;
 
 /// The cancels and amendments that the ledger has yet to apply.
 pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
@@ -20,7 +20,7 @@ pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let cancels: Vec<u16> = queue.cancels_in(state.id).filter(is_to_cancel).collect();
     let amendments =
         queue.amendments_in(state.id).filter(|(index, it)| state.job(*index).is_some_and(|job| job.lacks(it)));
-    let amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MOST_ITEMS).collect();
+    let amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MAX_ITEMS).collect();
     let changes = [
         (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
         (!amendments.is_empty()).then_some(Change::Amend(amendments)),
@@ -30,20 +30,20 @@ pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
 
 pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let openings: Vec<Opening> =
-        state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MOST_ITEMS).collect();
+        state.gated().flat_map(|(index, job)| openings(index, job, ctx)).take(MAX_ITEMS).collect();
     requested_changes(state, ctx).into_iter().chain((!openings.is_empty()).then_some(Change::Open(openings))).collect()
 }
 
 fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
     let queue = &ctx.shared().queue;
-    match policy::gate(&job.about.request, queue, ctx.now.wall) {
+    match policy::gate(&job.info.request, queue, ctx.now.wall) {
         _ if Break::IgnoreDependencies.is_on() => vec![Opening { index, places: ALL, unmet: None }],
         Gate::Open => vec![Opening { index, places: ALL, unmet: None }],
         Gate::Never(reason) => vec![Opening { index, places: ALL, unmet: Some(reason) }],
         Gate::Awaits(_) | Gate::Begins(_) => Vec::new(),
         Gate::TaskByTask(other, dependency) => {
             let unmet = || format!("it waited for its like in job {} to complete, and that did not", dependency.number);
-            let ended = job.gated().flat_map(|places| policy::ended_tasks(queue, other, places)).take(MOST_ITEMS);
+            let ended = job.gated().flat_map(|places| policy::ended_tasks(queue, other, places)).take(MAX_ITEMS);
             ended.map(|(places, is_met)| Opening { index, places, unmet: (!is_met).then(unmet) }).collect()
         }
     }

@@ -60,7 +60,7 @@ impl Declines {
         let mut failures = Vec::new();
         for (index, job) in state.declined() {
             let key = JobKey { ledger: state.id, index };
-            if self.submits.contains_key(&job.about.number) && !job.has_ever_run() {
+            if self.submits.contains_key(&job.info.number) && !job.has_ever_run() {
                 // A task that is still granted may have started.
                 failures.extend(give_up(index, job, ctx).filter(|_| job.attempts.is_empty()));
             } else if ctx.shared().queue.amendment(key, Topic::Retry).is_none_or(|retry| !job.lacks(retry)) {
@@ -112,7 +112,7 @@ impl Backoff {
 }
 
 fn has_enough(job: &Job, ctx: &Context, counts: impl Fn(NodeId) -> bool) -> bool {
-    let class = &job.about.request.class;
+    let class = &job.info.request.class;
     let mut nodes = willing_nodes(&ctx.gossip, class, &job.declined_by).filter(|&node| counts(node));
     nodes.nth(class.nodes.saturating_sub(1) as usize).is_some()
 }
@@ -123,7 +123,7 @@ fn is_declined_by_all(job: &Job, ctx: &Context) -> bool {
 
 fn give_up(index: u16, job: &Job, ctx: &Context) -> Option<Change> {
     let (node, reason) = job.last_decline.as_ref().filter(|_| is_declined_by_all(job, ctx))?;
-    let who = match job.about.request.class.nodes {
+    let who = match job.info.request.class.nodes {
         1 => "every node that could run it declined".into(),
         nodes => format!("fewer than {} are left that have not declined it", counted(nodes, "node")),
     };

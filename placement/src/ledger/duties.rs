@@ -137,7 +137,7 @@ impl Steward {
                 forgotten.push(key);
             } else if job.is_overdue(attempt, silence) {
                 expired.push(key);
-            } else if pins && is_heard && job.about.freezes() && !attempt.pinned {
+            } else if pins && is_heard && job.info.freezes() && !attempt.pinned {
                 pinned.push(key);
             } else if attempt.pinned && self.pins.may_unpin(self.unpinned.get(&key).copied()) {
                 unpinned.push(key);

@@ -26,7 +26,8 @@ use super::EXPIRY_MARGIN;
 use crate::{
     breaks::Break,
     model::{
-        About, Cause, ClaimId, Held, JobState, LiveAttempt, OnLost, Outcome, Payload, Summary, TaskPage, Topic, limits,
+        Cause, ClaimId, Held, JobInfo, JobState, LiveAttempt, OnLost, Outcome, Payload, Summary, TaskPage, Topic,
+        limits,
     },
     queue::Amended,
     wire::Holding,
@@ -37,7 +38,7 @@ pub type AttemptKey = (NodeId, ClaimId);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     /// Dropped when the job is final, since it may hold secrets.
     pub payload: Option<Arc<Payload>>,
     /// The index of the last entry that changed the job.
@@ -74,18 +75,18 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(about: Arc<About>, payload: Arc<Payload>, version: u64) -> Self {
-        Self { payload: Some(payload), version, ..Self::without_payload(about) }
+    pub fn new(info: Arc<JobInfo>, payload: Arc<Payload>, version: u64) -> Self {
+        Self { payload: Some(payload), version, ..Self::without_payload(info) }
     }
 
     /// A job that only gossip remembers. Its attempts may finish, but none can start.
-    pub fn without_payload(about: Arc<About>) -> Self {
-        let (request, mut fresh, mut gated) = (&about.request, Places::default(), Places::default());
+    pub fn without_payload(info: Arc<JobInfo>) -> Self {
+        let (request, mut fresh, mut gated) = (&info.request, Places::default(), Places::default());
         if request.after.is_empty() && request.begin.is_none() { &mut fresh } else { &mut gated }
-            .add(0..about.task_count());
+            .add(0..info.task_count());
         Self {
             held: request.held.then_some(Held::ByOwner),
-            about,
+            info,
             fresh,
             gated,
             cancelled_tasks: Places::default(),
@@ -122,12 +123,12 @@ impl Job {
     }
 
     fn running(&self) -> u32 {
-        let is_gang = self.about.request.class.is_gang();
+        let is_gang = self.info.request.class.is_gang();
         (if is_gang { self.gangs.len() } else { self.attempts.values().filter(|it| !it.overtaken).count() }) as u32
     }
 
     pub fn claimable(&self) -> u32 {
-        let limit = self.about.request.array.as_ref().and_then(|array| array.max_running);
+        let limit = self.info.request.array.as_ref().and_then(|array| array.max_running);
         let limit = if self.held.is_some() || self.is_suspended { Some(0) } else { limit };
         limit.map_or(u32::MAX, |limit| limit.saturating_sub(self.running())).min(self.ungated())
     }
@@ -139,18 +140,18 @@ impl Job {
     /// Whether silence alone may end this attempt. Where nothing would rerun, ending it cannot make an overlap.
     pub fn can_expire(&self, attempt: &LiveAttempt) -> bool {
         let is_pinned = attempt.pinned && !Break::ExpirePinned.is_on();
-        let is_retried = self.about.may_rerun() && self.about.on_lost != OnLost::Wait && !is_pinned;
+        let is_retried = self.info.may_rerun() && self.info.on_lost != OnLost::Wait && !is_pinned;
         let is_over = self.is_cancelled(attempt.place) || self.has_completed(attempt.place);
-        !attempt.overtaken && (is_retried || is_over || self.about.request.attached)
+        !attempt.overtaken && (is_retried || is_over || self.info.request.attached)
     }
 
     /// Whether a steward that has heard nothing of the attempt for this long should end it.
     pub fn is_overdue(&self, attempt: &LiveAttempt, silence: Duration) -> bool {
-        self.can_expire(attempt) && silence >= self.about.lease.saturating_add(EXPIRY_MARGIN)
+        self.can_expire(attempt) && silence >= self.info.lease.saturating_add(EXPIRY_MARGIN)
     }
 
     pub fn racing_attempts(&self) -> impl Iterator<Item = AttemptKey> {
-        (self.about.on_lost == OnLost::Race).then(|| self.attempts.keys().copied()).into_iter().flatten()
+        (self.info.on_lost == OnLost::Race).then(|| self.attempts.keys().copied()).into_iter().flatten()
     }
 
     pub fn grant(&mut self, key: AttemptKey, pinned: bool, at: WallTime) {
@@ -161,15 +162,15 @@ impl Job {
 
     /// Takes a runner's word for a grant that was lost with the log. It replaces any earlier attempt of its task.
     pub fn adopt(&mut self, runner: NodeId, holding: &Holding, at: WallTime) {
-        let place = match (&self.about.request.array, holding.task) {
+        let place = match (&self.info.request.array, holding.task) {
             (Some(array), Some(task)) => array.places(task, task).next(),
             _ => Some(0),
         };
-        let is_open = |place: &u32| *place < self.about.task_count() && !self.finished.contains_key(place);
+        let is_open = |place: &u32| *place < self.info.task_count() && !self.finished.contains_key(place);
         let Some(place) = place.filter(is_open) else { return };
         let _no_longer_waiting =
             (self.fresh.take(place..place + 1), self.gated.take(place..place + 1), self.again.remove(&place));
-        let (key, is_gang) = ((runner, holding.claim), self.about.request.class.is_gang());
+        let (key, is_gang) = ((runner, holding.claim), self.info.request.class.is_gang());
         if is_gang {
             // Which of its nodes is the first was lost too, so the attempt is stopped and tried again.
             let gang =
@@ -201,7 +202,7 @@ impl Job {
             started: summary.started,
             ended: summary.ended.or(Some(at)),
             outcome: summary.outcome.clone(),
-            ..Self::without_payload(self.about.clone())
+            ..Self::without_payload(self.info.clone())
         };
     }
 
@@ -231,7 +232,7 @@ impl Job {
     /// The attempt's runner has been silent for a whole lease.
     pub fn expire(&mut self, key: AttemptKey, at: WallTime) {
         let Some(attempt) = self.attempts.get(&key).filter(|attempt| self.can_expire(attempt)).cloned() else { return };
-        if self.about.on_lost == OnLost::Race {
+        if self.info.on_lost == OnLost::Race {
             self.attempts.insert(key, LiveAttempt { overtaken: true, ..attempt });
             self.note_run(&attempt);
             self.put_back(&attempt, attempt.number.saturating_add(1), at);
@@ -267,14 +268,14 @@ impl Job {
         self.nodes = nodes;
         self.highest_attempt = self.highest_attempt.max(attempt.number);
         // A single task is timed by its latest attempt, and an array from its first.
-        let earlier = self.started.filter(|_| self.about.request.array.is_some());
+        let earlier = self.started.filter(|_| self.info.request.array.is_some());
         self.started = Some(earlier.map_or(attempt.since, |earlier| earlier.min(attempt.since)));
     }
 
     fn add_nodes(&self, nodes: &mut Vec<NodeId>, attempt: &LiveAttempt) {
         let peers = self.peers(attempt.place).iter().map(|(node, _)| *node);
-        if self.about.request.array.is_none() {
-            nodes.retain(|&node| node != attempt.runner && !self.about.request.class.is_gang());
+        if self.info.request.array.is_none() {
+            nodes.retain(|&node| node != attempt.runner && !self.info.request.class.is_gang());
         }
         for node in peers.chain([attempt.runner]) {
             if !nodes.contains(&node) {
@@ -293,7 +294,7 @@ impl Job {
     }
 
     fn add_attempt(&mut self, (runner, claim): AttemptKey, (place, number): (u32, u32), pinned: bool, since: WallTime) {
-        let pinned = pinned && self.about.freezes();
+        let pinned = pinned && self.info.freezes();
         self.attempts
             .insert((runner, claim), LiveAttempt { runner, claim, place, number, pinned, overtaken: false, since });
         self.changed_pages.insert(TaskPage::of(place));
@@ -302,7 +303,7 @@ impl Job {
     fn requeue(&mut self, attempt: &LiveAttempt, outcome: Outcome, at: WallTime) {
         let requeues = self.requeues.entry(attempt.place).or_default();
         *requeues = requeues.saturating_add(1);
-        if self.about.may_rerun() && *requeues <= limits::REQUEUES {
+        if self.info.may_rerun() && *requeues <= limits::REQUEUES {
             self.put_back(attempt, attempt.number.saturating_add(1), at);
         } else {
             self.finish(attempt.place, outcome, at);
@@ -318,7 +319,7 @@ impl Job {
             // Its task was put back when it was overtaken.
         } else if self.is_cancelled(attempt.place) {
             self.finish(attempt.place, Cause::Cancelled.into(), at);
-        } else if self.payload.is_none() || (is_rerun && (!self.about.may_rerun() || losses > limits::ATTEMPTS)) {
+        } else if self.payload.is_none() || (is_rerun && (!self.info.may_rerun() || losses > limits::ATTEMPTS)) {
             self.finish(attempt.place, Cause::Lost.into(), at);
         } else {
             self.again.insert(attempt.place, next_number);
@@ -329,7 +330,7 @@ impl Job {
         self.again.remove(&place);
         self.requeues.remove(&place);
         // Under `race` the first outcome stands, and the other attempts die at their next renewal.
-        if self.about.on_lost == OnLost::Race {
+        if self.info.on_lost == OnLost::Race {
             self.attempts.retain(|_, attempt| attempt.place != place);
         }
         self.record(place..place.saturating_add(1), outcome, at);

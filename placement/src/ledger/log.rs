@@ -129,8 +129,8 @@ impl Log {
         let applied = self.state.applied;
         // A closed ledger may wait for days, and its submits need not be held twice meanwhile.
         let has_just_closed = self.state.closed && !self.is_snapshot_closed;
-        let most_bytes = COMPACT_AT_BYTES.max(if has_just_closed { 0 } else { self.snapshot_bytes });
-        if self.bytes_since_snapshot < most_bytes || applied == self.snapshot_index {
+        let max_bytes = COMPACT_AT_BYTES.max(if has_just_closed { 0 } else { self.snapshot_bytes });
+        if self.bytes_since_snapshot < max_bytes || applied == self.snapshot_index {
             return;
         }
         (self.snapshot_index + 1..=applied).for_each(|index| journal.delete(entry_key(self.state.id, index)));

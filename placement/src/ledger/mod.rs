@@ -94,8 +94,8 @@ impl Ledgers {
     /// Whether this node still has a vote that it could hand to another.
     pub(crate) fn has_vote_to_give_up(&self, ctx: &Context) -> bool {
         let is_movable = |keepers: &Keepers| {
-            let has_heir = self.roster.candidates(keepers, ctx).iter().any(|it| it.standing == Standing::Answers);
-            keepers.voters.contains(&ctx.me) && has_heir && keepers.has_majority(|voter| ctx.gossip.answers(voter))
+            let has_preemptor = self.roster.candidates(keepers, ctx).iter().any(|it| it.standing == Standing::Answers);
+            keepers.voters.contains(&ctx.me) && has_preemptor && keepers.has_majority(|voter| ctx.gossip.answers(voter))
         };
         self.groups.values().any(|group| is_movable(group.newest_keepers(ctx)))
     }

@@ -169,8 +169,10 @@ impl Nudges {
             }
         }
         for (victim, eviction) in planner.evictions {
-            match eviction.heir.and_then(|heir| ctx.shared().queue.get(heir)) {
-                Some(heir) if !is_ours(heir.key.ledger) => plan.left_to_others.push((heir.key, heir.version)),
+            match eviction.preemptor.and_then(|preemptor| ctx.shared().queue.get(preemptor)) {
+                Some(preemptor) if !is_ours(preemptor.key.ledger) => {
+                    plan.left_to_others.push((preemptor.key, preemptor.version))
+                }
                 _ => plan.evictions.push((victim, eviction)),
             }
         }

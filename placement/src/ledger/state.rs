@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     model::{
-        About, Cause, ClaimId, Class, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
+        Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
         TaskPage, limits,
     },
     queue::Amended,
@@ -40,7 +40,7 @@ pub struct Entry {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Change {
-    Submit(Arc<About>, Arc<Payload>),
+    Submit(Arc<JobInfo>, Arc<Payload>),
     Report {
         runner: NodeId,
         endings: Vec<(ClaimId, Outcome)>,
@@ -244,11 +244,11 @@ impl LedgerState {
         let mut granted: BTreeMap<u16, GrantedJob> = BTreeMap::new();
         for claim in claims {
             let found = self.index.live.get(&(runner, claim)).zip(self.attempt((runner, claim)));
-            let Some((&index, (job @ Job { about, payload: Some(payload), .. }, attempt))) = found else {
+            let Some((&index, (job @ Job { info, payload: Some(payload), .. }, attempt))) = found else {
                 answer.denied.push(claim);
                 continue;
             };
-            let new = || GrantedJob { index, about: about.clone(), payload: payload.clone(), grants: Vec::new() };
+            let new = || GrantedJob { index, info: info.clone(), payload: payload.clone(), grants: Vec::new() };
             let (place, peers) = (attempt.place, job.peers(attempt.place).into());
             let grant = Grant { claim, place, attempt: attempt.number, pinned: attempt.pinned, peers };
             granted.entry(index).or_insert_with(new).grants.push(grant);
@@ -269,9 +269,9 @@ impl LedgerState {
     /// Applies the entry at index [`Self::applied`].
     pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<Owed> {
         match change {
-            Change::Submit(about, payload) => {
-                let owed = Owed::Submit { origin: about.origin, number: about.number };
-                self.submit(about, payload, at);
+            Change::Submit(info, payload) => {
+                let owed = Owed::Submit { origin: info.origin, number: info.number };
+                self.submit(info, payload, at);
                 return Some(owed);
             }
             Change::Report { runner, endings, claims, pinned } => {
@@ -320,15 +320,15 @@ impl LedgerState {
         None
     }
 
-    fn submit(&mut self, about: Arc<About>, payload: Arc<Payload>, at: WallTime) {
-        if self.closed || self.numbered(about.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
+    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<Payload>, at: WallTime) {
+        if self.closed || self.numbered(info.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
             return;
         }
         let index = self.job_count();
         self.last_submit = at;
-        self.submitted_bytes = self.submitted_bytes.saturating_add(ledger_bytes(&about, &payload));
-        self.index.numbers.insert(about.number, index);
-        self.jobs.push(Job::new(about, payload, self.applied));
+        self.submitted_bytes = self.submitted_bytes.saturating_add(ledger_bytes(&info, &payload));
+        self.index.numbers.insert(info.number, index);
+        self.jobs.push(Job::new(info, payload, self.applied));
         self.share_environment(index);
         self.closed = self.jobs.len() >= limits::LEDGER_JOBS || self.submitted_bytes >= limits::LEDGER_BYTES;
         self.reindex(index);
@@ -395,10 +395,10 @@ impl LedgerState {
         let Some(job) = self.jobs.get_mut(usize::from(index)).filter(|job| !job.is_final()) else { return };
         // Only a race ends attempts other than the one that an entry names.
         let racing: Vec<AttemptKey> = job.racing_attempts().collect();
-        let class = job.about.request.class.clone();
+        let class = job.info.request.class.clone();
         change(job);
         job.version = self.applied;
-        if job.about.request.class != class {
+        if job.info.request.class != class {
             self.index.claimable.get_mut(&class).map(|line| line.remove(&index));
             self.index.claimable.retain(|_, line| !line.is_empty());
         }
@@ -412,7 +412,7 @@ impl LedgerState {
         self.index = Index::default();
         for index in 0..self.job_count() {
             let job = &self.jobs[usize::from(index)];
-            self.index.numbers.insert(job.about.number, index);
+            self.index.numbers.insert(job.info.number, index);
             self.index.live.extend(job.attempts.keys().map(|&key| (key, index)));
             self.share_environment(index);
             self.reindex(index);
@@ -424,7 +424,7 @@ impl LedgerState {
         let set = |members: &mut BTreeSet<u16>, belongs: bool| {
             if belongs { members.insert(index) } else { members.remove(&index) }
         };
-        let class = &job.about.request.class;
+        let class = &job.info.request.class;
         let line = self.index.claimable.entry(class.clone()).or_default();
         set(line, job.claimable() > 0);
         if line.is_empty() {
@@ -443,8 +443,8 @@ impl LedgerState {
 }
 
 /// How much of a ledger's room a job takes.
-pub fn ledger_bytes(about: &About, payload: &Payload) -> usize {
-    payload.size() + codec::encode(about).len()
+pub fn ledger_bytes(info: &JobInfo, payload: &Payload) -> usize {
+    payload.size() + codec::encode(info).len()
 }
 
 #[cfg(test)]

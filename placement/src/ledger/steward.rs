@@ -31,8 +31,8 @@ use crate::{
 /// How long a submit that only a lone voter holds waits for a learner's copy.
 const SECOND_COPY_WAIT: Duration = Duration::from_millis(500);
 /// Requests that may wait for a round, and rounds that may be open. Past either, the asker has to ask again.
-const MOST_UNCONFIRMED: usize = 4096;
-const MOST_ROUNDS: usize = 256;
+const MAX_UNCONFIRMED: usize = 4096;
+const MAX_ROUNDS: usize = 256;
 
 /// A request that is answered only once a majority has confirmed this term, in a round begun after it arrived.
 enum Unconfirmed {
@@ -139,7 +139,7 @@ impl Steward {
         }
         let state = &raft.store().state;
         match ask {
-            _ if self.unconfirmed.len() >= MOST_UNCONFIRMED => {}
+            _ if self.unconfirmed.len() >= MAX_UNCONFIRMED => {}
             Ask::Probe(sent) => self.unconfirmed.push(Unconfirmed::Probe(asker, sent)),
             Ask::Renew(sent, claims) => {
                 self.heard.extend(claims.iter().map(|&claim| ((asker, claim), ctx.now.time)));
@@ -149,17 +149,17 @@ impl Steward {
                 self.unconfirmed.push(Unconfirmed::Renew(asker, sent, claims));
             }
             _ if !self.is_ready => {}
-            Ask::Submit(about, _) if state.closed || state.numbered(about.number).is_some() => {
-                self.on_applied(raft, Some(Owed::Submit { origin: asker, number: about.number }), ctx);
+            Ask::Submit(info, _) if state.closed || state.numbered(info.number).is_some() => {
+                self.on_applied(raft, Some(Owed::Submit { origin: asker, number: info.number }), ctx);
                 self.acknowledge(raft, ctx);
             }
-            Ask::Submit(about, _) if self.logged_submits.iter().any(|(_, number)| *number == about.number) => {}
-            Ask::Submit(about, payload) => {
-                if about.origin == asker && about.request.check().is_ok() && payload.check().is_ok() {
-                    let number = about.number;
+            Ask::Submit(info, _) if self.logged_submits.iter().any(|(_, number)| *number == info.number) => {}
+            Ask::Submit(info, payload) => {
+                if info.origin == asker && info.request.check().is_ok() && payload.check().is_ok() {
+                    let number = info.number;
                     self.declines.note_submit(number, ctx.now.time);
                     self.logged_submits
-                        .extend(propose(raft, Change::Submit(about, payload), ctx).map(|it| (it, number)));
+                        .extend(propose(raft, Change::Submit(info, payload), ctx).map(|it| (it, number)));
                 }
             }
             Ask::Report(report) => self.on_report(raft, asker, report, granting, ctx),
@@ -181,7 +181,7 @@ impl Steward {
 
     /// Starts one round for all the requests that have arrived since the last.
     pub fn begin_round(&mut self, raft: &mut Raft, ctx: &Context) {
-        if !self.is_ready || self.unconfirmed.is_empty() || self.rounds.len() >= MOST_ROUNDS {
+        if !self.is_ready || self.unconfirmed.is_empty() || self.rounds.len() >= MAX_ROUNDS {
             return;
         }
         let (requests, Log { state, unrenewed, .. }) = (mem::take(&mut self.unconfirmed), raft.store());

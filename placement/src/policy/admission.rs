@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Settings, Shared,
-    model::{Class, Gpu, GpuNeeds, Machine, Needs, RequestError, RuleKind},
+    model::{Class, Error, Gpu, GpuNeeds, Machine, Needs, RuleKind},
 };
 
 type Node<'a> = (&'a str, &'a Machine);
@@ -31,20 +31,20 @@ pub fn able_nodes<'a>(gossip: &'a Gossip<Shared>, class: &'a Class) -> impl Iter
 }
 
 /// Returns the needs as they will be queued.
-pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs, RequestError> {
+pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs, Error> {
     let needs = &class.needs;
     let is_named = |node: &Node, name: &String| name.eq_ignore_ascii_case(node.0);
     if let Some(unknown) = needs.on.iter().find(|name| !nodes.iter().any(|node| is_named(node, name))) {
         let names = listed(nodes.iter().map(|node| node.0).collect::<BTreeSet<_>>());
-        return Err(RequestError(format!("no node is named {unknown:?}\ntry: --on with one of {names}")));
+        return Err(Error::invalid(format!("no node is named {unknown:?}\ntry: --on with one of {names}")));
     }
     let mut allowed: Vec<Node> = nodes.iter().copied().filter(|it| allows(settings, class, it.0)).collect();
     if !allowed.is_empty() && allowed.iter().all(|node| needs.not_on.iter().any(|name| is_named(node, name))) {
-        return Err(RequestError("this job excludes every node that it may use\ntry: excluding fewer".into()));
+        return Err(Error::invalid("this job excludes every node that it may use\ntry: excluding fewer"));
     }
     allowed.retain(|node| needs.allows(node.0));
     if allowed.is_empty() && !nodes.is_empty() {
-        return Err(RequestError(no_allowed_node(class, settings)));
+        return Err(Error::invalid(no_allowed_node(class, settings)));
     }
     let mut needs = needs.clone();
     if let Some(wanted) = &mut needs.gpus {
@@ -59,7 +59,7 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
         Some(partition) => format!("no node of partition {partition}"),
         None => "no known node".into(),
     };
-    Err(RequestError(format!("{which} can run this job: {}", misfit(&needs, &allowed))))
+    Err(Error::invalid(format!("{which} can run this job: {}", misfit(&needs, &allowed))))
 }
 
 fn no_allowed_node(class: &Class, settings: &Settings) -> String {
@@ -79,17 +79,17 @@ fn no_allowed_node(class: &Class, settings: &Settings) -> String {
     format!("{among}{within} has the features {wanted}\ntry: {remedy}")
 }
 
-fn check_node_count(class: &Class, needs: &Needs, nodes: &[Node]) -> Result<(), RequestError> {
+fn check_node_count(class: &Class, needs: &Needs, nodes: &[Node]) -> Result<(), Error> {
     let count = |kind| nodes.iter().filter(|(name, it)| Room::empty(name, it).of_kind(kind).fit(needs).is_ok()).count();
     let (wanted, able) = (counted(class.nodes, "node"), count(None));
     if able < class.nodes as usize {
         let cause = format!("this job needs {wanted}, and only {able} could run it");
-        return Err(RequestError(format!("{cause}\ntry: --nodes {able} or fewer, or ask less of each")));
+        return Err(Error::invalid(format!("{cause}\ntry: --nodes {able} or fewer, or ask less of each")));
     }
     let kinds: BTreeSet<&str> = offered(nodes).map(|gpu| gpu.kind.as_str()).collect();
     let is_alike = || kinds.iter().any(|kind| count(Some(kind)) >= class.nodes as usize);
     if class.is_gang() && needs.gpus.is_some() && !class.mixes_gpus && !is_alike() {
-        return Err(RequestError(format!(
+        return Err(Error::invalid(format!(
             "no {wanted} that could run this job have the same type of GPU\ntry: --mixed-gpus"
         )));
     }
@@ -176,13 +176,13 @@ mod tests {
     use super::*;
     use crate::testing::{gpus, machine};
 
-    fn admitted(needs: Needs) -> Result<Needs, RequestError> {
+    fn admitted(needs: Needs) -> Result<Needs, Error> {
         let (cpu, gpu) = (machine(64, &[]), machine(8, &["a100-40gb", "a100-40gb", "3g.20gb"]));
         admit(&Class { needs, ..Class::default() }, &Settings::default(), &[("cpu1", &cpu), ("gpu1", &gpu)])
     }
 
     fn check(needs: Needs, expected: &str) {
-        let refusal = admitted(needs).unwrap_err().0;
+        let refusal = admitted(needs).unwrap_err().to_string();
         assert!(refusal.contains(expected), "{refusal}");
     }
 

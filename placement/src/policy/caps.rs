@@ -59,10 +59,10 @@ impl<'a> Caps<'a> {
         let Some(all_used) = &self.used else { return Ok(()) };
         for scope @ (kind, name, _) in scopes(class) {
             let [jobs, gpus] = all_used.get(&scope).copied().unwrap_or_default();
-            let most_jobs = self.settings.field(kind, name, |rule| rule.max_jobs);
-            let most_gpus = self.settings.field(kind, name, |rule| rule.max_gpus);
+            let max_jobs = self.settings.field(kind, name, |rule| rule.max_jobs);
+            let max_gpus = self.settings.field(kind, name, |rule| rule.max_gpus);
             for (is_of_gpus, most, used, wanted) in
-                [(false, most_jobs, jobs, 1), (true, most_gpus, gpus, class.gpu_count())]
+                [(false, max_jobs, jobs, 1), (true, max_gpus, gpus, class.gpu_count())]
             {
                 if let Some(most) = most.filter(|most| wanted > most.saturating_sub(used)) {
                     return Err(Cap { kind, name: name.into(), is_of_gpus, most, used });

@@ -7,13 +7,11 @@ use peerq_gossip::WallTime;
 use super::kind_matches;
 use crate::{
     Settings,
-    model::{EVERY, Gpu, GpuId, Machine, Payer, RuleKind, Spent},
+    model::{
+        DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Gpu, GpuId, Machine, Payer, RuleKind, Spent,
+    },
 };
 
-pub const USUAL_HALF_LIFE: Duration = Duration::from_secs(7 * 86_400);
-/// Age outweighs any usage after this long, so a heavy user's job is late but never starved.
-pub const USUAL_HEAD_START: Duration = Duration::from_secs(86_400);
-pub const USUAL_GPU_WEIGHT: u32 = 16;
 /// How much of a user's standing comes from the account. The rest orders the users within it.
 const ACCOUNT_PART: f64 = 0.75;
 const MIG_SLICES: f64 = 7.0;
@@ -39,7 +37,7 @@ impl Tariff {
 
 impl<'a> Meter<'a> {
     pub fn new(settings: &'a Settings, now: WallTime) -> Self {
-        let half_life = settings.field(RuleKind::FairShare, EVERY, |rule| rule.half_life).unwrap_or(USUAL_HALF_LIFE);
+        let half_life = settings.field(RuleKind::FairShare, EVERY, |rule| rule.half_life).unwrap_or(DEFAULT_HALF_LIFE);
         Self { settings, half_life: half_life.max(Duration::from_secs(1)), now }
     }
 
@@ -78,7 +76,8 @@ impl<'a> Meter<'a> {
         };
         over_entitlement(&mut accounts, account_shares);
         over_entitlement(&mut users, |user| self.shares(RuleKind::User, user));
-        let most = self.settings.field(RuleKind::FairShare, EVERY, |rule| rule.head_start).unwrap_or(USUAL_HEAD_START);
+        let most =
+            self.settings.field(RuleKind::FairShare, EVERY, |rule| rule.head_start).unwrap_or(DEFAULT_HEAD_START);
         let head_start = |payer: &Payer| {
             let ratio = ACCOUNT_PART * accounts[&account_of(payer)] + (1.0 - ACCOUNT_PART) * users[payer.user.as_str()];
             Duration::try_from_secs_f64(most.as_secs_f64() * (-ratio).exp2()).unwrap_or_default()
@@ -95,7 +94,7 @@ impl<'a> Meter<'a> {
         let rules = self.settings.rules(RuleKind::Gpu);
         let named = rules.iter().filter(|(kind, _)| *kind != EVERY && kind_matches(kind, gpu));
         named.max_by_key(|(kind, _)| kind.len()).and_then(|(_, rule)| rule.weight).map(f64::from).unwrap_or_else(|| {
-            let whole = rules.get(EVERY).and_then(|rule| rule.weight).unwrap_or(USUAL_GPU_WEIGHT);
+            let whole = rules.get(EVERY).and_then(|rule| rule.weight).unwrap_or(DEFAULT_GPU_WEIGHT);
             let slices =
                 gpu.kind.split_once("g.").filter(|_| gpu.is_mig).and_then(|(count, _)| count.parse::<u8>().ok());
             f64::from(whole) * slices.map_or(1.0, |slices| f64::from(slices) / MIG_SLICES)
@@ -142,7 +141,7 @@ mod tests {
 
     #[test]
     fn usage_halves_in_a_half_life_however_it_is_cut_up() {
-        let (settings, week) = (Settings::default(), USUAL_HALF_LIFE.as_millis() as u64);
+        let (settings, week) = (Settings::default(), DEFAULT_HALF_LIFE.as_millis() as u64);
         let [first, second] = [week, 2 * week].map(|now| Meter::new(&settings, WallTime(now)));
         let earlier = Spent { units: first.accrued(1.0, WallTime(0)), as_of: WallTime(week) };
         assert_eq!(second.left_of(earlier), earlier.units / 2.0);

@@ -2,23 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::{Gpu, GpuNeeds};
-
-/// Whether `typed` is a run of whole words of the GPU's type or model, in any case and with any separators. So
-/// `A100` and `a100_80gb` match `a100-80gb`, and `a10` does not.
-pub fn kind_matches(typed: &str, gpu: &Gpu) -> bool {
-    let wanted = words(typed).concat();
-    let has_run = |name: &str| {
-        let words = words(name);
-        (0..words.len()).any(|first| (first..words.len()).any(|last| words[first..=last].concat() == wanted))
-    };
-    // A MIG instance bears its parent's model, and is not what someone who names that model wants.
-    has_run(&gpu.kind) || (!gpu.is_mig && has_run(&gpu.model))
-}
-
-fn words(name: &str) -> Vec<String> {
-    name.split(['-', '_', ' ']).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
-}
+use crate::model::{Gpu, GpuNeeds, kind_matches};
 
 /// Drivers report a little less than a card is sold with, so `80G` must mean an H100 of 81,559 MiB too. A share has
 /// to fit in what is really there.

@@ -8,7 +8,7 @@ use crate::model::Keepers;
 
 pub const MAX_VOTERS: usize = 5;
 /// Former voters keep their copies, up to this many.
-const MOST_LEARNERS: usize = 4;
+const MAX_LEARNERS: usize = 4;
 
 #[derive(Clone, Debug)]
 pub struct Candidate {
@@ -79,7 +79,7 @@ pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> K
         learners.extend(pool.iter().filter(|it| it.standing == Standing::Answers).min_by_key(|it| it.node != steward));
     }
     learners.sort_by_key(|it| it.standing != Standing::Answers);
-    Keepers { voters, learners: learners.iter().take(MOST_LEARNERS).map(|it| it.node).collect() }
+    Keepers { voters, learners: learners.iter().take(MAX_LEARNERS).map(|it| it.node).collect() }
 }
 
 /// Every learner catches up before any is promoted, and votes are added before any is taken.

@@ -14,45 +14,12 @@ mod waiting;
 
 pub use admission::{able_nodes, admit};
 pub use caps::{Cap, Caps};
-pub use fair_share::{Meter, USUAL_GPU_WEIGHT, USUAL_HALF_LIFE, USUAL_HEAD_START};
+pub use fair_share::Meter;
 pub use gates::{Gate, ended_tasks, gate};
-pub use gpus::kind_matches;
 pub use order::{Order, Standing, Turn, usage};
 pub use plan::{Outlook, Planner, Site, Start, is_grantable, open_sites};
 pub use room::{Fit, Room, Shortage, choose_cores};
 pub use terms::{allows, check_dependencies, check_time_limit, settle};
 pub use waiting::{Inquiry, Obstacle, Remedy, own_obstacle, willing_nodes};
 
-/// The two largest units of a span of time: `45s`, `3m20s`, `2h` or `1d12h`.
-pub fn duration_text(seconds: u64) -> String {
-    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
-    let shown = parts.iter().skip_while(|(count, _)| *count == 0).take(2).filter(|(count, _)| *count > 0);
-    if seconds == 0 { "0s".into() } else { shown.map(|(count, unit)| format!("{count}{unit}")).collect() }
-}
-
-/// A size as people write it: `512M`, `40G` or `1.5T`.
-pub fn size_text(mib: u64) -> String {
-    let (unit, letter) =
-        [(1 << 20, 'T'), (1 << 10, 'G')].into_iter().find(|(unit, _)| mib >= *unit).unwrap_or((1, 'M'));
-    // Rounded down, so that what a node is said to have can be asked for.
-    let tenths = u128::from(mib) * 10 / u128::from(unit);
-    if tenths % 10 == 0 {
-        format!("{}{letter}", tenths / 10)
-    } else {
-        format!("{}.{}{letter}", tenths / 10, tenths % 10)
-    }
-}
-
-/// `1 core` or `2 cores`.
-pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
-    let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// The first few names, and how many more there are.
-pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
-    const SHOWN: usize = 12;
-    let names: Vec<T> = names.into_iter().collect();
-    let shown = names.iter().take(SHOWN).map(T::as_ref).collect::<Vec<_>>().join(", ");
-    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
-}
+pub use peerq_model::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, kind_matches, text::*};

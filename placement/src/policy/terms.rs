@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::{Caps, counted, duration_text, listed};
 use crate::{
     Queue, Settings,
-    model::{After, Class, Request, RequestError, Rule, RuleKind},
+    model::{After, Class, Error, Request, Rule, RuleKind},
 };
 
 /// Fills in the defaults. Where a cluster has no rule of a kind, a name of that kind changes nothing and is dropped.
-pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), RequestError> {
+pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), Error> {
     let user = class.payer.user.clone();
     for (kind, name) in [
         (RuleKind::Partition, &mut class.partition),
@@ -32,42 +32,40 @@ pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), RequestError
         } else {
             String::new()
         };
-        RequestError(format!("this job could never start: {asked}{cap}\ntry: ask for less, or ask an admin"))
+        Error::invalid(format!("this job could never start: {asked}{cap}\ntry: ask for less, or ask an admin"))
     })
 }
 
-pub fn check_time_limit(class: &Class, limit: Option<Duration>, settings: &Settings) -> Result<(), RequestError> {
+pub fn check_time_limit(class: &Class, limit: Option<Duration>, settings: &Settings) -> Result<(), Error> {
     let limits = rules_of(class, settings).filter_map(|(kind, name, rule)| Some((rule.max_time?, kind, name)));
     let Some((most, kind, name)) = limits.min().filter(|(most, ..)| limit.is_none_or(|limit| limit > *most)) else {
         return Ok(());
     };
     let (asked, most) =
         (limit.map_or("no time limit".into(), |it| duration_text(it.as_secs())), duration_text(most.as_secs()));
-    Err(RequestError(format!(
+    Err(Error::invalid(format!(
         "the job asks for {asked}, and {} {name} allows {most}\ntry: --time {most} or less",
         kind.word()
     )))
 }
 
-pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), RequestError> {
+pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), Error> {
     for dependency in &request.after {
         let number = dependency.number;
         let Some(other) = dependency.job.and_then(|job| queue.get(job)) else {
-            return Err(RequestError(format!("there is no job {number} to depend on\ntry: `peerq jobs --all`")));
+            return Err(Error::invalid(format!("there is no job {number} to depend on\ntry: `peerq jobs --all`")));
         };
         let spans = |request: &'_ Request| request.array.as_ref().map(|array| array.spans.clone());
         if dependency.after == After::EachOk
-            && (request.array.is_none() || spans(request) != spans(&other.about.request))
+            && (request.array.is_none() || spans(request) != spans(&other.info.request))
         {
-            return Err(RequestError(format!(
+            return Err(Error::invalid(format!(
                 "to follow job {number} task by task, both must be arrays of the same indices\ntry: --after-ok {number}"
             )));
         }
     }
     if request.after.iter().filter(|dependency| dependency.after == After::EachOk).count() > 1 {
-        return Err(RequestError(
-            "an array can follow only one other task by task\ntry: --after-ok for the rest".into(),
-        ));
+        return Err(Error::invalid("an array can follow only one other task by task\ntry: --after-ok for the rest"));
     }
     Ok(())
 }
@@ -92,7 +90,7 @@ fn choose<'a>(
     name: Option<&str>,
     user: &str,
     settings: &'a Settings,
-) -> Result<Option<&'a str>, RequestError> {
+) -> Result<Option<&'a str>, Error> {
     let (rules, word) = (settings.rules(kind), kind.word());
     let open = || rules.iter().filter(|(_, rule)| rule.admits(user)).map(|(name, _)| name.as_str());
     let remedy = || {
@@ -112,14 +110,14 @@ fn choose<'a>(
             RuleKind::Partition if !rules.is_empty() => match (settings.default_rule(kind, user), open().count()) {
                 (Some(default), _) => Ok(Some(default)),
                 (None, 1) => Ok(open().next()),
-                (None, _) => Err(RequestError(format!("{user} has no default partition\ntry: {}", remedy()))),
+                (None, _) => Err(Error::invalid(format!("{user} has no default partition\ntry: {}", remedy()))),
             },
             _ => Ok(settings.default_rule(kind, user)),
         };
     };
     match rules.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
         Some((name, rule)) if rule.admits(user) => Ok(Some(name)),
-        Some(_) => Err(RequestError(format!("{user} may not use {word} {name}\ntry: {}", remedy()))),
-        None => Err(RequestError(format!("there is no {word} {name:?}\ntry: {}", remedy()))),
+        Some(_) => Err(Error::invalid(format!("{user} may not use {word} {name}\ntry: {}", remedy()))),
+        None => Err(Error::invalid(format!("there is no {word} {name:?}\ntry: {}", remedy()))),
     }
 }

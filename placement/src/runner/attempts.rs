@@ -26,7 +26,7 @@ impl Attempt {
         let all = machine.map_or(&[][..], |machine| &machine.gpus);
         let described = |&id| all.iter().find(|gpu| gpu.id() == id).cloned().unwrap_or_default();
         Tenure {
-            about: self.about.clone(),
+            info: self.info.clone(),
             allocation: self.allocation.clone(),
             gpus: self.allocation.gpus.iter().map(described).collect(),
             span: now.since(self.running_since(now)),
@@ -44,18 +44,18 @@ impl Attempt {
 
 impl Runner {
     pub(super) fn start(&mut self, claim: Claim, job: &GrantedJob, grant: &Grant, version: u64, ctx: &mut Context) {
-        let (key, about) = (JobKey { ledger: claim.ledger, index: job.index }, &job.about);
-        let freezes = about.freezes() && !grant.pinned;
+        let (key, info) = (JobKey { ledger: claim.ledger, index: job.index }, &job.info);
+        let freezes = info.freezes() && !grant.pinned;
         let is_first = grant.peers.first() == Some(&(ctx.me, grant.claim));
         let mut attempt = Attempt {
             claim: grant.claim,
             job: key,
-            task: about.task_at(grant.place),
+            task: info.task_at(grant.place),
             number: grant.attempt,
             allocation: claim.allocation,
             started: ctx.now.wall,
             outcome: None,
-            about: about.clone(),
+            info: info.clone(),
             peers: grant.peers.clone(),
             pause: None,
             is_placeholder: !grant.peers.is_empty() && !is_first,
@@ -70,7 +70,7 @@ impl Runner {
             wants_to_resume: false,
             stop_at: None,
             is_stopping: false,
-            deadline: freezes.then(|| leases::deadline(claim.sent, about.lease)),
+            deadline: freezes.then(|| leases::deadline(claim.sent, info.lease)),
             renewed: Default::default(),
             is_frozen: false,
             hold: None,
@@ -82,7 +82,7 @@ impl Runner {
         let launch = Box::new(Launch {
             claim: grant.claim,
             job: key,
-            about: about.clone(),
+            info: info.clone(),
             payload: job.payload.clone(),
             task: attempt.task,
             attempt: grant.attempt,
@@ -108,7 +108,7 @@ impl Runner {
         attempt.save(ctx);
         ctx.journal.require_sync();
         self.attempts.insert(grant.claim, attempt);
-        self.schedule_renewal(key.ledger, about.lease, ctx.now.time);
+        self.schedule_renewal(key.ledger, info.lease, ctx.now.time);
         if is_first {
             // An order to stop can overtake the grant. The other parts follow theirs once they have started.
             self.follow_orders(key, ctx);
@@ -234,8 +234,7 @@ impl Runner {
         if ctx.shared().ledger(id).is_some() {
             return;
         }
-        let mut origins =
-            self.attempts().filter(|attempt| attempt.job.ledger == id).map(|attempt| attempt.about.origin);
+        let mut origins = self.attempts().filter(|attempt| attempt.job.ledger == id).map(|attempt| attempt.info.origin);
         if let Some(origin) = origins.find(|&origin| ctx.gossip.members().is_gone(origin)) {
             // Any real word of the ledger outranks this.
             let fact =

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use peerq_gossip::{Now, Time};
 
 use super::{Attempt, Runner};
-use crate::model::{About, Cause, JobKey, limits};
+use crate::model::{Cause, JobInfo, JobKey, limits};
 
 /// A decline that took this long counts as a hang.
 const SLOW_DECLINE: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ const MAX_HANGS: usize = 1024;
 pub struct Hangs(BTreeMap<JobKey, Hang>);
 
 struct Hang {
-    about: Arc<About>,
+    info: Arc<JobInfo>,
     reason: String,
     when: Time,
 }
@@ -34,8 +34,7 @@ impl Hangs {
         if attempt.is_launched {
             self.0.remove(&attempt.job);
             if now.wall.since(attempt.started) >= SLOW_DECLINE && self.0.len() < MAX_HANGS {
-                self.0
-                    .insert(attempt.job, Hang { about: attempt.about.clone(), reason: reason.clone(), when: now.time });
+                self.0.insert(attempt.job, Hang { info: attempt.info.clone(), reason: reason.clone(), when: now.time });
             }
         }
     }
@@ -43,16 +42,15 @@ impl Hangs {
     /// When one that was expected to hang has started, the outage is probably over for its user's other jobs too.
     pub fn note_start(&mut self, attempt: &Attempt) {
         if self.like(attempt).is_some() {
-            self.0.retain(|_, hang| hang.about.user != attempt.about.user);
+            self.0.retain(|_, hang| hang.info.user != attempt.info.user);
         }
     }
 
     fn like(&self, attempt: &Attempt) -> Option<&Hang> {
-        let About { user, request, .. } = &*attempt.about;
+        let JobInfo { user, request, .. } = &*attempt.info;
         self.0.get(&attempt.job).or_else(|| {
-            self.0.values().find(|Hang { about, .. }| {
-                (&about.user, &about.request.workdir, &about.request.output)
-                    == (user, &request.workdir, &request.output)
+            self.0.values().find(|Hang { info, .. }| {
+                (&info.user, &info.request.workdir, &info.request.output) == (user, &request.workdir, &request.output)
             })
         })
     }
@@ -62,7 +60,7 @@ impl Runner {
     /// The decline to give this attempt at once, if it would probably hang and another such is being tried. A new job
     /// always gets a real try, since a quick decline could fail it.
     pub(super) fn repeated_hang(&self, attempt: &Attempt) -> Option<Cause> {
-        let has_waited = attempt.started.since(attempt.about.submitted) > limits::FAIL_DECLINED_WITHIN;
+        let has_waited = attempt.started.since(attempt.info.submitted) > limits::FAIL_DECLINED_WITHIN;
         let hang = self.hangs.like(attempt).filter(|_| has_waited)?;
         let is_being_tried = |it: &Attempt| it.is_launched && !it.has_started && self.hangs.like(it).is_some();
         self.running().any(is_being_tried).then(|| Cause::Declined(hang.reason.clone()))

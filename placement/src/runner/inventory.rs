@@ -63,7 +63,7 @@ impl Inventory {
 
     /// Adds an ended attempt to its payer's usage.
     pub fn charge(&mut self, attempt: &Attempt, ctx: &mut Context) {
-        let (meter, payer) = (Meter::new(&ctx.shared().settings, ctx.now.wall), &attempt.about.request.class.payer);
+        let (meter, payer) = (Meter::new(&ctx.shared().settings, ctx.now.wall), &attempt.info.request.class.payer);
         let Allocation { cpus, ref gpus, share_mib, .. } = attempt.allocation;
         let earlier = ctx.shared().spent(ctx.me, payer).map_or(0.0, |own| meter.left_of(*own.val));
         let added =

@@ -31,7 +31,7 @@ pub fn is_current<T: Ord>(stamp: T, latest: T) -> bool {
 
 impl Runner {
     pub(super) fn shortest_lease(&self, ledger: LedgerId) -> Option<Duration> {
-        self.running().filter(|attempt| attempt.job.ledger == ledger).map(|attempt| attempt.about.lease).min()
+        self.running().filter(|attempt| attempt.job.ledger == ledger).map(|attempt| attempt.info.lease).min()
     }
 
     /// A short lease is renewed more often, so that it survives a lost message or two.
@@ -71,12 +71,12 @@ impl Runner {
             let running = self.attempts.get_mut(&claim).filter(|it| it.job.ledger == ledger && it.outcome.is_none());
             let Some(attempt) = running.filter(|attempt| is_current(stamp, attempt.renewed)) else { continue };
             attempt.renewed = stamp;
-            let freezes = attempt.about.freezes() && mode == Mode::Leased;
+            let freezes = attempt.info.freezes() && mode == Mode::Leased;
             if std::mem::replace(&mut attempt.freezes, freezes) != freezes {
                 attempt.save(ctx);
             }
-            let renewed = attempt.deadline.max(Some(deadline(sent.at, attempt.about.lease)));
-            attempt.deadline = renewed.filter(|_| attempt.about.freezes() && mode != Mode::Pinned);
+            let renewed = attempt.deadline.max(Some(deadline(sent.at, attempt.info.lease)));
+            attempt.deadline = renewed.filter(|_| attempt.info.freezes() && mode != Mode::Pinned);
             attempt.is_frozen &= attempt.deadline.is_some_and(|deadline| ctx.now.time >= deadline);
             ctx.effects.push(match attempt.deadline {
                 Some(deadline) if mode == Mode::Unpinning => Effect::Unpin(claim, deadline, stamp.0),

@@ -29,7 +29,7 @@ use self::{
 use crate::{
     context::Context,
     ledger::pins::Epoch,
-    model::{About, Allocation, AttemptRecord, Cause, ClaimId, Class, JobKey, LedgerId, Machine, Outcome, Payload},
+    model::{Allocation, AttemptRecord, Cause, ClaimId, Class, JobInfo, JobKey, LedgerId, Machine, Outcome, Payload},
     wire::{Ask, REPORT_ITEMS, Report, Tell},
 };
 
@@ -43,7 +43,7 @@ const GATHERING_LIMIT: Duration = Duration::from_millis(5);
 pub struct Launch {
     pub claim: ClaimId,
     pub job: JobKey,
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     pub payload: Arc<Payload>,
     pub task: Option<u32>,
     pub attempt: u32,
@@ -74,12 +74,12 @@ pub struct Attempt {
     pub allocation: Allocation,
     pub started: WallTime,
     pub outcome: Option<Outcome>,
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     /// As in [`Launch`].
     pub peers: Vec<(NodeId, ClaimId)>,
     pub pause: Option<Pause>,
     is_placeholder: bool,
-    /// The ledger's version that `about` is from.
+    /// The ledger's version that `info` is from.
     version: u64,
     freezes: bool,
     /// False while the first node of a multi-node attempt waits for the others.

@@ -46,7 +46,7 @@ impl Attempt {
 
     /// Turns the ending into a requeue, where the attempt was asked to make way and did not simply finish.
     pub(super) fn interpret(&self, outcome: Outcome, ctx: &Context) -> Outcome {
-        let (request, is_own_exit) = (&self.about.request, matches!(outcome.cause, Cause::Exited | Cause::Signal(_)));
+        let (request, is_own_exit) = (&self.info.request, matches!(outcome.cause, Cause::Exited | Cause::Signal(_)));
         // One that is evicted before its launch must not keep its number, or its next try would be evicted too.
         let is_stopped = matches!(outcome.cause, Cause::Cancelled | Cause::TimeLimit) || !self.is_launched;
         let gave_up = is_own_exit && self.was_warned && outcome.state() != JobState::Completed;
@@ -80,7 +80,7 @@ impl Runner {
         for attempt in self.attempts.values_mut().filter(|attempt| attempt.outcome.is_none()) {
             attempt.is_stopping = false;
             if ctx.shared().queue.amendment(attempt.job, Topic::TimeLimit).is_some() {
-                ctx.effects.push(Effect::Limit(attempt.claim, attempt.about.request.class.time_limit));
+                ctx.effects.push(Effect::Limit(attempt.claim, attempt.info.request.class.time_limit));
             }
             match attempt.pause.as_ref().map(|pause| &pause.stage) {
                 _ if ctx.disk_failure.is_some() => {}
@@ -105,7 +105,7 @@ impl Runner {
         }
     }
 
-    /// These wait on time, on an heir, or on a borrower, none of which changes their own job.
+    /// These wait on time, on a preemptor, or on a borrower, none of which changes their own job.
     pub(super) fn follow_waiting_orders(&mut self, ctx: &mut Context) {
         let waiting = self.running().filter(|attempt| attempt.pause.is_some() || attempt.stop_at.is_some());
         let claims: Vec<ClaimId> = waiting.map(|attempt| attempt.claim).collect();
@@ -120,7 +120,7 @@ impl Runner {
         // A checkpoint that failed has made no room, so the preemption falls back to a requeue.
         let eviction = ctx.shared().queue.eviction(attempt.job, attempt.task, attempt.number);
         if let Some(eviction) = eviction.filter(|_| attempt.vacancy() == Some(false)) {
-            attempt.mark_for_requeue(eviction.heir, ctx);
+            attempt.mark_for_requeue(eviction.preemptor, ctx);
         }
         self.follow(claim, ctx);
         self.refresh();
@@ -155,7 +155,7 @@ impl Runner {
             self.inventory.is_stale |= attempt.take_amendments(&job, ctx);
         }
         if let Some(eviction) = eviction.filter(|eviction| !eviction.suspends && !attempt.is_placeholder()) {
-            attempt.mark_for_requeue(eviction.heir, ctx);
+            attempt.mark_for_requeue(eviction.preemptor, ctx);
         }
         let stage = attempt.pause.as_ref().map(|pause| &pause.stage);
         let wants_to_resume =
@@ -229,11 +229,13 @@ impl Attempt {
         ctx.journal.require_sync();
     }
 
-    fn mark_for_requeue(&mut self, heir: Option<JobKey>, ctx: &mut Context) {
+    fn mark_for_requeue(&mut self, preemptor: Option<JobKey>, ctx: &mut Context) {
         if self.requeue.is_none() {
-            let number = heir.and_then(|heir| ctx.shared().queue.get(heir)).map(|heir| heir.about.number);
+            let number = preemptor
+                .and_then(|preemptor| ctx.shared().queue.get(preemptor))
+                .map(|preemptor| preemptor.info.number);
             let reason = number.map_or("it was asked for".into(), |number| format!("it was preempted by job {number}"));
-            self.requeue = Some(Requeue { reason, is_preemption: heir.is_some() });
+            self.requeue = Some(Requeue { reason, is_preemption: preemptor.is_some() });
             self.save(ctx);
             ctx.journal.require_sync();
         }
@@ -243,7 +245,7 @@ impl Attempt {
     fn has_had_notice(&mut self, ctx: &mut Context) -> bool {
         let is_preempted = self.requeue.as_ref().is_some_and(|requeue| requeue.is_preemption);
         let can_hear = self.pause.is_none() && self.launch.is_none();
-        let Some(warning) = self.about.request.warning.filter(|_| is_preempted && can_hear) else { return true };
+        let Some(warning) = self.info.request.warning.filter(|_| is_preempted && can_hear) else { return true };
         if self.stop_at.is_none() {
             ctx.effects.push(Effect::Signal { claim: self.claim, signal: warning.signal, reach: warning.reach });
         }
@@ -253,13 +255,13 @@ impl Attempt {
     /// Returns whether its time limit has changed.
     fn take_amendments(&mut self, job: &Summary, ctx: &mut Context) -> bool {
         let limit = job.class().time_limit;
-        let has_changed = self.about.request.class.time_limit != limit;
-        (self.version, self.about) = (job.version, job.about.clone());
+        let has_changed = self.info.request.class.time_limit != limit;
+        (self.version, self.info) = (job.version, job.info.clone());
         if has_changed {
             // After a restart, the stored limit is the one that the supervisor is given.
             self.save(ctx);
             ctx.journal.require_sync();
-            self.launch.iter_mut().for_each(|launch| launch.about = job.about.clone());
+            self.launch.iter_mut().for_each(|launch| launch.info = job.info.clone());
             ctx.effects.push(Effect::Limit(self.claim, limit));
         }
         has_changed

@@ -46,7 +46,7 @@ impl Attempt {
             (None, Some(Stage::Suspended(held))) => Tenancy::Suspended(held.clone()),
             (None, _) => Tenancy::Running,
         };
-        let held = Tenant::reserving(&self.withholding(), &self.about.request.class, self.started + self.paused_for);
+        let held = Tenant::reserving(&self.withholding(), &self.info.request.class, self.started + self.paused_for);
         let ends = held.ends.filter(|_| tenancy == Tenancy::Running);
         Tenant { job: Some(self.job), task: self.task, attempt: self.number, ends, tenancy, ..held }
     }
@@ -62,7 +62,7 @@ impl Runner {
         let claims = self.claims.values().filter(|_| !Break::ReuseReservation.is_on());
         let reserved = claims.map(|claim| (Tenant::reserving(&claim.allocation, &claim.class, claim.since), false));
         let held = self.attempts().filter(|attempt| attempt.holds_resources());
-        let held = held.map(|attempt| (attempt.tenant(), attempt.about.request.class.preemptible));
+        let held = held.map(|attempt| (attempt.tenant(), attempt.info.request.class.preemptible));
         let (mut tenants, is_crowded) = (Vec::<Tenant>::new(), self.claims.len() + self.attempts.len() > CROWD);
         for (tenant, may_be_evicted) in reserved.chain(held) {
             let is_like = |other: &&mut Tenant| {

@@ -124,7 +124,7 @@ impl Client {
             Mode::Race => "--on-lost race",
             Mode::NoRequeue => "--no-requeue",
         };
-        let limit = job.most_at_once.map(|limit| format!("%{limit}")).unwrap_or_default();
+        let limit = job.max_at_once.map(|limit| format!("%{limit}")).unwrap_or_default();
         let array = job.array.map(|count| format!("--array 1-{count}{limit}")).unwrap_or_default();
         let on: String = on.iter().map(|node| format!("--on {node} ")).collect();
         let hold = if job.is_held { "--hold" } else { "" };

@@ -197,14 +197,14 @@ impl World {
         if !earlier.is_empty() {
             self.note(Rare::Retried);
         }
-        if (launch.about.on_lost == OnLost::Race && launch.about.may_rerun()) || self.is_salvaged(job) {
+        if (launch.info.on_lost == OnLost::Race && launch.info.may_rerun()) || self.is_salvaged(job) {
             return;
         }
         for before in earlier {
             let run = &self.runs[before];
             let was_lost = self.parts_of(before).any(|part| self.may_count_as_lost(part));
             let was_requeued = self.parts_of(before).any(|part| self.may_be_requeued(part));
-            let is_next = run.attempt < launch.attempt && launch.about.may_rerun();
+            let is_next = run.attempt < launch.attempt && launch.info.may_rerun();
             let both = |world: &Self| format!("{} started after {}", world.label(place), world.label(before));
             self.require(is_next, Check::NoOverlap, both);
             self.require(was_lost || was_requeued, Check::Undisturbed, |world| both(world) + ", which was never lost");
@@ -213,7 +213,7 @@ impl World {
             }
         }
         // Those two kinds can be given up for lost while a launch is still on its way.
-        let may_be_late = self.jobs[job].is_task_cancelled(task) || launch.about.request.attached;
+        let may_be_late = self.jobs[job].is_task_cancelled(task) || launch.info.request.attached;
         self.require(!self.jobs[job].is_taken_for_over || may_be_late, Check::InOrder, |world| {
             format!("{} started after a job that waited for its end", world.label(place))
         });
@@ -268,7 +268,7 @@ impl World {
             && self
                 .peer(run.host)
                 .and_then(|peer| peer.gossip().state().queue.get(run.key))
-                .is_none_or(|it| self.job_of(&it.about.request) != Some(run.job));
+                .is_none_or(|it| self.job_of(&it.info.request) != Some(run.job));
         let is_just = run.is_frozen
             || (run.clock_start.is_none() && run.is_past_deadline(self.now))
             || ends_on_silence
@@ -286,7 +286,7 @@ impl World {
         };
         let is_final = summary.state().is_final();
         let was_final = if is_final { !daemon.finals.insert(key) } else { daemon.finals.contains(&key) };
-        let Some(job) = self.job_of(&summary.about.request) else { return };
+        let Some(job) = self.job_of(&summary.info.request) else { return };
         let name = self.jobs[job].work.name.clone();
         // A ledger whose jobs were all lost retires in the step that rebuilds it, so its new log is never stored.
         if summary.version >= LEAP && !self.referee.ledgers.entry(key.ledger).or_default().is_rebuilt {
@@ -332,13 +332,13 @@ impl World {
             job.runs.values().filter(|runs| runs.iter().flat_map(|&it| self.parts_of(it)).any(ended_so)).count() as u32
         };
         let was_declined = matches!(&summary.outcome, Some(Outcome { cause: Cause::Declined(_), .. }))
-            || (summary.about.request.array.is_some()
+            || (summary.info.request.array.is_some()
                 && summary.last_decline.is_some()
                 && job.runs.values().all(Vec::is_empty));
-        let gives_way_for_good = self.has_opted_in(place) && !summary.about.may_rerun();
-        let cancelled = (0..summary.about.task_count()).filter(|&it| job.is_task_cancelled(summary.about.task_at(it)));
+        let gives_way_for_good = self.has_opted_in(place) && !summary.info.may_rerun();
+        let cancelled = (0..summary.info.task_count()).filter(|&it| job.is_task_cancelled(summary.info.task_at(it)));
         let may_be_unmet = !job.work.request.after.is_empty();
-        let is_true = summary.finished.values().sum::<u32>() == summary.about.task_count()
+        let is_true = summary.finished.values().sum::<u32>() == summary.info.task_count()
             && count(JobState::Completed) <= tasks_that_ended(JobState::Completed)
             && count(JobState::Timeout) <= tasks_that_ended(JobState::Timeout)
             && (count(JobState::Failed) <= tasks_that_ended(JobState::Failed) || was_declined)

@@ -44,7 +44,7 @@ impl World {
         let is_pruned = |key: JobKey| self.referee.ledgers.get(&key.ledger).is_some_and(|ledger| ledger.is_pruned);
         let cause = ending.outcome.as_ref().map(|outcome| &outcome.cause);
         matches!(cause, Some(Cause::Unmet(reason)) if reason.contains("no longer kept"))
-            && ending.about.request.after.iter().any(|it| it.after != After::Any && it.job.is_some_and(is_pruned))
+            && ending.info.request.after.iter().any(|it| it.after != After::Any && it.job.is_some_and(is_pruned))
     }
 
     /// Under a short retention, every job and ledger must leave every member's memory and disk.

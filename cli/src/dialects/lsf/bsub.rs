@@ -20,8 +20,8 @@ use crate::{
         header::{Header, Reading},
         warn_of_other_headers,
     },
+    spec::{JobSpec, Work},
     verbs::submit::Sent,
-    wish::{Wish, Work},
 };
 
 pub const COMMAND: Command =
@@ -31,16 +31,16 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let mut line = SYNTAX.parse(words, true).map_err(Error::msg)?;
     let mut early = Bsub::default();
     early.read(&line).map_err(Error::msg)?;
-    early.wish().notes.require_no_refusal()?;
+    early.spec().notes.require_no_refusal()?;
     let work = match std::mem::take(&mut line.operands) {
         words if words.is_empty() => Work::stdin("bsub")?,
         words if has_directives(&words[0]) => Work::script(words)?,
         words => command(&words),
     };
-    let (header, mut wish) = (Header::of(Dialect::Lsf, work.text(), &work.source), Wish::of(Dialect::Lsf));
-    warn_of_other_headers(&header, &work, &mut wish);
-    let wish = Bsub::read_all(wish, &header, Some(&line)).map_err(Error::msg)?;
-    let named = wish.partitions.first().cloned();
+    let (header, mut spec) = (Header::of(Dialect::Lsf, work.text(), &work.source), JobSpec::of(Dialect::Lsf));
+    warn_of_other_headers(&header, &work, &mut spec);
+    let spec = Bsub::read_all(spec, &header, Some(&line)).map_err(Error::msg)?;
+    let named = spec.partitions.first().cloned();
     let announce = |sent: &Sent| {
         let chosen = match sent.home.ask(&Request::Show(sent.number)) {
             Ok(Reply::Job(job)) => job.partition,
@@ -50,12 +50,12 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
         let queue = chosen.or(named).unwrap_or(ONLY_QUEUE.into());
         Ok(say(format_args!("Job <{}> is submitted to {default}queue <{queue}>.", sent.number))?)
     };
-    if !wish.request.attached {
-        return wish.submit(work, announce);
+    if !spec.request.attached {
+        return spec.submit(work, announce);
     }
     let note = |text: &str| drop(writeln!(io::stderr(), "<<{text}>>"));
     let announce = |sent: &Sent| announce(sent).map(|()| note("Waiting for dispatch ..."));
-    wish.attach(work, announce, |_, node| note(&format!("Starting on {node}")))
+    spec.attach(work, announce, |_, node| note(&format!("Starting on {node}")))
 }
 
 /// Such a file is a job script, which is copied. Any other is a command, which the job finds when it runs.

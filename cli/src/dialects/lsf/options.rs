@@ -19,15 +19,15 @@ use crate::{
         },
     },
     job_options::parse_signal,
-    wish::{Export, Per, Wish},
+    spec::{Export, JobSpec, Per},
 };
 
 /// Without `-wt`.
-const USUAL_NOTICE: Duration = Duration::from_secs(120);
+const DEFAULT_NOTICE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Bsub {
-    wish: Wish,
+    spec: JobSpec,
     mem_limit: Option<String>,
     warning_signal: Option<i32>,
     notice: Option<Duration>,
@@ -38,32 +38,32 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
     works: &[
         ("-b=", |it, when| {
             let moment = moment(when, &Zoned::now()).ok_or("write a time as [[[YEAR:]MONTH:]DAY:]HOUR:MINUTE")?;
-            put(&mut it.wish.request.begin, Some(moment))
+            put(&mut it.spec.request.begin, Some(moment))
         }),
-        ("-B", |it, _| put(&mut it.wish.mail.on_start, true)),
+        ("-B", |it, _| put(&mut it.spec.mail.on_start, true)),
         ("-cwd=", |it, dir| match dir.contains("%J") || dir.contains("%I") {
-            true => it.wish.notes.refused("-cwd with a pattern", "make the folder in the script, with $LSB_JOBID"),
-            false => put(&mut it.wish.workdir, stated(dir)),
+            true => it.spec.notes.refused("-cwd with a pattern", "make the folder in the script, with $LSB_JOBID"),
+            false => put(&mut it.spec.workdir, stated(dir)),
         }),
         ("-e=", |it, path| it.set_error(path, true)),
         ("-env=", Bsub::export),
         ("-eo=", |it, path| it.set_error(path, false)),
-        ("-gpu=", |it, text| read_gpus(&mut it.wish, text)),
-        ("-H", |it, _| put(&mut it.wish.request.held, true)),
-        ("-i=", |it, path| put(&mut it.wish.request.input, Some(pattern(path, "in")?.into()))),
-        ("-I, -IS", |it, _| put(&mut it.wish.request.attached, true)),
+        ("-gpu=", |it, text| read_gpus(&mut it.spec, text)),
+        ("-H", |it, _| put(&mut it.spec.request.held, true)),
+        ("-i=", |it, path| put(&mut it.spec.request.input, Some(pattern(path, "in")?.into()))),
+        ("-I, -IS", |it, _| put(&mut it.spec.request.attached, true)),
         ("-Ip, -Is, -ISp, -ISs", |it, _| {
-            it.wish.request.terminal = own_terminal();
-            put(&mut it.wish.request.attached, true)
+            it.spec.request.terminal = own_terminal();
+            put(&mut it.spec.request.attached, true)
         }),
         ("-J=", Bsub::name),
-        ("-Jd=", |it, text| put(&mut it.wish.request.comment, stated(text))),
-        ("-K", |it, _| put(&mut it.wish.waits, true)),
+        ("-Jd=", |it, text| put(&mut it.spec.request.comment, stated(text))),
+        ("-K", |it, _| put(&mut it.spec.waits, true)),
         ("-m=", |it, list| {
             // A preference, as in `a+2`, still allows the host.
             let names: Vec<&str> = list.split_whitespace().filter_map(|name| name.split(['+', '!']).next()).collect();
             put(
-                &mut it.wish.class().needs.on,
+                &mut it.spec.class().needs.on,
                 if names.contains(&"others") { Vec::new() } else { hosts(&names.join(","))? },
             )
         }),
@@ -74,28 +74,28 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-n=", |it, range| {
             let (least, most) = range.split_once(',').unwrap_or((range, range));
             let least = rank_count(least)?;
-            put(&mut it.wish.shape.ranks, count_within(most, least, limits::RANKS).map(|_| Some(least))?)
+            put(&mut it.spec.shape.ranks, count_within(most, least, limits::RANKS).map(|_| Some(least))?)
         }),
-        ("-N", |it, _| put(&mut it.wish.mail.on_end, true)),
-        ("-Ne", |it, _| put(&mut it.wish.mail.on_failure, true)),
+        ("-N", |it, _| put(&mut it.spec.mail.on_end, true)),
+        ("-Ne", |it, _| put(&mut it.spec.mail.on_failure, true)),
         ("-nnodes=", |it, count| {
-            it.wish.shape.set_nodes(node_count(count)?);
-            put(&mut it.wish.class().needs.exclusive, true)
+            it.spec.shape.set_nodes(node_count(count)?);
+            put(&mut it.spec.class().needs.exclusive, true)
         }),
         ("-o=", |it, path| it.set_output(path, true)),
         ("-oo=", |it, path| it.set_output(path, false)),
-        ("-P=", |it, name| put(&mut it.wish.class().payer.account, stated(name))),
-        ("-q=", |it, names| put(&mut it.wish.partitions, names.split_whitespace().map(Into::into).collect())),
-        ("-r", |it, _| put(&mut it.wish.request.no_requeue, false)),
-        ("-R=", |it, text| read_requirement(&mut it.wish, text)),
-        ("-rn", |it, _| put(&mut it.wish.request.no_requeue, true)),
-        ("-sp=", |it, rank| put(&mut it.wish.class().priority, priority(rank)?)),
-        ("-u=", |it, list| put(&mut it.wish.mail.to, items(list))),
+        ("-P=", |it, name| put(&mut it.spec.class().payer.account, stated(name))),
+        ("-q=", |it, names| put(&mut it.spec.partitions, names.split_whitespace().map(Into::into).collect())),
+        ("-r", |it, _| put(&mut it.spec.request.no_requeue, false)),
+        ("-R=", |it, text| read_requirement(&mut it.spec, text)),
+        ("-rn", |it, _| put(&mut it.spec.request.no_requeue, true)),
+        ("-sp=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
+        ("-u=", |it, list| put(&mut it.spec.mail.to, items(list))),
         ("-w=", Bsub::depend),
-        ("-W=", |it, time| put(&mut it.wish.class().time_limit, time_limit(duration(time)?)?)),
+        ("-W=", |it, time| put(&mut it.spec.class().time_limit, time_limit(duration(time)?)?)),
         ("-wa=", |it, signal| put(&mut it.warning_signal, Some(parse_signal(signal)?))),
         ("-wt=", |it, time| put(&mut it.notice, time_limit(duration(time)?)?)),
-        ("-x", |it, _| put(&mut it.wish.class().needs.exclusive, true)),
+        ("-x", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
     ],
     idle: "-alloc_flags=, -ar, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -notify=, -p=, -S=, -T=, \
            -ti, -ul, -v=, -We=",
@@ -112,65 +112,65 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
 impl Reading for Bsub {
     const SYNTAX: &'static Syntax<Setter<Self>> = &SYNTAX;
 
-    fn wish(&mut self) -> &mut Wish {
-        &mut self.wish
+    fn spec(&mut self) -> &mut JobSpec {
+        &mut self.spec
     }
 }
 
 impl Bsub {
-    /// Adds a header, and then a command line, to a wish of any dialect.
-    pub fn read_all(wish: Wish, header: &Header, line: Option<&Parsed<Setter<Self>>>) -> Result<Wish, String> {
-        let mut bsub = Self { wish, ..Self::default() };
-        header.warn(&mut bsub.wish.notes);
+    /// Adds a header, and then a command line, to a job spec of any dialect.
+    pub fn read_all(spec: JobSpec, header: &Header, line: Option<&Parsed<Setter<Self>>>) -> Result<JobSpec, String> {
+        let mut bsub = Self { spec, ..Self::default() };
+        header.warn(&mut bsub.spec.notes);
         bsub.read_header(header)?;
         line.map_or(Ok(()), |line| bsub.read(line))?;
-        let Self { mut wish, mem_limit, warning_signal, notice } = bsub;
+        let Self { mut spec, mem_limit, warning_signal, notice } = bsub;
         // Peerq reserves what it limits, so the larger of the two is both.
         if let Some(size) = mem_limit {
-            let is_alone = wish.shape.mem_mib.is_empty();
-            let mib = if is_alone { memory_mib(&mut wish, &size, "kb") } else { size_mib(&size, "kb") }?;
-            wish.shape.mem_mib.entry(Per::Node).and_modify(|held| *held = mib.max(*held)).or_insert(mib);
+            let is_alone = spec.shape.mem_mib.is_empty();
+            let mib = if is_alone { memory_mib(&mut spec, &size, "kb") } else { size_mib(&size, "kb") }?;
+            spec.shape.mem_mib.entry(Per::Node).and_modify(|held| *held = mib.max(*held)).or_insert(mib);
         }
         match (warning_signal, notice) {
             (Some(signal), _) => {
-                wish.request.warning =
-                    Some(Warning { signal, before: notice.unwrap_or(USUAL_NOTICE), reach: Reach::All })
+                spec.request.warning =
+                    Some(Warning { signal, before: notice.unwrap_or(DEFAULT_NOTICE), reach: Reach::All })
             }
-            (None, Some(_)) => wish.notes.idle("-wt without -wa"),
+            (None, Some(_)) => spec.notes.idle("-wt without -wa"),
             (None, None) => {}
         }
-        if wish.request.dialect == Dialect::Lsf && !wish.request.attached {
-            wish.request.output.get_or_insert(b"lsf-%j.out".to_vec().into());
+        if spec.request.dialect == Dialect::Lsf && !spec.request.attached {
+            spec.request.output.get_or_insert(b"lsf-%j.out".to_vec().into());
         }
-        Ok(wish)
+        Ok(spec)
     }
 
     fn set_output(&mut self, path: &str, appends: bool) -> Done {
-        self.wish.request.append_output = appends;
-        put(&mut self.wish.request.output, Some(pattern(path, "out")?.into()))
+        self.spec.request.append_output = appends;
+        put(&mut self.spec.request.output, Some(pattern(path, "out")?.into()))
     }
 
     fn set_error(&mut self, path: &str, appends: bool) -> Done {
-        self.wish.request.append_error = appends;
-        put(&mut self.wish.request.error, Some(pattern(path, "err")?.into()))
+        self.spec.request.append_error = appends;
+        put(&mut self.spec.request.error, Some(pattern(path, "err")?.into()))
     }
 
     /// `name[1-10:2,15]%4`
     fn name(&mut self, text: &str) -> Done {
         let (name, rest) = text.split_once('[').map_or((text, None), |(name, rest)| (name, Some(rest)));
         let range = rest.map(|rest| rest.split_once(']').ok_or("write an array as in name[1-100]%8")).transpose()?;
-        self.wish.request.array = match range {
+        self.spec.request.array = match range {
             Some((range, limit)) if limit.is_empty() || limit.starts_with('%') => {
                 Some(array(&format!("{range}{limit}"))?)
             }
             Some(_) => return Err("write an array as in name[1-100]%8".into()),
             None => None,
         };
-        put(&mut self.wish.name, stated(name))
+        put(&mut self.spec.name, stated(name))
     }
 
     fn export(&mut self, list: &str) -> Done {
-        let export = &mut self.wish.export;
+        let export = &mut self.spec.export;
         *export = Export { is_bare: true, ..Export::default() };
         for item in items(list) {
             match item.trim() {
@@ -186,10 +186,10 @@ impl Bsub {
     }
 
     fn depend(&mut self, text: &str) -> Done {
-        let wish = &mut self.wish;
-        (wish.request.after, wish.after_named) = Default::default();
+        let spec = &mut self.spec;
+        (spec.request.after, spec.after_named) = Default::default();
         if text.contains(['|', '!', ',']) {
-            return wish.notes.refused(text, "a job waits for all of some whole jobs; join conditions with &&");
+            return spec.notes.refused(text, "a job waits for all of some whole jobs; join conditions with &&");
         }
         for condition in
             text.split("&&").map(|it| it.trim().trim_start_matches(['(', ' ']).trim_end_matches([')', ' ']))
@@ -200,20 +200,20 @@ impl Bsub {
                 "ended" => After::Any,
                 "exit" => After::NotOk,
                 "started" => After::Start,
-                _ => return wish.notes.refused(kind, "use done, ended, exit or started"),
+                _ => return spec.notes.refused(kind, "use done, ended, exit or started"),
             };
             let job = job.trim().trim_matches(['"', '\'']);
             let (job, after) = match job.strip_suffix("[*]") {
                 Some(array) if after == After::Ok => (array, After::EachOk),
                 _ if job.contains('[') => {
-                    return wish.notes.refused(condition, "wait for the whole array, or use done(ID[*])");
+                    return spec.notes.refused(condition, "wait for the whole array, or use done(ID[*])");
                 }
                 _ => (job, after),
             };
             match whole(job) {
-                Some(id) => wish.depend(after, JobNumber(id)),
+                Some(id) => spec.depend(after, JobNumber(id)),
                 None if job.is_empty() => return Err("write it as in 'done(11) && ended(prepare)'".into()),
-                None => wish.after_named.push((after, job.into())),
+                None => spec.after_named.push((after, job.into())),
             }
         }
         Ok(())

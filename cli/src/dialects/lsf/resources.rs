@@ -6,7 +6,7 @@ use peerq_placement::model::limits;
 
 use crate::{
     dialects::values::{Done, NOT_COUNTED, gpu_count, mebibytes, rank_count, split_unit, unit_bytes, warn_if_tiny},
-    wish::{Per, Wish},
+    spec::{JobSpec, Per},
 };
 
 /// `LSF_UNIT_FOR_LIMITS`, from the environment or from the file in which clients look for it too.
@@ -31,63 +31,63 @@ pub fn size_mib(text: &str, usual: &str) -> Result<u64, String> {
     mebibytes(each * number.parse::<f64>().map_err(|_| "write a size as a number and KB, MB, GB or TB")?)
 }
 
-pub fn memory_mib(wish: &mut Wish, text: &str, usual: &str) -> Result<u64, String> {
+pub fn memory_mib(spec: &mut JobSpec, text: &str, usual: &str) -> Result<u64, String> {
     size_mib(text, usual)
-        .inspect(|&mib| warn_if_tiny(wish, text, mib, &SITE_UNIT.as_deref().unwrap_or(usual).to_uppercase()))
+        .inspect(|&mib| warn_if_tiny(spec, text, mib, &SITE_UNIT.as_deref().unwrap_or(usual).to_uppercase()))
 }
 
 /// Sections such as `span[hosts=1]`. What stands outside any is a selection.
-pub fn read_requirement(wish: &mut Wish, text: &str) -> Done {
+pub fn read_requirement(spec: &mut JobSpec, text: &str) -> Done {
     if text.contains(['{', '}']) {
-        return wish.notes.refused(text, "every node of a job gets the same; give one requirement");
+        return spec.notes.refused(text, "every node of a job gets the same; give one requirement");
     }
     let mut rest = text;
     while let Some((before, after)) = rest.split_once('[') {
         let (inner, after) = after.split_once(']').ok_or("a [ is never closed")?;
         let before = before.trim_end();
         let (bare, section) = before.split_at(before.trim_end_matches(|it: char| it.is_ascii_alphabetic()).len());
-        select(wish, bare)?;
+        select(spec, bare)?;
         match section {
-            "select" => select(wish, inner)?,
-            "rusage" => reserve(wish, inner)?,
-            "span" => inner.split([',', ':']).try_for_each(|item| span(wish, item.trim()))?,
-            "order" | "same" | "affinity" | "cu" => wish.notes.idle(&format!("{section}[]")),
+            "select" => select(spec, inner)?,
+            "rusage" => reserve(spec, inner)?,
+            "span" => inner.split([',', ':']).try_for_each(|item| span(spec, item.trim()))?,
+            "order" | "same" | "affinity" | "cu" => spec.notes.idle(&format!("{section}[]")),
             _ => return Err("the sections are select, rusage, span, order, same, affinity and cu".into()),
         }
         rest = after;
     }
-    select(wish, rest)
+    select(spec, rest)
 }
 
-fn span(wish: &mut Wish, item: &str) -> Done {
+fn span(spec: &mut JobSpec, item: &str) -> Done {
     match item.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
-        Some(("hosts", "1")) => wish.shape.set_nodes(1),
-        Some(("hosts", "-1")) => (wish.shape.nodes, wish.shape.ranks_per_node) = (None, None),
-        Some(("ptile", count)) if !count.contains('!') => wish.shape.ranks_per_node = Some(rank_count(count)?),
-        _ => wish.notes.refuse(&format!("span[{item}]"), "use hosts=1, or ptile with a number"),
+        Some(("hosts", "1")) => spec.shape.set_nodes(1),
+        Some(("hosts", "-1")) => (spec.shape.nodes, spec.shape.ranks_per_node) = (None, None),
+        Some(("ptile", count)) if !count.contains('!') => spec.shape.ranks_per_node = Some(rank_count(count)?),
+        _ => spec.notes.refuse(&format!("span[{item}]"), "use hosts=1, or ptile with a number"),
     }
     Ok(())
 }
 
-fn reserve(wish: &mut Wish, list: &str) -> Done {
+fn reserve(spec: &mut JobSpec, list: &str) -> Done {
     if list.contains("||") {
-        return wish.notes.refused(&format!("rusage[{list}]"), "a job has one request; choose one");
+        return spec.notes.refused(&format!("rusage[{list}]"), "a job has one request; choose one");
     }
     for item in list.split([',', ':']).map(str::trim).filter(|item| !item.is_empty()) {
         let (name, value) = item.split_once('=').ok_or("write it as in rusage[mem=8GB]")?;
         let (amount, per) = scoped(value)?;
         match name.trim() {
             "mem" => {
-                let mib = memory_mib(wish, amount, "mb")?;
-                (wish.shape.mem_mib, wish.shape.takes_all_memory) =
+                let mib = memory_mib(spec, amount, "mb")?;
+                (spec.shape.mem_mib, spec.shape.takes_all_memory) =
                     ((mib > 0).then_some((per, mib)).into_iter().collect(), false);
             }
-            "tmp" | "scratch" => wish.class().needs.tmp_mib = size_mib(amount, "mb")?,
+            "tmp" | "scratch" => spec.class().needs.tmp_mib = size_mib(amount, "mb")?,
             "ngpus_physical" | "ngpus_excl_p" | "ngpus_excl_t" | "ngpus_shared" | "ngpus" => {
-                wish.shape.gpus = [(per, gpu_count(amount.strip_suffix(".00").unwrap_or(amount))?)].into()
+                spec.shape.gpus = [(per, gpu_count(amount.strip_suffix(".00").unwrap_or(amount))?)].into()
             }
-            name @ ("duration" | "decay" | "swp") => wish.notes.idle(&format!("rusage[{name}]")),
-            _ => wish.notes.refuse(&format!("rusage[{item}]"), NOT_COUNTED),
+            name @ ("duration" | "decay" | "swp") => spec.notes.idle(&format!("rusage[{name}]")),
+            _ => spec.notes.refuse(&format!("rusage[{item}]"), NOT_COUNTED),
         }
     }
     Ok(())
@@ -103,7 +103,7 @@ fn scoped(value: &str) -> Result<(&str, Per), String> {
     }
 }
 
-fn select(wish: &mut Wish, text: &str) -> Done {
+fn select(spec: &mut JobSpec, text: &str) -> Done {
     let text: String = text.chars().filter(|letter| !letter.is_whitespace() && !"'\"".contains(*letter)).collect();
     let text = text.replace("||", "|").replace("&&", "&");
     let is_name = |term: &str| !term.is_empty() && term.chars().all(|it| it.is_alphanumeric() || "_-.".contains(it));
@@ -121,7 +121,7 @@ fn select(wish: &mut Wish, text: &str) -> Done {
         let hosts: Option<Vec<String>> =
             choices.iter().map(|it| Some(it.strip_prefix("hname=")?.trim_start_matches('=').into())).collect();
         let (name, test) = choices[0].split_at(choices[0].find(['<', '>', '=', '!']).unwrap_or(0));
-        let needs = &mut wish.class().needs;
+        let needs = &mut spec.class().needs;
         if let Some(hosts) = hosts.filter(|hosts| hosts.iter().all(|host| is_name(host))) {
             needs.on = hosts;
         } else if choices.iter().all(|choice| is_name(choice)) {
@@ -133,44 +133,44 @@ fn select(wish: &mut Wish, text: &str) -> Done {
             let with = |all: &Vec<String>, one: &str| [&all[..], &[one.to_lowercase()]].concat();
             needs.features = before.iter().flat_map(|all| choices.iter().map(|one| with(all, one))).collect();
         } else if choices.len() > 1 || term.contains('&') {
-            wish.notes.refuse(term, "only features and host names can be alternatives");
+            spec.notes.refuse(term, "only features and host names can be alternatives");
         } else if let ("hname", Some(host)) = (name, test.strip_prefix("!=")) {
             needs.not_on.push(host.into());
         } else if (["mem", "tmp", "swp", "ngpus"].contains(&name) && test.starts_with('>'))
             || (name == "type" && test.ends_with("=any"))
         {
             // What a job reserves is always there for it, so the usual test beside `rusage` has nothing to add.
-            wish.notes.idle(&format!("select[{name}]"));
+            spec.notes.idle(&format!("select[{name}]"));
         } else {
-            wish.notes.refuse(&format!("select[{term}]"), "nodes are chosen by feature, hname and what is reserved");
+            spec.notes.refuse(&format!("select[{term}]"), "nodes are chosen by feature, hname and what is reserved");
         }
     }
     Ok(())
 }
 
-pub fn read_gpus(wish: &mut Wish, text: &str) -> Done {
-    if wish.shape.gpus.is_empty() {
-        wish.shape.gpus.insert(Per::Node, 1);
+pub fn read_gpus(spec: &mut JobSpec, text: &str) -> Done {
+    if spec.shape.gpus.is_empty() {
+        spec.shape.gpus.insert(Per::Node, 1);
     }
     for item in text.split(':').map(str::trim).filter(|item| !matches!(*item, "" | "-")) {
         let (name, value) = item.split_once('=').ok_or("write it as in num=2:gmodel=A100, or - for one GPU")?;
         match (name.trim(), value.trim()) {
             ("num", value) => {
                 let (count, per) = scoped(value)?;
-                wish.shape.gpus = [(per, gpu_count(count)?)].into();
+                spec.shape.gpus = [(per, gpu_count(count)?)].into();
             }
             ("gmodel", model) => {
                 let sized = model.rsplit_once('-').filter(|(_, size)| unit_bytes(&split_unit(size).1).is_some());
                 let sized = sized.and_then(|(model, size)| Some((model, size_mib(size, "mb").ok()?)));
-                wish.shape.gpu_needs.kinds = vec![sized.map_or(model, |(model, _)| model).into()];
-                sized.into_iter().for_each(|(_, mib)| wish.shape.gpu_needs.min_mem_mib = mib);
+                spec.shape.gpu_needs.kinds = vec![sized.map_or(model, |(model, _)| model).into()];
+                sized.into_iter().for_each(|(_, mib)| spec.shape.gpu_needs.min_mem_mib = mib);
             }
-            ("gmem", size) => wish.shape.gpu_needs.min_mem_mib = size_mib(size, "mb")?,
+            ("gmem", size) => spec.shape.gpu_needs.min_mem_mib = size_mib(size, "mb")?,
             ("j_exclusive", "yes") | ("mps", "no") => {}
             ("mode" | "j_exclusive" | "aff" | "block" | "gpack" | "gtile" | "gvendor", _)
-            | ("glink" | "nvlink", "no") => wish.notes.idle(&format!("-gpu {name}")),
-            ("mig", _) => wish.notes.refuse(item, "name the instance's type, as in gmodel=3g.20gb"),
-            ("mps" | "glink" | "nvlink", _) => wish.notes.refuse(item, "it cannot be promised; leave it out"),
+            | ("glink" | "nvlink", "no") => spec.notes.idle(&format!("-gpu {name}")),
+            ("mig", _) => spec.notes.refuse(item, "name the instance's type, as in gmodel=3g.20gb"),
+            ("mps" | "glink" | "nvlink", _) => spec.notes.refuse(item, "it cannot be promised; leave it out"),
             _ => return Err(format!("{name} is no field of -gpu; use num, gmodel and gmem")),
         }
     }

@@ -15,12 +15,12 @@ use crate::{
         values::{Done, array, items, next_moment, priority, put, rank_count, stated, time_of_day, whole},
     },
     ids::Selection,
-    wish::Wish,
+    spec::JobSpec,
 };
 
 #[derive(Default)]
 pub struct Qsub {
-    pub wish: Wish,
+    pub spec: JobSpec,
     /// What marks a directive, in place of `#PBS`.
     pub prefix: Option<String>,
     pub is_quiet: bool,
@@ -35,47 +35,47 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
     works: &[
         ("-a=", |it, when| {
             let moment = moment(when, &Zoned::now()).ok_or("write a time as [[[[CC]YY]MM]DD]hhmm[.SS]")?;
-            put(&mut it.wish.request.begin, Some(moment))
+            put(&mut it.spec.request.begin, Some(moment))
         }),
-        ("-A=", |it, name| put(&mut it.wish.class().payer.account, stated(name))),
+        ("-A=", |it, name| put(&mut it.spec.class().payer.account, stated(name))),
         ("-C=", |it, prefix| put(&mut it.prefix, Some(prefix.into()))),
-        ("-d=, -w=", |it, dir| put(&mut it.wish.workdir, stated(dir))),
+        ("-d=, -w=", |it, dir| put(&mut it.spec.workdir, stated(dir))),
         ("-e=", |it, path| put(&mut it.files.error, stated(path))),
-        ("-F=", |it, words| put(&mut it.wish.arguments, words.split_whitespace().map(Into::into).collect())),
-        ("-h", |it, _| put(&mut it.wish.request.held, true)),
-        ("-I", |it, _| put(&mut it.wish.request.attached, true)),
+        ("-F=", |it, words| put(&mut it.spec.arguments, words.split_whitespace().map(Into::into).collect())),
+        ("-h", |it, _| put(&mut it.spec.request.held, true)),
+        ("-I", |it, _| put(&mut it.spec.request.attached, true)),
         ("-j=", |it, join| match join {
             "oe" | "eo" | "n" => put(&mut it.files.join, join.into()),
             _ => Err("say oe, eo or n".into()),
         }),
         ("-J=", |it, range| it.set_array(range, false)),
-        ("-l=", |it, list| it.resources.read(&mut it.wish, list)),
+        ("-l=", |it, list| it.resources.read(&mut it.spec, list)),
         ("-m=", |it, letters| {
-            let (mail, has) = (&mut it.wish.mail, |any: &[char]| letters.contains(any) && !letters.contains('n'));
+            let (mail, has) = (&mut it.spec.mail, |any: &[char]| letters.contains(any) && !letters.contains('n'));
             (mail.on_start, mail.on_end, mail.on_failure) = (has(&['b']), has(&['e']), has(&['a', 'f']));
             Ok(())
         }),
-        ("-M=", |it, list| put(&mut it.wish.mail.to, items(list))),
-        ("-n", |it, _| put(&mut it.wish.class().needs.exclusive, true)),
-        ("-N=", |it, name| put(&mut it.wish.name, stated(name))),
+        ("-M=", |it, list| put(&mut it.spec.mail.to, items(list))),
+        ("-n", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
+        ("-N=", |it, name| put(&mut it.spec.name, stated(name))),
         ("-o=", |it, path| put(&mut it.files.output, stated(path))),
-        ("-p=", |it, rank| put(&mut it.wish.class().priority, priority(rank)?)),
-        ("-P=", |it, name| put(&mut it.wish.class().payer.account, stated(name))),
-        ("-q=", |it, queue| put(&mut it.wish.partitions, items(queue.split('@').next().unwrap_or_default()))),
+        ("-p=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
+        ("-P=", |it, name| put(&mut it.spec.class().payer.account, stated(name))),
+        ("-q=", |it, queue| put(&mut it.spec.partitions, items(queue.split('@').next().unwrap_or_default()))),
         ("-r=", |it, answer| match answer {
-            "y" | "Y" | "n" | "N" => put(&mut it.wish.request.no_requeue, answer.eq_ignore_ascii_case("n")),
+            "y" | "Y" | "n" | "N" => put(&mut it.spec.request.no_requeue, answer.eq_ignore_ascii_case("n")),
             _ => Err("say y or n".into()),
         }),
         ("-S=", |it, list| {
             let shell = list.split(',').find(|path| !path.contains('@')).or(list.split('@').next());
             put(
-                &mut it.wish.shell,
+                &mut it.spec.shell,
                 Some(shell.filter(|path| path.starts_with('/')).ok_or("give the shell's whole path")?.into()),
             )
         }),
         ("-t=", |it, range| it.set_array(range, true)),
-        ("-v=", |it, list| items(list).iter().try_for_each(|item| it.wish.export.add(item))),
-        ("-V", |it, _| put(&mut it.wish.export.is_bare, false)),
+        ("-v=", |it, list| items(list).iter().try_for_each(|item| it.spec.export.add(item))),
+        ("-V", |it, _| put(&mut it.spec.export.is_bare, false)),
         ("-W=", Qsub::set_attributes),
         ("-x", |it, _| put(&mut it.runs_script, true)),
         ("-z", |it, _| put(&mut it.is_quiet, true)),
@@ -92,26 +92,26 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
 impl Reading for Qsub {
     const SYNTAX: &'static Syntax<Setter<Self>> = &SYNTAX;
 
-    fn wish(&mut self) -> &mut Wish {
-        &mut self.wish
+    fn spec(&mut self) -> &mut JobSpec {
+        &mut self.spec
     }
 }
 
 impl Qsub {
-    /// Adds a header, and then a command line, to a wish of any dialect.
-    pub fn read_all(wish: Wish, header: &Header, line: Option<&Parsed<Setter<Self>>>) -> Result<Self, String> {
-        let mut qsub = Self { wish, ..Self::default() };
-        header.warn(&mut qsub.wish.notes);
+    /// Adds a header, and then a command line, to a job spec of any dialect.
+    pub fn read_all(spec: JobSpec, header: &Header, line: Option<&Parsed<Setter<Self>>>) -> Result<Self, String> {
+        let mut qsub = Self { spec, ..Self::default() };
+        header.warn(&mut qsub.spec.notes);
         qsub.read_header(header)?;
         line.map_or(Ok(()), |line| qsub.read(line))?;
-        std::mem::take(&mut qsub.resources).finish(&mut qsub.wish);
-        if !qsub.wish.request.attached {
-            qsub.files.name(&mut qsub.wish);
+        std::mem::take(&mut qsub.resources).finish(&mut qsub.spec);
+        if !qsub.spec.request.attached {
+            qsub.files.name(&mut qsub.spec);
         }
-        if qsub.wish.request.dialect == Dialect::Pbs {
+        if qsub.spec.request.dialect == Dialect::Pbs {
             let names = ["HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ"];
             let original = names.into_iter().filter_map(|name| Some((format!("PBS_O_{name}"), env::var_os(name)?)));
-            qsub.wish.export.set.extend(original);
+            qsub.spec.export.set.extend(original);
         }
         Ok(qsub)
     }
@@ -119,12 +119,12 @@ impl Qsub {
     /// PBS starts a job there, which is why its scripts begin with `cd $PBS_O_WORKDIR`.
     pub fn start_at_home(&mut self) {
         let home = env::home_dir().filter(|home| home.is_absolute() && home.is_dir());
-        self.wish.workdir = self.wish.workdir.take().or(home);
+        self.spec.workdir = self.spec.workdir.take().or(home);
     }
 
     fn set_array(&mut self, range: &str, is_torque: bool) -> Done {
         self.files.is_torque_array = is_torque;
-        put(&mut self.wish.request.array, Some(array(range)?))
+        put(&mut self.spec.request.array, Some(array(range)?))
     }
 
     fn set_attributes(&mut self, list: &str) -> Done {
@@ -138,13 +138,13 @@ impl Qsub {
             match &*name {
                 "" => return Err("write it as NAME=value".into()),
                 "depend" => self.depend(value)?,
-                "block" => self.wish.waits = value.to_lowercase().starts_with(['t', 'y', '1']),
-                "max_run_subjobs" => match &mut self.wish.request.array {
+                "block" => self.spec.waits = value.to_lowercase().starts_with(['t', 'y', '1']),
+                "max_run_subjobs" => match &mut self.spec.request.array {
                     Some(array) => array.max_running = Some(rank_count(value)?),
                     None => return Err("give the array before it, with -J".into()),
                 },
-                "group_list" | "umask" | "sandbox" | "run_count" => self.wish.notes.idle(&format!("-W {name}")),
-                _ => self.wish.notes.refuse(&format!("-W {name}"), "only depend, block and max_run_subjobs work"),
+                "group_list" | "umask" | "sandbox" | "run_count" => self.spec.notes.idle(&format!("-W {name}")),
+                _ => self.spec.notes.refuse(&format!("-W {name}"), "only depend, block and max_run_subjobs work"),
             }
         }
         Ok(())
@@ -157,12 +157,12 @@ impl Qsub {
             "afterok" => After::Ok,
             "afternotok" => After::NotOk,
             "afterany" => After::Any,
-            _ => return self.wish.notes.refused(kind, "use after, afterok, afternotok or afterany on the later job"),
+            _ => return self.spec.notes.refused(kind, "use after, afterok, afternotok or afterany on the later job"),
         };
         for id in ids.split(':') {
             match parse_job(id)? {
-                Selection(job, None) => self.wish.depend(after, job),
-                Selection(job, Some(_)) => self.wish.notes.refuse(id, &format!("wait for the whole array, {job}[]")),
+                Selection(job, None) => self.spec.depend(after, job),
+                Selection(job, Some(_)) => self.spec.notes.refuse(id, &format!("wait for the whole array, {job}[]")),
             }
         }
         Ok(())

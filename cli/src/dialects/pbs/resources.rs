@@ -7,7 +7,7 @@ use crate::{
         Done, NOT_COUNTED, count_within, cpu_count, gpu_count, items, mebibytes, put, rank_count, seconds, split_unit,
         time_limit, unit_bytes, warn_if_tiny, whole,
     },
-    wish::{Per, Wish},
+    spec::{JobSpec, Per},
 };
 
 const GPU_TYPES: [&str; 5] = ["gpu_type", "gpu_model", "gputype", "gpuname", "accelerator_model"];
@@ -50,76 +50,76 @@ struct Size {
 }
 
 impl Resources {
-    pub fn read(&mut self, wish: &mut Wish, list: &str) -> Done {
+    pub fn read(&mut self, spec: &mut JobSpec, list: &str) -> Done {
         for item in items(list) {
             let (name, value) = item.split_once('=').unwrap_or((&item, ""));
-            self.read_one(wish, &name.trim().to_lowercase(), value.trim())
+            self.read_one(spec, &name.trim().to_lowercase(), value.trim())
                 .map_err(|problem| format!("for {name}, {problem}"))?;
         }
         Ok(())
     }
 
-    fn read_one(&mut self, wish: &mut Wish, name: &str, value: &str) -> Done {
+    fn read_one(&mut self, spec: &mut JobSpec, name: &str, value: &str) -> Done {
         match name {
             "select" | "nodes" => {
                 self.are_nodes = name == "nodes";
-                wish.notes.require_no_rival("job's size", if self.are_nodes { "nodes=" } else { "select=" })?;
+                spec.notes.require_no_rival("job's size", if self.are_nodes { "nodes=" } else { "select=" })?;
                 // Torque's `#shared` and `#excl` stand for the whole list.
                 let (value, suffix) = value.split_once('#').unwrap_or((value, ""));
-                wish.class().needs.exclusive |= suffix == "excl";
-                self.chunks = value.split('+').map(|it| self.read_chunk(wish, it)).collect::<Result<_, _>>()?;
+                spec.class().needs.exclusive |= suffix == "excl";
+                self.chunks = value.split('+').map(|it| self.read_chunk(spec, it)).collect::<Result<_, _>>()?;
                 if self.chunks.iter().any(|chunk| chunk.size != self.chunks[0].size) {
-                    wish.notes
+                    spec.notes
                         .refuse(&format!("{name}={value}"), "every node of a job gets the same; make the parts alike");
                 } else if self.chunks.iter().any(|chunk| chunk.host.is_some() != self.chunks[0].host.is_some()) {
-                    wish.notes.refuse(&format!("{name}={value}"), "name every host of the job, or none");
+                    spec.notes.refuse(&format!("{name}={value}"), "name every host of the job, or none");
                 }
             }
-            "place" => value.split(':').try_for_each(|word| self.place(wish, word))?,
-            "naccesspolicy" if value.starts_with("single") => wish.class().needs.exclusive = true,
-            "walltime" | "max_walltime" => wish.class().time_limit = time_limit(duration(value)?)?,
+            "place" => value.split(':').try_for_each(|word| self.place(spec, word))?,
+            "naccesspolicy" if value.starts_with("single") => spec.class().needs.exclusive = true,
+            "walltime" | "max_walltime" => spec.class().time_limit = time_limit(duration(value)?)?,
             "mem" | "pmem" => {
-                let (mib, per) = (memory_mib(wish, value)?, if name == "mem" { Per::Job } else { Per::Cpu });
-                wish.shape.mem_mib.retain(|other, _| *other != per && matches!(other, Per::Job | Per::Cpu));
-                wish.shape.mem_mib.extend((mib > 0).then_some((per, mib)));
-                wish.shape.takes_all_memory = false;
+                let (mib, per) = (memory_mib(spec, value)?, if name == "mem" { Per::Job } else { Per::Cpu });
+                spec.shape.mem_mib.retain(|other, _| *other != per && matches!(other, Per::Job | Per::Cpu));
+                spec.shape.mem_mib.extend((mib > 0).then_some((per, mib)));
+                spec.shape.takes_all_memory = false;
             }
             "ncpus" => {
-                wish.shape.cpus = [(Per::Job, cpu_count(value)?)].into();
+                spec.shape.cpus = [(Per::Job, cpu_count(value)?)].into();
                 self.has_job_cpus = true;
             }
-            "ngpus" => wish.shape.gpus = [(Per::Job, gpu_count(value)?)].into(),
-            "gpus" => wish.shape.gpus = [(Per::Node, gpu_count(value)?)].into(),
-            "procs" | "mppwidth" => wish.shape.ranks = Some(rank_count(value)?),
-            "tpn" | "mppnppn" => wish.shape.ranks_per_node = Some(rank_count(value)?),
-            "file" | "jobfs" | "scratch_local" => wish.class().needs.tmp_mib = size_mib(value)?,
-            "host" => wish.class().needs.on = value.split('+').map(Into::into).collect(),
+            "ngpus" => spec.shape.gpus = [(Per::Job, gpu_count(value)?)].into(),
+            "gpus" => spec.shape.gpus = [(Per::Node, gpu_count(value)?)].into(),
+            "procs" | "mppwidth" => spec.shape.ranks = Some(rank_count(value)?),
+            "tpn" | "mppnppn" => spec.shape.ranks_per_node = Some(rank_count(value)?),
+            "file" | "jobfs" | "scratch_local" => spec.class().needs.tmp_mib = size_mib(value)?,
+            "host" => spec.class().needs.on = value.split('+').map(Into::into).collect(),
             "feature" => {
                 let all = |choice: &str| choice.split(':').map(Into::into).collect();
-                wish.class().needs.features = value.to_lowercase().split('|').map(all).collect();
+                spec.class().needs.features = value.to_lowercase().split('|').map(all).collect();
             }
-            "qos" => wish.class().qos = Some(value.into()),
-            "wd" => wish.workdir = Some(".".into()),
-            _ if GPU_TYPES.contains(&name) => wish.shape.gpu_needs.kinds = vec![value.into()],
-            _ if IDLE.contains(&name) || name == "naccesspolicy" => wish.notes.idle(&format!("-l {name}")),
-            _ => wish.notes.refuse(&format!("-l {name}"), NOT_COUNTED),
+            "qos" => spec.class().qos = Some(value.into()),
+            "wd" => spec.workdir = Some(".".into()),
+            _ if GPU_TYPES.contains(&name) => spec.shape.gpu_needs.kinds = vec![value.into()],
+            _ if IDLE.contains(&name) || name == "naccesspolicy" => spec.notes.idle(&format!("-l {name}")),
+            _ => spec.notes.refuse(&format!("-l {name}"), NOT_COUNTED),
         }
         Ok(())
     }
 
-    fn place(&mut self, wish: &mut Wish, word: &str) -> Done {
+    fn place(&mut self, spec: &mut JobSpec, word: &str) -> Done {
         match &*word.to_lowercase() {
             "free" => put(&mut self.arrangement, Some(Arrangement::Free)),
             "pack" => put(&mut self.arrangement, Some(Arrangement::Pack)),
             "scatter" | "vscatter" => put(&mut self.arrangement, Some(Arrangement::Scatter)),
-            "excl" | "exclhost" => put(&mut wish.class().needs.exclusive, true),
-            "shared" => put(&mut wish.class().needs.exclusive, false),
-            _ if word.starts_with("group=") => wish.notes.refused(word, "nodes are not grouped; ask for a feature"),
+            "excl" | "exclhost" => put(&mut spec.class().needs.exclusive, true),
+            "shared" => put(&mut spec.class().needs.exclusive, false),
+            _ if word.starts_with("group=") => spec.notes.refused(word, "nodes are not grouped; ask for a feature"),
             _ => Err("use free, pack or scatter, and excl or shared".into()),
         }
     }
 
-    fn read_chunk(&self, wish: &mut Wish, text: &str) -> Result<Chunk, String> {
+    fn read_chunk(&self, spec: &mut JobSpec, text: &str) -> Result<Chunk, String> {
         let mut chunk = Chunk { count: 1, ..Chunk::default() };
         for (place, field) in text.split(':').map(str::trim).enumerate() {
             let size = &mut chunk.size;
@@ -130,7 +130,7 @@ impl Resources {
                         return Err("write it as in 2:ncpus=8:mem=32gb, or for nodes 2:ppn=8".into());
                     }
                     0 => chunk.host = Some(field.into()),
-                    _ if GPU_MODES.contains(&field) => wish.notes.idle(&format!("the GPU mode {field}")),
+                    _ if GPU_MODES.contains(&field) => spec.notes.idle(&format!("the GPU mode {field}")),
                     _ => size.features.push(field.to_lowercase()),
                 }
                 continue;
@@ -140,28 +140,28 @@ impl Resources {
                 "ncpus" => size.cpus = Some(cpu_count(value)?),
                 "mpiprocs" => size.ranks = Some(rank_count(value)?),
                 "gpus" | "ngpus" => size.gpus = Some(gpu_count(value)?),
-                "mem" => size.mem_mib = Some(memory_mib(wish, value)?).filter(|mib| *mib > 0),
-                "gpu_mem" => wish.shape.gpu_needs.min_mem_mib = size_mib(value)?,
-                "scratch_local" => wish.class().needs.tmp_mib = size_mib(value)?,
+                "mem" => size.mem_mib = Some(memory_mib(spec, value)?).filter(|mib| *mib > 0),
+                "gpu_mem" => spec.shape.gpu_needs.min_mem_mib = size_mib(value)?,
+                "scratch_local" => spec.class().needs.tmp_mib = size_mib(value)?,
                 "host" | "vnode" => chunk.host = Some(value.into()),
-                "ompthreads" => wish.export.add(&format!("OMP_NUM_THREADS={}", cpu_count(value)?))?,
+                "ompthreads" => spec.export.add(&format!("OMP_NUM_THREADS={}", cpu_count(value)?))?,
                 name if GPU_TYPES.contains(&name) => size.gpu_kind = Some(value.into()),
-                name if IDLE.contains(&name) => wish.notes.idle(&format!("-l {name}")),
+                name if IDLE.contains(&name) => spec.notes.idle(&format!("-l {name}")),
                 name if value.eq_ignore_ascii_case("true") => size.features.push(name.into()),
-                _ => wish.notes.refuse(field, NOT_COUNTED),
+                _ => spec.notes.refuse(field, NOT_COUNTED),
             }
         }
         Ok(chunk)
     }
 
     /// Settles what depends on several resources.
-    pub fn finish(self, wish: &mut Wish) {
-        let is_packed = self.has_job_cpus && self.arrangement.is_none() && wish.shape.ranks.is_none();
+    pub fn finish(self, spec: &mut JobSpec) {
+        let is_packed = self.has_job_cpus && self.arrangement.is_none() && spec.shape.ranks.is_none();
         let Some(size) = self.chunks.first().map(|chunk| chunk.size.clone()) else {
             if is_packed || self.arrangement == Some(Arrangement::Pack) {
-                wish.shape.set_nodes(1);
+                spec.shape.set_nodes(1);
             }
-            wish.shape.ranks_share_cores |= self.has_job_cpus;
+            spec.shape.ranks_share_cores |= self.has_job_cpus;
             return;
         };
         let count = self.chunks.iter().fold(0, |sum: u32, chunk| sum.saturating_add(chunk.count));
@@ -178,18 +178,18 @@ impl Resources {
             _ => Some(count).filter(|count| *count == 1),
         };
         let is_even = nodes == Some(count) && self.chunks.iter().all(|chunk| chunk.size == size);
-        let (shape, per) = (&mut wish.shape, if is_even { Per::Node } else { Per::Chunk });
+        let (shape, per) = (&mut spec.shape, if is_even { Per::Node } else { Per::Chunk });
         (shape.nodes, shape.chunks) = (nodes.map(|nodes| nodes..=nodes), Some(count));
         (shape.ranks, shape.ranks_per_node) = if is_even { (None, size.ranks) } else { (ranks, None) };
         shape.cpus.retain(|per, _| *per == Per::Job);
         // One core for each chunk, unless the GPUs' share is the better default.
-        let usual_cpus = (!is_even || size.ranks.is_some()).then_some(1);
-        shape.cpus.extend(size.cpus.or(usual_cpus).map(|cpus| (per, cpus)));
+        let default_cpus = (!is_even || size.ranks.is_some()).then_some(1);
+        shape.cpus.extend(size.cpus.or(default_cpus).map(|cpus| (per, cpus)));
         shape.ranks_share_cores = size.cpus.is_some() || self.has_job_cpus;
         shape.gpus.extend(size.gpus.map(|gpus| (per, gpus)));
         shape.mem_mib.extend(size.mem_mib.map(|mib| (per, mib)));
         shape.gpu_needs.kinds.extend(size.gpu_kind);
-        let needs = &mut wish.class().needs;
+        let needs = &mut spec.class().needs;
         needs.on.extend(hosts);
         if !size.features.is_empty() {
             needs.features.resize(needs.features.len().max(1), Vec::new());
@@ -215,6 +215,6 @@ fn size_mib(text: &str) -> Result<u64, String> {
     mebibytes(number * each * word)
 }
 
-fn memory_mib(wish: &mut Wish, text: &str) -> Result<u64, String> {
-    size_mib(text).inspect(|&mib| warn_if_tiny(wish, text, mib, "bytes"))
+fn memory_mib(spec: &mut JobSpec, text: &str) -> Result<u64, String> {
+    size_mib(text).inspect(|&mib| warn_if_tiny(spec, text, mib, "bytes"))
 }

@@ -18,13 +18,13 @@ pub const FOR_JOB: &str = "-A --account=, -b --begin=, --comment=, -C --constrai
 /// `variables` are the names of those that stand for options, each with its option. The command line overrides them.
 pub fn read_job(given: &Given, variables: impl IntoIterator<Item = (String, &'static str)>) -> Result<Sbatch> {
     let mut job = Sbatch::default();
-    job.wish.request.dialect = Dialect::Slurm;
+    job.spec.request.dialect = Dialect::Slurm;
     for (variable, option) in variables {
         if let Ok(value) = env::var(&variable) {
             job.set(option, &variable, &value).map_err(Error::msg)?;
         }
     }
-    job.wish.notes.next_layer();
+    job.spec.notes.next_layer();
     let is_for_job = |name: &str| FOR_JOB.split([' ', ',', '=', '?']).any(|known| known == name);
     for (name, typed, value) in given.each().filter(|(name, ..)| is_for_job(name)) {
         job.set(name, typed, value).map_err(Error::msg)?;
@@ -52,5 +52,5 @@ pub fn seconds(given: &Given, option: &str, bare: &str) -> Result<Option<Duratio
 
 /// A job takes its command's name.
 pub fn name_of(words: &[OsString]) -> Result<String> {
-    Ok(crate::wish::Work::command(words.iter().take(1).cloned().collect())?.name)
+    Ok(crate::spec::Work::command(words.iter().take(1).cloned().collect())?.name)
 }

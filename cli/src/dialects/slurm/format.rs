@@ -10,7 +10,7 @@ use crate::dialects::rows::{cut, local_time, padded};
 
 const WIDEST: usize = 4096;
 /// Of an `-O` field that states none.
-const USUAL_WIDTH: usize = 20;
+const DEFAULT_WIDTH: usize = 20;
 
 /// Its letter for `-o` (a space if it has none), its names for `-O`, its title, and its value.
 pub type Field<T> = (char, &'static str, &'static str, fn(&T) -> String);
@@ -54,7 +54,7 @@ impl<T> Format<T> {
                 let names: Vec<_> = fields.iter().filter_map(|field| field.1.split(' ').next()).collect();
                 anyhow!("Invalid format specification: {name}\ntry: {}", names.join(", "))
             })?;
-            let (is_right, width, suffix) = rest.map_or(Ok((false, Some(USUAL_WIDTH), "")), split_width)?;
+            let (is_right, width, suffix) = rest.map_or(Ok((false, Some(DEFAULT_WIDTH), "")), split_width)?;
             Ok(Column { field, width: Some(width.unwrap_or(0)), is_right, suffix: suffix.into() })
         };
         let columns = text.split(',').filter(|item| !item.is_empty()).map(column).collect::<Result<_>>()?;

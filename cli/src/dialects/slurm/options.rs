@@ -16,12 +16,12 @@ use crate::{
         values::{Done, array, count_within, cpu_count, items, node_count, priority, put, rank_count, stated, whole},
     },
     job_options::parse_warning,
-    wish::{Export, Per, Wish},
+    spec::{Export, JobSpec, Per},
 };
 
 #[derive(Default)]
 pub struct Sbatch {
-    pub wish: Wish,
+    pub spec: JobSpec,
     pub wrapped: Option<String>,
     pub ignores_pbs: bool,
     pub is_parsable: bool,
@@ -34,19 +34,19 @@ pub struct Sbatch {
 pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
     style: Style::Getopt,
     works: &[
-        ("-A --account=", |it, name| put(&mut it.wish.class().payer.account, stated(name))),
-        ("-a --array=", |it, range| put(&mut it.wish.request.array, Some(array(range)?))),
-        ("-b --begin=", |it, when| put(&mut it.wish.request.begin, Some(values::moment(when, &Zoned::now())?))),
-        ("-D --workdir --chdir=", |it, dir| put(&mut it.wish.workdir, stated(dir))),
-        ("--comment=", |it, text| put(&mut it.wish.request.comment, stated(text))),
+        ("-A --account=", |it, name| put(&mut it.spec.class().payer.account, stated(name))),
+        ("-a --array=", |it, range| put(&mut it.spec.request.array, Some(array(range)?))),
+        ("-b --begin=", |it, when| put(&mut it.spec.request.begin, Some(values::moment(when, &Zoned::now())?))),
+        ("-D --workdir --chdir=", |it, dir| put(&mut it.spec.workdir, stated(dir))),
+        ("--comment=", |it, text| put(&mut it.spec.request.comment, stated(text))),
         ("-C --constraint=", Sbatch::constrain),
         ("--cpus-per-gpu=", |it, count| it.set_cpus("--cpus-per-gpu", Per::Gpu, count)),
         ("-c --cpus-per-task=", |it, count| it.set_cpus("--cpus-per-task", Per::Rank, count)),
         ("-d --dependency=", Sbatch::depend),
-        ("-e --error=", |it, path| put(&mut it.wish.request.error, pattern(path).map(Into::into))),
-        ("-x --exclude=", |it, list| put(&mut it.wish.class().needs.not_on, values::hosts(list)?)),
+        ("-e --error=", |it, path| put(&mut it.spec.request.error, pattern(path).map(Into::into))),
+        ("-x --exclude=", |it, list| put(&mut it.spec.class().needs.not_on, values::hosts(list)?)),
         ("--exclusive?", |it, whom| match whom {
-            "" | "exclusive" | "user" | "mcs" | "topo" => put(&mut it.wish.class().needs.exclusive, true),
+            "" | "exclusive" | "user" | "mcs" | "topo" => put(&mut it.spec.class().needs.exclusive, true),
             _ => Err("leave the value out".into()),
         }),
         ("--export=", Sbatch::export),
@@ -54,60 +54,60 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
         ("--gpus-per-node=", |it, gpus| it.tell("SLURM_GPUS_PER_NODE", gpus).set_gpus(Per::Node, gpus)),
         ("--gpus-per-task=", |it, gpus| it.set_gpus(Per::Rank, gpus)),
         ("--gres=", Sbatch::set_resources),
-        ("-H --hold", |it, _| put(&mut it.wish.request.held, true)),
+        ("-H --hold", |it, _| put(&mut it.spec.request.held, true)),
         ("--ignore-pbs", |it, _| put(&mut it.ignores_pbs, true)),
-        ("-i --input=", |it, path| put(&mut it.wish.request.input, pattern(path).map(Into::into))),
-        ("-J --job-name=", |it, name| put(&mut it.wish.name, stated(name))),
+        ("-i --input=", |it, path| put(&mut it.spec.request.input, pattern(path).map(Into::into))),
+        ("-J --job-name=", |it, name| put(&mut it.spec.name, stated(name))),
         ("--kill-on-invalid-dep=", |it, answer| match &*answer.to_lowercase() {
             "yes" => Ok(()),
-            "no" => it.wish.notes.idled("--kill-on-invalid-dep=no"),
+            "no" => it.spec.notes.idled("--kill-on-invalid-dep=no"),
             _ => Err("say yes or no".into()),
         }),
         ("--mail-type=", Sbatch::mail),
-        ("--mail-user=", |it, list| put(&mut it.wish.mail.to, items(list))),
+        ("--mail-user=", |it, list| put(&mut it.spec.mail.to, items(list))),
         ("--mem=", |it, size| it.set_memory("--mem", Per::Node, size)),
         ("--mem-per-cpu=", |it, size| it.set_memory("--mem-per-cpu", Per::Cpu, size)),
         ("--mem-per-gpu=", |it, size| it.set_memory("--mem-per-gpu", Per::Gpu, size)),
-        ("--mincpus=", |it, count| put(it.wish.shape.cpus.entry(Per::Node).or_default(), cpu_count(count)?)),
-        ("--nice?", |it, by| put(&mut it.wish.class().priority, -priority(if by.is_empty() { "100" } else { by })?)),
-        ("--no-requeue", |it, _| put(&mut it.wish.request.no_requeue, true)),
-        ("-F --nodefile=", |it, path| put(&mut it.wish.class().needs.on, values::hosts_in(path)?)),
-        ("-w --nodelist=", |it, list| put(&mut it.wish.class().needs.on, values::hosts(list)?)),
+        ("--mincpus=", |it, count| put(it.spec.shape.cpus.entry(Per::Node).or_default(), cpu_count(count)?)),
+        ("--nice?", |it, by| put(&mut it.spec.class().priority, -priority(if by.is_empty() { "100" } else { by })?)),
+        ("--no-requeue", |it, _| put(&mut it.spec.request.no_requeue, true)),
+        ("-F --nodefile=", |it, path| put(&mut it.spec.class().needs.on, values::hosts_in(path)?)),
+        ("-w --nodelist=", |it, list| put(&mut it.spec.class().needs.on, values::hosts(list)?)),
         ("-N --nodes=", |it, range| {
             let (least, most) = range.split_once('-').unwrap_or((range, range));
             let least = node_count(least)?;
-            put(&mut it.wish.shape.nodes, Some(least..=count_within(most, least, limits::GANG_NODES)?))
+            put(&mut it.spec.shape.nodes, Some(least..=count_within(most, least, limits::GANG_NODES)?))
         }),
-        ("-n --ntasks=", |it, count| put(&mut it.wish.shape.ranks, Some(rank_count(count)?))),
+        ("-n --ntasks=", |it, count| put(&mut it.spec.shape.ranks, Some(rank_count(count)?))),
         ("--ntasks-per-gpu=", |it, count| {
-            put(&mut it.tell("SLURM_NTASKS_PER_GPU", count).wish.shape.ranks_per_gpu, Some(rank_count(count)?))
+            put(&mut it.tell("SLURM_NTASKS_PER_GPU", count).spec.shape.ranks_per_gpu, Some(rank_count(count)?))
         }),
         ("--tasks-per-node --ntasks-per-node=", |it, count| {
-            put(&mut it.wish.shape.ranks_per_node, Some(rank_count(count)?))
+            put(&mut it.spec.shape.ranks_per_node, Some(rank_count(count)?))
         }),
         ("--open-mode=", |it, mode| {
             let mode =
                 ["append", "truncate"].into_iter().find(|it| !mode.is_empty() && it.starts_with(&mode.to_lowercase()));
             let appends = mode.ok_or("say append or truncate")? == "append";
-            (it.wish.request.append_output, it.wish.request.append_error) = (appends, appends);
+            (it.spec.request.append_output, it.spec.request.append_error) = (appends, appends);
             Ok(())
         }),
-        ("-o --output=", |it, path| put(&mut it.wish.request.output, pattern(path).map(Into::into))),
-        ("-O --overcommit", |it, _| put(&mut it.wish.shape.ranks_share_cores, true)),
+        ("-o --output=", |it, path| put(&mut it.spec.request.output, pattern(path).map(Into::into))),
+        ("-O --overcommit", |it, _| put(&mut it.spec.shape.ranks_share_cores, true)),
         ("--parsable", |it, _| put(&mut it.is_parsable, true)),
-        ("-p --partition=", |it, names| put(&mut it.wish.partitions, items(names))),
+        ("-p --partition=", |it, names| put(&mut it.spec.partitions, items(names))),
         ("--priority=", |it, rank| {
-            put(&mut it.wish.class().priority, priority(if rank.eq_ignore_ascii_case("top") { "1000" } else { rank })?)
+            put(&mut it.spec.class().priority, priority(if rank.eq_ignore_ascii_case("top") { "1000" } else { rank })?)
         }),
-        ("-q --qos=", |it, name| put(&mut it.wish.class().qos, stated(name))),
+        ("-q --qos=", |it, name| put(&mut it.spec.class().qos, stated(name))),
         ("-Q --quiet", |it, _| put(&mut it.is_quiet, true)),
         // It only allows a requeue. Peerq's own `--requeue` asks for one at the time limit.
-        ("--requeue", |it, _| put(&mut it.wish.request.no_requeue, false)),
+        ("--requeue", |it, _| put(&mut it.spec.request.no_requeue, false)),
         ("--signal=", Sbatch::warn),
         ("--test-only", |it, _| put(&mut it.is_test, true)),
-        ("-t --time=", |it, time| put(&mut it.wish.class().time_limit, values::time_limit(time)?)),
-        ("--tmp=", |it, size| put(&mut it.wish.class().needs.tmp_mib, size_mib(size)?)),
-        ("-W --wait", |it, _| put(&mut it.wish.waits, true)),
+        ("-t --time=", |it, time| put(&mut it.spec.class().time_limit, values::time_limit(time)?)),
+        ("--tmp=", |it, size| put(&mut it.spec.class().needs.tmp_mib, size_mib(size)?)),
+        ("-W --wait", |it, _| put(&mut it.spec.waits, true)),
         ("--wrap=", |it, line| put(&mut it.wrapped, Some(stated(line).ok_or("give a command")?))),
     ],
     idle: "--acctg-freq=, --cluster-constraint=, -M --cluster --clusters=, --contiguous, --cores-per-socket=, \
@@ -137,8 +137,8 @@ const PLAIN_VARIABLES: &str = "account acctg-freq batch clusters constraint cont
 impl Reading for Sbatch {
     const SYNTAX: &'static Syntax<Setter<Self>> = &SYNTAX;
 
-    fn wish(&mut self) -> &mut Wish {
-        &mut self.wish
+    fn spec(&mut self) -> &mut JobSpec {
+        &mut self.spec
     }
 }
 
@@ -148,7 +148,7 @@ impl Sbatch {
         let plain = PLAIN_VARIABLES.split(' ').map(|option| (option.to_uppercase().replace('-', "_"), option));
         for (name, option) in plain.chain(VARIABLES.map(|(name, option)| (name.into(), option))) {
             let Ok(value) = env::var(format!("SBATCH_{name}")) else { continue };
-            self.wish.notes.place = format!("SBATCH_{name}: ");
+            self.spec.notes.place = format!("SBATCH_{name}: ");
             let parsed = SYNTAX.parse(vec![format!("--{option}={value}").into()], true);
             // Only an option that takes no value fails so.
             let is_on = value.is_empty() || value.eq_ignore_ascii_case("yes") || whole(&value).is_some_and(|it| it > 0);
@@ -158,7 +158,7 @@ impl Sbatch {
                 None => {}
             }
         }
-        self.wish.notes.next_layer();
+        self.spec.notes.next_layer();
         Ok(())
     }
 
@@ -170,14 +170,14 @@ impl Sbatch {
 
     /// Settles what depends on several options.
     pub fn finish(&mut self) {
-        let (named, wish) = (self.wish.request.class.needs.on.len() as u32, &mut self.wish);
-        match &wish.shape.nodes {
+        let (named, spec) = (self.spec.request.class.needs.on.len() as u32, &mut self.spec);
+        match &spec.shape.nodes {
             _ if named == 0 => {}
-            None => wish.shape.set_nodes(named.min(wish.shape.ranks.unwrap_or(named))),
-            Some(stated) if *stated.start() <= named => wish.shape.set_nodes(named.min(*stated.end())),
-            Some(_) => wish.notes.refuse("--nodelist", "it names fewer nodes than the job needs; name them all"),
+            None => spec.shape.set_nodes(named.min(spec.shape.ranks.unwrap_or(named))),
+            Some(stated) if *stated.start() <= named => spec.shape.set_nodes(named.min(*stated.end())),
+            Some(_) => spec.notes.refuse("--nodelist", "it names fewer nodes than the job needs; name them all"),
         }
-        wish.export.set.extend(self.told.drain(..).map(|(name, value)| (name.into(), value.into())));
+        spec.export.set.extend(self.told.drain(..).map(|(name, value)| (name.into(), value.into())));
     }
 
     fn tell(&mut self, name: &'static str, value: &str) -> &mut Self {
@@ -187,26 +187,26 @@ impl Sbatch {
     }
 
     fn set_cpus(&mut self, option: &'static str, per: Per, count: &str) -> Done {
-        self.wish.notes.require_no_rival("cores", option)?;
-        self.wish.shape.cpus.retain(|per, _| *per == Per::Node);
-        self.wish.shape.cpus.insert(per, cpu_count(count)?);
+        self.spec.notes.require_no_rival("cores", option)?;
+        self.spec.shape.cpus.retain(|per, _| *per == Per::Node);
+        self.spec.shape.cpus.insert(per, cpu_count(count)?);
         self.told.retain(|(name, _)| *name != "SLURM_CPUS_PER_GPU");
         self.told.extend((per == Per::Gpu).then(|| ("SLURM_CPUS_PER_GPU", count.into())));
         Ok(())
     }
 
     fn set_memory(&mut self, option: &'static str, per: Per, size: &str) -> Done {
-        self.wish.notes.require_no_rival("memory", option)?;
-        self.wish.shape.set_memory(per, size_mib(size)?);
+        self.spec.notes.require_no_rival("memory", option)?;
+        self.spec.shape.set_memory(per, size_mib(size)?);
         Ok(())
     }
 
     fn set_gpus(&mut self, per: Per, text: &str) -> Done {
         let each = text.split(',').map(values::gpus).collect::<Result<Vec<_>, _>>()?;
         if each.iter().any(|(kind, _)| *kind != each[0].0) {
-            self.wish.notes.refuse(text, "a job cannot ask for so many of each type; ask for one type");
+            self.spec.notes.refuse(text, "a job cannot ask for so many of each type; ask for one type");
         }
-        let shape = &mut self.wish.shape;
+        let shape = &mut self.spec.shape;
         shape.gpus.insert(per, each.iter().map(|(_, count)| count).sum());
         // A type that another option gave stands, and one that this option gave before does not.
         if each[0].0.is_some() || shape.gpus.len() == 1 {
@@ -222,11 +222,11 @@ impl Sbatch {
             match item.split_once([':', '=']).unwrap_or((item, "1")) {
                 (name, rest) if name.eq_ignore_ascii_case("gpu") => gpus.push(rest.replace('=', ":")),
                 (name, _) if name.eq_ignore_ascii_case("none") => {}
-                _ => self.wish.notes.refuse(&format!("--gres={item}"), "only GPUs are counted; --tmp reserves scratch"),
+                _ => self.spec.notes.refuse(&format!("--gres={item}"), "only GPUs are counted; --tmp reserves scratch"),
             }
         }
         if gpus.is_empty() {
-            self.wish.shape.gpus.remove(&Per::Node);
+            self.spec.shape.gpus.remove(&Per::Node);
             return Ok(());
         }
         self.set_gpus(Per::Node, &gpus.join(","))
@@ -235,30 +235,30 @@ impl Sbatch {
     fn constrain(&mut self, text: &str) -> Done {
         if text.contains(['[', ']', '*', '!']) {
             return self
-                .wish
+                .spec
                 .notes
                 .refused(text, "features cannot be counted or matched across nodes; use &, | and ( )");
         }
         let features = values::features(text).ok_or("join at most 64 features with &, | and ( )")?;
-        put(&mut self.wish.class().needs.features, features)
+        put(&mut self.spec.class().needs.features, features)
     }
 
     fn depend(&mut self, list: &str) -> Done {
-        let wish = &mut self.tell("SLURM_JOB_DEPENDENCY", list).wish;
-        (wish.request.after, wish.request.singleton) = Default::default();
+        let spec = &mut self.tell("SLURM_JOB_DEPENDENCY", list).spec;
+        (spec.request.after, spec.request.singleton) = Default::default();
         if list.contains(['?', '+', '_']) {
-            return wish
+            return spec
                 .notes
                 .refused(list, "a job waits for all of some whole jobs, with no delay; part ids with : or ,");
         }
         for item in items(&list.to_lowercase()) {
             let (after, ids) = match item.split_once(':') {
                 None if item == "singleton" => {
-                    wish.request.singleton = true;
+                    spec.request.singleton = true;
                     continue;
                 }
                 // An id alone carries on the kind before it.
-                None => (wish.request.after.last().map_or(After::Any, |last| last.after), &*item),
+                None => (spec.request.after.last().map_or(After::Any, |last| last.after), &*item),
                 Some(("after", ids)) => (After::Start, ids),
                 Some(("afterany" | "afterburstbuffer", ids)) => (After::Any, ids),
                 Some(("afterok", ids)) => (After::Ok, ids),
@@ -268,9 +268,9 @@ impl Sbatch {
             };
             for id in ids.split(':') {
                 match JobNumber(whole(id).ok_or("write it as in afterok:11:21")?).split_task_id() {
-                    (job, None) => wish.depend(after, job),
+                    (job, None) => spec.depend(after, job),
                     (job, Some(_)) => {
-                        wish.notes.refuse(id, &format!("it is one task; wait for its whole array, {job}"))
+                        spec.notes.refuse(id, &format!("it is one task; wait for its whole array, {job}"))
                     }
                 }
             }
@@ -279,7 +279,7 @@ impl Sbatch {
     }
 
     fn export(&mut self, list: &str) -> Done {
-        let export = &mut self.tell("SLURM_EXPORT_ENV", list).wish.export;
+        let export = &mut self.tell("SLURM_EXPORT_ENV", list).spec.export;
         *export = Export { is_bare: true, ..Export::default() };
         for item in items(list) {
             match &*item.to_uppercase() {
@@ -292,13 +292,13 @@ impl Sbatch {
     }
 
     fn mail(&mut self, list: &str) -> Done {
-        let (kinds, mail) = (items(&list.to_uppercase()), &mut self.wish.mail);
+        let (kinds, mail) = (items(&list.to_uppercase()), &mut self.spec.mail);
         let has = |kind: &str| kinds.iter().any(|it| it == kind || it == "ALL");
         (mail.on_start, mail.on_end, mail.on_failure) = (has("BEGIN"), has("END"), has("FAIL") || has("TIME_LIMIT"));
         for kind in
             kinds.iter().filter(|it| !["ALL", "BEGIN", "END", "FAIL", "NONE", "TIME_LIMIT"].contains(&it.as_str()))
         {
-            self.wish.notes.idle(&format!("--mail-type={kind}"));
+            self.spec.notes.idle(&format!("--mail-type={kind}"));
         }
         Ok(())
     }
@@ -309,7 +309,7 @@ impl Sbatch {
             return Err("write it as in USR1@120, or B:USR1@120 for the script's shell".into());
         }
         let reach = if flags.contains(['B', 'b']) { Reach::First } else { Reach::AllButFirst };
-        put(&mut self.wish.request.warning, Some(Warning { reach, ..parse_warning(rest)? }))
+        put(&mut self.spec.request.warning, Some(Warning { reach, ..parse_warning(rest)? }))
     }
 }
 

@@ -31,9 +31,9 @@ use crate::{
     },
     home::unexpected,
     job_options::parse_signal,
+    spec::{JobSpec, Work},
     steps::{Job, spawn},
     verbs::submit,
-    wish::{Wish, Work},
 };
 
 pub const COMMAND: Command = Command { name: "salloc", operands: "[COMMAND [ARGS]...]", syntax: &SYNTAX, main };
@@ -58,25 +58,25 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (given, words) = SYNTAX.read_before_command(words).map_err(Misuse::of)?;
     let mut job = allocating::read_job(&given, allocating::variables("SALLOC"))?;
     job.finish();
-    let (mut wish, is_shell) = (job.wish, words.is_empty());
+    let (mut spec, is_shell) = (job.spec, words.is_empty());
     let tell = |news: &str, number: JobNumber| (!given.has("--quiet")).then(|| remark(format_args!("{news} {number}")));
     if let Some(dir) = given.value("--chdir") {
         env::set_current_dir(dir).with_context(|| format!("cannot enter the folder {dir}"))?;
     }
     if given.has("--no-shell") {
-        tell("Granted job allocation", hold_alone(wish, &given)?);
+        tell("Granted job allocation", hold_alone(spec, &given)?);
         return Ok(ExitCode::SUCCESS);
     }
     let name = if is_shell { "interactive".into() } else { allocating::name_of(&words)? };
     let words = if is_shell { Work::shell().words } else { words };
-    let usual_signal = if is_shell { libc::SIGHUP } else { libc::SIGTERM };
-    let named = |name: &str| if name.is_empty() { Ok(usual_signal) } else { parse_signal(name).map_err(Error::msg) };
+    let default_signal = if is_shell { libc::SIGHUP } else { libc::SIGTERM };
+    let named = |name: &str| if name.is_empty() { Ok(default_signal) } else { parse_signal(name).map_err(Error::msg) };
     let signal = given.value("--kill-command").map(named).transpose()?;
 
-    let (told, limit) = (std::mem::take(&mut wish.export.set), allocating::seconds(&given, "--immediate", "1")?);
+    let (told, limit) = (std::mem::take(&mut spec.export.set), allocating::seconds(&given, "--immediate", "1")?);
     let (tell_ended, news) = mpsc::channel();
     let on_end = tell_ended.clone();
-    let submission = wish.submission(Work::nothing(name))?;
+    let submission = spec.submission(Work::nothing(name))?;
     let allocation = Allocation::obtain(submission, limit, !given.has("--quiet"), move || drop(on_end.send(None)))?;
     let number = allocation.number;
     tell("Granted job allocation", number);
@@ -106,10 +106,10 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
 }
 
 /// The job stays until it is cancelled, or its time is up.
-fn hold_alone(mut wish: Wish, given: &Given) -> Result<JobNumber> {
-    wish.request.no_requeue = true;
+fn hold_alone(mut spec: JobSpec, given: &Given) -> Result<JobNumber> {
+    spec.request.no_requeue = true;
     let limit = allocating::seconds(given, "--immediate", "1")?;
-    let (sent, began) = (submit::send(wish.submission(Work::nothing("no-shell".into()))?)?, Instant::now());
+    let (sent, began) = (submit::send(spec.submission(Work::nothing("no-shell".into()))?)?, Instant::now());
     loop {
         let Reply::Job(job) = sent.home.persist(|| sent.home.ask(&Request::Show(sent.number)))? else {
             return unexpected();
@@ -117,7 +117,7 @@ fn hold_alone(mut wish: Wish, given: &Given) -> Result<JobNumber> {
         if job.state.is_final() {
             bail!("job {} ended as {} before it was granted: {}", job.id, job.state, job.reason.unwrap_or_default());
         } else if job.state == JobState::Running
-            && sent.home.ask(&Request::Venue(Within::Job(sent.number, None), None)).is_ok()
+            && sent.home.ask(&Request::StepContext(Within::Job(sent.number, None), None)).is_ok()
         {
             return Ok(sent.number);
         } else if job.state == JobState::Pending && limit.is_some_and(|limit| began.elapsed() >= limit) {

@@ -97,7 +97,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let format = match (given.value("--format"), given.value("--Format")) {
         (Some(letters), _) => Format::of_letters(letters, FIELDS),
         (None, Some(names)) => Format::of_names(names, FIELDS),
-        (None, None) => Format::of_letters(&usual_format(&given), FIELDS),
+        (None, None) => Format::of_letters(&default_format(&given), FIELDS),
     }?;
     let named = given.value("--nodes").map(values::hosts).transpose().map_err(Error::msg)?;
     let is_wanted = |host: &Host| named.as_ref().is_none_or(|it| it.contains(&host.node.name)) && admits(&given, host);
@@ -125,7 +125,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn usual_format(given: &Given) -> String {
+fn default_format(given: &Given) -> String {
     match (given.has("--Node"), given.has("--long")) {
         _ if given.has("--summarize") => "%#P %.5a %.10l %.16F %N".into(),
         (_, true) if given.has("--list-reasons") => "%20E %12u %19H %6t %N".into(),

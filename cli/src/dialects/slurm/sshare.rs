@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ffi::OsString, io::Write, process::ExitCode};
 
 use anyhow::{Result, bail};
-use peerq_placement::{model::RuleKind, policy::USUAL_HEAD_START};
+use peerq_placement::{model::RuleKind, policy::DEFAULT_HEAD_START};
 
 use super::{
     associations::{Association, Register},
@@ -118,7 +118,8 @@ fn core_seconds(of: &Association) -> f64 {
 /// The user's head start, as a part of the longest.
 fn standing(of: &Association) -> Option<f64> {
     let (user, register) = (of.user.as_ref()?, &of.register);
-    let longest = register.rules(RuleKind::FairShare).find_map(|(_, rule)| rule.head_start).unwrap_or(USUAL_HEAD_START);
+    let longest =
+        register.rules(RuleKind::FairShare).find_map(|(_, rule)| rule.head_start).unwrap_or(DEFAULT_HEAD_START);
     let own = register.usage.iter().find(|it| it.user == *user && it.account == of.account);
     Some(own.map_or(1.0, |own| own.head_start_s as f64 / longest.as_secs_f64()))
 }

@@ -4,20 +4,20 @@ use jiff::{Timestamp, civil::date, tz::TimeZone};
 use peerq_gossip::WallTime;
 use peerq_placement::model::{After, Class, MemRate, Reach};
 
-use super::{reading, script, wish};
+use super::{reading, script, spec};
 use crate::dialects::{lsf, pbs, slurm};
 
 #[track_caller]
 fn check(mark: &str, cases: &[(&str, &str)]) {
     for (directives, expected) in cases {
         assert_eq!(reading(script(mark, directives)).as_deref(), Ok(*expected), "{directives}");
-        assert_eq!(wish(&script(mark, directives)).notes.refusals, [""; 0]);
+        assert_eq!(spec(&script(mark, directives)).notes.refusals, [""; 0]);
     }
 }
 
 /// Cores, memory and GPUs of each of so many nodes.
 fn on_each(nodes: u32, mark: &str, directives: &str) -> (Option<u32>, Option<u64>, u32) {
-    let (shape, mut class) = (wish(&script(mark, directives)).shape, Class::default());
+    let (shape, mut class) = (spec(&script(mark, directives)).shape, Class::default());
     assert!(shape.node_counts().unwrap().contains(&nodes), "{directives}");
     shape.spread(nodes, &mut class);
     (class.needs.cpus, class.needs.mem_mib, class.gpu_count() / nodes)
@@ -109,7 +109,7 @@ fn a_size_is_spread_over_the_nodes() {
     assert_eq!(on_each(2, "#PBS", "-l procs=6,pmem=1gb,mem=2gb"), (Some(3), Some(3072), 0));
     assert_eq!(on_each(2, "#BSUB", "-n 6 -R rusage[mem=8G/job] -gpu num=2"), (Some(3), Some(4096), 2));
     let mut class = Class::default();
-    wish(&script("#SBATCH", "--mem=0G")).shape.spread(1, &mut class);
+    spec(&script("#SBATCH", "--mem=0G")).shape.spread(1, &mut class);
     assert_eq!(class.needs.mem_rate, Some(MemRate::WholeNode));
 }
 
@@ -137,7 +137,7 @@ fn what_cannot_be_honoured_is_refused_and_never_dropped() {
     let lsf = ["-XF", "-R select[ut<0.5]", "-R rusage[lic=1]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
     for (mark, cases) in [("#SBATCH", &slurm[..]), ("#PBS", &pbs), ("#BSUB", &lsf)] {
         for directives in cases {
-            let refusals = wish(&script(mark, directives)).notes.refusals;
+            let refusals = spec(&script(mark, directives)).notes.refusals;
             assert!(
                 matches!(&refusals[..], [one] if one.starts_with("line 2 of job.sh: ")),
                 "{directives}: {refusals:?}"
@@ -162,7 +162,7 @@ fn each_dialect_looks_for_directives_in_its_own_places() {
         ("#BSUB -M 4000\ntrue\n", "mem_mib_per_node=4", "4000 counts in KB"),
     ];
     for (script, expected, warning) in cases {
-        let warnings = wish(script).notes.warnings.join("\n");
+        let warnings = spec(script).notes.warnings.join("\n");
         assert_eq!(reading(script).as_deref(), Ok(expected), "{script}");
         assert!(warnings.starts_with(warning) && warnings.is_empty() == warning.is_empty(), "{script}{warnings}");
     }
@@ -171,7 +171,7 @@ fn each_dialect_looks_for_directives_in_its_own_places() {
 #[test]
 fn conditions_on_nodes_become_features_and_names() {
     let needs = |mark, directives| {
-        let needs = wish(&script(mark, directives)).request.class.needs.clone();
+        let needs = spec(&script(mark, directives)).request.class.needs.clone();
         let features: Vec<_> = needs.features.iter().map(|all| all.join("&")).collect();
         [features.join("|"), needs.on.join(","), needs.not_on.join(",")]
     };
@@ -186,19 +186,19 @@ fn conditions_on_nodes_become_features_and_names() {
 #[test]
 fn dependencies_and_signals_keep_their_meaning() {
     let after = |mark, directives| -> Vec<_> {
-        wish(&script(mark, directives)).request.after.iter().map(|it| (it.after, it.number.0)).collect()
+        spec(&script(mark, directives)).request.after.iter().map(|it| (it.after, it.number.0)).collect()
     };
     let expected = [(After::Ok, 11), (After::Ok, 21), (After::Any, 31)];
     assert_eq!(after("#SBATCH", "-d after:1 -d afterok:11:21,afterany:31"), expected);
     assert_eq!(after("#PBS", "-W depend=afterok:11.peerq:21[].peerq,afteranyarray:31[]"), expected);
     assert_eq!(after("#BSUB", "-w '11 && (done(21) && ended( 31 ))'"), expected);
     let warning = |mark, directives| {
-        wish(&script(mark, directives)).request.warning.map(|it| (it.signal, it.before.as_secs(), it.reach))
+        spec(&script(mark, directives)).request.warning.map(|it| (it.signal, it.before.as_secs(), it.reach))
     };
     assert_eq!(warning("#SBATCH", "--signal=SIGUSR1@90"), Some((10, 90, Reach::AllButFirst)));
     assert_eq!(warning("#SBATCH", "--signal B:15"), Some((15, 60, Reach::First)));
     assert_eq!(warning("#BSUB", "-wt 5 -wa USR2"), Some((12, 300, Reach::All)));
-    assert!(!wish(&script("#SBATCH", "--requeue")).request.requeue);
+    assert!(!spec(&script("#SBATCH", "--requeue")).request.requeue);
 }
 
 #[test]

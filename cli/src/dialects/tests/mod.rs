@@ -7,7 +7,7 @@ mod table;
 use serde_json::Value;
 
 use super::read_directives;
-use crate::wish::{Wish, Work};
+use crate::spec::{JobSpec, Work};
 
 fn work(script: impl Into<Vec<u8>>) -> Work {
     let script = peerq_api::text::normalize(script.into());
@@ -20,14 +20,14 @@ fn script(mark: &str, directives: &str) -> String {
 }
 
 #[track_caller]
-fn wish(script: &str) -> Wish {
+fn spec(script: &str) -> JobSpec {
     read_directives(&work(script)).unwrap_or_else(|error| panic!("{script}{error}"))
 }
 
 /// The dry run's keys that have a value, as `key=value` words.
 fn reading(script: impl Into<Vec<u8>>) -> Result<String, String> {
     let work = work(script);
-    let understood = read_directives(&work).and_then(|wish| wish.understood(&work)).map_err(|it| it.to_string())?;
+    let understood = read_directives(&work).and_then(|spec| spec.understood(&work)).map_err(|it| it.to_string())?;
     let stated = understood.as_object().unwrap().iter().filter(|(_, value)| !value.is_null() && *value != "job.sh");
     let text = |value: &Value| value.as_str().map_or(value.to_string(), Into::into);
     let mut words: Vec<_> = stated.map(|(key, value)| format!("{key}={}", text(value))).collect();

@@ -72,17 +72,17 @@ proptest! {
 
     #[test]
     fn the_nodes_together_hold_all_that_was_asked_for(script in sizes()) {
-        let Ok(wish) = read_directives(&work(script)) else { return Ok(()) };
-        let Ok(counts) = wish.shape.node_counts() else { return Ok(()) };
+        let Ok(spec) = read_directives(&work(script)) else { return Ok(()) };
+        let Ok(counts) = spec.shape.node_counts() else { return Ok(()) };
         prop_assert!(!counts.is_empty());
         for nodes in counts.take(9) {
             let mut class = Class::default();
-            let layout = wish.shape.spread(nodes, &mut class);
+            let layout = spec.shape.spread(nodes, &mut class);
             let fullest = layout.spread(nodes).max().unwrap();
             prop_assert!(layout.spread(nodes).all(|ranks| ranks > 0));
             prop_assert!(class.needs.cpus.unwrap_or(1) >= fullest.saturating_mul(layout.cpus_per_rank.unwrap_or(1)));
             prop_assert!(layout.ranks_per_node.is_none_or(|most| fullest <= most));
-            prop_assert!(wish.shape.gpus.values().all(|asked| u64::from(class.gpu_count()) >= *asked));
+            prop_assert!(spec.shape.gpus.values().all(|asked| u64::from(class.gpu_count()) >= *asked));
         }
     }
 
@@ -91,7 +91,7 @@ proptest! {
         for script in scripts {
             let work = work(script);
             match read_directives(&work) {
-                Ok(wish) => prop_assert!(wish.understood(&work).is_ok() == wish.shape.node_counts().is_ok()),
+                Ok(spec) => prop_assert!(spec.understood(&work).is_ok() == spec.shape.node_counts().is_ok()),
                 Err(refusal) => prop_assert!(refusal.to_string().starts_with("line "), "{}", refusal),
             }
         }

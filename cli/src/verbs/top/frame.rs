@@ -67,7 +67,7 @@ fn totals(scene: &Scene) -> String {
 fn map(scene: &Scene, columns: usize) -> Vec<String> {
     let mut gpus: BTreeMap<&str, Vec<&GpuView>> = BTreeMap::new();
     scene.gpus.iter().for_each(|gpu| gpus.entry(&gpu.node).or_default().push(gpu));
-    let most_gpus = gpus.values().map(Vec::len).max().unwrap_or(0);
+    let max_gpus = gpus.values().map(Vec::len).max().unwrap_or(0);
     let names = scene.nodes.iter().map(|node| printable(&node.name).width()).fold("NODE".len(), usize::max);
     let cell = |node: &NodeView| {
         let (name, own) = (printable(&node.name), gpus.get(&*node.name).map_or(&[][..], |all| all));
@@ -79,9 +79,9 @@ fn map(scene: &Scene, columns: usize) -> Vec<String> {
             _ => painted(&format!("{state:0$}", 2 * BAR_WIDTH + 1), of_state(&state)).into(),
         };
         let marks: String = own.iter().map(|gpu| mark(gpu)).collect();
-        format!("{name}{gap} {load}{marks}{}", " ".repeat((most_gpus - own.len()) * GPU_WIDTH))
+        format!("{name}{gap} {load}{marks}{}", " ".repeat((max_gpus - own.len()) * GPU_WIDTH))
     };
-    let width = names + 2 * (BAR_WIDTH + 1) + most_gpus * GPU_WIDTH;
+    let width = names + 2 * (BAR_WIDTH + 1) + max_gpus * GPU_WIDTH;
     let across = ((columns + GAP) / (width + GAP)).clamp(1, scene.nodes.len().div_ceil(4).max(1));
     let down = scene.nodes.len().div_ceil(across).max(1);
     let title = format!(
@@ -89,7 +89,7 @@ fn map(scene: &Scene, columns: usize) -> Vec<String> {
         "NODE",
         "CORES",
         "MEMORY",
-        if most_gpus > 0 { " GPU" } else { "" }
+        if max_gpus > 0 { " GPU" } else { "" }
     );
     let titles = vec![format!("{title:width$}"); scene.nodes.len().div_ceil(down)].join(&" ".repeat(GAP));
     let row = |first| scene.nodes.iter().skip(first).step_by(down).map(cell).collect::<Vec<_>>().join(&" ".repeat(GAP));

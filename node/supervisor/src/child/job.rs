@@ -136,14 +136,14 @@ impl Job<'_> {
                 .map_err(node_fault(&format!("make the scratch folder {}", path.display())))?;
         }
         self.bind_to_cores().map_err(node_fault("bind the job to its cores"))?;
-        let (open_files, most_files) = self.allow_open_files().map_err(node_fault("read the limit on open files"))?;
+        let (open_files, max_files) = self.allow_open_files().map_err(node_fault("read the limit on open files"))?;
         account.assume().map_err(node_fault("become the job's user"))?;
         umask(Mode::from_bits_truncate(launch.umask.unwrap_or(0o022) & 0o777));
 
         at(AT_WORKDIR);
         let workdir = sys::path(&launch.workdir);
-        if !launch.parcel.is_empty() {
-            absolute(workdir).and_then(|folder| luggage::unpack(&launch.parcel, folder)).map_err(|error| {
+        if !launch.bundle.is_empty() {
+            absolute(workdir).and_then(|folder| luggage::unpack(&launch.bundle, folder)).map_err(|error| {
                 job_fault(format!("cannot unpack its files in {}: {}", workdir.display(), words(error)))
             })?;
         }
@@ -180,7 +180,7 @@ impl Job<'_> {
             at(AT_COMMAND);
             self.check_lease()?;
         }
-        setrlimit(Resource::RLIMIT_NOFILE, open_files, most_files).map_err(node_fault("limit open files"))?;
+        setrlimit(Resource::RLIMIT_NOFILE, open_files, max_files).map_err(node_fault("limit open files"))?;
         self.commit_to_start()?;
         Err(job_fault(program.execute()))
     }

@@ -15,7 +15,7 @@ use walkdir::WalkDir;
 
 use super::scratch;
 use crate::{
-    parcel::{self, MAX_FILES, MAX_UNPACKED_BYTES},
+    bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES},
     protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, Wanted},
     sys::{self, context},
 };
@@ -28,20 +28,20 @@ const BYTES_PER_FILE: u64 = 4096;
 const STAMP_TRIES: u32 = 1100;
 
 /// The tasks of an array share the folder on their node, so it is made aside and the first to finish wins.
-pub fn unpack(parcel: &[u8], folder: &Path) -> io::Result<()> {
+pub fn unpack(bundle: &[u8], folder: &Path) -> io::Result<()> {
     if folder.symlink_metadata().is_err() {
         let aside = folder.with_extension(std::process::id().to_string());
         DirBuilder::new().mode(0o700).create(&aside)?;
-        let filled = fill(parcel, &aside).map(|()| fs::rename(&aside, folder));
+        let filled = fill(bundle, &aside).map(|()| fs::rename(&aside, folder));
         drop(scratch::remove(&aside));
         drop(filled?);
     }
     require_own(folder)
 }
 
-fn fill(parcel: &[u8], folder: &Path) -> io::Result<()> {
-    let bounded = GzDecoder::new(parcel).take(MAX_UNPACKED_BYTES + MAX_FILES as u64 * BYTES_PER_FILE);
-    parcel::unpack(bounded, folder, false, |_, _| {})?;
+fn fill(bundle: &[u8], folder: &Path) -> io::Result<()> {
+    let bounded = GzDecoder::new(bundle).take(MAX_UNPACKED_BYTES + MAX_FILES as u64 * BYTES_PER_FILE);
+    bundle::unpack(bounded, folder, false, |_, _| {})?;
     let stamp = File::create(folder.join(STAMP))?;
     let unpacked_at = changed_at(&stamp.metadata()?);
     for _ in 0..STAMP_TRIES {
@@ -75,7 +75,7 @@ pub fn send(folder: &Path, wanted: &Wanted, socket: &mut impl Write) -> io::Resu
         }
         Wanted::Paths(paths) => {
             let listed = paths.iter().map(|path| {
-                let path = parcel::inner_path(sys::path(path)).filter(|path| !parcel::is_behind_link(folder, path));
+                let path = bundle::inner_path(sys::path(path)).filter(|path| !bundle::is_behind_link(folder, path));
                 list(folder, &path.ok_or(io::Error::other("a path leads out of it"))?, |_, _| true)
             });
             listed.collect::<io::Result<Vec<_>>>()?.concat()
@@ -84,7 +84,7 @@ pub fn send(folder: &Path, wanted: &Wanted, socket: &mut impl Write) -> io::Resu
     codec::write_frame(socket, &FromFile::Size(paths.iter().map(|(_, size)| size).sum()))?;
     let mut archive = tar::Builder::new(BufWriter::with_capacity(MAX_CHUNK_BYTES, Frames(socket)));
     for (path, _) in &paths {
-        match parcel::pack(&mut archive, folder, path) {
+        match bundle::pack(&mut archive, folder, path) {
             // A job that is running may remove its files.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => {

@@ -13,7 +13,7 @@ mod ranks;
 pub mod reader;
 mod routes;
 pub mod scratch;
-mod shepherd;
+mod step_runner;
 
 use std::{fs::File, io, io::Write};
 

@@ -37,13 +37,13 @@ use crate::{
 /// Starts this close together are a burst. The nurses go once it has been over for `IDLE_LIMIT`.
 const BURST_GAP: Duration = Duration::from_millis(50);
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
-const MOST_NURSES: usize = 16;
+const MAX_NURSES: usize = 16;
 /// What a blank allocates is never freed, and counts towards the next one's peak memory.
 const BLANKS_PER_NURSE: usize = 100;
-const MOST_ORDER_BYTES: usize = 32 << 10;
+const MAX_ORDER_BYTES: usize = 32 << 10;
 const STACK_BYTES: usize = 1 << 20;
 /// The report pipe, and an entrance to each hierarchy of cgroups.
-const MOST_FDS: usize = 16;
+const MAX_FDS: usize = 16;
 /// In a nurse. A job takes this number for its report pipe.
 const SOCKET_FD: RawFd = 3;
 
@@ -60,7 +60,7 @@ pub struct Nursery {
 impl Nursery {
     /// Returns `None` if the job must have a fork after all.
     pub fn start(&mut self, job: &Job, report: &File) -> Option<Pid> {
-        let is_plain = job.launch.parcel.is_empty() && !job.launch.attached && !job.launch.is_placeholder;
+        let is_plain = job.launch.bundle.is_empty() && !job.launch.attached && !job.launch.is_placeholder;
         // Without cgroups, a blank would be taken for some job's stray process.
         let ((account, doorway), slot) = job.account.zip(job.cgroup).zip(job.slot).filter(|_| is_plain)?;
         let now = sys::now();
@@ -71,11 +71,11 @@ impl Nursery {
         let [scratch, script] = [job.scratch, job.script].map(|path| path.map(Path::as_os_str));
         let order = codec::encode(&(job.launch, account, slot.index, doorway.name, scratch, script));
         let fds: Vec<RawFd> = [report].into_iter().chain(doorway.entrances).map(AsRawFd::as_raw_fd).collect();
-        if order.len() > MOST_ORDER_BYTES || fds.len() > MOST_FDS {
+        if order.len() > MAX_ORDER_BYTES || fds.len() > MAX_FDS {
             return None;
         }
         let Some((pid, socket)) = self.take_blank() else {
-            if is_burst && self.nurses.len() < MOST_NURSES {
+            if is_burst && self.nurses.len() < MAX_NURSES {
                 self.nurses.extend(hire(job.inheritance, slot.table));
             }
             return None;
@@ -122,7 +122,7 @@ fn hire(inheritance: Inheritance, table: &'static Table) -> Option<File> {
 fn nurse(inheritance: Inheritance, table: &'static Table, socket: &File) -> Option<()> {
     part_ways(inheritance, &[None, None, None, Some(socket)]).ok()?;
     let inheritance = Inheritance { oom_exempt: false, ..inheritance };
-    let (mut stack, mut room) = (vec![0; STACK_BYTES], vec![0; MOST_ORDER_BYTES]);
+    let (mut stack, mut room) = (vec![0; STACK_BYTES], vec![0; MAX_ORDER_BYTES]);
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_PARENT;
     for _ in 0..BLANKS_PER_NURSE {
         let body = || sys::exit_after(|| blank(inheritance, table, &mut room).unwrap_or(1));
@@ -141,7 +141,7 @@ fn blank(inheritance: Inheritance, table: &'static Table, room: &mut [u8]) -> Op
     // SAFETY: the nurse opened it, and it stays open until the job takes its number.
     let socket = unsafe { BorrowedFd::borrow_raw(SOCKET_FD) };
     nix::unistd::write(socket, &nix::unistd::getpid().as_raw().to_ne_bytes()).ok()?;
-    let (mut control, mut parts) = (nix::cmsg_space!([RawFd; MOST_FDS]), [IoSliceMut::new(room)]);
+    let (mut control, mut parts) = (nix::cmsg_space!([RawFd; MAX_FDS]), [IoSliceMut::new(room)]);
     let message = recvmsg::<()>(SOCKET_FD, &mut parts, Some(&mut control), MsgFlags::empty()).ok()?;
     let ControlMessageOwned::ScmRights(fds) = message.cmsgs().ok()?.next()? else { return None };
     // SAFETY: the kernel has just made them. They are leaked, since the job closes them by their numbers.

@@ -116,13 +116,13 @@ fn is_text(path: &Path) -> bool {
 
 fn check_size<'a>(strings: impl Iterator<Item = &'a Vec<u8>>) -> Result<(), String> {
     let limit = |name| sysconf(name).ok().flatten().map_or(usize::MAX, |value| value as usize);
-    let (most_each, most) = (limit(SysconfVar::PAGE_SIZE).saturating_mul(32), limit(SysconfVar::ARG_MAX));
+    let (max_each, most) = (limit(SysconfVar::PAGE_SIZE).saturating_mul(32), limit(SysconfVar::ARG_MAX));
     let (longest, total) = strings.fold((0, 0), |(longest, total), string| {
         (string.len().max(longest), total + string.len() + 1 + size_of::<usize>())
     });
-    if longest >= most_each || total > most {
+    if longest >= max_each || total > most {
         return Err(format!(
-            "the arguments and environment are over the limit of {most_each} bytes each or {most} in all"
+            "the arguments and environment are over the limit of {max_each} bytes each or {most} in all"
         ));
     }
     Ok(())

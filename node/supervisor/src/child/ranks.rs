@@ -1,4 +1,4 @@
-//! Starts one node's ranks. All of it runs in a shepherd, as the job's user.
+//! Starts one node's ranks. All of it runs in a step runner, as the job's user.
 
 use std::{
     fs::File,
@@ -85,12 +85,12 @@ impl Prepared {
     pub fn start(&self, local: usize, master_port: u16, setting: &Setting) -> io::Result<(Started, Ends)> {
         let rank = &self.ranks.each[local];
         let (streams, ends) = routes::connect(&self.ranks, rank)?;
-        let (has_terminal, shepherd) = (rank.terminal.is_some(), nix::unistd::getpid());
+        let (has_terminal, step_runner) = (rank.terminal.is_some(), nix::unistd::getpid());
         let pid = sys::fork(None, |_| {
             let parted = become_rank(&streams, has_terminal, setting).map_err(words);
             let variables = self.variables(local, master_port, setting);
             match parted.and_then(|()| Program::prepare(&self.command, None, &variables)) {
-                Ok(_) if getppid() != shepherd => {}
+                Ok(_) if getppid() != step_runner => {}
                 Ok(program) => drop(writeln!(io::stderr(), "peerq: {}", program.execute())),
                 Err(reason) => drop(writeln!(io::stderr(), "peerq: {reason}")),
             }
@@ -152,7 +152,7 @@ fn become_rank(streams: &[File; 3], has_terminal: bool, setting: &Setting) -> io
 }
 
 fn reserve_port() -> Result<UdpSocket, String> {
-    // Every shepherd inherits the same keys from the supervisor, so its own id must tell it apart.
+    // Every step runner inherits the same keys from the supervisor, so its own id must tell it apart.
     let random = RandomState::new();
     let reserve = |attempt| {
         let port =

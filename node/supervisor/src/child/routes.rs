@@ -15,7 +15,7 @@ pub struct Outlet {
     pub lines: Lines,
 }
 
-/// The shepherd's ends of those streams that lead to the client. They never block.
+/// The step runner's ends of those streams that lead to the client. They never block.
 #[derive(Default)]
 pub struct Ends {
     pub inlet: Option<File>,

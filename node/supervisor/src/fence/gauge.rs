@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Of a run with more threads, every so many is looked at, and stands for those between.
-const MOST_THREADS: usize = 512;
+const MAX_THREADS: usize = 512;
 
 /// Counters only rise, and count from the run's start.
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,7 +121,7 @@ fn sum_over(pids: &[Pid]) -> Reading {
     for pid in pids.iter().rev() {
         threads.extend(sys::numbered_entries(&format!("/proc/{pid}/task")).into_iter().map(|thread| (pid, thread)));
     }
-    let stride = threads.len().div_ceil(MOST_THREADS).max(1);
+    let stride = threads.len().div_ceil(MAX_THREADS).max(1);
     for (pid, thread) in threads.into_iter().step_by(stride) {
         let dir = format!("/proc/{pid}/task/{thread}");
         match state(&dir) {

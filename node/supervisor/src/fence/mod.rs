@@ -54,7 +54,7 @@ pub struct MemorySample {
 
 pub enum Fence {
     Cgroup(Box<Cgroup>),
-    Session { leader: Leader, born: Micros, shepherds: Vec<Leader> },
+    Session { leader: Leader, born: Micros, step_runners: Vec<Leader> },
 }
 
 impl Fence {
@@ -68,9 +68,9 @@ impl Fence {
     pub fn tracking(&self) -> Tracking {
         match self {
             Fence::Cgroup(cgroup) => cgroup.tracking(),
-            Fence::Session { leader, shepherds, .. } => Tracking::Session {
+            Fence::Session { leader, step_runners, .. } => Tracking::Session {
                 start_ticks: leader.start_ticks,
-                shepherds: shepherds.iter().map(|it| (it.pid as u32, it.start_ticks)).collect(),
+                step_runners: step_runners.iter().map(|it| (it.pid as u32, it.start_ticks)).collect(),
             },
         }
     }
@@ -79,7 +79,7 @@ impl Fence {
     fn leaders(&self) -> Vec<Leader> {
         match self {
             Fence::Cgroup(_) => Vec::new(),
-            Fence::Session { leader, shepherds, .. } => [&[*leader], &shepherds[..]].concat(),
+            Fence::Session { leader, step_runners, .. } => [&[*leader], &step_runners[..]].concat(),
         }
     }
 
@@ -108,10 +108,10 @@ impl Fence {
     pub fn kill(&mut self, known: impl Fn(Pid) -> bool) -> Vec<Pid> {
         match self {
             Fence::Cgroup(cgroup) => cgroup.kill(),
-            Fence::Session { leader, born, shepherds } => session::kill(|| {
+            Fence::Session { leader, born, step_runners } => session::kill(|| {
                 let mut left = leader.remains(sys::now() < sys::after(*born, BRIEF_RUN), &known);
-                if !shepherds.is_empty() {
-                    left.extend(session::members(shepherds));
+                if !step_runners.is_empty() {
+                    left.extend(session::members(step_runners));
                 }
                 left
             }),
@@ -263,18 +263,18 @@ impl Fences {
 
     /// Starts to follow a child that has no cgroup.
     pub fn session_of(&mut self, pid: Pid) -> Fence {
-        Fence::Session { leader: self.note_leader(pid), born: sys::now(), shepherds: Vec::new() }
+        Fence::Session { leader: self.note_leader(pid), born: sys::now(), step_runners: Vec::new() }
     }
 
-    /// Makes `pids` the shepherds of a fence. Returns false for a cgroup, which needs no telling.
+    /// Makes `pids` the step runners of a fence. Returns false for a cgroup, which needs no telling.
     pub fn follow(&mut self, fence: &mut Fence, pids: &[Pid]) -> bool {
-        let Fence::Session { shepherds, .. } = fence else { return false };
-        for gone in shepherds.extract_if(.., |shepherd| !pids.contains(&shepherd.pid)) {
+        let Fence::Session { step_runners, .. } = fence else { return false };
+        for gone in step_runners.extract_if(.., |step_runner| !pids.contains(&step_runner.pid)) {
             self.record.leaders.retain(|other| *other != gone);
         }
         for &pid in pids {
-            if shepherds.iter().all(|shepherd| shepherd.pid != pid) {
-                shepherds.push(self.note_leader(pid));
+            if step_runners.iter().all(|step_runner| step_runner.pid != pid) {
+                step_runners.push(self.note_leader(pid));
             }
         }
         true
@@ -321,8 +321,8 @@ pub fn kill_descendants() {
 }
 
 fn leaders_of(handle: &Handle) -> Vec<Leader> {
-    let Tracking::Session { start_ticks, shepherds } = &handle.tracking else { return Vec::new() };
-    let all = shepherds.iter().copied().chain([(handle.pid, *start_ticks)]);
+    let Tracking::Session { start_ticks, step_runners } = &handle.tracking else { return Vec::new() };
+    let all = step_runners.iter().copied().chain([(handle.pid, *start_ticks)]);
     all.map(|(pid, start_ticks)| Leader { pid: pid as Pid, start_ticks }).collect()
 }
 

@@ -58,7 +58,7 @@ impl Processes<'_> {
             },
             None => Tracking::Session {
                 start_ticks: Leader::of(pid).start_ticks,
-                shepherds: self.slot.shepherds().map(|pid| (pid as u32, Leader::of(pid).start_ticks)).collect(),
+                step_runners: self.slot.step_runners().map(|pid| (pid as u32, Leader::of(pid).start_ticks)).collect(),
             },
         };
         Handle { pid: pid as u32, tracking }
@@ -137,7 +137,7 @@ impl Processes<'_> {
         if let Some(roots) = self.cgroups {
             return files::members(&[self.beneath(&roots.freezer)]);
         }
-        let leaders: Vec<Pid> = self.slot.shepherds().chain([self.first()]).filter(|&pid| pid != 0).collect();
+        let leaders: Vec<Pid> = self.slot.step_runners().chain([self.first()]).filter(|&pid| pid != 0).collect();
         session::descendants(sys::numbered_entries("/proc"), |process| {
             let is_of_a_leader = leaders.contains(&process.pid) || leaders.contains(&process.session);
             (process.parent == self.supervisor && is_of_a_leader) || self.seen.iter().any(|seen| seen.is(process))

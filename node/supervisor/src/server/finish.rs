@@ -35,7 +35,7 @@ impl Run {
         let known = |pid| world.children.contains_key(&pid);
         let mut left = self.fence.as_mut().map(|fence| fence.kill(known)).unwrap_or_default();
         // These may not have entered the cgroup yet.
-        for &child in self.first.iter().filter(|_| self.status.is_none()).chain(&self.shepherds) {
+        for &child in self.first.iter().filter(|_| self.status.is_none()).chain(&self.step_runners) {
             if !left.contains(&child) {
                 sys::kill(child, libc::SIGKILL);
                 left.push(child);

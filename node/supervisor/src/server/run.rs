@@ -69,7 +69,7 @@ pub struct Run {
     /// How the first process ended. From then on its pid means nothing.
     pub status: Option<Status>,
     /// One for each step, until it is reaped.
-    pub shepherds: Vec<Pid>,
+    pub step_runners: Vec<Pid>,
     pub steps_numbered: u32,
     pub started: bool,
     /// For want of a lease.
@@ -109,7 +109,7 @@ impl Run {
             fence: None,
             first: None,
             status: None,
-            shepherds: Vec::new(),
+            step_runners: Vec::new(),
             steps_numbered: 0,
             started: false,
             frozen: false,
@@ -203,7 +203,7 @@ impl Run {
         self.share(|slot| slot.pid.store(pid, SeqCst));
         self.fence.get_or_insert_with(|| world.fences.session_of(pid));
         self.phase = Phase::Starting { report, inbox: Inbox::default(), until: sys::from_now(HANG_LIMIT) };
-        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.parcel) =
+        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.bundle) =
             Default::default();
         Ok(())
     }
@@ -258,9 +258,9 @@ impl Run {
             if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. } | Phase::Clearing { .. }) {
                 self.clear(world);
             }
-        } else if self.shepherds.contains(&pid) {
+        } else if self.step_runners.contains(&pid) {
             self.spent.add(spent);
-            self.on_shepherd_exit(world, pid);
+            self.on_step_runner_exit(world, pid);
         } else if self.note_writer == Some(pid) {
             self.note_writer = None;
             self.write_notes(world);

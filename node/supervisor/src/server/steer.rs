@@ -83,7 +83,7 @@ impl Run {
         if let Some(line) = line {
             self.note(world, line);
         }
-        let has_work = !self.launch.is_placeholder || !self.shepherds.is_empty();
+        let has_work = !self.launch.is_placeholder || !self.step_runners.is_empty();
         match &self.fence {
             Some(fence) if self.started && self.may_run() && has_work => {
                 let kill_at = sys::from_now(GRACE);

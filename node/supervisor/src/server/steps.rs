@@ -1,4 +1,4 @@
-//! The loop's account of steps: it starts their shepherds, and relays between each and its client.
+//! The loop's account of steps: it starts their step runners, and relays between each and its client.
 
 use std::{collections::HashMap, io};
 
@@ -17,7 +17,7 @@ use crate::{
     sys::{self, Pid},
 };
 
-/// Each shepherd and its relay. Dropping the relay closes the shepherd's input, upon which it ends its ranks.
+/// Each step runner and its relay. Dropping the relay closes the step runner's input, upon which it ends its ranks.
 #[derive(Default)]
 pub struct Steps(HashMap<StepKey, (Pid, Relay)>);
 
@@ -85,21 +85,22 @@ impl Server {
 
 impl Run {
     fn start_step(&mut self, world: &mut World, key: StepKey) -> Result<(), String> {
-        if self.shepherds.len() >= MAX_STEPS_PER_RUN || world.steps.0.len() >= MAX_STEPS {
+        if self.step_runners.len() >= MAX_STEPS_PER_RUN || world.steps.0.len() >= MAX_STEPS {
             return Err(format!(
                 "too many steps are running (a node allows {MAX_STEPS_PER_RUN} for a job, and {MAX_STEPS} in all)\n\
                  try: wait for one to end, or start more ranks in one step"
             ));
         }
-        let (pid, relay) = self.spawn_shepherd(world, key).map_err(|error| format!("cannot start a step: {error}"))?;
+        let (pid, relay) =
+            self.spawn_step_runner(world, key).map_err(|error| format!("cannot start a step: {error}"))?;
         world.children.insert(pid, Some(self.id));
         world.steps.0.insert(key, (pid, relay));
-        self.shepherds.push(pid);
-        self.follow_shepherds(world);
+        self.step_runners.push(pid);
+        self.follow_step_runners(world);
         Ok(())
     }
 
-    fn spawn_shepherd(&mut self, world: &World, key: StepKey) -> io::Result<(Pid, Relay)> {
+    fn spawn_step_runner(&mut self, world: &World, key: StepKey) -> io::Result<(Pid, Relay)> {
         let account = self.account.as_ref().ok_or_else(|| io::Error::other("the job's user is unknown"))?;
         let (relay, streams) = Relay::new(&world.poller, Token::Step(key), key.uid, true)?;
         let job = Job {
@@ -113,27 +114,27 @@ impl Run {
             script: None,
             streams,
         };
-        Ok((job.spawn_shepherd(account)?, relay))
+        Ok((job.spawn_step_runner(account)?, relay))
     }
 
-    /// Without cgroups each shepherd is the root of another tree, which the daemon must know of too.
-    fn follow_shepherds(&mut self, world: &mut World) {
-        self.share(|slot| slot.set_shepherds(&self.shepherds));
-        if self.fence.as_mut().is_some_and(|fence| world.fences.follow(fence, &self.shepherds))
+    /// Without cgroups each step runner is the root of another tree, which the daemon must know of too.
+    fn follow_step_runners(&mut self, world: &mut World) {
+        self.share(|slot| slot.set_step_runners(&self.step_runners));
+        if self.fence.as_mut().is_some_and(|fence| world.fences.follow(fence, &self.step_runners))
             && let Some(handle) = self.handle().filter(|_| self.is_live())
         {
             world.emit(&Event::Regrouped { run: self.id, handle });
         }
     }
 
-    pub fn on_shepherd_exit(&mut self, world: &mut World, pid: Pid) {
-        self.shepherds.retain(|&other| other != pid);
-        self.follow_shepherds(world);
-        for (_, relay) in world.steps.0.values_mut().filter(|(shepherd, _)| *shepherd == pid) {
+    pub fn on_step_runner_exit(&mut self, world: &mut World, pid: Pid) {
+        self.step_runners.retain(|&other| other != pid);
+        self.follow_step_runners(world);
+        for (_, relay) in world.steps.0.values_mut().filter(|(step_runner, _)| *step_runner == pid) {
             relay.end();
             relay.pump();
         }
-        let is_deserted = self.launch.is_placeholder && self.cause.is_some() && self.shepherds.is_empty();
+        let is_deserted = self.launch.is_placeholder && self.cause.is_some() && self.step_runners.is_empty();
         if matches!(self.phase, Phase::Clearing { .. }) || (is_deserted && self.is_live()) {
             self.clear(world);
         }

@@ -32,7 +32,7 @@ impl Job {
             }
             Amendment::TimeLimit(limit) => self.class_mut().time_limit = limit,
             Amendment::CancelTasks(first, last) => {
-                let places = self.about.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
+                let places = self.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
                 self.cancelled_tasks.add(places.clone());
                 self.finish_waiting_in(places, &Cause::Cancelled.into(), at);
             }
@@ -81,6 +81,6 @@ impl Job {
     }
 
     fn class_mut(&mut self) -> &mut Class {
-        Arc::make_mut(&mut Arc::make_mut(&mut self.about).request.class)
+        Arc::make_mut(&mut Arc::make_mut(&mut self.info).request.class)
     }
 }

@@ -12,9 +12,9 @@ impl Job {
     /// Later attempts take numbers above `highest`. A job that must not run twice waits for its owner's word.
     pub fn skip_attempts(&mut self, highest: u32, at: WallTime) {
         self.requeues.insert(SKIPPED, highest.max(self.skipped_attempts()));
-        if self.about.request.attached {
+        if self.info.request.attached {
             self.finish_waiting(Cause::Lost.into(), at);
-        } else if !self.about.may_rerun() {
+        } else if !self.info.may_rerun() {
             self.held.get_or_insert(Held::ByOwner);
         }
     }

@@ -18,7 +18,7 @@ impl Job {
         Summary {
             key,
             version: self.version,
-            about: self.about.clone(),
+            info: self.info.clone(),
             waiting: self.waiting(),
             claimable: self.claimable(),
             gated: self.gated.count(),
@@ -36,7 +36,7 @@ impl Job {
             has_run: self.has_run,
             pages_are_lost: self.pages_are_lost,
             started: match live().map(|attempt| attempt.since).min() {
-                Some(since) if self.about.request.array.is_none() => Some(since),
+                Some(since) if self.info.request.array.is_none() => Some(since),
                 since => self.started.or(since),
             },
             ended: self.ended,
@@ -47,11 +47,11 @@ impl Job {
     /// The pages of an array that have changed since this was last called, or else `all` that ever could have.
     pub fn take_pages(&mut self, job: JobKey, all: bool) -> Vec<TaskPage> {
         let mut pages = std::mem::take(&mut self.changed_pages);
-        if self.about.request.array.is_none() || self.pages_are_lost {
+        if self.info.request.array.is_none() || self.pages_are_lost {
             return Vec::new();
         }
         if all {
-            pages.extend(0..=TaskPage::of(self.about.task_count().saturating_sub(1)));
+            pages.extend(0..=TaskPage::of(self.info.task_count().saturating_sub(1)));
         }
         pages.into_iter().map(|page| TaskPage { job, page, version: self.version, runs: self.runs_of(page) }).collect()
     }

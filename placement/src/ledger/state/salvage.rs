@@ -7,7 +7,7 @@ use peerq_gossip::{NodeId, WallTime};
 use super::{Job, LedgerState};
 use crate::{
     Queue,
-    model::{About, Cause, JobKey, JobNumber, OnLost, Request, User, limits},
+    model::{Cause, JobInfo, JobKey, JobNumber, OnLost, Request, User, limits},
     wire::Holding,
 };
 
@@ -17,8 +17,8 @@ impl LedgerState {
         let told = queue.all_in(self.id).map(|summary| usize::from(summary.key.index) + 1).max().unwrap_or(0);
         while self.jobs.len() < told.min(limits::LEDGER_JOBS) {
             let summary = queue.get(JobKey { ledger: self.id, index: self.job_count() });
-            let about = summary.map_or_else(|| self.unknown_job(at), |summary| summary.about.clone());
-            self.jobs.push(Job::without_payload(about));
+            let info = summary.map_or_else(|| self.unknown_job(at), |summary| summary.info.clone());
+            self.jobs.push(Job::without_payload(info));
         }
         let mut held: Vec<(NodeId, &Holding)> =
             holdings.iter().flat_map(|(&runner, held)| held.iter().map(move |holding| (runner, holding))).collect();
@@ -27,9 +27,9 @@ impl LedgerState {
         let known = [self.last_claims.clone(), self.last_gang_claims.clone()];
         for (runner, holding) in held {
             let Some(job) = self.jobs.get_mut(usize::from(holding.index)) else { continue };
-            let is_gang = job.about.request.class.is_gang();
+            let is_gang = job.info.request.class.is_gang();
             if let Some(attempt) = job.attempts.get_mut(&(runner, holding.claim)) {
-                attempt.pinned |= !holding.freezes && job.about.freezes();
+                attempt.pinned |= !holding.freezes && job.info.freezes();
             } else if known[usize::from(is_gang)].get(&runner) < Some(&holding.claim) {
                 job.adopt(runner, holding, at);
                 let last_claims = if is_gang { &mut self.last_gang_claims } else { &mut self.last_claims };
@@ -47,7 +47,7 @@ impl LedgerState {
             let newer = queue.get(JobKey { ledger: self.id, index }).filter(|summary| summary.version > job.version);
             match newer {
                 Some(summary) if summary.state().is_final() => job.end_as(summary, at),
-                _ if job.payload.is_none() || (newer.is_some() && !job.about.may_rerun()) => {
+                _ if job.payload.is_none() || (newer.is_some() && !job.info.may_rerun()) => {
                     job.finish_waiting(Cause::Lost.into(), at);
                 }
                 _ => {}
@@ -59,8 +59,8 @@ impl LedgerState {
     }
 
     /// Holds the place of a job of which nothing survives, since later jobs are known by theirs.
-    fn unknown_job(&self, at: WallTime) -> Arc<About> {
-        Arc::new(About {
+    fn unknown_job(&self, at: WallTime) -> Arc<JobInfo> {
+        Arc::new(JobInfo {
             number: JobNumber(0),
             origin: self.origin,
             user: User { name: "nobody".into(), uid: 65_534 },

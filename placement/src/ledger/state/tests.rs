@@ -12,10 +12,10 @@ const B: NodeId = NodeId(2);
 struct Ledger(LedgerState);
 
 impl Ledger {
-    fn with(about: About) -> Self {
+    fn with(info: JobInfo) -> Self {
         let keepers = Keepers { voters: [A].into(), ..Keepers::default() };
         let mut ledger = Self(LedgerState::genesis(LedgerId(7), A, keepers, WallTime(0)));
-        ledger.apply(Change::Submit(about.into(), testing::payload()));
+        ledger.apply(Change::Submit(info.into(), testing::payload()));
         ledger
     }
 
@@ -47,8 +47,8 @@ impl Ledger {
 
 #[test]
 fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
-    let (mut ledger, each) = (Ledger::with(testing::about(11, None)), testing::payload().size());
-    ledger.apply(Change::Submit(testing::about(21, None).into(), testing::payload()));
+    let (mut ledger, each) = (Ledger::with(testing::job_info(11, None)), testing::payload().size());
+    ledger.apply(Change::Submit(testing::job_info(21, None).into(), testing::payload()));
     ledger.claim(A, 1);
     assert_eq!(ledger.0.kept_bytes(), 2 * each);
     ledger.end(A, 1, Cause::Exited);
@@ -58,14 +58,14 @@ fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
 
 #[test]
 fn a_repeated_submit_makes_one_job() {
-    let mut ledger = Ledger::with(testing::about(11, None));
-    ledger.apply(Change::Submit(testing::about(11, None).into(), testing::payload()));
+    let mut ledger = Ledger::with(testing::job_info(11, None));
+    ledger.apply(Change::Submit(testing::job_info(11, None).into(), testing::payload()));
     assert_eq!(ledger.0.job_count(), 1);
 }
 
 #[test]
 fn a_repeated_claim_gets_the_same_grant_and_none_after_its_ending() {
-    let mut ledger = Ledger::with(testing::about(11, Some(5)));
+    let mut ledger = Ledger::with(testing::job_info(11, Some(5)));
     assert_eq!([ledger.claim(A, 1), ledger.claim(A, 1)], [Some((0, 1)); 2]);
     ledger.end(A, 1, Cause::Exited);
     assert_eq!(ledger.claim(A, 1), None);
@@ -73,7 +73,7 @@ fn a_repeated_claim_gets_the_same_grant_and_none_after_its_ending() {
 
 #[test]
 fn a_decline_costs_no_attempt_and_bars_only_that_node() {
-    let mut ledger = Ledger::with(testing::about(11, None));
+    let mut ledger = Ledger::with(testing::job_info(11, None));
     ledger.claim(A, 1);
     ledger.end(A, 1, Cause::Declined("no such folder".into()));
     assert_eq!([ledger.claim(A, 2), ledger.claim(B, 1)], [None, Some((0, 1))]);
@@ -82,7 +82,7 @@ fn a_decline_costs_no_attempt_and_bars_only_that_node() {
 
 #[test]
 fn retries_stop_at_the_cap() {
-    let mut ledger = Ledger::with(testing::about(11, None));
+    let mut ledger = Ledger::with(testing::job_info(11, None));
     for attempt in 1..=limits::ATTEMPTS {
         assert_eq!(ledger.claim(A, attempt.into()), Some((0, attempt)));
         ledger.apply(Change::Expire(vec![(A, ClaimId(attempt.into()))]));
@@ -92,7 +92,7 @@ fn retries_stop_at_the_cap() {
 
 #[test]
 fn silence_does_not_end_a_pinned_attempt() {
-    let mut ledger = Ledger::with(testing::about(11, None));
+    let mut ledger = Ledger::with(testing::job_info(11, None));
     ledger.claim(A, 1);
     ledger.apply(Change::Pin(vec![(A, ClaimId(1))]));
     ledger.apply(Change::Expire(vec![(A, ClaimId(1))]));
@@ -103,7 +103,7 @@ fn silence_does_not_end_a_pinned_attempt() {
 
 #[test]
 fn the_first_outcome_of_a_race_stands() {
-    let mut ledger = Ledger::with(About { on_lost: OnLost::Race, ..testing::about(11, None) });
+    let mut ledger = Ledger::with(JobInfo { on_lost: OnLost::Race, ..testing::job_info(11, None) });
     ledger.claim(A, 1);
     ledger.apply(Change::Expire(vec![(A, ClaimId(1))]));
     assert_eq!(ledger.claim(B, 1), Some((0, 2)));
@@ -119,9 +119,9 @@ proptest! {
         max_running in prop::option::of(1..4u32),
         steps in prop::collection::vec((0..40u8, 1..3u64, any::<prop::sample::Index>()), 0..80),
     ) {
-        let mut about = About { on_lost: mode, ..testing::about(11, Some(8)) };
-        about.request.array.as_mut().unwrap().max_running = max_running;
-        let mut ledger = Ledger::with(about);
+        let mut info = JobInfo { on_lost: mode, ..testing::job_info(11, Some(8)) };
+        info.request.array.as_mut().unwrap().max_running = max_running;
+        let mut ledger = Ledger::with(info);
         let mut keys = vec![(A, ClaimId(0))];
         for (action, runner, pick) in steps {
             let was = ledger.0.summary(0).unwrap();

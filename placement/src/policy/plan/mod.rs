@@ -26,8 +26,8 @@ use crate::{
 };
 
 /// Each of these bounds the work of one plan. What starts changes the state, and so leads to the next plan.
-const MOST_STARTS: usize = 1024;
-const MOST_BOOKING_TRIES: usize = 16;
+const MAX_STARTS: usize = 1024;
+const MAX_BOOKING_TRIES: usize = 16;
 
 pub struct Start<'a> {
     pub job: &'a Summary,
@@ -170,7 +170,7 @@ impl<'a> Planner<'a> {
     fn has_use(&self) -> bool {
         let has_room = |site: &Site| site.room.cpus > 0 && self.own.is_none_or(|own| own == site.node);
         let may_evict = self.has_preemptible && self.own.is_none();
-        self.starts.len() + self.evictions.len() < MOST_STARTS && (may_evict || self.sites.iter().any(has_room))
+        self.starts.len() + self.evictions.len() < MAX_STARTS && (may_evict || self.sites.iter().any(has_room))
     }
 
     /// Returns whether every waiting task found a place.
@@ -183,7 +183,7 @@ impl<'a> Planner<'a> {
             covered
         });
         for _ in covered..job.claimable {
-            if self.caps.check(class).is_err() || self.starts.len() + self.evictions.len() >= MOST_STARTS {
+            if self.caps.check(class).is_err() || self.starts.len() + self.evictions.len() >= MAX_STARTS {
                 return false;
             }
             if let Some(may_book) = self.blocked.look_up(class) {
@@ -247,7 +247,7 @@ impl<'a> Planner<'a> {
             let site = &mut self.sites[place];
             for victim in victims.iter().filter(|victim| !victim.is_leaving) {
                 let Tenant { job: key, task, attempt, .. } = *site.tenants[victim.place];
-                let eviction = Eviction { task, attempt, heir: Some(job.key), suspends: victim.suspends };
+                let eviction = Eviction { task, attempt, preemptor: Some(job.key), suspends: victim.suspends };
                 self.evictions.extend(key.map(|key| (key, eviction)));
             }
             let mut tenants = preempt::remaining(site, &victims);
@@ -266,7 +266,7 @@ impl<'a> Planner<'a> {
                 && self.may_use(job, class, site)
         };
         let booker = match class.needs.gpus {
-            _ if self.booking_tries >= MOST_BOOKING_TRIES => return,
+            _ if self.booking_tries >= MAX_BOOKING_TRIES => return,
             None => Booker::Cpu,
             Some(_) if self.booked.contains(&Booker::Gpu) && self.sites.iter().any(lacks_only_cores) => {
                 Booker::GpuShortOfCores
@@ -277,7 +277,7 @@ impl<'a> Planner<'a> {
             return;
         }
         self.booking_tries += 1;
-        let outlook = Outlook { now: self.now, waited: self.now.since(job.about.submitted) };
+        let outlook = Outlook { now: self.now, waited: self.now.since(job.info.submitted) };
         let Some((at, kind, places)) = self.opening(job, outlook, |_| outlook.now) else { return };
         self.booked.insert(booker);
         for place in places {
@@ -305,7 +305,7 @@ impl<'a> Planner<'a> {
             let mut ranked: Vec<(R, usize, T)> =
                 usable.filter_map(|(place, site)| rank(site, kind).map(|(rank, found)| (rank, place, found))).collect();
             // Among equals the origin comes first: the job's files are sure to be there.
-            ranked.sort_by_key(|(rank, place, _)| (*rank, self.sites[*place].node.0.wrapping_sub(job.about.origin.0)));
+            ranked.sort_by_key(|(rank, place, _)| (*rank, self.sites[*place].node.0.wrapping_sub(job.info.origin.0)));
             ranked.truncate(class.nodes as usize);
             (ranked.len() == class.nodes.max(1) as usize).then_some((kind, ranked))
         };

@@ -37,7 +37,7 @@ pub fn victims(
             return Some(Victim { place, suspends: eviction.suspends, is_leaving: true });
         }
         let frees_its_gpus = tenant.gpus.is_empty() || (site.machine.can_lend_gpus && tenant.share_mib.is_none());
-        let suspends = frees_its_gpus && job.about.may_rerun() && !job.class().is_gang();
+        let suspends = frees_its_gpus && job.info.may_rerun() && !job.class().is_gang();
         let is_lower = job.class().preemptible && Standing::of(job.class(), &shared.settings) < standing;
         is_lower.then_some(Victim { place, suspends, is_leaving: false })
     };

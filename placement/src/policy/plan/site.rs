@@ -17,7 +17,7 @@ const REMAINING_AGES: u32 = 4;
 /// About as long as a job for whole nodes waits. One with less than this left is taken to be no obstacle to it.
 const SOON: Duration = Duration::from_secs(30 * 60);
 /// For choosing a node, a job with no time limit has its age and this much left.
-const USUAL_LIFE: Duration = Duration::from_secs(2 * 3600);
+const DEFAULT_LIFE: Duration = Duration::from_secs(2 * 3600);
 
 #[derive(Clone)]
 pub struct Site<'a> {
@@ -115,7 +115,7 @@ impl<'a> Site<'a> {
     /// That all its GPUs are free [`SOON`], as a power of two. A job may end at any time before its limit, and so
     /// multiplies them by the number of such spans that it has left. Whole powers leave ties for the fit to settle.
     fn odds_against_emptying(&self, now: WallTime) -> u32 {
-        let left = |tenant: &Tenant| tenant.ends.map_or(now.since(tenant.since) + USUAL_LIFE, |ends| ends.since(now));
+        let left = |tenant: &Tenant| tenant.ends.map_or(now.since(tenant.since) + DEFAULT_LIFE, |ends| ends.since(now));
         let staying = self.tenants.iter().filter(|it| !it.gpus.is_empty() && it.tenancy != Tenancy::Cleaning);
         staying.map(|tenant| (left(tenant).as_secs() / SOON.as_secs()).max(1).ilog2()).sum()
     }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     ledger::job::Job,
-    model::{About, Load, Machine, Needs, Request, Tenancy},
+    model::{JobInfo, Load, Machine, Needs, Request, Tenancy},
     shared::Fact,
     testing::{self, gpus, machine},
 };
@@ -39,8 +39,8 @@ impl Cluster {
     fn add(&mut self, class: Class, submitted: WallTime, is_running: bool) -> JobKey {
         let key = JobKey { ledger: LedgerId(1), index: self.shared.queue.all().count() as u16 };
         let request = Request { class: class.into(), ..Request::default() };
-        let about = About { submitted, request, origin: NodeId(0), ..testing::about(key.index.into(), None) };
-        let mut summary = Job::new(about.into(), testing::payload(), 1).summary(key);
+        let info = JobInfo { submitted, request, origin: NodeId(0), ..testing::job_info(key.index.into(), None) };
+        let mut summary = Job::new(info.into(), testing::payload(), 1).summary(key);
         if is_running {
             (summary.waiting, summary.claimable, summary.running) = (0, 0, 1);
         }

@@ -1,14 +1,14 @@
 //! Which of a job's nodes a step takes, and which tasks and GPUs go where.
 
 use anyhow::{Context, Result, bail};
-use peerq_api::{SeatOrder, Venue};
+use peerq_api::{SlotRequest, StepContext};
 use peerq_placement::policy::counted;
 use peerq_supervisor::step::MAX_RANKS_PER_NODE;
 
 use crate::{
     dialects::{syntax::Given, values::whole},
+    spec::{JobSpec, Per, Shape},
     steps::Job,
-    wish::{Per, Shape, Wish},
 };
 
 pub struct Layout {
@@ -33,17 +33,17 @@ enum Binding {
 
 impl Layout {
     /// `inherited` is the count of ranks where the step states none.
-    pub fn of(job: &Job, wish: &Wish, given: &Given, inherited: Option<u32>) -> Result<Self> {
-        let (venue, shape, of_job) = (&*job.venue, &wish.shape, job.venue.about.request.layout);
-        let among = allowed(job, wish, given)?;
+    pub fn of(job: &Job, spec: &JobSpec, given: &Given, inherited: Option<u32>) -> Result<Self> {
+        let (context, shape, of_job) = (&*job.context, &spec.shape, job.context.info.request.layout);
+        let among = allowed(job, spec, given)?;
         let stated_nodes = shape.nodes.as_ref().map(|range| (*range.end()).min(among.len() as u32).max(*range.start()));
         let by_ranks = shape.ranks.zip(shape.ranks_per_node).map(|(all, each)| all.div_ceil(each));
         let nodes = stated_nodes.or(by_ranks).unwrap_or(among.len() as u32);
-        let is_whole = nodes as usize == venue.nodes.len();
+        let is_whole = nodes as usize == context.nodes.len();
         let usual = match (inherited, of_job.ranks_per_node) {
             (Some(ranks), _) if is_whole => ranks,
             (_, Some(each)) => each.saturating_mul(nodes),
-            (ranks, None) => ranks.map_or(nodes, |ranks| ranks.min(venue.cpus.saturating_mul(nodes))),
+            (ranks, None) => ranks.map_or(nodes, |ranks| ranks.min(context.cpus.saturating_mul(nodes))),
         };
         let world = shape.ranks.or(shape.ranks_per_node.map(|each| each.saturating_mul(nodes))).unwrap_or(usual);
         let nodes = nodes.min(world);
@@ -51,8 +51,8 @@ impl Layout {
             bail!("the step needs more nodes than the {} that it may use\ntry: fewer nodes or tasks", among.len());
         }
         let ranks: Vec<u32> = (0..nodes).map(|node| world / nodes + u32::from(node < world % nodes)).collect();
-        let cpus_per_rank = cpus_per_rank(venue, shape, ranks[0])?;
-        let (gpus, binding) = gpus(venue, shape, given, &ranks)?;
+        let cpus_per_rank = cpus_per_rank(context, shape, ranks[0])?;
+        let (gpus, binding) = gpus(context, shape, given, &ranks)?;
         let is_cyclic = match given.value("--distribution").and_then(|text| text.split([':', ',']).next()) {
             None | Some("" | "*" | "block") => false,
             Some("cyclic") => true,
@@ -61,11 +61,18 @@ impl Layout {
         Ok(Self { among, ranks, cpus_per_rank, gpus, binding, is_cyclic })
     }
 
-    pub fn order(&self, venue: &Venue, overlaps: bool) -> SeatOrder {
+    pub fn order(&self, context: &StepContext, overlaps: bool) -> SlotRequest {
         let need = |(node, ranks): (usize, &u32)| {
-            (ranks.saturating_mul(self.cpus_per_rank).min(venue.cpus), self.gpus.as_ref().map_or(0, |gpus| gpus[node]))
+            (
+                ranks.saturating_mul(self.cpus_per_rank).min(context.cpus),
+                self.gpus.as_ref().map_or(0, |gpus| gpus[node]),
+            )
         };
-        SeatOrder::New { among: self.among.clone(), needs: self.ranks.iter().enumerate().map(need).collect(), overlaps }
+        SlotRequest::New {
+            among: self.among.clone(),
+            needs: self.ranks.iter().enumerate().map(need).collect(),
+            overlaps,
+        }
     }
 
     pub fn world_size(&self) -> u32 {
@@ -94,14 +101,14 @@ impl Layout {
 }
 
 /// The places of the nodes that it may take, in the job's order.
-fn allowed(job: &Job, wish: &Wish, given: &Given) -> Result<Vec<u32>> {
-    let (needs, nodes) = (&wish.request.class.needs, &job.venue.nodes);
+fn allowed(job: &Job, spec: &JobSpec, given: &Given) -> Result<Vec<u32>> {
+    let (needs, nodes) = (&spec.request.class.needs, &job.context.nodes);
     let first = given.value("--relative").map(|text| whole(text).context("--relative takes a node's number, from 0"));
     let first = first.transpose()?.unwrap_or(0);
     let is_excluded = |name: &String| needs.not_on.iter().any(|other| other.eq_ignore_ascii_case(name));
     let usable = (0..).zip(nodes).filter(|(place, name)| u64::from(*place) >= first && !is_excluded(name));
     let mut places = needs.on.iter().map(|name| job.place_of(name)).collect::<Result<Vec<_>>>()?;
-    let least = wish.shape.nodes.as_ref().map_or(0, |range| *range.start() as usize);
+    let least = spec.shape.nodes.as_ref().map_or(0, |range| *range.start() as usize);
     let more = if places.is_empty() { nodes.len() } else { least.saturating_sub(places.len()) };
     let others: Vec<u32> = usable.map(|(place, _)| place).filter(|place| !places.contains(place)).take(more).collect();
     places.extend(others);
@@ -114,12 +121,12 @@ fn allowed(job: &Job, wish: &Wish, given: &Given) -> Result<Vec<u32>> {
 }
 
 /// `ranks` is the most on one node.
-fn cpus_per_rank(venue: &Venue, shape: &Shape, ranks: u32) -> Result<u32> {
-    let (of_job, cpus) = (venue.about.request.layout, venue.cpus);
+fn cpus_per_rank(context: &StepContext, shape: &Shape, ranks: u32) -> Result<u32> {
+    let (of_job, cpus) = (context.info.request.layout, context.cpus);
     let stated = shape.cpus.get(&Per::Rank).map(|count| *count as u32);
     let fits = |each: &u32| ranks.saturating_mul(*each) <= cpus;
     let each = stated.or(of_job.cpus_per_rank.filter(fits)).unwrap_or(1);
-    let is_as_job = of_job.spread(venue.nodes.len() as u32).next().is_some_and(|own| own >= ranks) && each == 1;
+    let is_as_job = of_job.spread(context.nodes.len() as u32).next().is_some_and(|own| own >= ranks) && each == 1;
     if ranks > MAX_RANKS_PER_NODE {
         bail!("a step has at most {MAX_RANKS_PER_NODE} tasks on a node\ntry: fewer tasks");
     } else if !(fits(&each) || shape.ranks_share_cores || is_as_job) {
@@ -132,15 +139,16 @@ fn cpus_per_rank(venue: &Venue, shape: &Shape, ranks: u32) -> Result<u32> {
     Ok(each)
 }
 
-fn gpus(venue: &Venue, shape: &Shape, given: &Given, ranks: &[u32]) -> Result<(Option<Vec<u32>>, Binding)> {
-    let (of_job, mut amounts) = (venue.about.request.layout, shape.gpus.clone());
+fn gpus(context: &StepContext, shape: &Shape, given: &Given, ranks: &[u32]) -> Result<(Option<Vec<u32>>, Binding)> {
+    let (of_job, mut amounts) = (context.info.request.layout, shape.gpus.clone());
     // An MPI launcher starts one daemon on each node, whose children need all that the job has there.
     let is_regrouped = shape.ranks_per_node.is_some_and(|each| Some(each) != of_job.ranks_per_node);
     if given.value("--gres").is_some_and(|list| list.eq_ignore_ascii_case("none")) {
         amounts.insert(Per::Node, 0);
     } else if amounts.is_empty() && !is_regrouped {
-        amounts
-            .extend(of_job.gpus_per_rank.filter(|each| each * ranks[0] <= venue.gpus).map(|it| (Per::Rank, it.into())));
+        amounts.extend(
+            of_job.gpus_per_rank.filter(|each| each * ranks[0] <= context.gpus).map(|it| (Per::Rank, it.into())),
+        );
     }
     let on_node = |(node, count): (usize, &u32)| {
         let nodes = ranks.len() as u64;
@@ -152,11 +160,11 @@ fn gpus(venue: &Venue, shape: &Shape, given: &Given, ranks: &[u32]) -> Result<(O
         scaled.max().map(|gpus| u32::try_from(gpus).unwrap_or(u32::MAX))
     };
     let counts: Option<Vec<u32>> = ranks.iter().enumerate().map(on_node).collect();
-    if let Some(most) = counts.iter().flatten().max().filter(|most| **most > venue.gpus) {
+    if let Some(most) = counts.iter().flatten().max().filter(|most| **most > context.gpus) {
         bail!(
             "the step needs {} on a node, and the job has {}\ntry: fewer, or a larger job",
             counted(*most, "GPU"),
-            venue.gpus
+            context.gpus
         );
     }
     let per_rank = amounts.get(&Per::Rank).map(|each| Binding::PerRank(*each as u32));

@@ -19,9 +19,9 @@ use crate::{
     console::remark,
     dialects::{Command, syntax::Given},
     ids::{Target, parse_target},
+    spec::Work,
     steps::Job,
     verbs::step::own_job,
-    wish::Work,
 };
 
 pub const COMMAND: Command = Command { name: "srun", operands: "COMMAND [ARGS]...", syntax: &SYNTAX, main };
@@ -42,16 +42,16 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     }
     let name = allocating::name_of(&words)?;
     let Some(within) = enclosing_job(&given)? else { return run_alone(&given, name, words) };
-    let wish = read(&given, [("SRUN_CPUS_PER_TASK".into(), "--cpus-per-task")])?.wish;
-    wish.notes.require_no_refusal()?;
+    let spec = read(&given, [("SRUN_CPUS_PER_TASK".into(), "--cpus-per-task")])?.spec;
+    spec.notes.require_no_refusal()?;
     let job = Job::find(within, Some(Dialect::Slurm))?;
-    if !wish.shape.mem_mib.is_empty() && !given.has("--quiet") {
+    if !spec.shape.mem_mib.is_empty() && !given.has("--quiet") {
         remark("a step's memory is not limited apart from its job's");
     }
     let is_own = given.value("--jobid").is_none();
     let told = env::var("SLURM_NTASKS").ok().and_then(|text| text.parse().ok()).filter(|count| is_own && *count > 0);
     let inherited = told.or(stated_ranks(&job));
-    Ok(exit_code(Step { job, given: &given, wish, inherited }.run(words)?))
+    Ok(exit_code(Step { job, given: &given, spec, inherited }.run(words)?))
 }
 
 fn enclosing_job(given: &Given) -> Result<Option<Within>> {
@@ -72,8 +72,8 @@ fn read(given: &Given, variables: impl IntoIterator<Item = (String, &'static str
 }
 
 fn stated_ranks(job: &Job) -> Option<u32> {
-    let layout = job.venue.about.request.layout;
-    layout.ranks.or(layout.ranks_per_node).map(|_| layout.rank_count(job.venue.nodes.len() as u32))
+    let layout = job.context.info.request.layout;
+    layout.ranks.or(layout.ranks_per_node).map(|_| layout.rank_count(job.context.nodes.len() as u32))
 }
 
 fn run_alone(given: &Given, name: String, words: Vec<OsString>) -> Result<ExitCode> {
@@ -81,20 +81,20 @@ fn run_alone(given: &Given, name: String, words: Vec<OsString>) -> Result<ExitCo
     let (mut whole, mut step) = (read()?, read()?);
     whole.finish();
     step.finish();
-    whole.wish.workdir = given.value("--chdir").map(Into::into);
+    whole.spec.workdir = given.value("--chdir").map(Into::into);
     let limit = allocating::seconds(given, "--immediate", "1")?;
     let allocation =
-        Allocation::obtain(whole.wish.submission(Work::nothing(name))?, limit, !given.has("--quiet"), || {})?;
+        Allocation::obtain(whole.spec.submission(Work::nothing(name))?, limit, !given.has("--quiet"), || {})?;
 
     // The job was cut to the options, so the step takes all of it.
-    let mut wish = step.wish;
-    let class = wish.class();
+    let mut spec = step.spec;
+    let class = spec.class();
     (class.needs.on, class.time_limit) = Default::default();
-    (wish.shape.nodes, wish.shape.ranks, wish.shape.ranks_per_node) = Default::default();
-    wish.shape.gpus.clear();
+    (spec.shape.nodes, spec.shape.ranks, spec.shape.ranks_per_node) = Default::default();
+    spec.shape.gpus.clear();
     let code = Job::find(Within::Job(allocation.number, None), Some(Dialect::Slurm)).and_then(|job| {
         let inherited = stated_ranks(&job);
-        Step { job, given, wish, inherited }.run(words)
+        Step { job, given, spec, inherited }.run(words)
     });
     allocation.release(code.unwrap_or_else(|error| {
         if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {

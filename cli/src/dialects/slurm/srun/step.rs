@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, io::IsTerminal, path::PathBuf};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use peerq_api::{
-    Seat,
+    StepSlot,
     units::{fold_counts, fold_hosts},
 };
 use peerq_supervisor::{
@@ -21,15 +21,15 @@ use super::{
 use crate::{
     console::remark,
     dialects::{slurm::allocating::seconds, syntax::Given},
+    spec::{JobSpec, Per, own_umask},
     steps::{self, Failure, Job, Plan},
-    wish::{Per, Wish, own_umask},
 };
 
 pub struct Step<'a> {
     pub job: Job,
     pub given: &'a Given,
     /// What the options ask of the job.
-    pub wish: Wish,
+    pub spec: JobSpec,
     /// The count of tasks where they state none.
     pub inherited: Option<u32>,
 }
@@ -40,37 +40,38 @@ impl Step<'_> {
     /// Returns the highest status of any task.
     pub fn run(self, words: Vec<OsString>) -> Result<i32> {
         let (job, given) = (&self.job, self.given);
-        let layout = Layout::of(job, &self.wish, given, self.inherited)?;
+        let layout = Layout::of(job, &self.spec, given, self.inherited)?;
         let (limit, linger) = (seconds(given, "--immediate", "1")?, seconds(given, "--wait", "")?);
         // A step inside a step would wait for its own parent.
         let overlaps = given.has("--overlap") || env::var_os("SLURM_STEP_ID").is_some();
         let on_wait = || {
             if !given.has("--quiet") {
-                remark(format_args!("Job {} step creation temporarily disabled, retrying", job.venue.about.number));
+                remark(format_args!("Job {} step creation temporarily disabled, retrying", job.context.info.number));
             }
         };
-        let (number, seats) = job.take_seats(layout.order(&job.venue, overlaps), limit, on_wait)?;
+        let (number, slots) = job.take_slots(layout.order(&job.context, overlaps), limit, on_wait)?;
 
         let workdir: PathBuf = steps::here()?.join(given.value("--chdir").unwrap_or_default()).components().collect();
-        let mut environment = job.with_variables(self.wish.export.environment());
+        let mut environment = job.with_variables(self.spec.export.environment());
         environment
-            .extend(self.variables(&layout, number, &seats).into_iter().map(|(name, it)| (name.into(), it.into())));
+            .extend(self.variables(&layout, number, &slots).into_iter().map(|(name, it)| (name.into(), it.into())));
         let common = Ranks {
             label: given.has("--label"),
             keeps_lines: layout.world_size() > 1 && !given.has("--unbuffered"),
-            appends: self.wish.request.append_output,
+            appends: self.spec.request.append_output,
             world_size: layout.world_size(),
             pid_variable: Some("SLURM_TASK_PID".into()),
             ..steps::ranks(words, environment, &workdir)
         };
-        let mut streams = Streams::of(given, &job.venue, &workdir, number);
-        let share = |(node, seat): (usize, &Seat)| (seat.node, self.share(&layout, node, seat, &mut streams, &common));
-        let mut plan = Plan::of(seats.iter().take(layout.ranks.len()).enumerate().map(share).collect())?;
+        let mut streams = Streams::of(given, &job.context, &workdir, number);
+        let share =
+            |(node, slot): (usize, &StepSlot)| (slot.node, self.share(&layout, node, slot, &mut streams, &common));
+        let mut plan = Plan::of(slots.iter().take(layout.ranks.len()).enumerate().map(share).collect())?;
         streams.open_shared(&mut plan, common.appends)?;
         let kills = given.value("--kill-on-bad-exit").map(Into::into).or(env::var("SLURM_KILL_BAD_EXIT").ok());
         plan.address_variable = Some("SLURM_LAUNCH_NODE_IPADDR");
         plan.ends_on_failure = kills.is_some_and(|value: String| value != "0");
-        (plan.linger, plan.time_limit) = (linger.filter(|it| !it.is_zero()), self.wish.request.class.time_limit);
+        (plan.linger, plan.time_limit) = (linger.filter(|it| !it.is_zero()), self.spec.request.class.time_limit);
 
         let failures = job.launch(plan)?;
         failures.iter().for_each(report);
@@ -78,8 +79,8 @@ impl Step<'_> {
     }
 
     /// Those that are the same for every task.
-    fn variables(&self, layout: &Layout, number: u32, seats: &[Seat]) -> Variables {
-        let hosts: Vec<_> = seats.iter().map(|seat| &self.job.venue.nodes[seat.node as usize]).collect();
+    fn variables(&self, layout: &Layout, number: u32, slots: &[StepSlot]) -> Variables {
+        let hosts: Vec<_> = slots.iter().map(|slot| &self.job.context.nodes[slot.node as usize]).collect();
         let (nodes, ranks, spread) = (hosts.len(), layout.world_size(), fold_counts(layout.ranks.iter().copied()));
         let mut all = vec![
             ("SLURM_STEP_ID", number.to_string()),
@@ -95,34 +96,35 @@ impl Step<'_> {
             all.extend(["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, ranks.to_string())));
             all.extend([("SLURM_NNODES", nodes.to_string()), ("SLURM_TASKS_PER_NODE", spread)]);
         }
-        let shape = &self.wish.shape;
+        let shape = &self.spec.shape;
         all.extend(shape.cpus.get(&Per::Rank).map(|count| ("SLURM_CPUS_PER_TASK", count.to_string())));
         all.extend(shape.ranks_per_node.map(|count| ("SLURM_NTASKS_PER_NODE", count.to_string())));
-        all.extend(self.wish.name.clone().map(|name| ("SLURM_JOB_NAME", name)));
+        all.extend(self.spec.name.clone().map(|name| ("SLURM_JOB_NAME", name)));
         owned(all)
     }
 
     /// The tasks of the step's `node`th node.
-    fn share(&self, layout: &Layout, node: usize, seat: &Seat, streams: &mut Streams, common: &Ranks) -> Ranks {
-        let venue = &self.job.venue;
-        let gpus = if layout.gpus.is_some() { seat.gpus.clone() } else { (0..venue.gpus).collect() };
+    fn share(&self, layout: &Layout, node: usize, slot: &StepSlot, streams: &mut Streams, common: &Ranks) -> Ranks {
+        let context = &self.job.context;
+        let gpus = if layout.gpus.is_some() { slot.gpus.clone() } else { (0..context.gpus).collect() };
         let has_terminal = self.given.has("--pty") && std::io::stdin().is_terminal();
         let rank = |(local, number): (u32, u32)| {
-            let who = Who { rank: number, node_rank: node as u32, node: &venue.nodes[seat.node as usize] };
+            let who = Who { rank: number, node_rank: node as u32, node: &context.nodes[slot.node as usize] };
             Rank {
                 number,
                 variables: owned([("SLURM_PROCID", number.to_string()), ("SLURM_LOCALID", local.to_string())]),
-                gpus: Some(layout.gpus_of(node, local, &gpus)).filter(|own| !own.iter().copied().eq(0..venue.gpus)),
+                gpus: Some(layout.gpus_of(node, local, &gpus)).filter(|own| !own.iter().copied().eq(0..context.gpus)),
                 routes: if has_terminal { [const { Route::Nowhere }; 3] } else { streams.routes(who) },
                 terminal: (has_terminal && number == 0).then(|| terminal::size_of(std::io::stdin())),
             }
         };
         let numbers = layout.numbers(node).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
         let mut variables = vec![("SLURM_NODEID", node.to_string()), ("SLURM_GTIDS", numbers)];
-        variables
-            .extend((layout.gpus.is_some() && venue.gpus > 0).then(|| ("SLURM_GPUS_ON_NODE", gpus.len().to_string())));
+        variables.extend(
+            (layout.gpus.is_some() && context.gpus > 0).then(|| ("SLURM_GPUS_ON_NODE", gpus.len().to_string())),
+        );
         let is_exact = ["--exact", "--exclusive", "--cpus-per-task"].iter().any(|option| self.given.has(option));
-        variables.extend(is_exact.then(|| ("SLURM_CPUS_ON_NODE", seat.cpus.to_string())));
+        variables.extend(is_exact.then(|| ("SLURM_CPUS_ON_NODE", slot.cpus.to_string())));
         let each = (0..).zip(layout.numbers(node)).map(rank).collect();
         Ranks { each, node_rank: node as u32, variables: owned(variables), ..common.clone() }
     }

@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::libc::O_TRUNC;
-use peerq_api::Venue;
-use peerq_placement::model::About;
+use peerq_api::StepContext;
+use peerq_placement::model::JobInfo;
 use peerq_supervisor::step::Route;
 
 use crate::{
@@ -23,7 +23,7 @@ pub struct Streams {
     /// Of stdin, stdout and stderr.
     modes: [Mode; 3],
     /// The job, as if it had been submitted from the step's folder.
-    about: About,
+    info: JobInfo,
     task: Option<u32>,
     step: u32,
 }
@@ -48,12 +48,12 @@ pub struct Who<'a> {
 }
 
 impl Streams {
-    pub fn of(given: &Given, venue: &Venue, workdir: &Path, step: u32) -> Self {
+    pub fn of(given: &Given, context: &StepContext, workdir: &Path, step: u32) -> Self {
         let [input, output, error] = ["--input", "--output", "--error"].map(|option| given.value(option).map(mode));
         let modes = [input, output.clone(), error.or(output)].map(|mode| mode.unwrap_or(Mode::All));
-        let mut about = Arc::unwrap_or_clone(venue.about.clone());
-        about.request.workdir = workdir.as_os_str().as_bytes().to_vec().into();
-        Self { modes, about, task: venue.task, step }
+        let mut info = Arc::unwrap_or_clone(context.info.clone());
+        info.request.workdir = workdir.as_os_str().as_bytes().to_vec().into();
+        Self { modes, info, task: context.task, step }
     }
 
     pub fn routes(&mut self, who: Who) -> [Route; 3] {
@@ -91,8 +91,8 @@ impl Streams {
             Some((b'J', _)) => [piece, format!(".{}", self.step).as_bytes()].concat(),
             _ => piece.into(),
         });
-        self.about.request.output = Some(filled.collect::<Vec<_>>().into());
-        self.about.output_path(self.task, who.node).unwrap_or_default()
+        self.info.request.output = Some(filled.collect::<Vec<_>>().into());
+        self.info.output_path(self.task, who.node).unwrap_or_default()
     }
 }
 

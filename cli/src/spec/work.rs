@@ -15,7 +15,7 @@ use peerq_placement::model::{Command, limits};
 
 use crate::console::remark;
 
-const LONGEST_USUAL_NAME: usize = 200;
+const LONGEST_DEFAULT_NAME: usize = 200;
 
 pub struct Work {
     /// The job's name, unless an option gives one.
@@ -65,7 +65,7 @@ impl Work {
     /// A line of shell, which has no directives.
     pub fn line(name: &str, line: &[u8]) -> Self {
         let script = [b"#!/bin/sh\n", line, b"\n"].concat();
-        let name = name.chars().take(LONGEST_USUAL_NAME).collect();
+        let name = name.chars().take(LONGEST_DEFAULT_NAME).collect();
         Self { name, source: String::new(), script: Some(script), words: Vec::new() }
     }
 
@@ -90,7 +90,7 @@ impl Work {
 }
 
 fn file_name(path: &OsStr) -> String {
-    Path::new(path).file_name().unwrap_or(path).to_string_lossy().chars().take(LONGEST_USUAL_NAME).collect()
+    Path::new(path).file_name().unwrap_or(path).to_string_lossy().chars().take(LONGEST_DEFAULT_NAME).collect()
 }
 
 fn read_script(source: io::Result<impl Read>, name: &str) -> Result<Vec<u8>> {

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use peerq_api::{Seat, SeatOrder, Seating};
+use peerq_api::{SlotReply, SlotRequest, StepSlot};
 use peerq_gossip::WallTime;
 use peerq_net::{read_frame, write_frame};
 use peerq_placement::model::ClaimId;
@@ -22,33 +22,33 @@ use tokio::{
 
 use crate::{calls::Pipe, clock, node::Node, supervision};
 
-/// After a restart, steps have this long to come back before their seats go to others. They try every second at least.
+/// After a restart, steps have this long to come back before their step slots go to others. They try every second at least.
 const RETURN_TIME: Duration = Duration::from_secs(2);
 
-pub struct Seats {
-    taken: RefCell<BTreeMap<(ClaimId, u64), Vec<Seat>>>,
+pub struct StepSlots {
+    taken: RefCell<BTreeMap<(ClaimId, u64), Vec<StepSlot>>>,
     last_ticket: Cell<u64>,
     freed: Notify,
     since: (Instant, WallTime),
 }
 
-/// Gives its seats up when it is dropped.
-struct Ticket<'a>(&'a Seats, (ClaimId, u64));
+/// Gives its step slots up when it is dropped.
+struct Ticket<'a>(&'a StepSlots, (ClaimId, u64));
 
-impl Seats {
+impl StepSlots {
     pub fn new() -> Self {
         let since = (Instant::now(), clock::wall());
         Self { taken: RefCell::default(), last_ticket: Cell::new(0), freed: Notify::new(), since }
     }
 
-    fn take(&self, claim: ClaimId, seats: Vec<Seat>) -> Ticket<'_> {
+    fn take(&self, claim: ClaimId, slots: Vec<StepSlot>) -> Ticket<'_> {
         let key = (claim, self.last_ticket.replace(self.last_ticket.get() + 1));
-        self.taken.borrow_mut().insert(key, seats);
+        self.taken.borrow_mut().insert(key, slots);
         Ticket(self, key)
     }
 
-    fn taken_of(&self, claim: ClaimId) -> Vec<Seat> {
-        self.taken.borrow().range((claim, 0)..=(claim, u64::MAX)).flat_map(|(_, seats)| seats).cloned().collect()
+    fn taken_of(&self, claim: ClaimId) -> Vec<StepSlot> {
+        self.taken.borrow().range((claim, 0)..=(claim, u64::MAX)).flat_map(|(_, slots)| slots).cloned().collect()
     }
 }
 
@@ -60,38 +60,38 @@ impl Drop for Ticket<'_> {
 }
 
 /// Returns once the step has gone.
-pub async fn serve(node: &Node, claim: ClaimId, order: SeatOrder, stream: &mut impl Pipe) -> io::Result<()> {
+pub async fn serve(node: &Node, claim: ClaimId, order: SlotRequest, stream: &mut impl Pipe) -> io::Result<()> {
     let _ticket = match order {
-        SeatOrder::Again(seats) => node.seats.take(claim, seats),
-        SeatOrder::New { among, needs, overlaps } => {
+        SlotRequest::Again(slots) => node.slots.take(claim, slots),
+        SlotRequest::New { among, needs, overlaps } => {
             let mut has_told = false;
-            let seats = loop {
+            let slots = loop {
                 let Some((each, started)) = size_of(node, claim) else {
-                    return write_frame(stream, &Seating::Refused("the job has ended".into())).await;
+                    return write_frame(stream, &SlotReply::Refused("the job has ended".into())).await;
                 };
-                if started < node.seats.since.1 {
-                    sleep_until(node.seats.since.0 + RETURN_TIME).await;
+                if started < node.slots.since.1 {
+                    sleep_until(node.slots.since.0 + RETURN_TIME).await;
                 }
-                let taken = if overlaps { Vec::new() } else { node.seats.taken_of(claim) };
+                let taken = if overlaps { Vec::new() } else { node.slots.taken_of(claim) };
                 match choose(each, &taken, &among, &needs) {
-                    Some(seats) => break seats,
+                    Some(slots) => break slots,
                     None if taken.is_empty() => {
-                        return write_frame(stream, &Seating::Refused("the job is too small for it".into())).await;
+                        return write_frame(stream, &SlotReply::Refused("the job is too small for it".into())).await;
                     }
                     None => {}
                 }
-                let freed = node.seats.freed.notified();
+                let freed = node.slots.freed.notified();
                 if !std::mem::replace(&mut has_told, true) {
-                    write_frame(stream, &Seating::Waiting).await?;
+                    write_frame(stream, &SlotReply::Waiting).await?;
                 }
                 tokio::select! {
                     () = freed => {}
                     _ = stream.read_u8() => return Ok(()),
                 }
             };
-            let ticket = node.seats.take(claim, if overlaps { Vec::new() } else { seats.clone() });
+            let ticket = node.slots.take(claim, if overlaps { Vec::new() } else { slots.clone() });
             let step = read_frame(&mut supervision::open(node, &Open::NumberStep { run: claim.0 }).await?, 16).await?;
-            write_frame(stream, &Seating::Seated { step, seats }).await?;
+            write_frame(stream, &SlotReply::Granted { step, slots }).await?;
             ticket
         }
     };
@@ -107,18 +107,18 @@ fn size_of(node: &Node, claim: ClaimId) -> Option<((u32, u32), WallTime)> {
 }
 
 /// Meets each need on the next node that has room for it.
-fn choose((cpus, gpus): (u32, u32), taken: &[Seat], among: &[u32], needs: &[(u32, u32)]) -> Option<Vec<Seat>> {
+fn choose((cpus, gpus): (u32, u32), taken: &[StepSlot], among: &[u32], needs: &[(u32, u32)]) -> Option<Vec<StepSlot>> {
     let mut nodes = among.iter();
-    let seat = |&(wanted_cpus, wanted_gpus): &(u32, u32)| {
+    let slot = |&(wanted_cpus, wanted_gpus): &(u32, u32)| {
         nodes.find_map(|&node| {
-            let there = || taken.iter().filter(move |seat| seat.node == node);
-            let busy = there().fold(wanted_cpus, |sum, seat| sum.saturating_add(seat.cpus));
-            let free = (0..gpus).filter(|gpu| there().all(|seat| !seat.gpus.contains(gpu)));
+            let there = || taken.iter().filter(move |slot| slot.node == node);
+            let busy = there().fold(wanted_cpus, |sum, slot| sum.saturating_add(slot.cpus));
+            let free = (0..gpus).filter(|gpu| there().all(|slot| !slot.gpus.contains(gpu)));
             let gpus: Vec<u32> = free.take(wanted_gpus as usize).collect();
-            (busy <= cpus && gpus.len() == wanted_gpus as usize).then_some(Seat { node, cpus: wanted_cpus, gpus })
+            (busy <= cpus && gpus.len() == wanted_gpus as usize).then_some(StepSlot { node, cpus: wanted_cpus, gpus })
         })
     };
-    needs.iter().map(seat).collect()
+    needs.iter().map(slot).collect()
 }
 
 #[cfg(test)]
@@ -138,11 +138,11 @@ mod tests {
             }
             prop_assert!(taken.len() >= steps[0].len());
             for node in 0..3 {
-                let there: Vec<_> = taken.iter().filter(|seat| seat.node == node).collect();
-                let mut gpus: Vec<u32> = there.iter().flat_map(|seat| seat.gpus.clone()).collect();
+                let there: Vec<_> = taken.iter().filter(|slot| slot.node == node).collect();
+                let mut gpus: Vec<u32> = there.iter().flat_map(|slot| slot.gpus.clone()).collect();
                 gpus.sort_unstable();
                 prop_assert!([&[][..], &[0], &[0, 1]].contains(&&gpus[..]), "{gpus:?}");
-                prop_assert!(there.iter().map(|seat| seat.cpus).sum::<u32>() <= 4);
+                prop_assert!(there.iter().map(|slot| slot.cpus).sum::<u32>() <= 4);
             }
         }
     }

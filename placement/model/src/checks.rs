@@ -2,10 +2,10 @@
 
 use serde_bytes::ByteBuf;
 
-use super::{Command, MemRate, OnLost, Payload, Request, RequestError, limits};
+use crate::{Command, Error, MemRate, OnLost, Payload, Request, limits};
 
 impl Request {
-    pub fn check(&self) -> Result<(), RequestError> {
+    pub fn check(&self) -> Result<(), Error> {
         let needs = &self.class.needs;
         let is_path = |path: &ByteBuf| (1..=limits::PATH_BYTES).contains(&path.len()) && !path.contains(&0);
         let is_size = |mib: u64| (1..=limits::MEMORY_MIB).contains(&mib);
@@ -33,7 +33,7 @@ impl Request {
             }
             _ => Ok(()),
         }
-        .map_err(|problem| RequestError(problem.into()))?;
+        .map_err(Error::invalid)?;
         require(limits::PRIORITY.contains(&self.class.priority), || "--priority runs from -1000 to 1000".into())?;
         require(needs.cpus.is_none_or(|cpus| (1..=limits::CPUS).contains(&cpus)), || {
             format!("--cpus runs from 1 to {}", limits::CPUS)
@@ -121,10 +121,10 @@ impl Payload {
     }
 
     pub fn size(&self) -> usize {
-        self.script().len() + self.word_bytes() + self.parcel.len()
+        self.script().len() + self.word_bytes() + self.bundle.len()
     }
 
-    pub fn check(&self) -> Result<(), RequestError> {
+    pub fn check(&self) -> Result<(), Error> {
         let script = self.script().len();
         let is_empty = match &self.command {
             Command::Script { body, .. } => body.trim_ascii().is_empty(),
@@ -135,7 +135,7 @@ impl Payload {
         require(script <= limits::SCRIPT_BYTES, || {
             format!("the script has {script} bytes, and the limit is 4 MiB; keep its data in a file of its own")
         })?;
-        require(self.parcel.len() <= limits::PARCEL_BYTES, || {
+        require(self.bundle.len() <= limits::BUNDLE_BYTES, || {
             "the files to send are over the limit of 8 MiB, compressed; leave data out with .gitignore".into()
         })?;
         let fits = self.word_bytes() <= limits::ARGUMENT_BYTES;
@@ -149,6 +149,6 @@ impl Payload {
     }
 }
 
-fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), RequestError> {
-    if holds { Ok(()) } else { Err(RequestError(problem())) }
+fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::invalid(problem())) }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use peerq_api::Venue;
+use peerq_api::StepContext;
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Launch,
@@ -17,7 +17,7 @@ pub struct Site {
     pub attempt: u32,
     /// Never empty.
     pub peers: Vec<(NodeId, ClaimId)>,
-    pub venue: Venue,
+    pub context: StepContext,
 }
 
 /// The variables are those of `dialect`, or else of the job's own.
@@ -28,7 +28,7 @@ pub fn describe(node: &Node, claim: ClaimId, dialect: Option<Dialect>) -> Option
         Launch {
             claim,
             job: attempt.job,
-            about: attempt.about.clone(),
+            info: attempt.info.clone(),
             payload: Arc::default(),
             task: attempt.task,
             attempt: attempt.number,
@@ -38,16 +38,16 @@ pub fn describe(node: &Node, claim: ClaimId, dialect: Option<Dialect>) -> Option
             is_placeholder: attempt.is_placeholder(),
         }
     };
-    let request = &launch.about.request;
+    let request = &launch.info.request;
     let nodes: Vec<String> = launch.peers.iter().map(|(peer, _)| node.name_of(*peer)).collect();
     let spoken = dialects::variables(dialect.unwrap_or(request.dialect), node, &launch, &nodes, &[]);
-    let venue = Venue {
-        about: launch.about.clone(),
+    let context = StepContext {
+        info: launch.info.clone(),
         task: launch.task,
         nodes,
         cpus: launch.allocation.cpus,
         gpus: launch.allocation.gpus.len() as u32,
         variables: spoken.of_job.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect(),
     };
-    Some(Site { attempt: launch.attempt, peers: launch.peers, venue })
+    Some(Site { attempt: launch.attempt, peers: launch.peers, context })
 }

@@ -9,18 +9,18 @@ use std::{
 use anyhow::{Context, Result, bail};
 use flate2::{Compression, write::GzEncoder};
 use ignore::WalkBuilder;
-use peerq_placement::{model::limits::PARCEL_BYTES, policy::size_text};
-use peerq_supervisor::parcel::{self, MAX_FILES, MAX_UNPACKED_BYTES};
+use peerq_placement::{model::limits::BUNDLE_BYTES, policy::size_text};
+use peerq_supervisor::bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES};
 
 use crate::progress::Bar;
 
 /// On a disk of the runner's own, and not emptied at a reboot.
-const USUAL_PARENT: &str = "/var/tmp";
+const DEFAULT_PARENT: &str = "/var/tmp";
 
 /// The folder that the job will have on each of its nodes.
 pub fn choose_folder() -> PathBuf {
     let parent = env::var_os("PEERQ_SEND_DIR").map(PathBuf::from).filter(|parent| parent.is_absolute());
-    parent.unwrap_or(USUAL_PARENT.into()).join(format!("peerq-{:016x}", rand::random::<u64>()))
+    parent.unwrap_or(DEFAULT_PARENT.into()).join(format!("peerq-{:016x}", rand::random::<u64>()))
 }
 
 /// Each path keeps its place beneath `here`, so a command names it as it would on this machine.
@@ -43,9 +43,9 @@ pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
     let (mut archive, mut bar) =
         (tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default())), Bar::new("packing", total));
     for (path, size) in &found {
-        parcel::pack(&mut archive, here, path).context("cannot send a file")?;
+        bundle::pack(&mut archive, here, path).context("cannot send a file")?;
         bar.advance(*size);
-        if archive.get_ref().get_ref().len() > PARCEL_BYTES {
+        if archive.get_ref().get_ref().len() > BUNDLE_BYTES {
             bail!(too_large());
         }
     }
@@ -53,8 +53,8 @@ pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
 }
 
 fn find(here: &Path, sent: &Path, found: &mut BTreeSet<(PathBuf, u64)>) -> Result<()> {
-    let start = parcel::inner_path(sent.strip_prefix(here).unwrap_or(sent));
-    let Some(start) = start.filter(|start| !parcel::is_behind_link(here, start)) else {
+    let start = bundle::inner_path(sent.strip_prefix(here).unwrap_or(sent));
+    let Some(start) = start.filter(|start| !bundle::is_behind_link(here, start)) else {
         bail!("{} is outside the current folder\ntry: `cd` to one that holds all that is sent", sent.display());
     };
     let whole: PathBuf = here.join(&start).components().collect();
@@ -64,7 +64,7 @@ fn find(here: &Path, sent: &Path, found: &mut BTreeSet<(PathBuf, u64)>) -> Resul
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
         let entry = entry.context("cannot list the files to send")?;
         let (path, metadata) = (entry.path().strip_prefix(here)?, entry.path().symlink_metadata()?);
-        if metadata.is_symlink() && !parcel::link_stays_inside(path, &fs::read_link(entry.path())?) {
+        if metadata.is_symlink() && !bundle::link_stays_inside(path, &fs::read_link(entry.path())?) {
             bail!("{} is a link that leads out of the current folder\ntry: list it in .gitignore", path.display());
         }
         if (metadata.is_file() || metadata.is_symlink() || metadata.is_dir()) && !path.as_os_str().is_empty() {

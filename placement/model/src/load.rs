@@ -3,7 +3,7 @@
 use peerq_gossip::WallTime;
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Class, GpuId, JobKey};
+use crate::{Allocation, Class, GpuId, JobKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {

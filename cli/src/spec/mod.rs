@@ -1,9 +1,9 @@
 //! A job as it was asked for, in any dialect, and the one submission that all of them become.
 
+mod bundle;
 mod export;
 mod fit;
 mod notes;
-mod parcel;
 mod shape;
 mod work;
 
@@ -41,7 +41,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Wish {
+pub struct JobSpec {
     /// What needs no working out. The fields below fill in the rest.
     pub request: Request,
     pub name: Option<String>,
@@ -63,7 +63,7 @@ pub struct Wish {
     pub notes: Notes,
 }
 
-impl Wish {
+impl JobSpec {
     pub fn of(dialect: Dialect) -> Self {
         Self { request: Request { dialect, ..Request::default() }, ..Self::default() }
     }
@@ -76,7 +76,7 @@ impl Wish {
         self.request.after.push(Dependency { after, number, job: None });
     }
 
-    /// Asks the node only where the wish leaves it a choice.
+    /// Asks the node only where the job spec leaves it a choice.
     pub fn submission(mut self, mut work: Work) -> Result<Submission> {
         self.notes.require_no_refusal()?;
         let counts = self.shape.node_counts().map_err(|problem| anyhow!(problem))?;
@@ -95,18 +95,18 @@ impl Wish {
         self.notes.tell();
 
         let here = env::current_dir().context("the current folder is gone; `cd` to one that exists")?;
-        let has_parcel = !self.sent.is_empty();
-        if has_parcel && self.workdir.is_some() {
+        let has_bundle = !self.sent.is_empty();
+        if has_bundle && self.workdir.is_some() {
             bail!("with --send a job has a folder of its own, and its header names another\ntry: `cd` in the script");
         }
-        let parcel = if has_parcel { parcel::pack(&here, &self.sent)? } else { Vec::new() };
-        let here = if has_parcel { parcel::choose_folder() } else { here };
+        let bundle = if has_bundle { bundle::pack(&here, &self.sent)? } else { Vec::new() };
+        let here = if has_bundle { bundle::choose_folder() } else { here };
         let workdir: PathBuf = self.workdir.map_or(here.clone(), |dir| here.join(dir).components().collect());
         let request = Request {
             name: self.name.unwrap_or(work.name.clone()),
             submit_dir: (workdir != here).then(|| here.into_os_string().into_vec().into()),
             workdir: workdir.into_os_string().into_vec().into(),
-            has_parcel,
+            has_bundle,
             ..self.request
         };
         work.words.extend(self.arguments.iter().map(Into::into));
@@ -116,7 +116,7 @@ impl Wish {
             environment: environment.map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
             umask: own_umask(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE)?.0,
-            parcel: parcel.into(),
+            bundle: bundle.into(),
         };
         // The usual generator first asks what the processor can do, which is slow in a virtual machine.
         Ok(Submission { token: Token(OsRng.unwrap_err().random()), request, payload: payload.into() })

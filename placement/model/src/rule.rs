@@ -19,6 +19,11 @@ pub enum RuleKind {
 /// Names the rule for every user or GPU type that has none of its own, and the one rule of fair share.
 pub const EVERY: &str = "*";
 
+pub const DEFAULT_HALF_LIFE: Duration = Duration::from_secs(7 * 86_400);
+/// Age outweighs any usage after this long, so a heavy user's job is late but never starved.
+pub const DEFAULT_HEAD_START: Duration = Duration::from_secs(86_400);
+pub const DEFAULT_GPU_WEIGHT: u32 = 16;
+
 /// Each kind uses a few of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {

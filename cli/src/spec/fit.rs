@@ -1,4 +1,4 @@
-//! The choices that a wish leaves to the cluster: which partition, how many nodes, and which jobs a name means.
+//! The choices that a job spec leaves to the cluster: which partition, how many nodes, and which jobs a name means.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,7 @@ use peerq_placement::{
     policy::kind_matches,
 };
 
-use super::Wish;
+use super::JobSpec;
 use crate::{
     home::Home,
     survey::{is_own, matches},
@@ -17,22 +17,22 @@ use crate::{
 
 /// The first partition, and there the fewest nodes, whose hardware could hold the job. If none could, the node that
 /// refuses the first says why.
-pub fn choose(wish: &Wish, counts: RangeInclusive<u32>) -> Result<(Option<String>, u32)> {
-    let first = (wish.partitions.first().cloned(), *counts.start());
-    if wish.partitions.len() < 2 && !wish.shape.is_open() {
+pub fn choose(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Option<String>, u32)> {
+    let first = (spec.partitions.first().cloned(), *counts.start());
+    if spec.partitions.len() < 2 && !spec.shape.is_open() {
         return Ok(first);
     }
     let home = Home::find_or_start()?;
     let (nodes, gpus, queues) = (home.nodes()?, home.gpus()?, home.queues()?);
-    let mut class = Class::clone(&wish.request.class);
-    let named = wish.partitions.iter().map(Some).chain(wish.partitions.is_empty().then_some(None));
+    let mut class = Class::clone(&spec.request.class);
+    let named = spec.partitions.iter().map(Some).chain(spec.partitions.is_empty().then_some(None));
     for name in named {
         let queue = queues.iter().find(|queue| name.map_or(queue.is_default, |name| queue.answers_to(name)));
         if name.is_some() && queue.is_none() {
             continue;
         }
         for count in counts.clone().take(nodes.len()) {
-            wish.shape.spread(count, &mut class);
+            spec.shape.spread(count, &mut class);
             let members = nodes.iter().filter(|node| queue.is_none_or(|queue| queue.has(node)));
             if members.filter(|node| could_hold(node, &gpus, &class)).count() >= count as usize {
                 return Ok((name.cloned(), count));
@@ -61,18 +61,18 @@ fn could_hold(node: &NodeView, gpus: &[GpuView], class: &Class) -> bool {
 }
 
 /// A name means the latest of the submitter's jobs that bears it, and those that have not ended. A pattern means all.
-pub fn find_named_jobs(wish: &mut Wish) -> Result<()> {
-    if wish.after_named.is_empty() {
+pub fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
+    if spec.after_named.is_empty() {
         return Ok(());
     }
     let jobs = Home::find()?.jobs(true)?;
-    for (after, name) in std::mem::take(&mut wish.after_named) {
+    for (after, name) in std::mem::take(&mut spec.after_named) {
         let mut named: Vec<_> = jobs.iter().filter(|job| is_own(job) && matches(&name, &job.name)).collect();
         let Some(latest) = named.last().map(|job| job.id) else {
             bail!("this job depends on {name:?}, and none of your jobs has that name\ntry: the job's id");
         };
         named.retain(|job| !job.state.is_final() || job.id == latest || name.contains('*'));
-        named.iter().for_each(|job| wish.depend(after, JobNumber(job.id)));
+        named.iter().for_each(|job| spec.depend(after, JobNumber(job.id)));
     }
     Ok(())
 }

@@ -40,14 +40,14 @@ use crate::{
 const SWEEP_MILLIS: u16 = 50;
 
 impl Job<'_> {
-    /// Starts a shepherd in the fence of this job, which is running as `account`.
-    pub fn spawn_shepherd(self, account: &Account) -> io::Result<Pid> {
+    /// Starts a step runner in the fence of this job, which is running as `account`.
+    pub fn spawn_step_runner(self, account: &Account) -> io::Result<Pid> {
         sys::fork(self.cgroup.and_then(|cgroup| cgroup.birthplace), |born_inside| {
             let entered = self.cgroup.filter(|_| !born_inside).map_or(Ok(()), Doorway::enter);
             if part_ways(self.inheritance, &self.streams.each_ref().map(Option::as_ref)).is_err() {
                 return 1;
             }
-            let served = entered.and_then(|()| self.become_shepherd(account)).and_then(Shepherd::serve);
+            let served = entered.and_then(|()| self.become_step_runner(account)).and_then(StepRunner::serve);
             let report = |error| {
                 let refusal = codec::frame(&FromRanks::Refused(format!("cannot run ranks: {}", words(error))));
                 nix::unistd::write(io::stdout(), &refusal)
@@ -56,18 +56,18 @@ impl Job<'_> {
         })
     }
 
-    fn become_shepherd(&self, account: &Account) -> io::Result<Shepherd> {
+    fn become_step_runner(&self, account: &Account) -> io::Result<StepRunner> {
         SigSet::all().thread_block()?;
         prctl::set_name(c"peerq:step")?;
         prctl::set_child_subreaper(true)?;
         self.bind_to_cores()?;
         let setting = Setting { variables: self.own_variables(), open_files: self.allow_open_files()? };
         account.assume()?;
-        Shepherd::new(setting)
+        StepRunner::new(setting)
     }
 }
 
-struct Shepherd {
+struct StepRunner {
     setting: Setting,
     signals: SignalFd,
     inbox: Inbox,
@@ -84,7 +84,7 @@ struct Shepherd {
     kill_at: Option<Micros>,
 }
 
-impl Shepherd {
+impl StepRunner {
     fn new(setting: Setting) -> io::Result<Self> {
         sys::set_blocking(io::stdin(), false)?;
         sys::set_blocking(io::stdout(), false)?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::JobKey;
+use crate::JobKey;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Amendment {
@@ -46,8 +46,8 @@ pub struct Eviction {
     pub task: Option<u32>,
     pub attempt: u32,
     /// The job that preempts it. `None` where its owner asked for a requeue.
-    pub heir: Option<JobKey>,
-    /// It is only suspended, for as long as the heir waits.
+    pub preemptor: Option<JobKey>,
+    /// It is only suspended, for as long as the preemptor waits.
     pub suspends: bool,
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use peerq_gossip::WallTime;
 use serde::{Deserialize, Serialize};
 
-use super::{About, Allocation, ClaimId, Gpu, JobKey};
+use crate::{Allocation, ClaimId, Gpu, JobInfo, JobKey};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -94,7 +94,7 @@ pub struct AttemptRecord {
 /// What an attempt has held, for whom, and for how long.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tenure {
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     pub allocation: Allocation,
     pub gpus: Vec<Gpu>,
     /// Without the time that it spent suspended.

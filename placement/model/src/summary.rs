@@ -8,13 +8,13 @@ use std::{
 use peerq_gossip::{NodeId, WallTime};
 use serde::{Deserialize, Serialize};
 
-use super::{About, ClaimId, Class, Held, JobKey, JobState, LedgerId, Outcome};
+use crate::{ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     pub key: JobKey,
     pub version: u64,
-    pub about: Arc<About>,
+    pub info: Arc<JobInfo>,
     pub waiting: u32,
     /// How many of the waiting tasks may start now.
     pub claimable: u32,
@@ -79,7 +79,7 @@ pub struct LedgerFact {
 
 impl Summary {
     pub fn class(&self) -> &Arc<Class> {
-        &self.about.request.class
+        &self.info.request.class
     }
 
     pub fn state(&self) -> JobState {

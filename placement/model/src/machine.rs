@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::GpuId;
+use crate::GpuId;
 
 /// What a node offers to jobs, after what it keeps back for its owner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,4 +87,20 @@ impl Gpu {
     pub fn is_offered(&self) -> bool {
         self.trouble != Some(Trouble::KeptForOwner)
     }
+}
+
+/// Whether `typed` is a run of whole words of the GPU's type or model, in any case and with any separators. So
+/// `A100` and `a100_80gb` match `a100-80gb`, and `a10` does not.
+pub fn kind_matches(typed: &str, gpu: &Gpu) -> bool {
+    let wanted = words(typed).concat();
+    let has_run = |name: &str| {
+        let words = words(name);
+        (0..words.len()).any(|first| (first..words.len()).any(|last| words[first..=last].concat() == wanted))
+    };
+    // A MIG instance bears its parent's model, and is not what someone who names that model wants.
+    has_run(&gpu.kind) || (!gpu.is_mig && has_run(&gpu.model))
+}
+
+fn words(name: &str) -> Vec<String> {
+    name.split(['-', '_', ' ']).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }

@@ -5,6 +5,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+/// These describe the submitter's own job or machine, and would mislead on the runner.
+pub const NOT_INHERITED: [&str; 6] = [
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "PEERQ_CGROUP",
+    "PEERQ_GPU_SHARE_MIB",
+];
+
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Environment {
     /// Each name and each value, with a NUL after it.

@@ -1,11 +1,11 @@
 //! The names of a task's files, from patterns as Slurm spells them.
 
-use super::{About, Dialect};
+use crate::{Dialect, JobInfo};
 
 /// Slurm pads to no more than this.
 const WIDEST_NUMBER: usize = 10;
 
-impl About {
+impl JobInfo {
     fn output_pattern(&self) -> Option<&[u8]> {
         match (&self.request.output, &self.request.array) {
             (Some(pattern), _) => Some(pattern),
@@ -113,13 +113,26 @@ fn one_component(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::about;
+    use std::time::Duration;
+
+    use peerq_gossip::{NodeId, WallTime};
+
+    use crate::*;
 
     fn check(pattern: Option<&str>, name: &str, task: Option<u32>, expected: &str) {
-        let mut about = about(11, task.map(|_| 9));
-        about.request.output = pattern.map(|pattern| pattern.as_bytes().to_vec().into());
-        about.request.name = name.into();
-        assert_eq!(String::from_utf8(about.output_path(task, "gpu1").unwrap()).unwrap(), expected);
+        let array = task.map(|_| Array { spans: vec![Span { first: 1, last: 9, step: 1 }], max_running: None });
+        let mut info = JobInfo {
+            number: JobNumber(11),
+            origin: NodeId(1),
+            user: User { name: "ada".into(), uid: 1000 },
+            submitted: WallTime(11),
+            lease: Duration::from_secs(5),
+            on_lost: OnLost::Retry,
+            request: Request { array, workdir: b"/home/ada".to_vec().into(), ..Request::default() },
+        };
+        info.request.output = pattern.map(|pattern| pattern.as_bytes().to_vec().into());
+        info.request.name = name.into();
+        assert_eq!(String::from_utf8(info.output_path(task, "gpu1").unwrap()).unwrap(), expected);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{JobKey, JobState};
+use crate::{JobKey, JobState};
 
 pub const PAGE_TASKS: u32 = 1024;
 

@@ -8,7 +8,7 @@ pub const ARGUMENT_BYTES: usize = 1 << 20;
 /// The kernel's limit for any one argument or variable.
 pub const ONE_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// The files of `--send`, compressed. They travel in one message, which must not hold up a heartbeat for long.
-pub const PARCEL_BYTES: usize = 8 << 20;
+pub const BUNDLE_BYTES: usize = 8 << 20;
 pub const NAME_BYTES: usize = 1024;
 pub const COMMENT_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4095;

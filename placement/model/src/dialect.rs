@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::JobNumber;
+use crate::JobNumber;
 
 /// What PBS calls its server, and Slurm its cluster.
 pub const CLUSTER_NAME: &str = "peerq";

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use crate::console::remark;
 
 /// A script of nothing but faults should not fill the screen.
-const MOST_TOLD: usize = 20;
+const MAX_TOLD: usize = 20;
 
 #[derive(Default)]
 pub struct Notes {
@@ -76,7 +76,7 @@ impl Notes {
 }
 
 fn add(list: &mut Vec<String>, note: String) {
-    if list.len() < MOST_TOLD && !list.contains(&note) {
+    if list.len() < MAX_TOLD && !list.contains(&note) {
         list.push(note);
     }
 }

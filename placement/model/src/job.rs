@@ -1,4 +1,4 @@
-//! What a job asks for. [`About`] is gossiped to every node; [`Payload`] goes only to keepers and runners.
+//! What a job asks for. [`JobInfo`] is gossiped to every node; [`Payload`] goes only to keepers and runners.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -6,15 +6,15 @@ use peerq_gossip::{NodeId, WallTime};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Array, Dialect, Environment, JobKey, JobNumber, Layout, limits};
+use crate::{Array, Dialect, Environment, JobKey, JobNumber, Layout, limits};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub name: String,
     pub uid: u32,
 }
 
-/// What one task needs of a node. What is left out is worked out for each node by [`crate::policy::Room`].
+/// What one task needs of a node. What is left out is worked out for each node by the policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Needs {
     pub cpus: Option<u32>,
@@ -96,7 +96,7 @@ pub enum After {
     EachOk,
 }
 
-/// A signal that comes before the time limit, or a preemption.
+/// A signal that comes before the time limit, or a preemption. However short the limit, it is not sent in the first second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
     pub signal: i32,
@@ -149,7 +149,7 @@ pub struct Request {
     /// How long an attached job waits for another client, once its own has gone.
     pub keep: Option<Duration>,
     /// `workdir` is made on each runner, from the files that came with the job.
-    pub has_parcel: bool,
+    pub has_bundle: bool,
     pub workdir: ByteBuf,
     /// A file name pattern. Without one, a batch job has Slurm's usual name and an attached job has no file.
     pub output: Option<ByteBuf>,
@@ -169,7 +169,7 @@ pub struct Request {
 
 /// All that anyone may know of a job. Only its priority and time limit change after the submit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct About {
+pub struct JobInfo {
     pub number: JobNumber,
     pub origin: NodeId,
     pub user: User,
@@ -199,12 +199,8 @@ pub struct Payload {
     pub umask: u32,
     pub open_files: u64,
     /// The files that travel with it, as a gzipped tar, or else nothing.
-    pub parcel: ByteBuf,
+    pub bundle: ByteBuf,
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{0}")]
-pub struct RequestError(pub String);
 
 impl fmt::Debug for Payload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -266,7 +262,7 @@ impl Class {
     }
 }
 
-impl About {
+impl JobInfo {
     pub fn needs(&self) -> &Needs {
         &self.request.class.needs
     }
@@ -296,7 +292,7 @@ impl Request {
     }
 
     /// Short jobs recover fast, and long ones outlast the reboot of a switch.
-    pub fn usual_lease(&self) -> Duration {
+    pub fn default_lease(&self) -> Duration {
         let (shortest, longest) = (Duration::from_secs(30), Duration::from_secs(300));
         self.class.time_limit.map_or(longest, |limit| (limit / 20).clamp(shortest, longest))
     }

@@ -1,0 +1,42 @@
+//! The plain data that the scheduler, the daemon, the supervisor and the commands all speak of.
+
+mod amendment;
+mod array;
+mod checks;
+mod dialect;
+mod environment;
+mod error;
+mod ids;
+mod job;
+pub mod limits;
+mod load;
+mod machine;
+mod outcome;
+mod output;
+mod rule;
+mod setting;
+mod submission;
+mod summary;
+mod tasks;
+pub mod text;
+
+pub use amendment::{Amendment, Eviction, Held, Retry, Topic};
+pub use array::{Array, Span};
+pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE};
+pub use environment::{Environment, NOT_INHERITED};
+pub use error::{Error, ErrorKind, Result};
+pub use ids::{ClaimId, GpuId, JobKey, JobNumber, LedgerId, Token};
+pub use job::{
+    After, Class, Command, Dependency, GpuNeeds, JobInfo, MemRate, Needs, OnLost, Payer, Payload, Reach, Request, User,
+    Warning,
+};
+pub use load::{Closed, Load, Spent, Tenancy, Tenant};
+pub use machine::{Allocation, Core, Gpu, GpuReading, Hardware, Machine, Trouble, kind_matches};
+pub use outcome::{AttemptRecord, Cause, GpuUsage, JobState, Outcome, Tenure, Usage};
+pub use rule::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Rule, RuleKind};
+pub use setting::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey};
+pub use submission::{Submission, Submitted};
+pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
+pub use tasks::{PAGE_TASKS, TaskPage};
+
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
