@@ -20,6 +20,8 @@ The package starts nothing. Run "peerq install" to found a cluster, or
 %install
 cp -a %{peerq_root}/. %{buildroot}
 
+%pre -f %{peerq_preinstall}
+
 %post
 # An upgrade restarts the daemon. Jobs go on.
 if %{runs_this_binary}; then

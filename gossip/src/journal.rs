@@ -29,7 +29,7 @@ pub fn key(space: u8, parts: &[u64]) -> Vec<u8> {
 /// Decodes the records whose keys start with `prefix`, in key order.
 pub fn read_all<T: DeserializeOwned>(records: &Records, prefix: &[u8]) -> Result<Vec<T>, DecodeError> {
     let matching = records.range(prefix.to_vec()..).take_while(|(key, _)| key.starts_with(prefix));
-    matching.map(|(_, value)| codec::decode(value)).collect()
+    matching.map(|(_, value)| codec::decode_whole(value)).collect()
 }
 
 pub fn read<T: DeserializeOwned>(records: &Records, key: &[u8]) -> Result<Option<T>, DecodeError> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MemberFact, Members, State, members::MemberKey, replica};
+use crate::{MemberFact, Members, NodeId, State, members::MemberKey, replica};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Layer<M, A> {
@@ -15,6 +15,14 @@ pub struct Layers<S> {
     pub members: Members,
     pub members_revision: u64,
     pub above: S,
+}
+
+/// What the record of a fact holds: the writes that it stands for, and the fact.
+pub type FactRecord<S> = (Vec<(NodeId, u64)>, Layer<MemberFact, <S as State>::Fact>);
+
+/// The key of that record.
+pub fn fact_record_key<S: State>((_, fact): &FactRecord<S>) -> Vec<u8> {
+    replica::record_key(&Layers::<S>::key(fact))
 }
 
 /// The fact of the caller's state that a record holds, if it holds one.

@@ -15,7 +15,7 @@ mod time;
 
 pub use detector::Route;
 pub use id::{NodeId, NodeKey};
-pub use layers::stored_fact;
+pub use layers::{FactRecord, fact_record_key, stored_fact};
 pub use members::{Fingerprint, Host, Location, Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};
 pub use protocol::{Gossip, LARGE_CLUSTER, MESH_DEGREES, Message, Output};
 pub use replica::{PAGE_BYTES, State};

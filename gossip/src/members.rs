@@ -8,7 +8,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, NodeKey, State, WallTime};
+use crate::{
+    NodeId, NodeKey, State, WallTime,
+    codec::{self, Unknown},
+};
 
 /// A node's description of itself.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,6 +25,9 @@ pub struct Profile {
     pub zone: Option<String>,
     /// A desktop or laptop, which stays in the minority of any ledger's keepers.
     pub part_time: bool,
+    /// The [`codec::FORMAT`] that it speaks. It is zero for a node that has not started since format 1.
+    pub format: u8,
+    pub unknown: Unknown,
 }
 
 /// The fields are in merge order: the greater value wins.
@@ -35,6 +41,7 @@ pub struct Member {
     pub number: u32,
     pub joined: WallTime,
     pub profile: Profile,
+    pub unknown: Unknown,
 }
 
 /// Where a node is now. Unlike its [`Profile`], this may change while it runs. The fields are in merge order.
@@ -47,6 +54,7 @@ pub struct Location {
     pub host: Option<Host>,
     /// Absent where nothing tells the machine from others.
     pub fingerprint: Option<Fingerprint>,
+    pub unknown: Unknown,
 }
 
 /// A hash of what a node's machine keeps when it is reinstalled.
@@ -118,7 +126,25 @@ impl fmt::Display for Host {
     }
 }
 
+impl Profile {
+    /// Of a node that runs this format, all the time, in no zone and with no address yet.
+    pub fn new(key: NodeKey, name: String, release: String) -> Self {
+        let (addresses, format) = (Vec::new(), codec::FORMAT);
+        Self { key, name, addresses, release, zone: None, part_time: false, format, unknown: Unknown::NONE }
+    }
+
+    /// Whether it last ran a release that this one cannot work with.
+    pub fn is_outdated(&self) -> bool {
+        self.format < codec::FORMAT
+    }
+}
+
 impl Member {
+    /// The record that a member writes for a node that it lets in.
+    pub fn admitted(profile: Profile, number: u32, joined: WallTime) -> Self {
+        Self { generation: 0, boot: 0, number, joined, profile, unknown: Unknown::NONE }
+    }
+
     pub fn id(&self) -> NodeId {
         self.profile.key.id()
     }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Member, MemberFact, Members, NodeId, Now, Profile, Random, Route, State, Time, Verdict,
-    codec::DecodeError,
+    codec::{DecodeError, Unknown},
     detector::{Answer, Detector, PING_INTERVAL},
     journal::{Journal, Records},
     layers::{Layer, Layers},
@@ -119,7 +119,7 @@ impl<S: State> Gossip<S> {
             None => (1, 1, now.wall),
         };
         let mut gossip = Self {
-            me: Member { generation, boot, number, joined, profile },
+            me: Member { generation, boot, number, joined, profile, unknown: Unknown::NONE },
             writes_at_boot: replica.versions().get(&id),
             can_write: true,
             replica,

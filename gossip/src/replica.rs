@@ -173,7 +173,7 @@ impl<S: State> Replica<S> {
         self.unpublished.extend(mem::take(&mut self.hearsay));
     }
 
-    /// Passes on a fact that came by another road than gossip, whose author is yet to publish it.
+    /// Passes on a fact that came by another route than gossip, whose author is yet to publish it.
     pub fn write_again(&mut self, key: S::Key) {
         self.unpublished.insert(key);
     }
@@ -306,7 +306,7 @@ impl<S: State> Replica<S> {
     }
 
     fn take_fact(&mut self, author: NodeId, number: u64, bytes: ByteBuf, journal: &mut Journal) {
-        if let Ok(fact) = codec::decode(&bytes) {
+        if let Ok(fact) = codec::decode_whole(&bytes) {
             let key = S::key(&fact);
             self.merge(fact);
             let key = self.state.cover(&key).unwrap_or(key);
@@ -337,9 +337,7 @@ impl<S: State> Replica<S> {
     }
 
     fn save_fact(&self, key: &S::Key, journal: &mut Journal) {
-        // The format number is left out, so that a key stays the same from release to release.
-        let mut record = codec::encode(key);
-        record[0] = FACTS;
+        let record = record_key(key);
         if let Some(fact) = self.state.fact(key) {
             let is_pending = self.unpublished.contains(key) || self.hearsay.contains(key);
             let dots = self.dots.get(key).into_iter().flatten().copied();
@@ -352,6 +350,13 @@ impl<S: State> Replica<S> {
     fn save_version(&self, author: NodeId, journal: &mut Journal) {
         journal.put(journal::key(VERSIONS, &[author.0]), &(author, self.versions.get(&author)));
     }
+}
+
+/// Where a fact is stored. The format's number gives way to the space's.
+pub fn record_key(key: &impl Serialize) -> Vec<u8> {
+    let mut record = codec::encode(key);
+    record[0] = FACTS;
+    record
 }
 
 pub fn stored_fact<S: State>(key: &[u8], value: &[u8]) -> Option<S::Fact> {

@@ -74,6 +74,9 @@ impl Request {
             are_names(&needs.features.concat(), limits::FEATURES) && needs.features.len() <= limits::FEATURES,
             || format!("--constraint takes at most {} short names, joined by & and |", limits::FEATURES),
         )?;
+        require(are_names(&Vec::from_iter(needs.capabilities.clone()), limits::CAPABILITIES), || {
+            format!("a job can need at most {} capabilities of a release", limits::CAPABILITIES)
+        })?;
         require(self.after.len() <= limits::DEPENDENCIES, || {
             format!("a job can depend on at most {} others; depend on an array instead", limits::DEPENDENCIES)
         })?;

@@ -1,8 +1,8 @@
 //! What a job asks for. [`JobInfo`] is gossiped to every node; [`Payload`] goes only to keepers and runners.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
-use peerq_gossip::{NodeId, WallTime};
+use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -30,6 +30,9 @@ pub struct Needs {
     pub features: Vec<Vec<String>>,
     /// Takes all of the node's cores.
     pub exclusive: bool,
+    /// What the node's release must be able to do, by names from [`crate::CAPABILITIES`].
+    pub capabilities: BTreeSet<String>,
+    pub unknown: Unknown,
 }
 
 /// Memory in MiB that follows from what else a task gets on its node.
@@ -51,6 +54,7 @@ pub struct GpuNeeds {
     pub share_mib: Option<u64>,
     /// Set at submit for a request that names no type, where the cluster has whole GPUs.
     pub whole_only: bool,
+    pub unknown: Unknown,
 }
 
 /// Jobs of one class can stand in for each other: a runner claims for a class, and the ledger picks the task.
@@ -69,6 +73,7 @@ pub struct Class {
     pub partition: Option<String>,
     pub qos: Option<String>,
     pub preemptible: bool,
+    pub unknown: Unknown,
 }
 
 /// Whose share a job uses.
@@ -165,6 +170,7 @@ pub struct Request {
     /// Where it was submitted, if that is not `workdir`.
     pub submit_dir: Option<ByteBuf>,
     pub dialect: Dialect,
+    pub unknown: Unknown,
 }
 
 /// All that anyone may know of a job. Only its priority and time limit change after the submit.
@@ -177,6 +183,7 @@ pub struct JobInfo {
     pub lease: Duration,
     pub on_lost: OnLost,
     pub request: Request,
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -200,6 +207,7 @@ pub struct Payload {
     pub open_files: u64,
     /// The files that travel with it, as a gzipped tar, or else nothing.
     pub bundle: ByteBuf,
+    pub unknown: Unknown,
 }
 
 impl fmt::Debug for Payload {
@@ -231,6 +239,7 @@ impl Default for Class {
             partition: None,
             qos: None,
             preemptible: false,
+            unknown: Unknown::NONE,
         }
     }
 }

@@ -40,3 +40,7 @@ pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
 pub use tasks::{PAGE_TASKS, TaskPage};
 
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// The job options that this release has, and that some earlier release of the same format lacks. A job that uses one
+/// names it in [`Needs::capabilities`], so that no node runs the job without it.
+pub const CAPABILITIES: &[&str] = &[];

@@ -14,6 +14,7 @@ pub const COMMENT_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4095;
 pub const NODE_NAME_BYTES: usize = 64;
 pub const ALLOWED_NODES: usize = 1024;
+pub const CAPABILITIES: usize = 64;
 pub const GPU_KINDS: usize = 16;
 pub const CPUS: u32 = 1 << 16;
 pub const GPUS: u32 = 1024;

@@ -1,6 +1,6 @@
 //! What occupies a node. It changes with every job.
 
-use peerq_gossip::WallTime;
+use peerq_gossip::{WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
 use crate::{Allocation, Class, GpuId, JobKey};
@@ -9,6 +9,7 @@ use crate::{Allocation, Class, GpuId, JobKey};
 pub struct Load {
     pub tenants: Vec<Tenant>,
     pub closed: Option<Closed>,
+    pub unknown: Unknown,
 }
 
 /// The resources that one attempt holds, or that one claim has reserved.
@@ -29,6 +30,7 @@ pub struct Tenant {
     /// When its time limit is up.
     pub ends: Option<WallTime>,
     pub tenancy: Tenancy,
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,8 +1,11 @@
 //! What a node has, which changes rarely.
 
+use std::collections::BTreeSet;
+
+use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
 
-use crate::GpuId;
+use crate::{GpuId, Needs};
 
 /// What a node offers to jobs, after what it keeps back for its owner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +20,9 @@ pub struct Machine {
     pub unenforced: Vec<String>,
     /// What is wrong with it, beyond any one GPU.
     pub problems: Vec<String>,
+    /// Those of [`crate::CAPABILITIES`] that both its daemon and its supervisor have.
+    pub capabilities: BTreeSet<String>,
+    pub unknown: Unknown,
 }
 
 /// A whole GPU, or one MIG instance.
@@ -32,6 +38,7 @@ pub struct Gpu {
     /// Its NVLink peers, by their places in [`Machine::gpus`].
     pub links: Vec<u16>,
     pub trouble: Option<Trouble>,
+    pub unknown: Unknown,
 }
 
 /// Why a GPU takes no new job.
@@ -65,6 +72,7 @@ pub struct GpuReading {
     pub gpu: GpuId,
     pub use_percent: Option<u8>,
     pub used_mib: Option<u64>,
+    pub unknown: Unknown,
 }
 
 /// The resources that one attempt holds.
@@ -77,6 +85,13 @@ pub struct Allocation {
     pub tmp_mib: u64,
     pub gpus: Vec<GpuId>,
     pub share_mib: Option<u64>,
+}
+
+impl Machine {
+    /// The first thing that a job needs and that this node's release cannot do.
+    pub fn lacks<'a>(&self, needs: &'a Needs) -> Option<&'a str> {
+        needs.capabilities.iter().find(|name| !self.capabilities.contains(*name)).map(String::as_str)
+    }
 }
 
 impl Gpu {

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use peerq_gossip::WallTime;
+use peerq_gossip::{WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
 use crate::{Allocation, ClaimId, Gpu, JobInfo, JobKey};
@@ -54,6 +54,7 @@ pub struct Outcome {
     /// As a shell gives it: 128 plus the number of a fatal signal.
     pub exit_code: Option<i32>,
     pub usage: Option<Box<Usage>>,
+    pub unknown: Unknown,
 }
 
 /// What an attempt used. A reading that could not be taken is `None`.
@@ -65,6 +66,7 @@ pub struct Usage {
     pub read_bytes: Option<u64>,
     pub written_bytes: Option<u64>,
     pub gpus: Vec<GpuUsage>,
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,7 +133,7 @@ impl Cause {
 
 impl From<Cause> for Outcome {
     fn from(cause: Cause) -> Self {
-        Self { cause, exit_code: None, usage: None }
+        Self { cause, exit_code: None, usage: None, unknown: Unknown::NONE }
     }
 }
 

@@ -129,6 +129,7 @@ mod tests {
             lease: Duration::from_secs(5),
             on_lost: OnLost::Retry,
             request: Request { array, workdir: b"/home/ada".to_vec().into(), ..Request::default() },
+            unknown: Default::default(),
         };
         info.request.output = pattern.map(|pattern| pattern.as_bytes().to_vec().into());
         info.request.name = name.into();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,6 +49,7 @@ pub struct Rule {
     pub half_life: Option<Duration>,
     /// How much longer a user who has used nothing counts as having waited.
     pub head_start: Option<Duration>,
+    pub unknown: Unknown,
 }
 
 impl Rule {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use peerq_gossip::{NodeId, NodeKey, TicketHash, WallTime};
+use peerq_gossip::{NodeId, NodeKey, TicketHash, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
 use crate::{GpuId, OnLost, Rule, RuleKind, User};
@@ -42,6 +42,7 @@ pub struct Maintenance {
     pub reason: Option<String>,
     /// The node starts only jobs that end before this.
     pub begins: Option<WallTime>,
+    pub unknown: Unknown,
 }
 
 /// An invitation for one machine to act as one user.
@@ -51,6 +52,7 @@ pub struct Guest {
     pub expires: WallTime,
     /// The machine that has taken it up.
     pub machine: Option<GuestMachine>,
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

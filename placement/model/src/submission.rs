@@ -4,13 +4,27 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, JobKey, JobNumber, Payload, Request, Token};
+use crate::{Error, ErrorKind, JobKey, JobNumber, Payload, Request, Token};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
     pub token: Token,
     pub request: Request,
     pub payload: Arc<Payload>,
+}
+
+impl Submission {
+    /// Refuses the fields of a later release. This node could not check them, and later nodes would trust them.
+    pub fn check_understood(&self) -> Result<(), Error> {
+        let class = &self.request.class;
+        let unknown = [&self.request.unknown, &class.unknown, &class.needs.unknown, &self.payload.unknown];
+        let mut unknown = unknown.into_iter().chain(class.needs.gpus.as_ref().map(|gpus| &gpus.unknown));
+        if unknown.all(|fields| fields.bytes().is_empty()) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Unsupported, "this job uses an option that this node's release does not have")
+            .remedy("submit it on a node that has been upgraded; `peerq nodes` shows each node's release"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

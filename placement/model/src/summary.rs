@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use peerq_gossip::{NodeId, WallTime};
+use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
 use crate::{ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome};
@@ -44,6 +44,7 @@ pub struct Summary {
     pub ended: Option<WallTime>,
     /// That of the first task that did not complete, or else of the latest to end.
     pub outcome: Option<Outcome>,
+    pub unknown: Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +76,7 @@ pub struct LedgerFact {
     pub steward: NodeId,
     /// The tombstone: the ledger is over for good, and had this many jobs.
     pub retired_with: Option<u16>,
+    pub unknown: Unknown,
 }
 
 impl Summary {

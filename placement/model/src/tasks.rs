@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
 
 use crate::{JobKey, JobState};
@@ -15,6 +16,7 @@ pub struct TaskPage {
     pub version: u64,
     /// How many tasks in a row have each state.
     pub runs: Vec<(u16, JobState)>,
+    pub unknown: Unknown,
 }
 
 impl TaskPage {
