@@ -113,6 +113,28 @@ first_boot() {
     systemctl reboot
 }
 
+upgrade_from_format_1() {
+    /root/peerq uninstall 2>/dev/null
+    rm -rf /var/lib/peerq
+    /root/earlier install 2>/dev/null
+    hash -r
+    start_job earlier-job
+    before=$(systemctl show --property MainPID peerq)
+    refused 'drain --all' /root/peerq install
+    if [ -e /root/peerq.deb ]; then
+        refused 'drain --all' dpkg --force-depends --install /root/peerq.deb
+        [ ! -e /usr/bin/peerq ]
+    fi
+    [ "$(systemctl show --property MainPID peerq)" = "$before" ]
+    cmp /root/earlier /usr/local/bin/peerq
+    touch earlier-job.go
+    alice peerq wait "$(cat /root/earlier-job)"
+    await /root/peerq install 2>/dev/null
+    has '"state":"completed"' "$(alice peerq show --json "$(cat /root/earlier-job)")"
+    alice peerq run -- true
+    passed an upgrade from format 1 is refused under a job, and then keeps the data
+}
+
 second_boot() {
     await lines 2 rebooted
     lacks 'timed out' "$(journalctl --no-pager --boot -1 --unit 'peerq*')"
@@ -154,6 +176,7 @@ second_boot() {
         [ -e /var/lib/peerq/store.db ]
         passed the package upgrades under a running job, and its removal keeps the data
     fi
+    [ ! -e /root/earlier ] || upgrade_from_format_1
     echo all checks passed
     systemctl poweroff --force --force
 }

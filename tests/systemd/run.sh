@@ -4,6 +4,7 @@
 #   run.sh [BINARY]       the debug binary by default
 #   CGROUPS=v1 run.sh     the hybrid layout of CentOS 7 and Rocky 8, and not pure v2
 #   DEB=FILE run.sh       also installs, upgrades and removes this package there
+#   EARLIER=FILE run.sh   also upgrades from this binary of format 1
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -51,6 +52,7 @@ chown 1000:1000 "$root/home/alice"
 : >"$root/var/lib/dpkg/status"
 strip -o "$root/root/peerq" "$binary"
 [ -z "${DEB:-}" ] || cp "$DEB" "$root/root/peerq.deb"
+[ -z "${EARLIER:-}" ] || strip -o "$root/root/earlier" "$EARLIER"
 cp tests/systemd/guest.sh "$root/root/"
 printf '%s\n' root:x:0:0::/root:/bin/sh alice:x:1000:1000::/home/alice:/bin/sh messagebus:x:101:101::/:/bin/false \
     >"$root/etc/passwd"
