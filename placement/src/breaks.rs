@@ -43,6 +43,8 @@ pub enum Break {
     RestartLeaseCount,
     /// Nothing is sent through another member.
     NeverRelay,
+    /// An owner may release a job that an admin holds.
+    IgnoreAdminHold,
 }
 
 #[cfg(feature = "chaos")]

@@ -25,10 +25,7 @@ use crate::{
     context::Context,
     edits::{JobEdit, MissingCancels, write_edits},
     health::{self, Degradation, Watchdog},
-    model::{
-        Amendment, AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token,
-        User,
-    },
+    model::{AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token, User},
     origin::Origin,
     shared::Fact,
     unsynced::Unsynced,
@@ -45,10 +42,8 @@ pub enum Input {
     /// The last connection to this node has closed.
     Disconnected(NodeId),
     Submit(User, Box<Submission>),
-    /// These five are on disk when the next commit succeeds.
-    Cancel(JobKey),
-    Amend(JobKey, Amendment),
-    /// Other nodes hear of them in this order. See [`crate::sort_edits`].
+    /// Other nodes hear of the edits in this order: see [`crate::sort_edits`]. They are on disk when the next commit
+    /// succeeds, as are settings and changes of membership.
     Edit(Vec<(JobKey, JobEdit)>),
     Set(Setting),
     Membership(MemberFact),
@@ -218,11 +213,6 @@ impl Peer {
             Input::Received(..) => {}
             Input::Disconnected(node) => ctx.gossip.lost_connection(node),
             Input::Submit(user, submission) => self.origin.submit(user, *submission, &self.ledgers, ctx),
-            Input::Cancel(job) => {
-                ctx.gossip.write(Fact::Cancel(job));
-                ctx.gossip.hurry();
-            }
-            Input::Amend(job, amendment) => ctx.amend(job, amendment),
             Input::Edit(edits) => write_edits(edits, ctx),
             Input::Started(claim) => runner.on_started(claim, ctx),
             Input::Unpinned(claim, epoch) => runner.on_unpinned(claim, epoch, ctx),

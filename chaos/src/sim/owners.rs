@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use peerq_gossip::WallTime;
 use peerq_placement::{
-    Input, Setting, SettingKey,
+    Input, JobEdit, Setting, SettingKey,
     model::{Amendment, Eviction, Rule, RuleKind},
 };
 
@@ -39,7 +39,7 @@ impl World {
             Amendment::CancelTasks(first, last) => asked.cancels.push(first..=last),
             Amendment::Evict(Eviction { task, attempt, .. }) => _ = asked.requeues.insert((task, attempt)),
         }
-        self.input(by, Input::Amend(key, amendment));
+        self.input(by, Input::Edit(vec![(key, JobEdit::Amend(amendment))]));
     }
 
     /// Takes the first attempt that the host shows as running.

@@ -1,5 +1,6 @@
 //! The choices that placement makes, as pure functions.
 
+mod access;
 mod admission;
 mod caps;
 mod fair_share;
@@ -12,6 +13,7 @@ mod room;
 mod terms;
 mod waiting;
 
+pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit};
 pub use caps::{Cap, Caps};
 pub use fair_share::Meter;

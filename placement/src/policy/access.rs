@@ -1,0 +1,121 @@
+//! Who may do what to a job. The daemon says who is asking, and [`authorize`] decides.
+
+use std::time::Duration;
+
+use peerq_model::{Amendment, Error, ErrorKind, Held, JobInfo, JobKey, Result, Topic, User};
+
+use super::check_time_limit;
+use crate::{Settings, Shared, breaks::Break};
+
+/// Whoever makes a request.
+#[derive(Clone, Debug)]
+pub struct Actor {
+    pub user: User,
+    /// The user is root, or the one that the node runs as.
+    pub is_operator: bool,
+    /// The request came from a guest machine, which vouches for no admin.
+    pub is_guest: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// The whole job, or some of its tasks.
+    Cancel,
+    /// Any change that has no action of its own: suspend, resume, requeue, or set a priority.
+    Change,
+    /// Holds or releases the job with this key.
+    ChangeHold(JobKey),
+    SetTimeLimit(Option<Duration>),
+    Signal,
+    ReadOutput,
+    FetchFiles,
+    Rerun,
+    /// Waits for the job, which is cancelled if the client goes away.
+    Tether,
+    /// Takes over the job's input and output.
+    Attach,
+    /// Starts a step, or forwards a port.
+    Enter,
+}
+
+/// Every refusal is of kind [`ErrorKind::Denied`]. Whether the action suits the job's state is not judged here.
+pub fn authorize(actor: &Actor, action: Action, job: &JobInfo, shared: &Shared) -> Result<()> {
+    let (number, owner) = (job.number, &job.user.name);
+    let (is_owner, is_admin) = (job.user == actor.user, || actor.is_admin(&shared.settings));
+    let is_held_by_admin = |key| {
+        let hold = shared.queue.amendment(key, Topic::Hold);
+        hold.is_some_and(|it| it.val == Amendment::Hold(Some(Held::ByAdmin))) && !Break::IgnoreAdminHold.is_on()
+    };
+    let refuse = |who: &str| {
+        let cause =
+            format!("permission denied: job {number} belongs to {owner}, and only {who} may {}", action.description());
+        Err(Error::denied(cause).remedy(format!("ask {owner}")))
+    };
+    match action {
+        // Not even an admin acts inside another user's job.
+        Action::Attach | Action::Enter if !is_owner => refuse("its owner"),
+        Action::Attach if !job.request.attached => {
+            let cause =
+                format!("permission denied: `peerq run` did not start job {number}, so nobody may attach to it");
+            Err(Error::denied(cause).remedy(format!("`peerq logs {number}`")))
+        }
+        _ if !is_owner && !is_admin() => refuse("its owner or an admin"),
+        Action::ChangeHold(key) if is_held_by_admin(key) && !is_admin() => {
+            let cause = format!("job {number} is held by an admin, and only an admin may change that");
+            Err(Error::denied(cause).remedy("ask an admin"))
+        }
+        Action::SetTimeLimit(limit) if !is_admin() => check_time_limit(&job.request.class, limit, &shared.settings)
+            .map_err(|error| Error { kind: ErrorKind::Denied, ..error }),
+        _ => Ok(()),
+    }
+}
+
+/// Whether a job may be submitted that runs as `owner`.
+pub fn authorize_submit(owner: &User, settings: &Settings) -> Result<()> {
+    if owner.uid == 0 && !settings.allows_root_jobs() {
+        let remedy = "as an ordinary user, or `peerq set root-jobs allow`";
+        return Err(Error::denied("this cluster takes no jobs from root").remedy(remedy));
+    }
+    Ok(())
+}
+
+impl Actor {
+    pub fn is_admin(&self, settings: &Settings) -> bool {
+        !self.is_guest && (self.is_operator || settings.admins().any(|name| name == self.user.name))
+    }
+
+    /// For what concerns the cluster and no single job. `deed` completes "only an admin may".
+    pub fn require_admin(&self, deed: &str, settings: &Settings) -> Result<()> {
+        match (self.is_admin(settings), self.is_guest) {
+            (true, _) => Ok(()),
+            (_, true) => Err(Error::denied(format!("only an admin may {deed}, and a guest is never an admin"))
+                .remedy("the same command on a node of the cluster")),
+            _ => Err(Error::denied(format!("only an admin may {deed}")).remedy("again as root, or ask an admin")),
+        }
+    }
+
+    /// Whether this priority also puts a job ahead of other users' jobs, and not only of its owner's.
+    pub fn raises(&self, priority: i16, settings: &Settings) -> bool {
+        priority > 0 && self.is_admin(settings)
+    }
+
+    /// The hold that this actor places, once it is authorized to.
+    pub fn hold_on(&self, job: &JobInfo) -> Held {
+        if job.user == self.user { Held::ByOwner } else { Held::ByAdmin }
+    }
+}
+
+impl Action {
+    fn description(self) -> &'static str {
+        match self {
+            Self::Cancel => "cancel it",
+            Self::Change | Self::ChangeHold(_) | Self::SetTimeLimit(_) => "change it",
+            Self::Signal => "signal it",
+            Self::ReadOutput => "read its output",
+            Self::FetchFiles => "fetch its files",
+            Self::Rerun => "rerun it",
+            Self::Tether | Self::Attach => "attach to it",
+            Self::Enter => "start a step or forward a port",
+        }
+    }
+}
