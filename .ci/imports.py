@@ -18,7 +18,7 @@ from pathlib import Path
 
 ENGINE = "peerq-placement"
 CRATES_WITHOUT_ENGINE = ("node/api", "cli")
-RAFT_ADAPTER = Path("placement/src/consensus")
+RAFT_ADAPTER = Path("placement/src/ledger/consensus")
 RAFT_CRATES = ("raft", "protobuf")
 
 TOKEN = re.compile(

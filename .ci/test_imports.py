@@ -58,7 +58,7 @@ class Imports(unittest.TestCase):
 
     def test_only_the_adapter_names_raft(self) -> None:
         self.assertIn("names the crate `raft`", check({"src/low/b.rs": "pub use raft::Config;"}, "placement"))
-        adapter = {"src/lib.rs": "mod consensus;", "src/consensus/mod.rs": "use raft::Config;"}
+        adapter = {"src/lib.rs": "mod ledger { mod consensus; }", "src/ledger/consensus/mod.rs": "use raft::Config;"}
         self.assertEqual(check(adapter, "placement"), "")
 
 

@@ -1,56 +1,49 @@
 //! The names of the deliberate breaks.
 
+use peerq_model::{Error, Result};
 pub use peerq_placement::inspect::Break;
 
-pub const ALL: [Break; 19] = [
-    Break::AcknowledgeBeforeSync,
-    Break::SkipFreeze,
-    Break::RenewWithoutQuorum,
-    Break::ReuseReservation,
-    Break::ReviveRetiredLedger,
-    Break::ExpirePinned,
-    Break::IgnoreClockDrift,
-    Break::TrustRaftMessages,
-    Break::StartGangEarly,
-    Break::ResumeOverBorrower,
-    Break::IgnoreDependencies,
-    Break::UnpinUnasked,
-    Break::ObeyLatePin,
-    Break::RenewUnlogged,
-    Break::OverlookIdleLearner,
-    Break::KeepPins,
-    Break::CutPlanShort,
-    Break::RestartLeaseCount,
-    Break::NeverRelay,
-];
+/// Lists each break once, in such a way that a missing one does not compile.
+macro_rules! names {
+    ($($variant:ident: $name:literal,)*) => {
+        pub const ALL: &[Break] = &[$(Break::$variant,)*];
 
-pub fn name(chosen: Break) -> &'static str {
-    match chosen {
-        Break::AcknowledgeBeforeSync => "acknowledge-before-sync",
-        Break::SkipFreeze => "skip-freeze",
-        Break::RenewWithoutQuorum => "renew-without-quorum",
-        Break::ReuseReservation => "reuse-reservation",
-        Break::ReviveRetiredLedger => "revive-retired-ledger",
-        Break::ExpirePinned => "expire-pinned",
-        Break::IgnoreClockDrift => "ignore-clock-drift",
-        Break::TrustRaftMessages => "trust-raft-messages",
-        Break::StartGangEarly => "start-gang-early",
-        Break::ResumeOverBorrower => "resume-over-borrower",
-        Break::IgnoreDependencies => "ignore-dependencies",
-        Break::UnpinUnasked => "unpin-unasked",
-        Break::ObeyLatePin => "obey-late-pin",
-        Break::RenewUnlogged => "renew-unlogged",
-        Break::OverlookIdleLearner => "overlook-idle-learner",
-        Break::KeepPins => "keep-pins",
-        Break::CutPlanShort => "cut-plan-short",
-        Break::RestartLeaseCount => "restart-lease-count",
-        Break::NeverRelay => "never-relay",
-    }
+        pub fn name(chosen: Break) -> &'static str {
+            match chosen { $(Break::$variant => $name,)* }
+        }
+    };
 }
 
-pub fn named(text: &str) -> Result<Break, String> {
+names! {
+    AcknowledgeBeforeSync: "acknowledge-before-sync",
+    SkipFreeze: "skip-freeze",
+    RenewWithoutQuorum: "renew-without-quorum",
+    ReuseReservation: "reuse-reservation",
+    ReviveRetiredLedger: "revive-retired-ledger",
+    ExpirePinned: "expire-pinned",
+    IgnoreClockDrift: "ignore-clock-drift",
+    TrustRaftMessages: "trust-raft-messages",
+    StartGangEarly: "start-gang-early",
+    ResumeOverBorrower: "resume-over-borrower",
+    IgnoreDependencies: "ignore-dependencies",
+    UnpinUnasked: "unpin-unasked",
+    ObeyLatePin: "obey-late-pin",
+    RenewUnlogged: "renew-unlogged",
+    OverlookIdleLearner: "overlook-idle-learner",
+    KeepPins: "keep-pins",
+    CutPlanShort: "cut-plan-short",
+    RestartLeaseCount: "restart-lease-count",
+    NeverRelay: "never-relay",
+    IgnoreAdminHold: "ignore-admin-hold",
+}
+
+pub fn named(text: &str) -> Result<Break> {
     if !Break::EXIST {
-        return Err("a release build has no breaks; build with `--profile sim`".into());
+        return Err(Error::invalid("a release build has no breaks").remedy("build with `--profile sim`"));
     }
-    ALL.into_iter().find(|&it| name(it) == text).ok_or_else(|| format!("the breaks are {}", ALL.map(name).join(", ")))
+    let names = || Vec::from_iter(ALL.iter().copied().map(name)).join(", ");
+    ALL.iter()
+        .copied()
+        .find(|&it| name(it) == text)
+        .ok_or_else(|| Error::not_found(format!("the breaks are {}", names())))
 }

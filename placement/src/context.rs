@@ -1,27 +1,24 @@
-//! What the origin, the keeper and the runner inside one peer share: the time, the gossip, the journal and the post.
+//! What the origin, the keeper and the runner inside one peer share: the time, the gossip, the journal and the outgoing messages.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
-use peerq_gossip::{Gossip, NodeId, Now, Random, Route, codec, journal::Journal};
+use peerq_gossip::{Gossip, NodeId, Now, Random, Route, State, codec, journal::Journal};
 use rand::Rng;
 
 use crate::{
     Effect, Shared,
     breaks::Break,
-    edits::MissingCancels,
+    edits::{JobEdit, MissingCancels},
     model::{Amendment, JobKey, LedgerId},
-    queue::Amended,
-    settings::stamp_after,
-    shared::Fact,
-    unsynced::Unsynced,
+    replicated::{queue::Amended, settings::stamp_after, shared::Fact, unsynced::Unsynced},
     wire::{Ask, Message, Sent},
 };
 
-/// A road through another keeper is given up after this long, in case the direct one works again.
-const ROAD_LIFETIME: Duration = Duration::from_secs(10);
+/// A route through another keeper is given up after this long, in case the direct one works again.
+const RELAY_LIFETIME: Duration = Duration::from_secs(10);
 
 pub struct Context {
     pub me: NodeId,
@@ -37,7 +34,7 @@ pub struct Context {
     pub unsynced: Unsynced,
     pub missing_cancels: MissingCancels,
     /// The node through which each ledger last spoke, and since when.
-    pub roads: BTreeMap<LedgerId, (NodeId, peerq_gossip::Time)>,
+    pub relays: BTreeMap<LedgerId, (NodeId, peerq_gossip::Time)>,
 }
 
 impl Context {
@@ -59,7 +56,20 @@ impl Context {
         self.gossip.hurry();
     }
 
-    pub fn stamp_amendment(&self, job: JobKey, amendment: Amendment) -> Fact {
+    pub fn write_edits(&mut self, edits: Vec<(JobKey, JobEdit)>) {
+        for (job, edit) in edits {
+            let fact = match edit {
+                JobEdit::Cancel => Fact::Cancel(job),
+                JobEdit::Amend(amendment) => self.stamp_amendment(job, amendment),
+            };
+            let key = Shared::key(&fact);
+            self.gossip.write(fact);
+            self.gossip.write_in_order(key);
+        }
+        self.gossip.hurry();
+    }
+
+    fn stamp_amendment(&self, job: JobKey, amendment: Amendment) -> Fact {
         let last = self.shared().queue.amendment(job, amendment.topic()).map(|held| held.marker);
         Fact::Amendment(job, Amended { val: amendment, marker: stamp_after(last, self.me, self.now.wall) })
     }
@@ -88,9 +98,9 @@ impl Context {
     /// Sends to the steward if `failures` is zero, and otherwise through each keeper in turn.
     pub fn ask(&mut self, ledger: LedgerId, failures: usize, ask: Ask) {
         let fact = self.shared().ledger(ledger);
-        let road =
-            self.roads.get(&ledger).filter(|(_, since)| fact.is_none() || self.now.time < *since + ROAD_LIFETIME);
-        let first = road.map(|(node, _)| *node).or(fact.map(|fact| fact.steward));
+        let relay =
+            self.relays.get(&ledger).filter(|(_, since)| fact.is_none() || self.now.time < *since + RELAY_LIFETIME);
+        let first = relay.map(|(node, _)| *node).or(fact.map(|fact| fact.steward));
         let others = fact.into_iter().flat_map(|fact| fact.keepers.all()).filter(|&keeper| Some(keeper) != first);
         let mut choices: Vec<NodeId> = first.into_iter().chain(others).collect();
         if choices.iter().any(|&node| !self.gossip.has_failed(node)) {
@@ -101,10 +111,10 @@ impl Context {
         }
     }
 
-    pub fn note_road(&mut self, ledger: LedgerId, through: NodeId) {
+    pub fn note_relay(&mut self, ledger: LedgerId, through: NodeId) {
         let now = self.now.time;
-        if self.roads.get(&ledger).is_none_or(|&(node, since)| node != through || now >= since + 2 * ROAD_LIFETIME) {
-            self.roads.insert(ledger, (through, now));
+        if self.relays.get(&ledger).is_none_or(|&(node, since)| node != through || now >= since + 2 * RELAY_LIFETIME) {
+            self.relays.insert(ledger, (through, now));
         }
     }
 }

@@ -6,13 +6,11 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
-use peerq_gossip::{State, Time};
+use peerq_gossip::Time;
 
 use crate::{
-    Queue, Shared,
-    context::Context,
+    Queue,
     model::{Amendment, Cause, JobKey, JobState, Summary},
-    shared::Fact,
 };
 
 /// How long starts wait for a cancel that gossip has yet to bring. It may have been lost with the node that wrote it.
@@ -37,19 +35,6 @@ pub fn sort_edits(edits: &mut [(JobKey, JobEdit)], queue: &Queue) {
     edits.sort_by_cached_key(|(key, edit)| {
         queue.get(*key).map(|job| (edit.group(job, queue), Reverse((job.info.submitted, job.key))))
     });
-}
-
-pub(crate) fn write_edits(edits: Vec<(JobKey, JobEdit)>, ctx: &mut Context) {
-    for (job, edit) in edits {
-        let fact = match edit {
-            JobEdit::Cancel => Fact::Cancel(job),
-            JobEdit::Amend(amendment) => ctx.stamp_amendment(job, amendment),
-        };
-        let key = Shared::key(&fact);
-        ctx.gossip.write(fact);
-        ctx.gossip.write_in_order(key);
-    }
-    ctx.gossip.hurry();
 }
 
 impl JobEdit {

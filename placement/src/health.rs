@@ -11,7 +11,7 @@ use crate::{
     Shared,
     context::Context,
     model::{JobKey, JobNumber, LedgerFact, OnLost},
-    policy::{Planner, is_grantable, keepers, open_sites},
+    policy::{Planner, is_grantable, keepers, open_targets},
 };
 
 const PLAN_INTERVAL: Duration = Duration::from_secs(5);
@@ -61,7 +61,7 @@ impl Watchdog {
         if ctx.shared().queue.claimable().next().is_none() {
             return;
         }
-        let mut planner = Planner::new(ctx.shared(), ctx.now.wall, open_sites(&ctx.gossip).collect(), None);
+        let mut planner = Planner::new(ctx.shared(), ctx.now.wall, open_targets(&ctx.gossip).collect(), None);
         planner.run(|job| is_grantable(&ctx.gossip, job));
         for job in planner.starts.iter().map(|start| start.job) {
             let before = earlier.get(&job.key).filter(|(version, _)| *version == job.version).map_or(0, |it| it.1);

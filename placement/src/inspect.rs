@@ -7,24 +7,25 @@ use peerq_gossip::{
     journal::{self, Records},
     stored_fact,
 };
-use protobuf::Message as _;
-use raft::eraftpb::{ConfChange, ConfChangeType};
 use serde_bytes::ByteBuf;
 
+use self::raft_messages::{ConfChange, ConfChangeType, Protobuf as _};
 pub use crate::{
     breaks::Break,
     ledger::{
+        consensus::raft_messages,
         job::AttemptKey,
-        pins::{Mode, Pins},
-        rebuild::LEAP,
-        state::{Change, Entry, LedgerState, Owed, Renewal},
+        pins::Pins,
+        rebuild::REBUILD_GAP,
+        state::{Change, Entry, LedgerState, OwedReply, Renewal},
     },
     runner::leases::{deadline, is_current},
+    wire::Mode,
 };
 use crate::{
-    ledger::log::{LOGS, SNAPSHOTS, StoredEntry},
+    ledger::consensus::log::{LOGS, SNAPSHOTS, StoredEntry},
     model::{JobNumber, Keepers, LedgerId},
-    shared::{Fact, FactKey, Shared},
+    replicated::shared::{Fact, FactKey, Shared},
 };
 
 /// What one write does to a ledger's copy on a disk.

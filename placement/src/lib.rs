@@ -2,10 +2,14 @@
 //!
 //! [`Peer`] is one whole node without its I/O. It plays three roles: the *origin* of the jobs submitted to it, a
 //! *keeper* of some ledgers, and the *runner* of its own hardware. Nothing here touches a clock, socket or disk.
+//!
+//! From the bottom up: `replicated` is the gossiped state, `policy` chooses from it, `wire` and `context` carry what
+//! the roles say, `ledger`, `runner` and `origin` are the roles, and `peer` joins them.
 
 mod breaks;
 mod context;
 mod edits;
+mod effect;
 pub mod health;
 #[cfg(feature = "chaos")]
 pub mod inspect;
@@ -13,25 +17,21 @@ mod ledger;
 mod origin;
 mod peer;
 pub mod policy;
-mod pruned;
 mod pruner;
-mod queue;
+mod replicated;
 mod runner;
-mod settings;
-mod shared;
 mod stalls;
 #[cfg(test)]
 mod testing;
-mod unsynced;
 pub mod wire;
 
 pub use edits::{JobEdit, sort_edits};
-pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
-pub use peer::{Batch, Effect, HighWater, Input, Peer};
+pub use effect::{Effect, Launch};
+pub use ledger::{EXPIRY_MARGIN, Ledgers};
+pub use peer::{Batch, HighWater, Input, Peer};
 pub use peerq_model::{
     self as model, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Submission, Submitted,
 };
-pub use queue::Queue;
-pub use runner::{Attempt, Hold, Launch, Runner, Stage};
-pub use settings::Settings;
-pub use shared::Shared;
+pub use replicated::{queue::Queue, settings::Settings, shared::Shared};
+pub use runner::{Attempt, Hold, Runner, Stage};
+pub use wire::Epoch;

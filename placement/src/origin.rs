@@ -18,7 +18,7 @@ use crate::{
         Summary, Token, User, limits,
     },
     policy,
-    shared::{Fact, FactKey},
+    replicated::shared::{Fact, FactKey},
     wire::{Ask, Sent},
 };
 
@@ -31,7 +31,7 @@ const PROBE_LIMIT: Duration = Duration::from_secs(2);
 /// How long a new ledger waits for nodes that are thought up and have not answered yet, as just after a start.
 const KEEPER_WAIT: Duration = Duration::from_secs(1);
 /// After this long the client hears that its job is unconfirmed, or was not taken.
-const PATIENCE: Duration = Duration::from_secs(8);
+const SUBMIT_LIMIT: Duration = Duration::from_secs(8);
 /// A client may repeat a submit for this long, or until this many others have followed it.
 const RECEIPT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_RECEIPTS: usize = 50_000;
@@ -46,7 +46,7 @@ struct Receipt {
     at: WallTime,
 }
 
-struct Open {
+struct OpenSubmit {
     token: Token,
     info: JobInfo,
     payload: Arc<Payload>,
@@ -56,7 +56,7 @@ struct Open {
     client_waits: bool,
 }
 
-struct Current {
+struct CurrentLedger {
     ledger: LedgerId,
     jobs: usize,
     bytes: usize,
@@ -71,8 +71,8 @@ pub struct Origin {
     receipts: BTreeMap<u64, Receipt>,
     counts: BTreeMap<Token, u64>,
     /// In order of arrival.
-    open: Vec<Open>,
-    current: Option<Current>,
+    open: Vec<OpenSubmit>,
+    current: Option<CurrentLedger>,
     next_resend: Time,
 }
 
@@ -118,14 +118,23 @@ impl Origin {
         }
         let sent_to = receipt.map(|receipt| receipt.ledger);
         if sent_to.is_some() {
-            line_up(&mut info, ctx);
+            add_singleton_dependencies(&mut info, ctx);
         }
-        self.open.push(Open { token, info, payload, since: ctx.now.time, sent_to, resends: 0, client_waits: true });
+        self.open.push(OpenSubmit {
+            token,
+            info,
+            payload,
+            since: ctx.now.time,
+            sent_to,
+            resends: 0,
+            client_waits: true,
+        });
     }
 
     /// The ledger had a quorum after these submits arrived, so a submit just after a partition is not stranded in it.
     pub fn on_probed(&mut self, ledger: LedgerId, sent: Sent, is_open: bool, ctx: &mut Context) {
-        let is_ours = |current: &mut Current| current.ledger == ledger && sent.generation == ctx.gossip.me().generation;
+        let is_ours =
+            |current: &mut CurrentLedger| current.ledger == ledger && sent.generation == ctx.gossip.me().generation;
         let Some(mut current) = self.current.take_if(is_ours).filter(|_| is_open) else { return };
         (current.probed, current.resends) = (None, 0);
         for place in 0..self.open.len() {
@@ -135,7 +144,7 @@ impl Origin {
             let number = self.write_receipt(self.open[place].token, ledger, ctx);
             let open = &mut self.open[place];
             (open.info.number, open.sent_to) = (number, Some(ledger));
-            line_up(&mut open.info, ctx);
+            add_singleton_dependencies(&mut open.info, ctx);
             ctx.ask(ledger, 0, Ask::Submit(open.info.clone().into(), open.payload.clone()));
             current.jobs += 1;
             current.bytes += ledger_bytes(&open.info, &open.payload);
@@ -193,7 +202,7 @@ impl Origin {
             self.current.iter_mut().for_each(|current| current.probed = None);
             return;
         };
-        self.current.take_if(|current| !current.has_hope(ctx));
+        self.current.take_if(|current| !current.is_usable(ctx));
         let expects_answers =
             ctx.gossip.watched().any(|node| !ctx.gossip.answers(node) && !ctx.gossip.has_failed(node));
         if !ctx.can_keep()
@@ -202,7 +211,7 @@ impl Origin {
         {
             return;
         }
-        let fresh = || Current { ledger: ledgers.open(ctx), jobs: 0, bytes: 0, probed: None, resends: 0 };
+        let fresh = || CurrentLedger { ledger: ledgers.open(ctx), jobs: 0, bytes: 0, probed: None, resends: 0 };
         let current = self.current.get_or_insert_with(fresh);
         if current.probed.is_none() || is_resend_due {
             current.resends += usize::from(current.probed.is_some());
@@ -247,24 +256,20 @@ impl Origin {
             return Err(disk_error(ctx));
         }
         if is_removed(ctx) {
-            return Err(Error::invalid("this node is no longer in the cluster\ntry: another node"));
+            return Err(Error::unavailable("this node is no longer in the cluster").remedy("another node"));
         }
         let open_bytes: usize = self.open.iter().map(|open| open.payload.size()).sum();
         if self.open.len() >= limits::OPEN_SUBMITS || open_bytes >= limits::OPEN_SUBMIT_BYTES {
-            return Err(Error::invalid("this node has too many submits in hand\ntry: again in a moment"));
+            return Err(Error::unavailable("this node is busy with too many submissions").remedy("again in a moment"));
         }
         if ledgers.kept_bytes() + open_bytes >= limits::KEPT_BYTES {
             let cause =
                 "the scripts, environments and files of the unfinished jobs on this node are at their limit of 2 GiB";
-            return Err(Error::invalid(format!(
-                "{cause}\ntry: an array, which has one copy, or again once some have ended"
-            )));
+            return Err(Error::unavailable(cause).remedy("an array, which has one copy, or again once some have ended"));
         }
         if ctx.shared().queue.unfinished_count() >= limits::QUEUED_JOBS {
-            let limit = limits::QUEUED_JOBS;
-            return Err(Error::invalid(format!(
-                "the queue is full, at {limit} jobs\ntry: an array, which counts as one"
-            )));
+            let cause = format!("the queue is full, at {} jobs", limits::QUEUED_JOBS);
+            return Err(Error::unavailable(cause).remedy("an array, which counts as one"));
         }
         let members = ctx.gossip.members().current();
         let nodes =
@@ -276,8 +281,8 @@ impl Origin {
         if request.singleton
             && request.after.len() + shared.queue.unfinished().filter(is_namesake).count() >= limits::DEPENDENCIES
         {
-            let most = limits::DEPENDENCIES;
-            return Err(Error::invalid(format!("a singleton can wait for at most {most} jobs\ntry: an array with %1")));
+            let cause = format!("a singleton can wait for at most {} jobs", limits::DEPENDENCIES);
+            return Err(Error::invalid(cause).remedy("an array with %1"));
         }
         policy::settle(&mut class, &shared.settings)?;
         class.needs = policy::admit(&class, &shared.settings, &nodes.collect::<Vec<_>>())?;
@@ -287,7 +292,7 @@ impl Origin {
     /// A singleton waits here while a namesake has no summary yet, which is what makes it exact within this origin.
     fn is_ready_to_send(&self, place: usize) -> bool {
         let open = &self.open[place];
-        let is_ahead = |(at, other): (usize, &Open)| {
+        let is_ahead = |(at, other): (usize, &OpenSubmit)| {
             are_namesakes(&open.info, &other.info) && (at < place || other.sent_to.is_some())
         };
         open.sent_to.is_none() && !(open.info.request.singleton && self.open.iter().enumerate().any(is_ahead))
@@ -329,15 +334,15 @@ impl Origin {
     }
 }
 
-impl Current {
-    fn has_hope(&self, ctx: &Context) -> bool {
+impl CurrentLedger {
+    fn is_usable(&self, ctx: &Context) -> bool {
         let fact = ctx.shared().ledger(self.ledger).filter(|fact| fact.retired_with.is_none());
         fact.is_some_and(|fact| fact.keepers.has_majority(|voter| !ctx.gossip.has_failed(voter)))
             && self.probed.is_none_or(|since| ctx.now.time.since(since) < PROBE_LIMIT)
     }
 }
 
-impl Open {
+impl OpenSubmit {
     /// Returns whether the submit stays open.
     fn follow_up(&mut self, ctx: &mut Context) -> bool {
         let number = self.info.number;
@@ -360,8 +365,9 @@ impl Open {
             }
             self.resends += 1;
         }
-        let cause = "no ledger could reach a majority of its keepers, so the job was not taken\ntry: `peerq status`";
-        ctx.now.time.since(self.since) < PATIENCE || self.give_up(Error::invalid(cause), ctx)
+        let cause = "the job was not accepted, because too few nodes answered to store it safely";
+        ctx.now.time.since(self.since) < SUBMIT_LIMIT
+            || self.give_up(Error::unavailable(cause).remedy("`peerq status`"), ctx)
     }
 
     /// Lets the client go. Returns whether the submit stays open, as one with a number must.
@@ -386,7 +392,7 @@ impl Open {
 }
 
 /// Makes a singleton depend on its user's other unfinished jobs of that name.
-fn line_up(info: &mut JobInfo, ctx: &Context) {
+fn add_singleton_dependencies(info: &mut JobInfo, ctx: &Context) {
     if !info.request.singleton {
         return;
     }
@@ -409,5 +415,6 @@ fn is_removed(ctx: &Context) -> bool {
 
 pub fn disk_error(ctx: &Context) -> Error {
     let cause = ctx.disk_failure.as_deref().unwrap_or_default();
-    Error::invalid(format!("this node cannot write its store ({cause})\ntry: another node, or make room on its disk"))
+    Error::unavailable(format!("this node cannot write its store ({cause})"))
+        .remedy("another node, or make room on its disk")
 }

@@ -20,15 +20,14 @@ use rand::{Rng, SeedableRng};
 
 pub use self::high_water::HighWater;
 use crate::{
-    Epoch, Hold, Launch, Ledgers, Runner, Setting, Shared, Submission, Submitted,
+    Effect, Epoch, Hold, Ledgers, Runner, Setting, Shared, Submission, Submitted,
     breaks::Break,
     context::Context,
-    edits::{JobEdit, MissingCancels, write_edits},
+    edits::{JobEdit, MissingCancels},
     health::{self, Degradation, Watchdog},
-    model::{AttemptRecord, ClaimId, GpuReading, Hardware, JobKey, JobNumber, Outcome, Reach, Summary, Token, User},
+    model::{AttemptRecord, ClaimId, Error, GpuReading, Hardware, JobKey, JobNumber, Outcome, Summary, Token, User},
     origin::Origin,
-    shared::Fact,
-    unsynced::Unsynced,
+    replicated::{shared::Fact, unsynced::Unsynced},
     wire::{KeeperMessage, Message, Tell},
 };
 
@@ -66,48 +65,13 @@ pub enum Input {
     /// The attempt, whose ending follows, had the warning of its time limit.
     Warned(ClaimId),
     /// The attempt is frozen, and its GPUs are free, or else stay held for this reason.
-    Suspended(ClaimId, Result<(), String>),
+    Suspended(ClaimId, Option<String>),
     Resumed(ClaimId),
     Ended(ClaimId, Outcome, Option<Hold>),
     /// What now keeps an ended attempt's resources, if anything.
     Held(ClaimId, Option<Hold>),
     /// Takes no more jobs, and gives up its votes. See [`Peer::is_ready_to_stop`].
     Stop,
-}
-
-#[derive(Debug)]
-pub enum Effect {
-    Send(NodeId, Message),
-    Broadcast(Message),
-    Launch(Box<Launch>),
-    /// A new deadline, which thaws the attempt if it is still ahead.
-    Extend(ClaimId, Option<Time>),
-    /// As `Extend`, for an attempt that had no deadline. It is repeated until it is answered.
-    Unpin(ClaimId, Time, Epoch),
-    Freeze(ClaimId),
-    /// TERM, and later KILL, with a line for its output. It then ends as cancelled.
-    Stop(ClaimId, Option<String>),
-    Signal {
-        claim: ClaimId,
-        signal: i32,
-        reach: Reach,
-    },
-    /// A new time limit.
-    Limit(ClaimId, Option<Duration>),
-    /// With `lends`, its GPUs are to be freed if they can be. These two are repeated until they are answered.
-    Suspend {
-        claim: ClaimId,
-        lends: bool,
-    },
-    Resume(ClaimId),
-    /// The attempt has no right to run: KILL at once.
-    Kill(ClaimId),
-    /// The attempt's ending is on disk.
-    Forget(ClaimId),
-    Submitted(Token, Submitted),
-    JobChanged(JobKey),
-    /// That node says that this one's store is a copy or an old snapshot. It must not go on under its key.
-    RolledBack(NodeId),
 }
 
 /// One transaction.
@@ -138,7 +102,7 @@ impl Peer {
         let mut gossip: Gossip<Shared> = Gossip::recover(now, random.random(), profile, introduction, records)?;
         mem::take(&mut gossip.state_mut().changes);
         let runner = Runner::recover(gossip.me().generation, records)?;
-        let (journal, effects, loopback, roads) = (Journal::default(), Vec::new(), VecDeque::new(), BTreeMap::new());
+        let (journal, effects, loopback, relays) = (Journal::default(), Vec::new(), VecDeque::new(), BTreeMap::new());
         let ctx = Context {
             me,
             now,
@@ -150,7 +114,7 @@ impl Peer {
             disk_failure: None,
             unsynced: Unsynced::default(),
             missing_cancels: MissingCancels::default(),
-            roads,
+            relays,
         };
         Ok(Self {
             ctx,
@@ -213,11 +177,11 @@ impl Peer {
             Input::Received(..) => {}
             Input::Disconnected(node) => ctx.gossip.lost_connection(node),
             Input::Submit(user, submission) => self.origin.submit(user, *submission, &self.ledgers, ctx),
-            Input::Edit(edits) => write_edits(edits, ctx),
+            Input::Edit(edits) => ctx.write_edits(edits),
             Input::Started(claim) => runner.on_started(claim, ctx),
             Input::Unpinned(claim, epoch) => runner.on_unpinned(claim, epoch, ctx),
             Input::Warned(claim) => runner.on_warned(claim),
-            Input::Suspended(claim, freed) => runner.on_suspended(claim, freed.err(), ctx),
+            Input::Suspended(claim, held) => runner.on_suspended(claim, held, ctx),
             Input::Resumed(claim) => runner.on_resumed(claim, ctx),
             Input::Set(setting) => {
                 ctx.gossip.write(Fact::Setting(ctx.shared().settings.stamped(setting, ctx.me, now.wall)));
@@ -248,7 +212,7 @@ impl Peer {
     ///
     /// If `sync` fails, nothing that rests on it is returned. The node then promises nothing, keeps its running jobs'
     /// leases, and offers the same writes again until they are taken.
-    pub fn commit(&mut self, now: Now, sync: impl FnOnce(Batch) -> Result<(), String>) -> Vec<Effect> {
+    pub fn commit(&mut self, now: Now, sync: impl FnOnce(Batch) -> Result<(), Error>) -> Vec<Effect> {
         self.ctx.now = now;
         self.settle();
         self.watchdog.advance(&self.ctx);
@@ -261,7 +225,7 @@ impl Peer {
         if must_sync || (is_save_due && !ctx.journal.writes().is_empty()) {
             match sync(Batch { writes: ctx.journal.writes(), attempts: self.runner.unsaved() }) {
                 Ok(()) => self.on_synced(),
-                Err(cause) => self.on_disk_failure(cause),
+                Err(error) => self.on_disk_failure(error.cause),
             }
         }
         if self.ctx.disk_failure.is_none() {
@@ -312,15 +276,15 @@ impl Peer {
             Message::Keeper(ledger, KeeperMessage::Survey { sent, gone }) => {
                 // Until this node has stopped hearing them too, its answer could go stale.
                 if gone.iter().all(|&node| ctx.gossip.members().removal(node).is_some()) {
-                    let witness = self.ledgers.witness(ledger, self.runner.declare(ledger), ctx);
-                    ctx.send(from, Message::Keeper(ledger, KeeperMessage::Surveyed(sent, witness)));
+                    let survey_reply = self.ledgers.survey_reply(ledger, self.runner.declare(ledger), ctx);
+                    ctx.send(from, Message::Keeper(ledger, KeeperMessage::Surveyed(sent, survey_reply)));
                 }
             }
             Message::Keeper(ledger, message) => self.ledgers.on_message(from, ledger, message, ctx),
             Message::Ask { ledger, asker, ask } => self.ledgers.on_ask(from, ledger, asker, ask, ctx),
             Message::Tell { asker, .. } if asker != ctx.me => ctx.send(asker, message),
             Message::Tell { ledger, tell, .. } => {
-                ctx.note_road(ledger, from);
+                ctx.note_relay(ledger, from);
                 match tell {
                     Tell::Probed { .. } | Tell::Accepted { .. } if ctx.disk_failure.is_some() => {}
                     Tell::Probed { sent, is_open } => self.origin.on_probed(ledger, sent, is_open, ctx),
@@ -384,7 +348,7 @@ impl Peer {
         }
         changes.amended.iter().chain(&changes.jobs).for_each(|&job| self.runner.follow_orders(job, ctx));
         for ledger in changes.ledgers {
-            ctx.roads.remove(&ledger);
+            ctx.relays.remove(&ledger);
             self.runner.on_ledger_changed(ledger, ctx);
         }
         ctx.effects.extend(changes.jobs.into_iter().map(Effect::JobChanged));

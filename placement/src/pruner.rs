@@ -6,7 +6,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use peerq_gossip::{Member, Time, WallTime};
 
-use crate::{Shared, context::Context, model::LedgerId, pruned::Pruned, shared::Fact};
+use crate::{
+    Shared,
+    context::Context,
+    model::LedgerId,
+    replicated::{pruned::Pruned, shared::Fact},
+};
 
 /// Finished jobs that the queue keeps, at about a kilobyte each on every node. A page of an array's tasks counts as one.
 const MAX_KEPT: usize = 10_000;

@@ -7,13 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    ledger::pins::{Epoch, Mode},
     model::{ClaimId, Class, JobInfo, JobNumber, LedgerId, Load, Outcome, Payload, Summary},
-    shared::Own,
+    replicated::shared::SingleWriter,
 };
 
-/// The most claims, and the most endings, in one report.
-pub const REPORT_ITEMS: usize = 256;
+/// The most claims, and the most endings, in one update.
+pub const MAX_UPDATE_ITEMS: usize = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
@@ -25,7 +24,7 @@ pub enum Message {
         asker: NodeId,
         ask: Ask,
     },
-    /// From a ledger's steward, by the road that the asker last used.
+    /// From a ledger's steward, by the route that the asker last used.
     Tell {
         ledger: LedgerId,
         asker: NodeId,
@@ -48,18 +47,18 @@ pub enum KeeperMessage {
     /// Committed state, for a keeper that has none.
     Seed(ByteBuf),
     /// Asks the steward for a heartbeat.
-    Poke,
+    RequestHeartbeat,
     /// Asks a member what it has of a ledger that may have lost its majority with these nodes.
     Survey {
         sent: Sent,
         gone: Vec<NodeId>,
     },
-    Surveyed(Sent, Witness),
+    Surveyed(Sent, SurveyReply),
 }
 
 /// What one member has of a ledger.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Witness {
+pub struct SurveyReply {
     /// The term and index of its last entry.
     pub log: Option<(u64, u64)>,
     pub term: u64,
@@ -68,12 +67,12 @@ pub struct Witness {
     pub is_stuck: bool,
     /// Equal on members that have the same summaries of the ledger's jobs.
     pub summaries: u64,
-    pub holdings: Vec<Holding>,
+    pub holdings: Vec<HeldAttempt>,
 }
 
 /// An attempt that a runner has, and whose ending the ledger has not acknowledged.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Holding {
+pub struct HeldAttempt {
     pub claim: ClaimId,
     pub index: u16,
     pub task: Option<u32>,
@@ -87,7 +86,7 @@ pub enum Ask {
     /// Asks whether the ledger has a quorum now.
     Probe(Sent),
     Submit(Arc<JobInfo>, Arc<Payload>),
-    Report(Report),
+    Update(RunnerUpdate),
     Renew(Sent, Vec<ClaimId>),
     /// These parts of multi-node attempts are ready for their scripts to start.
     Ready(Vec<ClaimId>),
@@ -106,11 +105,11 @@ pub struct Sent {
 
 /// A runner's endings and claims travel together, and are committed as one entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Report {
+pub struct RunnerUpdate {
     pub endings: Vec<(ClaimId, Outcome)>,
     pub claims: Vec<(ClaimId, Arc<Class>)>,
     /// Fresher than gossip, so that the steward does not nudge a node that has just filled up.
-    pub load: Option<Own<Load>>,
+    pub load: Option<SingleWriter<Load>>,
     pub answers_nudge: bool,
 }
 
@@ -139,6 +138,22 @@ pub enum Tell {
     Check(Vec<ClaimId>),
     /// Every node of this multi-node attempt is ready, so its first may start the script.
     Go(ClaimId),
+}
+
+/// A span of one steward's term in which it either upholds pins or lifts them. Later ones are greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Epoch {
+    pub term: u64,
+    pub count: u64,
+}
+
+/// How a live attempt is to go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Mode {
+    Leased,
+    Pinned,
+    /// As `Leased`, and the runner must say so before the ledger can count on it.
+    Unpinning,
 }
 
 /// Asks for this many claims of a class.

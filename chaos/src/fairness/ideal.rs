@@ -8,7 +8,7 @@ use peerq_gossip::WallTime;
 use peerq_placement::{
     Settings,
     model::{Payer, Spent},
-    policy::{Meter, Turn},
+    policy::{Meter, SortKey},
 };
 
 use super::workload::{GPUS_PER_NODE, Job};
@@ -84,7 +84,7 @@ impl<'a> Central<'a> {
         let head_starts = meter.head_starts(&payers, &usage);
         waiting.sort_by_cached_key(|&index| {
             let Job { class, submitted, .. } = &jobs[index];
-            Turn::of(class, &self.settings, [*submitted, *submitted, self.now], head_starts[&class.payer])
+            SortKey::of(class, &self.settings, [*submitted, *submitted, self.now], head_starts[&class.payer])
         });
     }
 

@@ -15,7 +15,7 @@ use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime
 use peerq_placement::{
     Effect, Input, Launch, Peer, Submission, Submitted,
     model::{Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Token, User},
-    policy::{Planner, open_sites},
+    policy::{Planner, open_targets},
 };
 use rand::{Rng, SeedableRng};
 
@@ -100,7 +100,7 @@ impl<'a> Cluster<'a> {
                 ensure!(self.now.time.since(began) < STUCK, "the cluster does not settle");
             }
             let gossip = self.hosts[0].peer.gossip();
-            let mut planner = Planner::new(gossip.state(), self.now.wall, open_sites(gossip).collect(), None);
+            let mut planner = Planner::new(gossip.state(), self.now.wall, open_targets(gossip).collect(), None);
             planner.run(|_| true);
             if planner.starts.is_empty() {
                 return Ok(());

@@ -8,7 +8,7 @@ use std::{
 
 use peerq_gossip::{NodeId, Time, WallTime, codec};
 use peerq_placement::{
-    inspect::{self, AttemptKey, Change, Entry, LedgerState, Owed, Pins, Renewal},
+    inspect::{self, AttemptKey, Change, Entry, LedgerState, OwedReply, Pins, Renewal},
     model::{
         Cause, ClaimId, Command, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome,
         Payload, Request, User,
@@ -50,7 +50,7 @@ impl Ledger {
 
     /// Returns the grant that the steward then owes, if any.
     pub fn apply(&mut self, proposal: Proposal) -> Option<Grant> {
-        let report = |slot, endings, claims, pinned| Change::Report { runner: key(slot).0, endings, claims, pinned };
+        let report = |slot, endings, claims, pinned| Change::Update { runner: key(slot).0, endings, claims, pinned };
         let change = match proposal {
             Proposal::Claim { slot, pinned } => report(slot, Vec::new(), vec![(key(slot).1, Arc::default())], pinned),
             Proposal::Ending(slot, end) => report(slot, vec![(key(slot).1, outcome(end))], Vec::new(), false),
@@ -62,7 +62,7 @@ impl Ledger {
         let mut state = self.0.0.clone();
         let owed = state.apply(Entry { at: WallTime(0), change });
         *self = Self::of(state);
-        let Some(Owed::Answer(_, answer)) = owed else { return None };
+        let Some(OwedReply::Answer(_, answer)) = owed else { return None };
         answer.granted.first()?.grants.first().cloned()
     }
 

@@ -154,7 +154,7 @@ impl World {
         let mut writes = None;
         let effects = daemon.peer.commit(now, |batch| {
             writes = Some(batch.writes.clone());
-            if is_full { Err("no space left on device".into()) } else { Ok(()) }
+            if is_full { Err(peerq_model::Error::failed("no space left on device")) } else { Ok(()) }
         });
         let is_due = daemon.peer.next_deadline() <= now.time;
         daemon.idle_commits = if is_due && !had_input { daemon.idle_commits + 1 } else { 0 };

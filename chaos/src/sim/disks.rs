@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use peerq_gossip::{NodeId, journal::Writes};
 use peerq_placement::{
-    inspect::{self, LEAP, Logged, Stored},
+    inspect::{self, Logged, REBUILD_GAP, Stored},
     model::{JobNumber, LedgerId},
 };
 
@@ -116,7 +116,7 @@ impl World {
                 let is_compaction = is_known && index <= copy.commit && !copy.snapshot_voters.is_empty();
                 (copy.snapshot_jobs, copy.snapshot_voters) = (jobs.into_iter().collect(), keepers.voters);
                 copy.commit = copy.commit.max(index);
-                if index / LEAP > ledger.voters.0 / LEAP {
+                if index / REBUILD_GAP > ledger.voters.0 / REBUILD_GAP {
                     self.check_rebuild(host, id);
                 } else if is_compaction {
                     self.note(Rare::Compacted);

@@ -2,9 +2,12 @@
 //! no peer may panic, spin, or write a store that it cannot read.
 
 use peerq_gossip::codec;
-use peerq_placement::wire::{KeeperMessage, Message};
-use protobuf::{Message as _, ProtobufEnum as _};
-use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageType};
+use peerq_placement::{
+    inspect::raft_messages::{
+        self, ConfChange, ConfChangeType, Entry, EntryType, MessageType, Protobuf as _, ProtobufEnum as _,
+    },
+    wire::{KeeperMessage, Message},
+};
 use rand::Rng;
 
 use super::{
@@ -41,7 +44,7 @@ impl World {
         let is_replay = dice.chance(0.2);
         let altered = match if is_replay { dice.pick(overheard) } else { message } {
             Message::Keeper(ledger, KeeperMessage::Raft(bytes)) => {
-                let mut raft = eraftpb::Message::parse_from_bytes(&bytes).ok()?;
+                let mut raft = raft_messages::Message::parse_from_bytes(&bytes).ok()?;
                 raft.to = self.hosts[to].id.0;
                 let nodes: Vec<u64> = self.by_id.keys().map(|node| node.0).chain([0, 1]).collect();
                 (0..dice.between(1..4)).for_each(|_| alter_raft(&mut raft, &nodes, dice));
@@ -81,7 +84,7 @@ fn altered(bytes: &[u8], dice: &mut Dice) -> Vec<u8> {
     bytes
 }
 
-fn alter_raft(message: &mut eraftpb::Message, nodes: &[u64], dice: &mut Dice) {
+fn alter_raft(message: &mut raft_messages::Message, nodes: &[u64], dice: &mut Dice) {
     let near = |number: &mut u64, dice: &mut Dice| {
         let step = dice.pick(&[-5, -2, -1, 1, 1, 2, 5]);
         *number = if dice.chance(0.8) { number.saturating_add_signed(step) } else { dice.pick(&EDGES) };

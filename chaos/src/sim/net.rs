@@ -5,11 +5,10 @@ use std::rc::Rc;
 use peerq_gossip::{Message as Gossip, NodeId, codec};
 use peerq_placement::{
     Input,
+    inspect::raft_messages::{self, MessageType, Protobuf as _},
     model::Cause,
     wire::{Ask, KeeperMessage, Message, Tell},
 };
-use protobuf::Message as _;
-use raft::eraftpb::{self, MessageType};
 
 use super::{
     Detail, Rare,
@@ -126,7 +125,7 @@ impl World {
     fn observe(&mut self, from: HostId, to: HostId, message: &Message) {
         let raft = match message {
             Message::Gossip(Gossip::Ping(_) | Gossip::Pong(_)) => return,
-            Message::Keeper(_, KeeperMessage::Raft(bytes)) => eraftpb::Message::parse_from_bytes(bytes).ok(),
+            Message::Keeper(_, KeeperMessage::Raft(bytes)) => raft_messages::Message::parse_from_bytes(bytes).ok(),
             _ => None,
         };
         if self.detail >= Detail::Messages {
@@ -144,7 +143,7 @@ impl World {
             }
             (Message::Keeper(_, KeeperMessage::Blank), _) => Rare::BlankKeeper,
             (Message::Ask { asker, .. }, _) if *asker != self.hosts[from].id => Rare::Forwarded,
-            (Message::Ask { ask: Ask::Report(report), .. }, _)
+            (Message::Ask { ask: Ask::Update(report), .. }, _)
                 if report.endings.iter().any(|(_, outcome)| outcome.cause == Cause::Unstarted) =>
             {
                 Rare::Disowned
@@ -156,10 +155,10 @@ impl World {
     }
 }
 
-fn describe(message: &Message, raft: Option<&eraftpb::Message>) -> String {
+fn describe(message: &Message, raft: Option<&raft_messages::Message>) -> String {
     match (message, raft) {
         (Message::Keeper(ledger, _), Some(raft)) => {
-            let eraftpb::Message { msg_type, term, index, log_term, commit, reject, .. } = raft;
+            let raft_messages::Message { msg_type, term, index, log_term, commit, reject, .. } = raft;
             let (entries, no) = (raft.entries.len(), if *reject { " refused" } else { "" });
             format!("{ledger:?} {msg_type:?}{no} term {term} at {index}/{log_term} +{entries} commit {commit}")
         }

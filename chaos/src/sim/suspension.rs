@@ -89,10 +89,8 @@ impl World {
         let report = match run.suspension {
             _ if !self.hosts[run.host].supervisor.is_heard() => return,
             None => Input::Resumed(run.claim),
-            Some(Suspension::Suspended { .. }) if run.occupying().gpus.is_empty() => {
-                Input::Suspended(run.claim, Ok(()))
-            }
-            Some(Suspension::Suspended { .. }) => Input::Suspended(run.claim, Err("it cannot be moved".into())),
+            Some(Suspension::Suspended { .. }) if run.occupying().gpus.is_empty() => Input::Suspended(run.claim, None),
+            Some(Suspension::Suspended { .. }) => Input::Suspended(run.claim, Some("it cannot be moved".into())),
             Some(Suspension::Checkpointing { .. } | Suspension::Restoring { .. }) => return,
         };
         self.input(run.host, report);

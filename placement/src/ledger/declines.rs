@@ -125,7 +125,7 @@ fn give_up(index: u16, job: &Job, ctx: &Context) -> Option<Change> {
     let (node, reason) = job.last_decline.as_ref().filter(|_| is_declined_by_all(job, ctx))?;
     let who = match job.info.request.class.nodes {
         1 => "every node that could run it declined".into(),
-        nodes => format!("fewer than {} are left that have not declined it", counted(nodes, "node")),
+        nodes => format!("it needs {}, and too many have declined it", counted(nodes, "node")),
     };
     Some(Change::GiveUp(index, format!("{who}; on {}: {reason}", ctx.gossip.members().name(*node))))
 }

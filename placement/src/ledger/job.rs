@@ -2,9 +2,9 @@
 
 mod amend;
 mod gang;
-pub mod places;
 mod renumber;
-mod telling;
+mod summary;
+pub mod task_set;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,20 +18,19 @@ use peerq_gossip::{NodeId, WallTime};
 use rangemap::RangeMap;
 use serde::{Deserialize, Serialize};
 
-use self::{
-    gang::{Gang, Weight},
-    places::Places,
-};
-use super::EXPIRY_MARGIN;
+use self::task_set::TaskSet;
 use crate::{
     breaks::Break,
     model::{
         Cause, ClaimId, Held, JobInfo, JobState, LiveAttempt, OnLost, Outcome, Payload, Summary, TaskPage, Topic,
         limits,
     },
-    queue::Amended,
-    wire::Holding,
+    replicated::queue::Amended,
+    wire::HeldAttempt,
 };
+
+/// Added to a lease before it expires. It covers the time that a runner takes to freeze a job.
+pub const EXPIRY_MARGIN: Duration = Duration::from_secs(3);
 
 /// A runner and its claim name an attempt.
 pub type AttemptKey = (NodeId, ClaimId);
@@ -48,15 +47,15 @@ pub struct Job {
     pub last_decline: Option<(NodeId, String)>,
     pub cancelled: bool,
     pub has_run: bool,
-    cancelled_tasks: Places,
+    cancelled_tasks: TaskSet,
     held: Option<Held>,
     is_suspended: bool,
     /// The latest that it has taken on each topic.
     amendments: BTreeMap<Topic, Amended>,
     /// The places that wait for a dependency, or for their time to begin.
-    gated: Places,
+    gated: TaskSet,
     /// The other places that were never granted.
-    fresh: Places,
+    fresh: TaskSet,
     gangs: BTreeMap<u32, Gang>,
     /// How often each unfinished task was requeued. Those attempts do not count as lost.
     requeues: BTreeMap<u32, u32>,
@@ -74,6 +73,28 @@ pub struct Job {
     changed_pages: BTreeSet<u16>,
 }
 
+/// An attempt on several nodes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Gang {
+    number: u32,
+    /// The first runs the script.
+    parts: Vec<AttemptKey>,
+    /// The most severe ending of a part so far. Once there is one, the other parts must stop.
+    verdict: Option<(Severity, Outcome)>,
+}
+
+/// One part's ending makes the others end too. The most severe is the likeliest cause, and so the attempt's outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Severity {
+    Halted,
+    ScriptFailed,
+    LimitBroken,
+    Requeued,
+    NodeLost,
+    Completed,
+    ScriptNeverRan,
+}
+
 impl Job {
     pub fn new(info: Arc<JobInfo>, payload: Arc<Payload>, version: u64) -> Self {
         Self { payload: Some(payload), version, ..Self::without_payload(info) }
@@ -81,7 +102,7 @@ impl Job {
 
     /// A job that only gossip remembers. Its attempts may finish, but none can start.
     pub fn without_payload(info: Arc<JobInfo>) -> Self {
-        let (request, mut fresh, mut gated) = (&info.request, Places::default(), Places::default());
+        let (request, mut fresh, mut gated) = (&info.request, TaskSet::default(), TaskSet::default());
         if request.after.is_empty() && request.begin.is_none() { &mut fresh } else { &mut gated }
             .add(0..info.task_count());
         Self {
@@ -89,7 +110,7 @@ impl Job {
             info,
             fresh,
             gated,
-            cancelled_tasks: Places::default(),
+            cancelled_tasks: TaskSet::default(),
             is_suspended: false,
             amendments: BTreeMap::new(),
             gangs: BTreeMap::new(),
@@ -161,7 +182,7 @@ impl Job {
     }
 
     /// Takes a runner's word for a grant that was lost with the log. It replaces any earlier attempt of its task.
-    pub fn adopt(&mut self, runner: NodeId, holding: &Holding, at: WallTime) {
+    pub fn adopt(&mut self, runner: NodeId, holding: &HeldAttempt, at: WallTime) {
         let place = match (&self.info.request.array, holding.task) {
             (Some(array), Some(task)) => array.places(task, task).next(),
             _ => Some(0),
@@ -176,7 +197,7 @@ impl Job {
             let gang =
                 self.gangs.entry(place).or_insert(Gang { number: holding.number, parts: Vec::new(), verdict: None });
             (gang.number, gang.verdict) =
-                (gang.number.max(holding.number), Some((Weight::NodeLost, Cause::Lost.into())));
+                (gang.number.max(holding.number), Some((Severity::NodeLost, Cause::Lost.into())));
             gang.parts.push(key);
         } else {
             self.attempts.retain(|_, attempt| attempt.place != place);
@@ -188,8 +209,8 @@ impl Job {
     pub fn end_as(&mut self, summary: &Summary, at: WallTime) {
         let ranges = summary.unsuccessful.iter().map(|&(first, last)| (first..last.saturating_add(1), summary.state()));
         *self = Self {
-            fresh: Places::default(),
-            gated: Places::default(),
+            fresh: TaskSet::default(),
+            gated: TaskSet::default(),
             pages_are_lost: true,
             declined_by: summary.declined_by.clone(),
             last_decline: summary.last_decline.clone(),
@@ -250,7 +271,7 @@ impl Job {
 
     /// Ends every task that waits. Those that run go on.
     pub fn finish_waiting(&mut self, outcome: Outcome, at: WallTime) {
-        self.finish_waiting_in(places::ALL, &outcome, at);
+        self.finish_waiting_in(task_set::ALL, &outcome, at);
     }
 
     fn finish_waiting_in(&mut self, places: Range<u32>, outcome: &Outcome, at: WallTime) {

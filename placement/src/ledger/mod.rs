@@ -3,45 +3,47 @@
 //! A ledger is a Raft group that holds up to 1,024 jobs of one origin. It alone decides who may run a task, and how
 //! the task ended.
 
-mod chores;
+pub(crate) mod consensus;
 mod declines;
-mod duties;
 mod group;
-mod guard;
 pub(crate) mod job;
-pub(crate) mod log;
-mod musters;
+mod job_changes;
+mod keeper_pool;
 mod nudges;
+mod pending_gangs;
 pub(crate) mod pins;
 pub(crate) mod rebuild;
-mod reports;
-mod roster;
 pub(crate) mod state;
 mod steward;
 mod unrenewed;
+mod updates;
+mod upkeep;
 
 use std::{collections::BTreeMap, mem, time::Duration};
 
 use peerq_gossip::{NodeId, State, Time, codec::DecodeError, journal::Records};
 
-pub use self::duties::EXPIRY_MARGIN;
-use self::{group::Group, log::Log, nudges::Nudges, rebuild::Rebuilds, roster::Roster, state::LedgerState};
+pub use self::job::EXPIRY_MARGIN;
+use self::{
+    consensus::log::Log, group::Group, keeper_pool::KeeperPool, nudges::Nudges, rebuild::Rebuilds, state::LedgerState,
+};
 use crate::{
     breaks::Break,
     context::Context,
     model::{Keepers, LedgerId},
-    policy::keepers::{self, MAX_VOTERS, Standing},
+    policy::keepers::{self, Availability, MAX_VOTERS},
     pruner::Pruner,
-    shared::Fact,
-    wire::{Ask, Holding, KeeperMessage, Message, Witness},
+    replicated::shared::Fact,
+    wire::{Ask, HeldAttempt, KeeperMessage, Message, SurveyReply},
 };
 
 /// How often a ledger that has something unsettled is looked at. A settled one waits for the next round of pings.
-const RESTLESS_INTERVAL: Duration = Duration::from_millis(100);
+const UNSETTLED_INTERVAL: Duration = Duration::from_millis(100);
 
+#[derive(Default)]
 pub struct Ledgers {
     groups: BTreeMap<LedgerId, Group>,
-    roster: Roster,
+    keeper_pool: KeeperPool,
     nudges: Nudges,
     rebuilds: Rebuilds,
     next_upkeep: Time,
@@ -55,28 +57,14 @@ pub struct Ledgers {
 
 impl Ledgers {
     pub(crate) fn recover(me: NodeId, records: &Records) -> Result<Self, DecodeError> {
-        let mut groups = BTreeMap::new();
-        for log in Log::recover_all(records)? {
-            let id = log.state.id;
-            groups.insert(id, Group::new(me, log).map_err(|error| DecodeError::Damaged(error.to_string()))?);
-        }
-        Ok(Self {
-            groups,
-            roster: Roster::default(),
-            nudges: Nudges::default(),
-            rebuilds: Rebuilds::default(),
-            next_upkeep: Time::default(),
-            should_nudge: false,
-            asked: Vec::new(),
-            opened: 0,
-            pruner: Pruner::default(),
-        })
+        let groups = Log::recover_all(records)?.into_iter().map(|log| Ok((log.state.id, Group::new(me, log)?)));
+        Ok(Self { groups: groups.collect::<Result<_, DecodeError>>()?, ..Self::default() })
     }
 
     /// Only writes to the journal, for the next recovery to read.
     pub(crate) fn skip_attempts(mut self, highest: u32, ctx: &mut Context) {
         let entry = state::Entry { at: ctx.now.wall, change: state::Change::SkipAttempts(highest) };
-        self.groups.values_mut().for_each(|group| group.raft.mut_store().append_alone(&entry, &mut ctx.journal));
+        self.groups.values_mut().for_each(|group| group.raft.log_mut().append_alone(&entry, &mut ctx.journal));
     }
 
     pub fn kept(&self) -> impl Iterator<Item = (LedgerId, &Keepers)> {
@@ -94,8 +82,9 @@ impl Ledgers {
     /// Whether this node still has a vote that it could hand to another.
     pub(crate) fn has_vote_to_give_up(&self, ctx: &Context) -> bool {
         let is_movable = |keepers: &Keepers| {
-            let has_preemptor = self.roster.candidates(keepers, ctx).iter().any(|it| it.standing == Standing::Answers);
-            keepers.voters.contains(&ctx.me) && has_preemptor && keepers.has_majority(|voter| ctx.gossip.answers(voter))
+            let has_successor =
+                self.keeper_pool.candidates(keepers, ctx).iter().any(|it| it.availability == Availability::Answers);
+            keepers.voters.contains(&ctx.me) && has_successor && keepers.has_majority(|voter| ctx.gossip.answers(voter))
         };
         self.groups.values().any(|group| is_movable(group.newest_keepers(ctx)))
     }
@@ -108,15 +97,20 @@ impl Ledgers {
         kept.chain(unseeded).any(|keepers| keepers.voters.contains(&ctx.me))
     }
 
-    pub(crate) fn witness(&mut self, ledger: LedgerId, holdings: Vec<Holding>, ctx: &mut Context) -> Witness {
+    pub(crate) fn survey_reply(
+        &mut self,
+        ledger: LedgerId,
+        holdings: Vec<HeldAttempt>,
+        ctx: &mut Context,
+    ) -> SurveyReply {
         self.groups.get_mut(&ledger).into_iter().for_each(|group| group.doubt_leader(ctx));
-        rebuild::witness(ledger, self.groups.get(&ledger), holdings, ctx)
+        rebuild::survey_reply(ledger, self.groups.get(&ledger), holdings, ctx)
     }
 
     /// Opens a ledger with a full set of keepers, from the nodes that answer now.
     pub(crate) fn open(&mut self, ctx: &mut Context) -> LedgerId {
         let alone = Keepers { voters: [ctx.me].into(), ..Keepers::default() };
-        let mut keepers = keepers::choose(&Keepers::default(), &self.roster.candidates(&alone, ctx), ctx.me);
+        let mut keepers = keepers::choose(&Keepers::default(), &self.keeper_pool.candidates(&alone, ctx), ctx.me);
         if keepers.voters.is_empty() {
             keepers = alone;
         } else if !keepers.contains(ctx.me) {
@@ -133,7 +127,7 @@ impl Ledgers {
         let mut group = Group::new(ctx.me, log).expect("a new ledger's keepers are sound");
         keepers.all().for_each(|keeper| group.seed(keeper, ctx));
         if leads {
-            group.lead_first_term();
+            group.raft.lead_first_term();
         }
         group.drain(ctx);
         self.groups.insert(id, group);
@@ -144,8 +138,8 @@ impl Ledgers {
     pub(crate) fn on_message(&mut self, from: NodeId, ledger: LedgerId, message: KeeperMessage, ctx: &mut Context) {
         self.look_soon(ctx.now.time);
         match (self.groups.get_mut(&ledger), message) {
-            (_, KeeperMessage::Surveyed(sent, witness)) => {
-                if self.rebuilds.on_answer((from, ledger, sent), witness, &mut self.groups, ctx) {
+            (_, KeeperMessage::Surveyed(sent, survey_reply)) => {
+                if self.rebuilds.on_answer((from, ledger, sent), survey_reply, &mut self.groups, ctx) {
                     self.look_now();
                 }
             }
@@ -173,18 +167,18 @@ impl Ledgers {
         let Some(group) = self.groups.get_mut(&ledger) else { return };
         let Some(steward) = &mut group.steward else {
             // Passed on once only, so that two keepers who disagree cannot loop.
-            if let Some(leader) = group.leader().filter(|&leader| from == asker && leader != ctx.me) {
+            if let Some(leader) = group.raft.leader().filter(|&leader| from == asker && leader != ctx.me) {
                 ctx.send(leader, Message::Ask { ledger, asker, ask });
             }
             return;
         };
-        if let Ask::Report(report) = &mut ask {
+        if let Ask::Update(update) = &mut ask {
             self.should_nudge = true;
-            if let Some(load) = report.load.take() {
+            if let Some(load) = update.load.take() {
                 ctx.gossip.state_mut().merge(Fact::Load(asker, load));
             }
-            if report.answers_nudge {
-                self.nudges.answered(asker, ledger, !report.claims.is_empty(), ctx.now.time);
+            if update.answers_nudge {
+                self.nudges.answered(asker, ledger, !update.claims.is_empty(), ctx.now.time);
             }
         }
         steward.on_ask(&mut group.raft, (from, asker), ask, &granting, ctx);
@@ -234,18 +228,18 @@ impl Ledgers {
     }
 
     fn look_soon(&mut self, now: Time) {
-        self.next_upkeep = self.next_upkeep.min(now + RESTLESS_INTERVAL);
+        self.next_upkeep = self.next_upkeep.min(now + UNSETTLED_INTERVAL);
     }
 
     fn upkeep(&mut self, ctx: &mut Context) {
-        self.roster.update(ctx);
-        let mut is_restless = false;
+        self.keeper_pool.update(ctx);
+        let mut is_unsettled = false;
         for (id, group) in self.groups.iter_mut().filter(|(_, group)| group.halted.is_none()) {
             group.drain(ctx);
-            is_restless |= group.watch_steward(ctx);
+            is_unsettled |= group.watch_steward(ctx);
             group.drain(ctx);
             if let Some(steward) = &mut group.steward {
-                is_restless |= steward.do_duties(&mut group.raft, &self.roster, ctx);
+                is_unsettled |= steward.do_upkeep(&mut group.raft, &self.keeper_pool, ctx);
                 group.drain(ctx);
                 self.asked.push(*id);
             }
@@ -253,21 +247,22 @@ impl Ledgers {
         self.erase_retired(ctx);
         self.pruner.advance(ctx);
         self.rebuilds.advance(&self.groups, ctx);
-        let fellows = self.groups.values().flat_map(|group| group.state().keepers.all().chain(group.leader()));
+        let other_keepers =
+            self.groups.values().flat_map(|group| group.state().keepers.all().chain(group.raft.leader()));
         let is_short =
             self.groups.values().any(|it| it.steward.is_some() && it.state().keepers.voters.len() < MAX_VOTERS);
-        let recruits = if is_short { roster::recruits(ctx) } else { Vec::new() };
-        ctx.gossip.watch_also(fellows.chain(recruits).collect());
+        let recruits = if is_short { keeper_pool::recruits(ctx) } else { Vec::new() };
+        ctx.gossip.watch_also(other_keepers.chain(recruits).collect());
         // Renewals bring an upkeep ten times a second, and change no plan.
         self.should_nudge |= !self.nudges.is_idle();
-        self.next_upkeep = if is_restless { ctx.now.time + RESTLESS_INTERVAL } else { Time::NEVER };
+        self.next_upkeep = if is_unsettled { ctx.now.time + UNSETTLED_INTERVAL } else { Time::NEVER };
     }
 
     /// The tombstone and the outcomes reach the disk in the transaction that erases the log.
     fn erase_retired(&mut self, ctx: &mut Context) {
         let retired: Vec<_> = self.groups.extract_if(.., |id, _| ctx.shared().is_history(*id)).collect();
         for (_, group) in retired {
-            group.raft.store().erase(&mut ctx.journal);
+            group.raft.log().erase(&mut ctx.journal);
             ctx.gossip.save(&mut ctx.journal);
             ctx.gossip.hurry();
         }

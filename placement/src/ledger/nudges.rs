@@ -9,16 +9,16 @@ use super::{group::Group, steward::Steward};
 use crate::{
     context::Context,
     model::{Amendment, Eviction, JobKey, LedgerId, Topic},
-    policy::{Planner, Start, is_grantable, open_sites},
-    stalls::Stalls,
-    wire::{Invitation, REPORT_ITEMS, Tell},
+    policy::{Planner, Start, is_grantable, open_targets},
+    stalls::StalledJobs,
+    wire::{Invitation, MAX_UPDATE_ITEMS, Tell},
 };
 
 /// After this long a nudge counts as lost, and its tasks are offered to the next best node.
 const NUDGE_LIMIT: Duration = Duration::from_millis(500);
-const SHUN_SILENT: Duration = Duration::from_secs(1);
+const SILENT_BACKOFF: Duration = Duration::from_secs(1);
 /// A node that says no, while its inventory says yes, must not be asked again in a tight loop.
-const SHUN_UNWILLING: Duration = Duration::from_millis(100);
+const REFUSAL_BACKOFF: Duration = Duration::from_millis(100);
 /// In a large cluster gossip brings news all the time, and a plan costs a look at every node. So a steward plans for
 /// others' news at most this often. Its own ledgers' news never waits.
 const PLAN_INTERVAL: Duration = Duration::from_millis(100);
@@ -26,8 +26,8 @@ const PLAN_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Nudges {
     open: BTreeMap<(NodeId, LedgerId), (Time, Vec<Invitation>)>,
-    shunned_until: BTreeMap<NodeId, Time>,
-    stalls: Stalls,
+    skipped_until: BTreeMap<NodeId, Time>,
+    stalls: StalledJobs,
     /// When the last plan was made, and the sum of the ledgers' applied indices then. An answer clears it.
     last_plan: Option<(Time, u64)>,
     is_plan_owed: bool,
@@ -43,21 +43,21 @@ struct Plan {
 
 impl Nudges {
     pub fn is_idle(&self) -> bool {
-        self.open.is_empty() && self.shunned_until.is_empty() && !self.is_plan_owed
+        self.open.is_empty() && self.skipped_until.is_empty() && !self.is_plan_owed
     }
 
     pub fn answered(&mut self, runner: NodeId, ledger: LedgerId, with_claims: bool, now: Time) {
         self.last_plan = None;
         if self.open.remove(&(runner, ledger)).is_some() && !with_claims {
-            self.shunned_until.insert(runner, now + SHUN_UNWILLING);
+            self.skipped_until.insert(runner, now + REFUSAL_BACKOFF);
         }
     }
 
     pub fn send(&mut self, groups: &mut BTreeMap<LedgerId, Group>, ctx: &mut Context) {
         let now = ctx.now.time;
-        self.shunned_until.retain(|_, until| now < *until);
+        self.skipped_until.retain(|_, until| now < *until);
         for ((node, _), _) in self.open.extract_if(.., |_, (sent, _)| now.since(*sent) >= NUDGE_LIMIT) {
-            self.shunned_until.insert(node, now + SHUN_SILENT);
+            self.skipped_until.insert(node, now + SILENT_BACKOFF);
             ctx.gossip.probe(node);
         }
         let leads = |group: &Group| group.steward.as_ref().is_some_and(Steward::is_ready);
@@ -66,7 +66,7 @@ impl Nudges {
             return;
         }
         let mut waiting = groups.values().filter(|group| leads(group) && group.state().has_claimable());
-        if !waiting.any(|group| !ctx.gossip.is_large() || !self.is_all_spoken_for(group)) {
+        if !waiting.any(|group| !ctx.gossip.is_large() || !self.is_all_in_flight(group)) {
             return;
         }
         if ctx.gossip.is_large() && !self.take_turn_to_plan(groups.values().filter(|it| leads(it)), now) {
@@ -86,7 +86,7 @@ impl Nudges {
             // One nudge at a time, so that an answer is known for what it is. It starts the next plan.
             let is_busy = |&node: &NodeId| {
                 let offered = nudges.get(&(node, ledger)).into_iter().flatten().map(|it| it.count as usize);
-                self.open.contains_key(&(node, ledger)) || offered.sum::<usize>() >= REPORT_ITEMS
+                self.open.contains_key(&(node, ledger)) || offered.sum::<usize>() >= MAX_UPDATE_ITEMS
             };
             let Some(steward) =
                 groups.get_mut(&ledger).and_then(|it| it.steward.as_mut()).filter(|_| !nodes.iter().any(is_busy))
@@ -94,7 +94,7 @@ impl Nudges {
                 continue;
             };
             if invitation.class.is_gang() {
-                steward.musters.begin(invitation.class.clone(), nodes.iter().copied(), now);
+                steward.pending_gangs.begin(invitation.class.clone(), nodes.iter().copied(), now);
             }
             for node in nodes {
                 let nudge = nudges.entry((node, ledger)).or_default();
@@ -125,32 +125,33 @@ impl Nudges {
     }
 
     /// Whether each task that could start has a nudge or a claim under way, so that a plan would add nothing.
-    fn is_all_spoken_for(&self, group: &Group) -> bool {
+    fn is_all_in_flight(&self, group: &Group) -> bool {
         let nudges = self.open.iter().filter(|((_, ledger), _)| *ledger == group.state().id);
         let invited = nudges.flat_map(|(_, (_, nudge))| nudge).filter(|it| !it.class.is_gang());
         let claims = group.steward.iter().flat_map(Steward::open_claims).count();
-        let spoken_for = invited.map(|it| it.count as usize).sum::<usize>() + claims;
+        let in_flight = invited.map(|it| it.count as usize).sum::<usize>() + claims;
         let mut jobs = group.state().unfinished();
-        jobs.try_fold(spoken_for, |left, (_, job)| left.checked_sub(job.claimable() as usize)).is_some()
+        jobs.try_fold(in_flight, |left, (_, job)| left.checked_sub(job.claimable() as usize)).is_some()
     }
 
     fn plan(&self, groups: &BTreeMap<LedgerId, Group>, is_ours: &dyn Fn(LedgerId) -> bool, ctx: &Context) -> Plan {
-        let sites = open_sites(&ctx.gossip).filter(|site| !self.shunned_until.contains_key(&site.node)).collect();
-        let mut planner = Planner::new(ctx.shared(), ctx.now.wall, sites, None);
+        let targets =
+            open_targets(&ctx.gossip).filter(|target| !self.skipped_until.contains_key(&target.node)).collect();
+        let mut planner = Planner::new(ctx.shared(), ctx.now.wall, targets, None);
         for (&(node, ledger), (_, nudge)) in &self.open {
             for Invitation { class, count, gpu_kind } in nudge {
-                if let Some(site) = planner.sites.iter_mut().find(|site| site.node == node) {
-                    (0..*count).for_each(|_| drop(site.start(class, None, gpu_kind.as_deref(), ctx.now.wall)));
+                if let Some(target) = planner.targets.iter_mut().find(|target| target.node == node) {
+                    (0..*count).for_each(|_| drop(target.start(class, None, gpu_kind.as_deref(), ctx.now.wall)));
                 }
-                // A multi-node task counts once, by its muster.
-                planner.note_spoken_for(ledger, class, if class.is_gang() { 0 } else { *count });
+                // A multi-node task counts once, by its pending gang.
+                planner.note_in_flight(ledger, class, if class.is_gang() { 0 } else { *count });
             }
         }
         for (&ledger, steward) in groups.iter().filter_map(|(ledger, group)| Some((ledger, group.steward.as_ref()?))) {
-            steward.open_claims().for_each(|class| planner.note_spoken_for(ledger, class, 1));
+            steward.open_claims().for_each(|class| planner.note_in_flight(ledger, class, 1));
         }
         let ours = groups.iter().filter(|(ledger, _)| is_ours(**ledger));
-        if !ours.flat_map(|(_, group)| group.state().claimable_classes()).any(|class| planner.has_hope_of(class)) {
+        if !ours.flat_map(|(_, group)| group.state().claimable_classes()).any(|class| planner.may_start(class)) {
             return Plan::default();
         }
         planner.run(|job| match is_ours(job.key.ledger) {

@@ -6,31 +6,18 @@
 use std::time::Duration;
 
 use peerq_gossip::Time;
-use serde::{Deserialize, Serialize};
 
-use crate::{breaks::Break, model::Keepers};
+use crate::{
+    breaks::Break,
+    model::Keepers,
+    wire::{Epoch, Mode},
+};
 
 /// How long a ledger goes without a voter to spare before it pins. Shorter pins on every restart; longer risks a freeze
 /// when a second keeper goes.
 const PIN_AFTER: Duration = Duration::from_secs(10);
 
-/// A span of one steward's term in which it either upholds pins or lifts them. Later ones are greater.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Epoch {
-    pub term: u64,
-    pub count: u64,
-}
-
-/// How a live attempt is to go on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Mode {
-    Leased,
-    Pinned,
-    /// As `Leased`, and the runner must say so before the ledger can count on it.
-    Unpinning,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub struct Pins {
     epoch: Epoch,
     is_lifting: bool,

@@ -13,22 +13,22 @@ use std::{
 use peerq_gossip::{NodeId, Time};
 
 use super::{
+    consensus::{Raft, log::Log},
     group::Group,
-    log::Log,
     state::{HIGHEST_INDEX, LedgerState},
 };
 use crate::{
     context::Context,
     model::{Keepers, LedgerId},
-    wire::{Holding, KeeperMessage, Message, Sent, Witness},
+    wire::{HeldAttempt, KeeperMessage, Message, Sent, SurveyReply},
 };
 
 /// A rebuilt log goes on this far past the best index and term that survived, and so past any that were lost. A
 /// summary's version therefore never goes backwards.
-pub const LEAP: u64 = 1 << 32;
+pub const REBUILD_GAP: u64 = 1 << 32;
 
 /// How long a ledger goes without a steward first. An election that can succeed takes far less.
-const PATIENCE: Duration = Duration::from_secs(3);
+const REBUILD_AFTER: Duration = Duration::from_secs(3);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// An older answer is not believed, since its sender may have elected a steward since.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(3);
@@ -39,7 +39,7 @@ pub struct Rebuilds(BTreeMap<LedgerId, Survey>);
 struct Survey {
     next_round: Time,
     /// With when each was asked for.
-    answers: BTreeMap<NodeId, (Time, Witness)>,
+    answers: BTreeMap<NodeId, (Time, SurveyReply)>,
 }
 
 type Groups = BTreeMap<LedgerId, Group>;
@@ -51,7 +51,7 @@ impl Rebuilds {
         self.0.retain(|ledger, _| suspects.contains_key(ledger));
         while let Some((ledger, gone)) = suspects.pop_first() {
             let survey =
-                self.0.entry(ledger).or_insert(Survey { next_round: now + PATIENCE, answers: BTreeMap::new() });
+                self.0.entry(ledger).or_insert(Survey { next_round: now + REBUILD_AFTER, answers: BTreeMap::new() });
             let members: Vec<NodeId> = ctx.gossip.members().current().map(|member| member.id()).collect();
             if now >= survey.next_round && members.iter().all(|&member| ctx.gossip.is_up(member)) {
                 survey.next_round = now + SURVEY_INTERVAL;
@@ -73,7 +73,7 @@ impl Rebuilds {
     pub fn on_answer(
         &mut self,
         (from, ledger, sent): (NodeId, LedgerId, Sent),
-        witness: Witness,
+        survey_reply: SurveyReply,
         groups: &mut Groups,
         ctx: &mut Context,
     ) -> bool {
@@ -81,11 +81,11 @@ impl Rebuilds {
             return false;
         };
         if survey.answers.get(&from).is_none_or(|(asked, _)| *asked <= sent.at) {
-            survey.answers.insert(from, (sent.at, witness));
+            survey.answers.insert(from, (sent.at, survey_reply));
         }
         let Some(state) = survey.rebuilt(ledger, groups.get(&ledger), ctx) else { return false };
         tracing::warn!("ledger {ledger:?} lost its majority, and was rebuilt from the best surviving log");
-        groups.get(&ledger).into_iter().for_each(|old| old.raft.store().erase(&mut ctx.journal));
+        groups.get(&ledger).into_iter().for_each(|old| old.raft.log().erase(&mut ctx.journal));
         let term = state.applied_term;
         let log = Log::create(state, term, &mut ctx.journal);
         groups.insert(ledger, Group::new(ctx.me, log).expect("one voter is a sound set of keepers"));
@@ -99,41 +99,47 @@ impl Survey {
     fn rebuilt(&self, ledger: LedgerId, group: Option<&Group>, ctx: &Context) -> Option<LedgerState> {
         let fresh = |node| self.answers.get(&node).filter(|(asked, _)| ctx.now.time.since(*asked) < ANSWER_LIFETIME);
         let members = ctx.gossip.members().current().map(|member| Some((member.id(), &fresh(member.id())?.1)));
-        let answers: BTreeMap<NodeId, &Witness> = members.collect::<Option<_>>()?;
-        let own = witness(ledger, group, Vec::new(), ctx);
-        let (&best, told) = answers.iter().max_by_key(|(node, witness)| (witness.log, Reverse(**node)))?;
-        let is_agreed = answers.values().all(|witness| !witness.is_led && witness.summaries == own.summaries);
-        let is_stuck = answers.values().any(|witness| witness.is_stuck) || own.log.is_none();
+        let answers: BTreeMap<NodeId, &SurveyReply> = members.collect::<Option<_>>()?;
+        let own = survey_reply(ledger, group, Vec::new(), ctx);
+        let (&best, told) = answers.iter().max_by_key(|(node, survey_reply)| (survey_reply.log, Reverse(**node)))?;
+        let is_agreed =
+            answers.values().all(|survey_reply| !survey_reply.is_led && survey_reply.summaries == own.summaries);
+        let is_stuck = answers.values().any(|survey_reply| survey_reply.is_stuck) || own.log.is_none();
         if best != ctx.me || told.log != own.log || own.is_led || !is_agreed || !is_stuck {
             return None;
         }
         let fact = ctx.shared().ledger(ledger);
         let alone = Keepers { voters: [ctx.me].into(), ..Keepers::default() };
         let mut state = match group {
-            Some(group) => group.raft.store().with_whole_log(),
+            Some(group) => group.raft.log().with_whole_log(),
             None => LedgerState::genesis(ledger, fact?.origin, alone.clone(), ctx.now.wall),
         };
         let versions = ctx.shared().queue.all_in(ledger).map(|summary| summary.version);
-        let index = versions.chain(fact.map(|fact| fact.version)).fold(state.applied, u64::max).saturating_add(LEAP);
-        let term = answers.values().map(|witness| witness.term).fold(state.applied_term, u64::max).saturating_add(LEAP);
+        let index =
+            versions.chain(fact.map(|fact| fact.version)).fold(state.applied, u64::max).saturating_add(REBUILD_GAP);
+        let term = answers
+            .values()
+            .map(|survey_reply| survey_reply.term)
+            .fold(state.applied_term, u64::max)
+            .saturating_add(REBUILD_GAP);
         if index.max(term) >= HIGHEST_INDEX {
             return None;
         }
         (state.applied, state.applied_term, state.keepers) = (index, term, alone);
-        let holdings = answers.iter().map(|(&runner, witness)| (runner, &witness.holdings[..])).collect();
+        let holdings = answers.iter().map(|(&runner, survey_reply)| (runner, &survey_reply.holdings[..])).collect();
         state.salvage(&ctx.shared().queue, &holdings, ctx.now.wall);
         Some(state)
     }
 }
 
 /// This node's answer to a survey.
-pub fn witness(ledger: LedgerId, group: Option<&Group>, holdings: Vec<Holding>, ctx: &Context) -> Witness {
+pub fn survey_reply(ledger: LedgerId, group: Option<&Group>, holdings: Vec<HeldAttempt>, ctx: &Context) -> SurveyReply {
     let mix = |sum: u64, part: u64| (sum ^ part).wrapping_mul(0x100_0000_01b3);
     let parts = ctx.shared().queue.all_in(ledger).flat_map(|summary| [summary.key.index.into(), summary.version]);
-    let raft = group.map(|group| &group.raft.raft);
-    Witness {
-        log: raft.map(|raft| (raft.raft_log.last_term(), raft.raft_log.last_index())),
-        term: raft.map_or(0, |raft| raft.term),
+    let raft = group.map(|group| &group.raft);
+    SurveyReply {
+        log: raft.map(Raft::last_entry),
+        term: raft.map_or(0, Raft::term),
         is_led: group.is_some_and(Group::is_led) || ctx.shared().is_retired(ledger),
         is_stuck: views(ledger, group, ctx).any(|keepers| {
             keepers.count_voters(|voter| ctx.gossip.members().is_gone(voter))

@@ -18,15 +18,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     job::{AttemptKey, Job},
-    pins::{Mode, Pins},
+    pins::Pins,
 };
 use crate::{
     model::{
         Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
         TaskPage, limits,
     },
-    queue::Amended,
-    wire::{Answer, Grant, GrantedJob},
+    replicated::queue::Amended,
+    wire::{Answer, Grant, GrantedJob, Mode},
 };
 
 /// No honest log index or term comes near this, and the raft crate's sums overflow not far above it.
@@ -41,7 +41,7 @@ pub struct Entry {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Change {
     Submit(Arc<JobInfo>, Arc<Payload>),
-    Report {
+    Update {
         runner: NodeId,
         endings: Vec<(ClaimId, Outcome)>,
         claims: Vec<(ClaimId, Arc<Class>)>,
@@ -83,7 +83,7 @@ pub struct Opening {
 }
 
 /// What the steward owes somebody once an entry is applied.
-pub enum Owed {
+pub enum OwedReply {
     Submit {
         origin: NodeId,
         number: JobNumber,
@@ -267,28 +267,31 @@ impl LedgerState {
     }
 
     /// Applies the entry at index [`Self::applied`].
-    pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<Owed> {
+    pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<OwedReply> {
         match change {
             Change::Submit(info, payload) => {
-                let owed = Owed::Submit { origin: info.origin, number: info.number };
+                let owed = OwedReply::Submit { origin: info.origin, number: info.number };
                 self.submit(info, payload, at);
                 return Some(owed);
             }
-            Change::Report { runner, endings, claims, pinned } => {
+            Change::Update { runner, endings, claims, pinned } => {
                 let ended = endings.iter().map(|(claim, _)| *claim).collect();
                 for (claim, outcome) in endings {
                     self.change_attempt((runner, claim), |job| job.end((runner, claim), outcome, at));
                 }
                 claims.iter().for_each(|(claim, class)| self.claim((runner, *claim), class, pinned, at));
-                return Some(Owed::Answer(runner, self.answer(runner, claims.iter().map(|(claim, _)| *claim), ended)));
+                return Some(OwedReply::Answer(
+                    runner,
+                    self.answer(runner, claims.iter().map(|(claim, _)| *claim), ended),
+                ));
             }
             Change::Expire(keys) => {
                 keys.iter().for_each(|&key| self.change_attempt(key, |job| job.expire(key, at)));
-                return Some(Owed::Settled(keys));
+                return Some(OwedReply::Settled(keys));
             }
             Change::Forget(keys) => {
                 keys.iter().for_each(|&key| self.change_attempt(key, |job| job.end(key, Cause::Lost.into(), at)));
-                return Some(Owed::Settled(keys));
+                return Some(OwedReply::Settled(keys));
             }
             Change::Pin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, true)),
             Change::Unpin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, false)),
@@ -308,7 +311,7 @@ impl LedgerState {
                 self.claim_gang(&class, &parts, pinned, at);
                 let answer =
                     |&(runner, claim): &AttemptKey| (runner, self.answer(runner, [claim].into_iter(), Vec::new()));
-                return Some(Owed::Answers(parts.iter().map(answer).collect()));
+                return Some(OwedReply::Answers(parts.iter().map(answer).collect()));
             }
             Change::Amend(amendments) => {
                 amendments.iter().for_each(|(index, amended)| self.change_job(*index, |job| job.amend(amended, at)));

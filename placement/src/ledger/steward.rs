@@ -7,25 +7,23 @@ use std::{
     time::Duration,
 };
 
-use peerq_gossip::{NodeId, Time, codec};
-use raft::ReadState;
+use peerq_gossip::{NodeId, Time};
 
 use super::{
+    consensus::{Raft, log::Log},
     declines::Declines,
-    duties::Duties,
-    group::Raft,
     job::AttemptKey,
-    log::Log,
-    musters::Musters,
-    pins::{Epoch, Pins},
-    state::{Change, Entry, LedgerState, Owed, Renewal},
+    pending_gangs::PendingGangs,
+    pins::Pins,
+    state::{Change, Entry, LedgerState, OwedReply, Renewal},
+    upkeep::Upkeep,
 };
 use crate::{
     breaks::Break,
     context::Context,
     model::{ClaimId, Class, JobKey, JobNumber, LedgerFact},
-    shared::Fact,
-    wire::{Answer, Ask, Message, Sent, Tell},
+    replicated::shared::Fact,
+    wire::{Answer, Ask, Epoch, Message, Sent, Tell},
 };
 
 /// How long a submit that only a lone voter holds waits for a learner's copy.
@@ -56,6 +54,7 @@ struct Acknowledgement {
     latest: Time,
 }
 
+#[derive(Default)]
 pub struct Steward {
     term: u64,
     /// Whether an entry of this term has committed. Until then the state may be behind, and nothing is done.
@@ -68,10 +67,10 @@ pub struct Steward {
     pub(super) pins: Pins,
     /// The latest epoch that each pinned attempt's runner has repeated.
     pub(super) unpinned: BTreeMap<AttemptKey, Epoch>,
-    pub(super) duties: Duties,
+    pub(super) upkeep: Upkeep,
     pub(super) declines: Declines,
     /// The keeper through which an asker last spoke, where that was not direct.
-    roads: BTreeMap<NodeId, NodeId>,
+    relays: BTreeMap<NodeId, NodeId>,
     unconfirmed: Vec<Unconfirmed>,
     rounds: VecDeque<Round>,
     rounds_begun: u64,
@@ -81,34 +80,14 @@ pub struct Steward {
     logged_submits: VecDeque<(u64, JobNumber)>,
     /// Claims in the log that are not yet applied, by entry.
     pub(super) logged_claims: VecDeque<(u64, AttemptKey, Arc<Class>)>,
-    pub(super) musters: Musters,
+    pub(super) pending_gangs: PendingGangs,
     /// The parts of multi-node attempts whose runners have said that they are ready.
     pub(super) ready: BTreeSet<AttemptKey>,
 }
 
 impl Steward {
     pub fn new(term: u64, now: Time) -> Self {
-        Self {
-            term,
-            is_ready: false,
-            elected: now,
-            heard: BTreeMap::new(),
-            expiring: BTreeSet::new(),
-            pins: Pins::new(term),
-            unpinned: BTreeMap::new(),
-            duties: Duties::default(),
-            declines: Declines::default(),
-            roads: BTreeMap::new(),
-            unconfirmed: Vec::new(),
-            rounds: VecDeque::new(),
-            rounds_begun: 0,
-            rounds_confirmed: 0,
-            acknowledgements: Vec::new(),
-            logged_submits: VecDeque::new(),
-            logged_claims: VecDeque::new(),
-            musters: Musters::default(),
-            ready: BTreeSet::new(),
-        }
+        Self { term, elected: now, pins: Pins::new(term), ..Self::default() }
     }
 
     pub fn term(&self) -> u64 {
@@ -133,24 +112,24 @@ impl Steward {
         ctx: &mut Context,
     ) {
         if through == asker {
-            self.roads.remove(&asker);
+            self.relays.remove(&asker);
         } else {
-            self.roads.insert(asker, through);
+            self.relays.insert(asker, through);
         }
-        let state = &raft.store().state;
+        let state = raft.state();
         match ask {
             _ if self.unconfirmed.len() >= MAX_UNCONFIRMED => {}
             Ask::Probe(sent) => self.unconfirmed.push(Unconfirmed::Probe(asker, sent)),
             Ask::Renew(sent, claims) => {
                 self.heard.extend(claims.iter().map(|&claim| ((asker, claim), ctx.now.time)));
                 if Break::RenewWithoutQuorum.is_on() && self.is_ready {
-                    return self.confirm(raft.store(), Unconfirmed::Renew(asker, sent, claims), ctx);
+                    return self.confirm(raft.log(), Unconfirmed::Renew(asker, sent, claims), ctx);
                 }
                 self.unconfirmed.push(Unconfirmed::Renew(asker, sent, claims));
             }
             _ if !self.is_ready => {}
             Ask::Submit(info, _) if state.closed || state.numbered(info.number).is_some() => {
-                self.on_applied(raft, Some(Owed::Submit { origin: asker, number: info.number }), ctx);
+                self.on_applied(raft, Some(OwedReply::Submit { origin: asker, number: info.number }), ctx);
                 self.acknowledge(raft, ctx);
             }
             Ask::Submit(info, _) if self.logged_submits.iter().any(|(_, number)| *number == info.number) => {}
@@ -162,7 +141,7 @@ impl Steward {
                         .extend(propose(raft, Change::Submit(info, payload), ctx).map(|it| (it, number)));
                 }
             }
-            Ask::Report(report) => self.on_report(raft, asker, report, granting, ctx),
+            Ask::Update(update) => self.on_update(raft, asker, update, granting, ctx),
             Ask::Ready(claims) => self.on_ready(state, asker, &claims, ctx),
             Ask::Unpinned(claim, epoch) => {
                 if epoch == self.pins.epoch() && state.attempt((asker, claim)).is_some() {
@@ -184,7 +163,7 @@ impl Steward {
         if !self.is_ready || self.unconfirmed.is_empty() || self.rounds.len() >= MAX_ROUNDS {
             return;
         }
-        let (requests, Log { state, unrenewed, .. }) = (mem::take(&mut self.unconfirmed), raft.store());
+        let (requests, Log { state, unrenewed, .. }) = (mem::take(&mut self.unconfirmed), raft.log());
         let mut firsts = BTreeSet::new();
         for request in &requests {
             if let Unconfirmed::Renew(runner, _, claims) = request {
@@ -195,55 +174,52 @@ impl Steward {
         let entry = (!firsts.is_empty()).then(|| propose(raft, Change::Renewing(Vec::from_iter(firsts)), ctx));
         self.rounds_begun += 1;
         self.rounds.push_back(Round { number: self.rounds_begun, entry: entry.flatten().unwrap_or(0), requests });
-        raft.read_index(self.rounds_begun.to_be_bytes().to_vec());
+        raft.begin_round(self.rounds_begun);
     }
 
-    pub fn on_applied(&mut self, raft: &Raft, owed: Option<Owed>, ctx: &mut Context) {
-        let state = &raft.store().state;
+    pub fn on_applied(&mut self, raft: &Raft, owed: Option<OwedReply>, ctx: &mut Context) {
+        let state = raft.state();
         while self.logged_claims.pop_front_if(|(entry, ..)| *entry <= state.applied).is_some() {}
         while self.logged_submits.pop_front_if(|(entry, _)| *entry <= state.applied).is_some() {}
-        self.musters.forget_applied(state.applied);
+        self.pending_gangs.forget_applied(state.applied);
         match owed {
             // An earlier steward's entry. Whoever waits for it asks again.
             _ if state.applied_term != self.term => {}
             None => {}
-            Some(Owed::Submit { origin, number }) => {
+            Some(OwedReply::Submit { origin, number }) => {
                 let latest = ctx.now.time + SECOND_COPY_WAIT;
                 self.acknowledgements.push(Acknowledgement { origin, number, entry: state.applied, latest });
             }
-            Some(Owed::Answer(runner, answer)) => self.answer(state, runner, answer, ctx),
-            Some(Owed::Answers(answers)) => {
+            Some(OwedReply::Answer(runner, answer)) => self.answer(state, runner, answer, ctx),
+            Some(OwedReply::Answers(answers)) => {
                 answers.into_iter().for_each(|(runner, it)| self.answer(state, runner, it, ctx))
             }
-            Some(Owed::Settled(keys)) => keys.iter().for_each(|key| _ = self.expiring.remove(key)),
+            Some(OwedReply::Settled(keys)) => keys.iter().for_each(|key| _ = self.expiring.remove(key)),
         }
     }
 
-    pub fn after_commits(&mut self, raft: &mut Raft, confirmed: &[ReadState], ctx: &mut Context) {
-        if raft.store().state.applied_term != self.term {
+    pub fn after_commits(&mut self, raft: &mut Raft, confirmed_round: u64, ctx: &mut Context) {
+        if raft.state().applied_term != self.term {
             return;
         }
         let is_new = !mem::replace(&mut self.is_ready, true);
-        announce(&mut raft.mut_store().state, is_new, ctx);
+        announce(&mut raft.log_mut().state, is_new, ctx);
         self.acknowledge(raft, ctx);
-        let numbers =
-            confirmed.iter().filter_map(|read| Some(u64::from_be_bytes(read.request_ctx[..].try_into().ok()?)));
-        self.rounds_confirmed = numbers.fold(self.rounds_confirmed, u64::max);
-        let (latest, applied) = (self.rounds_confirmed, raft.store().state.applied);
+        self.rounds_confirmed = self.rounds_confirmed.max(confirmed_round);
+        let (latest, applied) = (self.rounds_confirmed, raft.state().applied);
         while let Some(round) = self.rounds.pop_front_if(|round| round.number <= latest && round.entry <= applied) {
-            round.requests.into_iter().for_each(|request| self.confirm(raft.store(), request, ctx));
+            round.requests.into_iter().for_each(|request| self.confirm(raft.log(), request, ctx));
         }
     }
 
     pub fn acknowledge(&mut self, raft: &Raft, ctx: &mut Context) {
-        let state = &raft.store().state;
+        let state = raft.state();
         for waiting in mem::take(&mut self.acknowledgements) {
             let Some(summary) = state.numbered(waiting.number).and_then(|index| state.summary(index)) else {
                 self.tell(state, waiting.origin, Tell::Full(waiting.number), ctx);
                 continue;
             };
-            let holders = raft.raft.prs().iter().filter(|(_, progress)| progress.matched >= waiting.entry).count();
-            let copies = holders.max(state.keepers.majority());
+            let copies = raft.copies_of(waiting.entry).max(state.keepers.majority());
             let expects_copy = state.keepers.learners.iter().any(|&learner| !ctx.gossip.has_failed(learner));
             if copies < 2 && expects_copy && ctx.now.time < waiting.latest {
                 self.acknowledgements.push(waiting);
@@ -254,8 +230,8 @@ impl Steward {
     }
 
     pub fn tell(&self, state: &LedgerState, asker: NodeId, tell: Tell, ctx: &mut Context) {
-        let road = self.roads.get(&asker).copied().filter(|&keeper| !ctx.gossip.has_failed(keeper));
-        ctx.send(road.unwrap_or(asker), Message::Tell { ledger: state.id, asker, tell });
+        let relay = self.relays.get(&asker).copied().filter(|&keeper| !ctx.gossip.has_failed(keeper));
+        ctx.send(relay.unwrap_or(asker), Message::Tell { ledger: state.id, asker, tell });
     }
 
     fn answer(&mut self, state: &LedgerState, runner: NodeId, answer: Answer, ctx: &mut Context) {
@@ -287,10 +263,8 @@ impl Steward {
     }
 }
 
-/// Returns the entry's index, unless Raft refuses it: during a handover, or with too much uncommitted.
 pub fn propose(raft: &mut Raft, change: Change, ctx: &Context) -> Option<u64> {
-    raft.propose(Vec::new(), codec::encode(&Entry { at: ctx.now.wall, change })).ok()?;
-    Some(raft.raft.raft_log.last_index())
+    raft.propose(&Entry { at: ctx.now.wall, change })
 }
 
 pub fn fact(state: &LedgerState, steward: NodeId) -> LedgerFact {

@@ -119,3 +119,39 @@ impl Action {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use peerq_gossip::{NodeId, WallTime};
+    use peerq_model::Setting;
+
+    use super::*;
+    use crate::testing::job_info;
+
+    #[test]
+    fn admins_may_do_all_but_enter_a_job_and_no_guest_is_one() {
+        let (mut shared, mut job) = (Shared::default(), job_info(1, None));
+        let appointment = Setting::Admin { user: "cy".into(), is_admin: true };
+        shared.settings.merge(shared.settings.stamped(appointment, NodeId(1), WallTime(1)));
+        job.request.attached = true;
+        for (name, uid, is_guest, may_manage, may_enter) in [
+            ("ada", 1000, false, true, true),
+            ("ada", 1000, true, true, true),
+            ("ada", 1001, false, false, false),
+            ("bob", 1002, false, false, false),
+            ("cy", 1003, false, true, false),
+            ("cy", 1003, true, false, false),
+            ("root", 0, false, true, false),
+            ("root", 0, true, false, false),
+        ] {
+            let actor = Actor { user: User { name: name.into(), uid }, is_operator: uid == 0, is_guest };
+            let may = |action| authorize(&actor, action, &job, &shared).is_ok();
+            use Action::*;
+            let managing = [Cancel, Change, SetTimeLimit(None), Signal, ReadOutput, FetchFiles, Rerun, Tether];
+            assert_eq!((managing.map(may), [Attach, Enter].map(may)), ([may_manage; 8], [may_enter; 2]), "{actor:?}");
+        }
+        job.request.attached = false;
+        let owner = Actor { user: job.user.clone(), is_operator: false, is_guest: false };
+        assert_eq!(authorize(&owner, Action::Attach, &job, &shared).unwrap_err().kind, ErrorKind::Denied);
+    }
+}

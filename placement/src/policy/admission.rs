@@ -36,15 +36,15 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
     let is_named = |node: &Node, name: &String| name.eq_ignore_ascii_case(node.0);
     if let Some(unknown) = needs.on.iter().find(|name| !nodes.iter().any(|node| is_named(node, name))) {
         let names = listed(nodes.iter().map(|node| node.0).collect::<BTreeSet<_>>());
-        return Err(Error::invalid(format!("no node is named {unknown:?}\ntry: --on with one of {names}")));
+        return Err(Error::invalid(format!("no node is named {unknown:?}")).remedy(format!("--on with one of {names}")));
     }
     let mut allowed: Vec<Node> = nodes.iter().copied().filter(|it| allows(settings, class, it.0)).collect();
     if !allowed.is_empty() && allowed.iter().all(|node| needs.not_on.iter().any(|name| is_named(node, name))) {
-        return Err(Error::invalid("this job excludes every node that it may use\ntry: excluding fewer"));
+        return Err(Error::invalid("this job excludes every node that it may use").remedy("exclude fewer nodes"));
     }
     allowed.retain(|node| needs.allows(node.0));
     if allowed.is_empty() && !nodes.is_empty() {
-        return Err(Error::invalid(no_allowed_node(class, settings)));
+        return Err(no_allowed_node(class, settings));
     }
     let mut needs = needs.clone();
     if let Some(wanted) = &mut needs.gpus {
@@ -59,14 +59,15 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
         Some(partition) => format!("no node of partition {partition}"),
         None => "no known node".into(),
     };
-    Err(Error::invalid(format!("{which} can run this job: {}", misfit(&needs, &allowed))))
+    Err(misfit(&needs, &allowed).within(format!("{which} can run this job")))
 }
 
-fn no_allowed_node(class: &Class, settings: &Settings) -> String {
+fn no_allowed_node(class: &Class, settings: &Settings) -> Error {
     let among = if class.needs.on.is_empty() { "no node" } else { "none of the nodes named by --on" };
     let partition = class.partition.as_deref().unwrap_or_default();
     if class.needs.features.is_empty() {
-        return format!("{among} is in partition {partition}\ntry: another --partition; `peerq set` lists them");
+        return Error::invalid(format!("{among} is in partition {partition}"))
+            .remedy("another --partition; `peerq set` lists them");
     }
     let features: BTreeSet<&String> = settings.rules(RuleKind::Node).values().flat_map(|rule| &rule.features).collect();
     let wanted = class.needs.features.iter().map(|all| all.join("&")).collect::<Vec<_>>().join("|");
@@ -76,7 +77,7 @@ fn no_allowed_node(class: &Class, settings: &Settings) -> String {
         format!("the features {}", listed(features))
     };
     let within = if partition.is_empty() { String::new() } else { format!(" in partition {partition}") };
-    format!("{among}{within} has the features {wanted}\ntry: {remedy}")
+    Error::invalid(format!("{among}{within} has the features {wanted}")).remedy(remedy)
 }
 
 fn check_node_count(class: &Class, needs: &Needs, nodes: &[Node]) -> Result<(), Error> {
@@ -84,14 +85,13 @@ fn check_node_count(class: &Class, needs: &Needs, nodes: &[Node]) -> Result<(), 
     let (wanted, able) = (counted(class.nodes, "node"), count(None));
     if able < class.nodes as usize {
         let cause = format!("this job needs {wanted}, and only {able} could run it");
-        return Err(Error::invalid(format!("{cause}\ntry: --nodes {able} or fewer, or ask less of each")));
+        return Err(Error::invalid(cause).remedy(format!("--nodes {able} or fewer, or ask for less on each node")));
     }
     let kinds: BTreeSet<&str> = offered(nodes).map(|gpu| gpu.kind.as_str()).collect();
     let is_alike = || kinds.iter().any(|kind| count(Some(kind)) >= class.nodes as usize);
     if class.is_gang() && needs.gpus.is_some() && !class.mixes_gpus && !is_alike() {
-        return Err(Error::invalid(format!(
-            "no {wanted} that could run this job have the same type of GPU\ntry: --mixed-gpus"
-        )));
+        let cause = format!("no {wanted} that could run this job have the same type of GPU");
+        return Err(Error::invalid(cause).remedy("--mixed-gpus"));
     }
     Ok(())
 }
@@ -100,7 +100,7 @@ fn offered<'a>(nodes: &[Node<'a>]) -> impl Iterator<Item = &'a Gpu> {
     nodes.iter().flat_map(|(_, machine)| &machine.gpus).filter(|gpu| gpu.is_offered())
 }
 
-fn misfit(needs: &Needs, nodes: &[Node]) -> String {
+fn misfit(needs: &Needs, nodes: &[Node]) -> Error {
     if let Some(misfit) = needs.gpus.as_ref().and_then(|wanted| gpu_misfit(wanted, nodes)) {
         return misfit;
     }
@@ -122,11 +122,8 @@ fn misfit(needs: &Needs, nodes: &[Node]) -> String {
     for (wanted, has, text, option) in resources {
         let Some(&(name, largest)) = left.iter().max_by_key(|(_, machine)| has(machine)) else { break };
         if has(largest) < wanted {
-            return format!(
-                "it needs {} and the largest{among}, {name}, has {}\ntry: a smaller {option}, or add a larger node",
-                text(wanted),
-                text(has(largest)),
-            );
+            let cause = format!("it needs {} and the largest{among}, {name}, has {}", text(wanted), text(has(largest)));
+            return Error::invalid(cause).remedy(format!("a smaller {option}, or add a larger node"));
         }
         let before = left.len();
         left.retain(|(_, machine)| has(machine) >= wanted);
@@ -134,31 +131,29 @@ fn misfit(needs: &Needs, nodes: &[Node]) -> String {
             among = " that has the rest".into();
         }
     }
-    "no node has told what it offers yet\ntry: again in a moment".into()
+    Error::unavailable("no node has reported its hardware yet").remedy("again in a moment")
 }
 
 fn suitable(wanted: &GpuNeeds, machine: &Machine) -> usize {
     machine.gpus.iter().filter(|gpu| suits(wanted, gpu)).count()
 }
 
-fn gpu_misfit(wanted: &GpuNeeds, nodes: &[Node]) -> Option<String> {
+fn gpu_misfit(wanted: &GpuNeeds, nodes: &[Node]) -> Option<Error> {
     let kinds: BTreeSet<&str> = offered(nodes).map(|gpu| gpu.kind.as_str()).collect();
     if kinds.is_empty() {
-        let needed = counted(wanted.count, "GPU");
-        return Some(format!(
-            "it needs {needed} and they have none\ntry: `peerq doctor` on a node that should have some"
-        ));
+        let cause = format!("it needs {} and they have none", counted(wanted.count, "GPU"));
+        return Some(Error::invalid(cause).remedy("`peerq doctor` on a node that should have some"));
     }
     let is_typed = |gpu: &&Gpu| wanted.kinds.is_empty() || wanted.kinds.iter().any(|kind| kind_matches(kind, gpu));
     let Some(largest) = offered(nodes).filter(is_typed).max_by_key(|gpu| gpu.mem_mib) else {
-        return Some(format!("there is no GPU of type {:?}\ntry: one of {}", wanted.kinds.join("|"), listed(kinds)));
+        let cause = format!("there is no GPU of type {:?}", wanted.kinds.join("|"));
+        return Some(Error::invalid(cause).remedy(format!("one of {}", listed(kinds))));
     };
     if !is_large_enough(wanted, largest) {
         let mem_mib = wanted.min_mem_mib.max(wanted.share_mib.unwrap_or(0));
         let (needed, kind, has) = (size_text(mem_mib), &largest.kind, size_text(largest.mem_mib));
-        return Some(format!(
-            "it needs a GPU with {needed} and the largest, {kind}, has {has}\ntry: ask for {has} or less"
-        ));
+        let cause = format!("it needs a GPU with {needed} and the largest, {kind}, has {has}");
+        return Some(Error::invalid(cause).remedy(format!("ask for {has} or less")));
     }
     let (name, machine) = nodes.iter().max_by_key(|(_, machine)| suitable(wanted, machine))?;
     let has = suitable(wanted, machine);
@@ -166,8 +161,8 @@ fn gpu_misfit(wanted: &GpuNeeds, nodes: &[Node]) -> Option<String> {
     let has_slices = wanted.whole_only && offered(nodes).any(|gpu| gpu.is_mig);
     let remedy = if has_slices { "name a MIG type to get slices" } else { "add a larger node" };
     (has < wanted.count as usize).then(|| {
-        let needed = counted(wanted.count, "GPU");
-        format!("it needs {needed}{of_type} and the largest, {name}, has {has}\ntry: ask for fewer, or {remedy}")
+        let cause = format!("it needs {}{of_type} and the largest, {name}, has {has}", counted(wanted.count, "GPU"));
+        Error::invalid(cause).remedy(format!("ask for fewer, or {remedy}"))
     })
 }
 

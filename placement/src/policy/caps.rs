@@ -84,7 +84,7 @@ fn scopes(class: &Class) -> impl Iterator<Item = Scope<'_>> {
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let most = counted(self.most, if self.is_of_gpus { "GPU" } else { "running job" });
-        let each = if matches!(self.kind, RuleKind::Partition | RuleKind::Qos) { " a user" } else { "" };
+        let each = if matches!(self.kind, RuleKind::Partition | RuleKind::Qos) { " per user" } else { "" };
         write!(f, "{} {} is capped at {most}{each}", self.kind.word(), self.name)
     }
 }

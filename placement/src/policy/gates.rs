@@ -15,7 +15,7 @@ pub enum Gate {
     Awaits(Dependency),
     Begins(WallTime),
     Never(String),
-    /// All else is met, and each task now waits for its like in this array.
+    /// All else is met, and each task now waits for the task of the same index in this array.
     TaskByTask(JobKey, Dependency),
 }
 
@@ -30,15 +30,17 @@ pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
             return Gate::Never(format!("it waited for job {}, whose outcome is no longer kept", dependency.number));
         }
         let other = dependency.job.and_then(|job| queue.get(job));
-        match (other, other.map_or(Ok(false), |other| is_met(dependency.after, other))) {
-            (_, Err(reason)) => return Gate::Never(format!("it waited for job {} to {reason}", dependency.number)),
-            (Some(other), Ok(_)) if dependency.after == After::EachOk => {
+        if let Some(reason) = other.and_then(|other| why_never(dependency.after, other)) {
+            return Gate::Never(format!("it waited for job {} to {reason}", dependency.number));
+        }
+        match other {
+            Some(other) if dependency.after == After::EachOk => {
                 if gate == Gate::Open {
                     gate = Gate::TaskByTask(other.key, dependency);
                 }
             }
-            (_, Ok(false)) => gate = Gate::Awaits(dependency),
-            (_, Ok(true)) => {}
+            Some(other) if other.state().is_final() || (dependency.after == After::Start && other.has_run) => {}
+            _ => gate = Gate::Awaits(dependency),
         }
     }
     gate
@@ -57,16 +59,17 @@ pub fn ended_tasks(queue: &Queue, array: JobKey, places: Range<u32>) -> Vec<(Ran
     if ended.is_empty() && summary.is_some_and(|job| job.pages_are_lost) { vec![(places, false)] } else { ended }
 }
 
-fn is_met(after: After, other: &Summary) -> Result<bool, String> {
+/// Why the dependency can no longer be met, in words that follow "it waited for job N to".
+fn why_never(after: After, other: &Summary) -> Option<String> {
     let state = other.state();
     let has_failure = other.finished.keys().any(|state| *state != JobState::Completed);
-    match after {
-        After::Start if other.has_run || !state.is_final() => Ok(other.has_run),
-        After::Start if state == JobState::Lost => Err("start, and that was lost with no word of a start".into()),
-        After::Start => Err("start, and that never did".into()),
-        After::Ok if has_failure && state.is_final() => Err(format!("complete, and that ended as {state}")),
-        After::Ok if has_failure => Err("complete, and one of its tasks did not".into()),
-        After::NotOk if state == JobState::Completed => Err("fail, and that completed".into()),
-        After::Ok | After::NotOk | After::Any | After::EachOk => Ok(state.is_final()),
-    }
+    Some(match after {
+        After::Start if other.has_run || !state.is_final() => return None,
+        After::Start if state == JobState::Lost => "start, but that job was lost before any start was recorded".into(),
+        After::Start => "start, but that job ended without starting".into(),
+        After::Ok if has_failure && state.is_final() => format!("complete, but that job ended as {state}"),
+        After::Ok if has_failure => "complete, but one of that job's tasks did not".into(),
+        After::NotOk if state == JobState::Completed => "fail, but that job completed".into(),
+        After::Ok | After::NotOk | After::Any | After::EachOk => return None,
+    })
 }

@@ -15,11 +15,11 @@ pub struct Candidate {
     pub node: NodeId,
     pub zone: Option<String>,
     pub part_time: bool,
-    pub standing: Standing,
+    pub availability: Availability,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Availability {
     Answers,
     /// It keeps its vote: a set that shrank whenever a node went quiet would end as one node.
     Silent,
@@ -45,10 +45,10 @@ pub fn voter_count(nodes: usize, full_time: usize) -> Option<usize> {
 
 /// The keepers that a ledger should have. A node that has gone for good is no candidate.
 pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> Keepers {
-    let can_vote = |it: &&Candidate| match it.standing {
-        Standing::Answers => true,
-        Standing::Silent | Standing::Overdue => current.voters.contains(&it.node),
-        Standing::Stopping => false,
+    let can_vote = |it: &&Candidate| match it.availability {
+        Availability::Answers => true,
+        Availability::Silent | Availability::Overdue => current.voters.contains(&it.node),
+        Availability::Stopping => false,
     };
     let mut pool: Vec<&Candidate> = candidates.iter().filter(can_vote).collect();
     let full_time = pool.iter().filter(|it| !it.part_time).count();
@@ -61,8 +61,8 @@ pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> K
             let in_zone = chosen.iter().filter(|other| other.zone.is_some() && other.zone == it.zone).count();
             let is_newcomer = (!current.voters.contains(&it.node), it.part_time, !current.contains(it.node));
             // The last term differs by steward, which spreads the work of keeping over the cluster.
-            let tie = (it.standing != Standing::Answers, it.node != steward, it.node.0.wrapping_sub(steward.0));
-            (it.standing == Standing::Overdue, in_zone, is_newcomer, tie)
+            let tie = (it.availability != Availability::Answers, it.node != steward, it.node.0.wrapping_sub(steward.0));
+            (it.availability == Availability::Overdue, in_zone, is_newcomer, tie)
         };
         let Some(best) = pool.iter().copied().filter(|it| takes_part_time || !it.part_time).min_by_key(rank) else {
             break;
@@ -72,13 +72,15 @@ pub fn choose(current: &Keepers, candidates: &[Candidate], steward: NodeId) -> K
     }
     let voters: BTreeSet<NodeId> = chosen.iter().map(|it| it.node).collect();
 
-    let keeps_copy = |it: &&Candidate| current.contains(it.node) && it.standing != Standing::Overdue;
+    let keeps_copy = |it: &&Candidate| current.contains(it.node) && it.availability != Availability::Overdue;
     let mut learners: Vec<&Candidate> = candidates.iter().filter(keeps_copy).collect();
     learners.retain(|it| !voters.contains(&it.node));
-    if size == 1 && learners.iter().all(|it| it.standing != Standing::Answers) {
-        learners.extend(pool.iter().filter(|it| it.standing == Standing::Answers).min_by_key(|it| it.node != steward));
+    if size == 1 && learners.iter().all(|it| it.availability != Availability::Answers) {
+        learners.extend(
+            pool.iter().filter(|it| it.availability == Availability::Answers).min_by_key(|it| it.node != steward),
+        );
     }
-    learners.sort_by_key(|it| it.standing != Standing::Answers);
+    learners.sort_by_key(|it| it.availability != Availability::Answers);
     Keepers { voters, learners: learners.iter().take(MAX_LEARNERS).map(|it| it.node).collect() }
 }
 
@@ -112,10 +114,11 @@ pub fn next_change(
 mod tests {
     use proptest::prelude::*;
 
-    use super::{Standing::*, *};
+    use super::{Availability::*, *};
 
-    fn candidates(standings: &[Standing]) -> Vec<Candidate> {
-        let candidate = |(&standing, node)| Candidate { node: NodeId(node), zone: None, part_time: false, standing };
+    fn candidates(standings: &[Availability]) -> Vec<Candidate> {
+        let candidate =
+            |(&availability, node)| Candidate { node: NodeId(node), zone: None, part_time: false, availability };
         standings.iter().zip(1..).map(candidate).collect()
     }
 
@@ -174,7 +177,7 @@ mod tests {
                     Some(KeeperChange::Remove(node)) => prop_assert!(current.learners.remove(&node)),
                 }
             }
-            prop_assert!(current.voters.len() % 2 == 1 || all.iter().all(|it| it.standing == Stopping));
+            prop_assert!(current.voters.len() % 2 == 1 || all.iter().all(|it| it.availability == Stopping));
         }
     }
 }

@@ -18,17 +18,17 @@ use crate::{
 /// Jobs with no GPU go after those with one, until they have waited this long.
 const CPU_PATIENCE: Duration = Duration::from_secs(3600);
 
-/// What usage and age never outweigh. A job may preempt only one of a lower standing.
+/// What usage and age never outweigh. A job may preempt only one of a lower precedence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Standing {
+pub struct Precedence {
     tier: i32,
     is_firm: bool,
 }
 
 /// The least goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    standing: Reverse<Standing>,
+pub struct SortKey {
+    precedence: Reverse<Precedence>,
     gives_way: bool,
     /// Its submit, less its payer's head start.
     due_ms: i128,
@@ -36,7 +36,7 @@ pub struct Turn {
     submitted: WallTime,
 }
 
-impl Standing {
+impl Precedence {
     pub fn of(class: &Class, settings: &Settings) -> Self {
         let rules = [(RuleKind::Partition, &class.partition), (RuleKind::Qos, &class.qos)];
         let given = rules.into_iter().filter_map(|(kind, name)| settings.rule(kind, name.as_deref()));
@@ -48,7 +48,7 @@ impl Standing {
     }
 }
 
-impl Turn {
+impl SortKey {
     /// `waits_since` is the job's submit, or that of an older job which its owner put it ahead of.
     pub fn of(
         class: &Class,
@@ -57,7 +57,7 @@ impl Turn {
         head_start: Duration,
     ) -> Self {
         Self {
-            standing: Reverse(Standing::of(class, settings)),
+            precedence: Reverse(Precedence::of(class, settings)),
             gives_way: class.needs.gpus.is_none() && now.since(waits_since) < CPU_PATIENCE,
             due_ms: i128::from(waits_since.0) - head_start.as_millis() as i128,
             priority: Reverse(class.priority),
@@ -70,7 +70,7 @@ impl Turn {
 pub struct Order<'a> {
     shared: &'a Shared,
     now: WallTime,
-    heads: BTreeMap<(Turn, JobKey), Cursor<'a>>,
+    heads: BTreeMap<(SortKey, JobKey), Cursor<'a>>,
     /// The line of the job last given.
     current: Option<Cursor<'a>>,
 }
@@ -112,7 +112,7 @@ impl<'a> Order<'a> {
     fn enter(&mut self, mut cursor: Cursor<'a>) {
         let Some(&(submitted, key)) = cursor.rest.next() else { return };
         let times = [submitted, submitted.min(cursor.overtaken), self.now];
-        self.heads.insert((Turn::of(cursor.class, &self.shared.settings, times, cursor.head_start), key), cursor);
+        self.heads.insert((SortKey::of(cursor.class, &self.shared.settings, times, cursor.head_start), key), cursor);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Caps, counted, duration_text, listed};
 use crate::{
     Queue, Settings,
-    model::{After, Class, Error, Request, Rule, RuleKind},
+    model::{After, Class, Error, ErrorKind, Request, Rule, RuleKind},
 };
 
 /// Fills in the defaults. Where a cluster has no rule of a kind, a name of that kind changes nothing and is dropped.
@@ -32,7 +32,7 @@ pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), Error> {
         } else {
             String::new()
         };
-        Error::invalid(format!("this job could never start: {asked}{cap}\ntry: ask for less, or ask an admin"))
+        Error::invalid(format!("this job could never start: {asked}{cap}")).remedy("ask for less, or ask an admin")
     })
 }
 
@@ -43,29 +43,29 @@ pub fn check_time_limit(class: &Class, limit: Option<Duration>, settings: &Setti
     };
     let (asked, most) =
         (limit.map_or("no time limit".into(), |it| duration_text(it.as_secs())), duration_text(most.as_secs()));
-    Err(Error::invalid(format!(
-        "the job asks for {asked}, and {} {name} allows {most}\ntry: --time {most} or less",
-        kind.word()
-    )))
+    let cause = format!("the job asks for {asked}, and {} {name} allows {most}", kind.word());
+    Err(Error::invalid(cause).remedy(format!("--time {most} or less")))
 }
 
 pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), Error> {
     for dependency in &request.after {
         let number = dependency.number;
         let Some(other) = dependency.job.and_then(|job| queue.get(job)) else {
-            return Err(Error::invalid(format!("there is no job {number} to depend on\ntry: `peerq jobs --all`")));
+            let cause = format!("there is no job {number} to depend on");
+            return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("`peerq jobs --all`"));
         };
         let spans = |request: &'_ Request| request.array.as_ref().map(|array| array.spans.clone());
         if dependency.after == After::EachOk
             && (request.array.is_none() || spans(request) != spans(&other.info.request))
         {
-            return Err(Error::invalid(format!(
-                "to follow job {number} task by task, both must be arrays of the same indices\ntry: --after-ok {number}"
-            )));
+            let cause = format!("to follow job {number} task by task, both must be arrays of the same indices");
+            return Err(Error::invalid(cause).remedy(format!("--after-ok {number}")));
         }
     }
     if request.after.iter().filter(|dependency| dependency.after == After::EachOk).count() > 1 {
-        return Err(Error::invalid("an array can follow only one other task by task\ntry: --after-ok for the rest"));
+        return Err(
+            Error::invalid("an array can follow only one other array task by task").remedy("--after-ok for the rest")
+        );
     }
     Ok(())
 }
@@ -94,11 +94,7 @@ fn choose<'a>(
     let (rules, word) = (settings.rules(kind), kind.word());
     let open = || rules.iter().filter(|(_, rule)| rule.admits(user)).map(|(name, _)| name.as_str());
     let remedy = || {
-        if open().next().is_some() {
-            format!("--{word} with one of {}", listed(open()))
-        } else {
-            "asking an admin".into()
-        }
+        if open().next().is_some() { format!("--{word} with one of {}", listed(open())) } else { "ask an admin".into() }
     };
     let Some(name) = name.filter(|_| !rules.is_empty()) else {
         let own = || {
@@ -110,14 +106,14 @@ fn choose<'a>(
             RuleKind::Partition if !rules.is_empty() => match (settings.default_rule(kind, user), open().count()) {
                 (Some(default), _) => Ok(Some(default)),
                 (None, 1) => Ok(open().next()),
-                (None, _) => Err(Error::invalid(format!("{user} has no default partition\ntry: {}", remedy()))),
+                (None, _) => Err(Error::invalid(format!("{user} has no default partition")).remedy(remedy())),
             },
             _ => Ok(settings.default_rule(kind, user)),
         };
     };
     match rules.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
         Some((name, rule)) if rule.admits(user) => Ok(Some(name)),
-        Some(_) => Err(Error::invalid(format!("{user} may not use {word} {name}\ntry: {}", remedy()))),
-        None => Err(Error::invalid(format!("there is no {word} {name:?}\ntry: {}", remedy()))),
+        Some(_) => Err(Error::denied(format!("{user} may not use {word} {name}")).remedy(remedy())),
+        None => Err(Error::not_found(format!("there is no {word} {name:?}")).remedy(remedy())),
     }
 }

@@ -9,7 +9,8 @@ use std::{
 use peerq_gossip::{Gossip, NodeId, WallTime};
 
 use super::{
-    Cap, Gate, Order, Outlook, Planner, Shortage, Site, able_nodes, gate, gpus::suits, is_grantable, open_sites,
+    Cap, EndEstimate, Gate, Order, Planner, Shortage, TargetNode, able_nodes, gate, gpus::suits, is_grantable,
+    open_targets,
 };
 use crate::{
     Queue, Shared,
@@ -65,7 +66,7 @@ pub struct Inquiry<'a> {
 impl<'a> Inquiry<'a> {
     /// Plans up to this job's turn. Without one it plans for all, which serves a whole list nearly as well.
     pub fn new(gossip: &'a Gossip<Shared>, now: WallTime, until: Option<&Summary>) -> Self {
-        let mut planner = Planner::new(gossip.state(), now, open_sites(gossip).collect(), None);
+        let mut planner = Planner::new(gossip.state(), now, open_targets(gossip).collect(), None);
         let is_ahead = |other: &Summary| until.is_none_or(|job| job.key != other.key);
         planner.run_while(|_, other| is_ahead(other), |other| is_grantable(gossip, other));
         let ahead = until.filter(|job| job.claimable > 0).map(|job| {
@@ -81,33 +82,33 @@ impl<'a> Inquiry<'a> {
             (Some(obstacle), _) => obstacle,
             _ if starts.iter().any(|start| start.job.key == job.key) => Obstacle::None,
             (_, Err(cap)) => Obstacle::Cap(cap),
-            _ => self.want_of_room(job),
+            _ => self.lack_of_room(job),
         }
     }
 
     /// When it starts if every job ahead and running takes its whole time limit. `None` if one that matters has none.
     pub fn start(&self, job: &Summary) -> Option<WallTime> {
         let (shared, now) = (self.planner.shared, self.planner.now);
-        let (mut future, outlook) = (
-            Planner::new(shared, now, open_sites(self.gossip).collect(), None),
-            Outlook { now, waited: Duration::ZERO },
+        let (mut future, estimate) = (
+            Planner::new(shared, now, open_targets(self.gossip).collect(), None),
+            EndEstimate { now, waited: Duration::ZERO },
         );
         let mut clocks: BTreeMap<NodeId, WallTime> = BTreeMap::new();
         let tasks = self.ahead.iter().flat_map(|other| std::iter::repeat_n(*other, other.claimable as usize));
         let tasks =
             tasks.filter(|other| self.planner.caps.check(other.class()).is_ok() && is_grantable(self.gossip, other));
-        for task in tasks.chain([job]).take(FORECAST_WORK / future.sites.len().max(1)) {
-            let opening = future.opening(task, outlook, |site| clocks.get(&site.node).copied().unwrap_or(now));
+        for task in tasks.chain([job]).take(FORECAST_WORK / future.targets.len().max(1)) {
+            let opening = future.opening(task, estimate, |target| clocks.get(&target.node).copied().unwrap_or(now));
             if task.key == job.key {
                 return opening.map(|(at, ..)| at);
             }
             let Some((at, kind, places)) = opening else { continue };
             for place in places {
-                let site = &mut future.sites[place];
-                let taken = site.room_at(at, outlook).take_of_kind(&task.class().needs, kind);
-                site.tenants.retain(|tenant| outlook.end_of(tenant).is_none_or(|end| end > at));
-                site.tenants.extend(taken.map(|taken| Cow::Owned(Tenant::reserving(&taken, task.class(), at))));
-                clocks.insert(site.node, at);
+                let target = &mut future.targets[place];
+                let taken = target.room_at(at, estimate).take_of_kind(&task.class().needs, kind);
+                target.tenants.retain(|tenant| estimate.end_of(tenant).is_none_or(|end| end > at));
+                target.tenants.extend(taken.map(|taken| Cow::Owned(Tenant::reserving(&taken, task.class(), at))));
+                clocks.insert(target.node, at);
             }
         }
         None
@@ -116,19 +117,22 @@ impl<'a> Inquiry<'a> {
     /// The least change to the request with which it would start now.
     pub fn remedy(&self, job: &Summary) -> Option<Remedy> {
         let (planner, needs) = (&self.planner, &job.class().needs);
-        let sites = || planner.sites.iter();
-        let gaps = sites().flat_map(|site| site.bookings.iter().map(|booking| booking.at).chain(site.window));
+        let targets = || planner.targets.iter();
+        let gaps = targets().flat_map(|target| target.bookings.iter().map(|booking| booking.at).chain(target.window));
         // A gap shrinks while its advice is read.
         let gaps = gaps.map(|end| Remedy::TimeLimit(Duration::from_secs(end.since(planner.now).as_secs() * 9 / 10)));
-        let kinds = sites().flat_map(|site| &site.machine.gpus).filter(|_| needs.gpus.is_some());
+        let kinds = targets().flat_map(|target| &target.machine.gpus).filter(|_| needs.gpus.is_some());
         let mut remedies =
             largest_first(gaps, |remedy| if let Remedy::TimeLimit(gap) = remedy { gap.as_secs() } else { 0 });
         remedies.extend([Remedy::AnyNode, Remedy::MixGpus]);
         remedies.extend(kinds.map(|gpu| &gpu.kind).collect::<BTreeSet<_>>().into_iter().cloned().map(Remedy::GpuKind));
-        remedies
-            .extend(largest_first(sites().map(|site| site.room.mem_mib), |mib| *mib).into_iter().map(Remedy::Memory));
         remedies.extend(
-            largest_first(sites().map(|site| site.room.cpus), |cpus| (*cpus).into()).into_iter().map(Remedy::Cpus),
+            largest_first(targets().map(|target| target.room.mem_mib), |mib| *mib).into_iter().map(Remedy::Memory),
+        );
+        remedies.extend(
+            largest_first(targets().map(|target| target.room.cpus), |cpus| (*cpus).into())
+                .into_iter()
+                .map(Remedy::Cpus),
         );
         remedies.extend((1..needs.gpus.as_ref().map_or(0, |gpus| gpus.count)).rev().map(Remedy::Gpus));
         remedies.extend((1..job.class().nodes).rev().map(Remedy::Nodes));
@@ -138,10 +142,10 @@ impl<'a> Inquiry<'a> {
         })
     }
 
-    fn want_of_room(&self, job: &Summary) -> Obstacle {
+    fn lack_of_room(&self, job: &Summary) -> Obstacle {
         let (class, now) = (job.class(), self.planner.now);
         let able: Vec<NodeId> = willing_nodes(self.gossip, class, &job.declined_by).collect();
-        let open: Vec<&Site> = self.planner.sites.iter().filter(|site| able.contains(&site.node)).collect();
+        let open: Vec<&TargetNode> = self.planner.targets.iter().filter(|target| able.contains(&target.node)).collect();
         if able.len() < class.nodes as usize {
             return if job.declined_by.is_empty() { Obstacle::NoAbleNode } else { Obstacle::Declined };
         } else if open.len() < class.nodes as usize {
@@ -151,16 +155,17 @@ impl<'a> Inquiry<'a> {
         } else if self.planner.fit_now(job, class).is_some() {
             return Obstacle::None;
         }
-        let blocked = || open.iter().filter(|site| site.fit_now(class, None, now).is_none());
-        let with_room = || blocked().filter(|site| site.room.fit(&class.needs).is_ok());
-        let booked = with_room().find_map(|site| site.booking_against(class, None, now).filter(|it| it.job != job.key));
-        let window = with_room().find_map(|site| Some(Obstacle::Window(site.node, site.window?)));
-        let outlook = Outlook { now, waited: Duration::ZERO };
-        let short = blocked().filter_map(|site| Some((site, site.room.fit(&class.needs).err()?)));
-        let soonest = |site: &Site| site.opening(class, None, outlook, now).unwrap_or(WallTime(u64::MAX));
-        let closest = short.min_by_key(|(site, shortage)| (soonest(site), std::cmp::Reverse(*shortage)));
+        let blocked = || open.iter().filter(|target| target.fit_now(class, None, now).is_none());
+        let with_room = || blocked().filter(|target| target.room.fit(&class.needs).is_ok());
+        let booked =
+            with_room().find_map(|target| target.booking_against(class, None, now).filter(|it| it.job != job.key));
+        let window = with_room().find_map(|target| Some(Obstacle::Window(target.node, target.window?)));
+        let estimate = EndEstimate { now, waited: Duration::ZERO };
+        let short = blocked().filter_map(|target| Some((target, target.room.fit(&class.needs).err()?)));
+        let soonest = |target: &TargetNode| target.opening(class, None, estimate, now).unwrap_or(WallTime(u64::MAX));
+        let closest = short.min_by_key(|(target, shortage)| (soonest(target), std::cmp::Reverse(*shortage)));
         let short =
-            closest.map(|(site, shortage)| Obstacle::Short(shortage, site.node, holders(site, class, shortage)));
+            closest.map(|(target, shortage)| Obstacle::Short(shortage, target.node, holders(target, class, shortage)));
         booked.map(|it| Obstacle::Booked(it.job, it.at)).or(window).or(short).unwrap_or(Obstacle::MixedGpus)
     }
 }
@@ -211,16 +216,16 @@ fn largest_first<T>(items: impl Iterator<Item = T>, size: impl Fn(&T) -> u64) ->
 }
 
 /// Soonest to end first.
-fn holders(site: &Site, class: &Class, shortage: Shortage) -> Vec<Tenant> {
+fn holders(target: &TargetNode, class: &Class, shortage: Shortage) -> Vec<Tenant> {
     let holds = |tenant: &&Cow<Tenant>| match (shortage, &class.needs.gpus) {
         (Shortage::Gpus, Some(wanted)) => {
-            site.machine.gpus.iter().any(|gpu| tenant.gpus.contains(&gpu.id()) && suits(wanted, gpu))
+            target.machine.gpus.iter().any(|gpu| tenant.gpus.contains(&gpu.id()) && suits(wanted, gpu))
         }
         (Shortage::Cpus, _) => tenant.cpus > 0,
         (Shortage::Scratch, _) => tenant.tmp_mib > 0,
         _ => true,
     };
-    let mut tenants: Vec<Tenant> = site.tenants.iter().filter(holds).map(|tenant| Tenant::clone(tenant)).collect();
+    let mut tenants: Vec<Tenant> = target.tenants.iter().filter(holds).map(|tenant| Tenant::clone(tenant)).collect();
     tenants.sort_by_key(|tenant| tenant.ends.unwrap_or(WallTime(u64::MAX)));
     tenants
 }

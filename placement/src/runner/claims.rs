@@ -8,18 +8,18 @@ use std::{
 
 use peerq_gossip::{LARGE_CLUSTER, Now, Time};
 
-use super::{Claim, RESEND_INTERVAL, Runner};
+use super::state::{Claim, RESEND_INTERVAL, Runner};
 use crate::{
     context::Context,
     model::{Allocation, ClaimId, Class, Core, LedgerId, Summary},
-    policy::{self, Planner, Site, Start, is_grantable, open_sites},
-    stalls::Stalls,
-    wire::{Answer, Invitation, REPORT_ITEMS},
+    policy::{self, Planner, Start, TargetNode, is_grantable, open_targets},
+    stalls::StalledJobs,
+    wire::{Answer, Invitation, MAX_UPDATE_ITEMS},
 };
 
 /// An unanswered claim gives its resources back after this long, and its ledger is passed over for a while.
 const CLAIM_LIMIT: Duration = Duration::from_secs(2);
-const SHUN: Duration = Duration::from_secs(4);
+const LEDGER_BACKOFF: Duration = Duration::from_secs(4);
 /// A denial is believed until gossip has caught up with it, or for this long.
 const DENIAL_MEMORY: Duration = Duration::from_secs(5);
 /// An idle node waits to be nudged, and looks for itself only this often, in case the steward cannot reach it.
@@ -27,22 +27,22 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
 
 /// What a runner remembers between looks at the queue.
 #[derive(Default)]
-pub struct Choice {
+pub struct QueueScan {
     /// When to look next.
     pub due: Option<Time>,
     /// The log index at which a ledger had nothing of a class for this node, and when it said so.
     denials: BTreeMap<(LedgerId, Arc<Class>), (u64, Time)>,
-    shunned_until: BTreeMap<LedgerId, Time>,
-    stalls: Stalls,
+    skipped_until: BTreeMap<LedgerId, Time>,
+    stalls: StalledJobs,
 }
 
-impl Choice {
+impl QueueScan {
     pub fn look_now(&mut self) {
         self.due = Some(Time::default());
     }
 
-    pub fn stop_shunning(&mut self, ledger: LedgerId) {
-        self.shunned_until.remove(&ledger);
+    pub fn stop_skipping(&mut self, ledger: LedgerId) {
+        self.skipped_until.remove(&ledger);
     }
 
     /// A ledger on this node answers at once. Were its state corrupt, the two could otherwise talk for ever.
@@ -50,10 +50,10 @@ impl Choice {
         self.denials.get(&(ledger, class.clone())).is_some_and(|(_, when)| *when == now)
     }
 
-    fn has_hope_of(&self, job: &Summary, now: Time) -> bool {
+    fn may_start(&self, job: &Summary, now: Time) -> bool {
         let denial = self.denials.get(&(job.key.ledger, job.class().clone()));
         denial.is_none_or(|(version, when)| job.version > *version && *when != now)
-            && !self.shunned_until.contains_key(&job.key.ledger)
+            && !self.skipped_until.contains_key(&job.key.ledger)
             && !self.stalls.contains(job, now)
     }
 }
@@ -65,15 +65,15 @@ impl Runner {
         let (machine, load, name) =
             (self.inventory.machine.clone(), self.load(ctx), ctx.gossip.me().profile.name.clone());
         // The steward may not have heard of this node's maintenance yet.
-        let site = Site::new(ctx.me, &name, (&machine, &load), ctx.shared().settings.window(ctx.me));
-        let mut room = site.room.clone();
-        let is_welcome = |it: &&Invitation| load.closed.is_none() && site.ends_before_window(&it.class, ctx.now.wall);
+        let target = TargetNode::new(ctx.me, &name, (&machine, &load), ctx.shared().settings.window(ctx.me));
+        let mut room = target.room.clone();
+        let is_welcome = |it: &&Invitation| load.closed.is_none() && target.ends_before_window(&it.class, ctx.now.wall);
         for Invitation { class, count, gpu_kind } in nudge.iter().filter(is_welcome) {
-            if self.choice.was_just_denied(ledger, class, ctx.now.time) {
+            if self.scan.was_just_denied(ledger, class, ctx.now.time) {
                 continue;
             }
             let allocations = std::iter::from_fn(|| room.take_of_kind(&class.needs, gpu_kind.as_deref()));
-            for allocation in allocations.take(REPORT_ITEMS.min(*count as usize)) {
+            for allocation in allocations.take(MAX_UPDATE_ITEMS.min(*count as usize)) {
                 self.claim(ledger, class.clone(), allocation, ctx.now);
             }
         }
@@ -84,11 +84,11 @@ impl Runner {
         answer.ended.iter().for_each(|&claim| self.on_acknowledged(ledger, claim, ctx));
         for id in answer.denied {
             if let Some(claim) = self.take_claim(ledger, id) {
-                // A muster that failed says nothing of the job, whose place in line stands.
+                // Failing to gather a gang's nodes does not mean that the job is gone, so it keeps its place in line.
                 if !claim.class.is_gang() {
-                    self.choice.denials.insert((ledger, claim.class), (answer.version, ctx.now.time));
+                    self.scan.denials.insert((ledger, claim.class), (answer.version, ctx.now.time));
                 }
-                self.choice.look_now();
+                self.scan.look_now();
             }
         }
         for job in &answer.granted {
@@ -112,8 +112,8 @@ impl Runner {
     pub(super) fn drop_stale_claims(&mut self, ctx: &Context) {
         let now = ctx.now.time;
         for (_, claim) in self.claims.extract_if(.., |_, claim| now.since(claim.sent) >= CLAIM_LIMIT) {
-            self.choice.shunned_until.insert(claim.ledger, now + SHUN);
-            self.choice.look_now();
+            self.scan.skipped_until.insert(claim.ledger, now + LEDGER_BACKOFF);
+            self.scan.look_now();
             self.inventory.is_stale = true;
         }
     }
@@ -121,17 +121,17 @@ impl Runner {
     pub(super) fn claim_if_due(&mut self, ctx: &mut Context) {
         let now = ctx.now.time;
         if ctx.missing_cancels.delay_starts(now) {
-            self.choice.due = self.choice.due.map(|due| if now >= due { now + RESEND_INTERVAL } else { due });
+            self.scan.due = self.scan.due.map(|due| if now >= due { now + RESEND_INTERVAL } else { due });
         }
-        if let Some(due) = self.choice.due.take_if(|due| now >= *due) {
-            self.choice.denials.retain(|_, (_, when)| now.since(*when) < DENIAL_MEMORY);
-            self.choice.shunned_until.retain(|_, until| now < *until);
+        if let Some(due) = self.scan.due.take_if(|due| now >= *due) {
+            self.scan.denials.retain(|_, (_, when)| now.since(*when) < DENIAL_MEMORY);
+            self.scan.skipped_until.retain(|_, until| now < *until);
             self.claim_from_queue(due != Time::default(), ctx);
         }
-        if self.choice.due.is_none() && ctx.shared().queue.claimable().next().is_some() {
+        if self.scan.due.is_none() && ctx.shared().queue.claimable().next().is_some() {
             // However large the cluster, its sweeps come at one rate, and seldom race a nudge.
             let interval = SWEEP_INTERVAL * ctx.gossip.size().div_ceil(LARGE_CLUSTER) as u32;
-            self.choice.due = Some(now + ctx.jittered(interval));
+            self.scan.due = Some(now + ctx.jittered(interval));
         }
     }
 
@@ -139,34 +139,34 @@ impl Runner {
     fn claim_from_queue(&mut self, is_sweep: bool, ctx: &Context) {
         let (me, now, shared) = (ctx.me, ctx.now, ctx.shared());
         // In a large cluster many nodes free up at once, and would all claim the first job in line. Its steward sorts that out.
-        let is_shy = ctx.gossip.is_large() && !is_sweep;
-        if is_shy && !self.links.keys().any(|&ledger| shared.queue.has_claimable_in(ledger)) {
+        let defers_to_steward = ctx.gossip.is_large() && !is_sweep;
+        if defers_to_steward && !self.links.keys().any(|&ledger| shared.queue.has_claimable_in(ledger)) {
             return;
         }
         if self.inventory.closed(ctx).is_some() || shared.queue.claimable().next().is_none() {
             return;
         }
         let (machine, load) = (self.inventory.machine.clone(), self.load(ctx));
-        let own = Site::new(me, &ctx.gossip.me().profile.name, (&machine, &load), shared.settings.window(me));
+        let own = TargetNode::new(me, &ctx.gossip.me().profile.name, (&machine, &load), shared.settings.window(me));
         if !shared.queue.claimable().any(|(class, _)| own.room.fit(&class.needs).is_ok()) {
             return;
         }
-        let sites = open_sites(&ctx.gossip).filter(|site| site.node != me).chain([own]).collect();
-        let mut planner = Planner::new(shared, now.wall, sites, Some(me));
-        self.claims.values().for_each(|claim| planner.note_spoken_for(claim.ledger, &claim.class, 1));
-        planner.run(|job| self.choice.has_hope_of(job, now.time) && is_grantable(&ctx.gossip, job));
+        let targets = open_targets(&ctx.gossip).filter(|target| target.node != me).chain([own]).collect();
+        let mut planner = Planner::new(shared, now.wall, targets, Some(me));
+        self.claims.values().for_each(|claim| planner.note_in_flight(claim.ledger, &claim.class, 1));
+        planner.run(|job| self.scan.may_start(job, now.time) && is_grantable(&ctx.gossip, job));
 
         let (mut claims, mut left_to_others) = (Vec::new(), Vec::new());
         for Start { job, parts, .. } in planner.starts {
             match parts.into_iter().find(|(node, _)| *node == me) {
                 // Only its steward can gather the nodes.
                 Some(_) if job.class().is_gang() => left_to_others.push((job.key, job.version)),
-                Some(_) if is_shy && !self.links.contains_key(&job.key.ledger) => {}
+                Some(_) if defers_to_steward && !self.links.contains_key(&job.key.ledger) => {}
                 Some((_, allocation)) => claims.push((job.key.ledger, job.class().clone(), allocation)),
                 None => {}
             }
         }
-        self.choice.stalls.note(left_to_others, now.time);
+        self.scan.stalls.note(left_to_others, now.time);
         claims.into_iter().for_each(|(ledger, class, allocation)| self.claim(ledger, class, allocation, now));
     }
 

@@ -9,8 +9,10 @@ use crate::{
     context::Context,
     model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, JobKey, Machine, Spent, Trouble},
     policy::Meter,
-    settings::Stamp,
-    shared::{Fact, Own},
+    replicated::{
+        settings::Stamp,
+        shared::{Fact, SingleWriter},
+    },
 };
 
 /// A node whose launches fail looks idle, and would otherwise be offered every job.
@@ -83,9 +85,9 @@ impl Inventory {
         failing.or(self.is_stalled.then_some(Closed::Stalled)).or_else(drained).or_else(set_aside).or_else(starting)
     }
 
-    fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> Own<T> {
+    fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> SingleWriter<T> {
         self.writes += 1;
-        Own { val: value, marker: (ctx.gossip.me().generation, self.writes) }
+        SingleWriter { val: value, marker: (ctx.gossip.me().generation, self.writes) }
     }
 }
 
@@ -138,7 +140,7 @@ impl Runner {
     /// Publishes the load afresh, and looks for work.
     pub(crate) fn refresh(&mut self) {
         self.inventory.is_stale = true;
-        self.choice.look_now();
+        self.scan.look_now();
     }
 
     pub(super) fn publish_load(&mut self, ctx: &mut Context) {
@@ -146,7 +148,7 @@ impl Runner {
             return;
         }
         let load = self.load(ctx);
-        // A load from an earlier generation may have reached a steward, in a report, and never the disk.
+        // A load from an earlier generation may have reached a steward, in an update, and never the disk.
         let generation = ctx.gossip.me().generation;
         if ctx.shared().own_load(ctx.me).is_none_or(|told| *told.val != load || told.marker.0 != generation) {
             ctx.gossip.write(Fact::Load(ctx.me, self.inventory.own(load.into(), ctx)));

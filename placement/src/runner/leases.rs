@@ -9,9 +9,8 @@ use crate::{
     Effect,
     breaks::Break,
     context::Context,
-    ledger::pins::{Epoch, Mode},
     model::{ClaimId, LedgerId, limits},
-    wire::{Ask, Sent},
+    wire::{Ask, Epoch, Mode, Sent},
 };
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);

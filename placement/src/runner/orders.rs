@@ -2,10 +2,10 @@
 //!
 //! Orders are states, not messages, so following them again after a restart is always right.
 
-use peerq_gossip::WallTime;
-use serde::{Deserialize, Serialize};
-
-use super::{Attempt, Runner};
+use super::{
+    Attempt, Runner, Stage,
+    attempt::{Pause, Requeue},
+};
 use crate::{
     Effect,
     breaks::Break,
@@ -13,27 +13,6 @@ use crate::{
     model::{Cause, ClaimId, JobKey, JobState, Outcome, Summary, Topic, Trouble, limits},
     policy::duration_text,
 };
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pause {
-    pub since: WallTime,
-    pub stage: Stage,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    Suspending,
-    /// With why its GPUs stay held, if they do.
-    Suspended(Option<String>),
-    Resuming,
-}
-
-/// An attempt that is being stopped so as to run again.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Requeue {
-    reason: String,
-    is_preemption: bool,
-}
 
 impl Attempt {
     /// Whether it is suspended and off its cores, and if so whether it is off its GPUs too.
@@ -234,7 +213,8 @@ impl Attempt {
             let number = preemptor
                 .and_then(|preemptor| ctx.shared().queue.get(preemptor))
                 .map(|preemptor| preemptor.info.number);
-            let reason = number.map_or("it was asked for".into(), |number| format!("it was preempted by job {number}"));
+            let reason =
+                number.map_or("a user asked for it".into(), |number| format!("it was preempted by job {number}"));
             self.requeue = Some(Requeue { reason, is_preemption: preemptor.is_some() });
             self.save(ctx);
             ctx.journal.require_sync();

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Past this many tenants like ones are merged, which keeps a load small and makes estimates a little late.
-const CROWD: usize = 32;
+const MAX_UNMERGED_TENANTS: usize = 32;
 
 impl Attempt {
     /// What it is on now. A suspended attempt keeps its memory and scratch.
@@ -63,7 +63,8 @@ impl Runner {
         let reserved = claims.map(|claim| (Tenant::reserving(&claim.allocation, &claim.class, claim.since), false));
         let held = self.attempts().filter(|attempt| attempt.holds_resources());
         let held = held.map(|attempt| (attempt.tenant(), attempt.info.request.class.preemptible));
-        let (mut tenants, is_crowded) = (Vec::<Tenant>::new(), self.claims.len() + self.attempts.len() > CROWD);
+        let (mut tenants, is_crowded) =
+            (Vec::<Tenant>::new(), self.claims.len() + self.attempts.len() > MAX_UNMERGED_TENANTS);
         for (tenant, may_be_evicted) in reserved.chain(held) {
             let is_like = |other: &&mut Tenant| {
                 (other.job, &other.tenancy) == (tenant.job, &tenant.tenancy) && other.gpus.is_empty()

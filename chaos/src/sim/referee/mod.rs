@@ -15,7 +15,7 @@ use std::{
 use peerq_gossip::NodeId;
 use peerq_placement::{
     Launch, Submitted,
-    inspect::LEAP,
+    inspect::REBUILD_GAP,
     model::{Cause, ClaimId, JobKey, JobState, LedgerId, OnLost, Outcome, Summary},
 };
 
@@ -123,7 +123,7 @@ impl World {
     pub fn look_for_rebuild(&mut self, job: usize) {
         let Some(JobKey { ledger, .. }) = self.jobs[job].key.filter(|_| !self.is_salvaged(job)) else { return };
         let facts = self.peers().filter_map(|(host, peer)| Some((host, peer.gossip().state().ledger(ledger)?)));
-        let witness = facts.filter(|(_, fact)| fact.version >= LEAP).map(|(host, _)| host).next();
+        let witness = facts.filter(|(_, fact)| fact.version >= REBUILD_GAP).map(|(host, _)| host).next();
         witness.into_iter().for_each(|host| self.check_rebuild(host, ledger));
     }
 
@@ -289,7 +289,7 @@ impl World {
         let Some(job) = self.job_of(&summary.info.request) else { return };
         let name = self.jobs[job].work.name.clone();
         // A ledger whose jobs were all lost retires in the step that rebuilds it, so its new log is never stored.
-        if summary.version >= LEAP && !self.referee.ledgers.entry(key.ledger).or_default().is_rebuilt {
+        if summary.version >= REBUILD_GAP && !self.referee.ledgers.entry(key.ledger).or_default().is_rebuilt {
             self.check_rebuild(host, key.ledger);
         }
         self.check_key(job, key);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use peerq_placement::{Submitted, model::JobState, policy::open_sites};
+use peerq_placement::{Submitted, model::JobState, policy::open_targets};
 
 use super::words::{Parsed, Words, malformed, span};
 use crate::sim::{
@@ -50,7 +50,7 @@ impl World {
                 let id = self.hosts[self.host_called(subject)?].id;
                 let holds = |view| {
                     if key == "takes-jobs" {
-                        open_sites(view).any(|site| site.node == id)
+                        open_targets(view).any(|target| target.node == id)
                     } else {
                         !view.cannot_write(id)
                     }

@@ -12,8 +12,8 @@ pub type Parsed<T> = Result<T, Violation>;
 /// The words that have not been taken yet.
 pub struct Words<'a>(Vec<&'a str>);
 
-pub fn malformed(what: impl Into<String>) -> Violation {
-    Violation { check: Check::WellFormed, what: what.into() }
+pub fn malformed(what: impl ToString) -> Violation {
+    Violation { check: Check::WellFormed, what: what.to_string() }
 }
 
 impl<'a> Words<'a> {

@@ -7,7 +7,7 @@ use peerq_gossip::WallTime;
 use super::Job;
 use crate::{
     model::{Amendment, Cause, Class, Topic},
-    queue::Amended,
+    replicated::queue::Amended,
 };
 
 impl Job {

@@ -2,31 +2,9 @@
 //! part is, so promise 2 holds for it as for any other.
 
 use peerq_gossip::WallTime;
-use serde::{Deserialize, Serialize};
 
-use super::{AttemptKey, Job};
+use super::{AttemptKey, Gang, Job, Severity};
 use crate::model::{Cause, JobState, LiveAttempt, Outcome};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gang {
-    pub number: u32,
-    /// The first runs the script.
-    pub parts: Vec<AttemptKey>,
-    /// The weightiest ending of a part so far. Once there is one, the other parts must stop.
-    pub verdict: Option<(Weight, Outcome)>,
-}
-
-/// One part's ending makes the others end too. The weightiest is the likeliest cause, and so the attempt's outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Weight {
-    Halted,
-    ScriptFailed,
-    LimitBroken,
-    Requeued,
-    NodeLost,
-    Completed,
-    ScriptNeverRan,
-}
 
 impl Job {
     pub fn grant_gang(&mut self, parts: &[AttemptKey], pinned: bool, at: WallTime) {
@@ -45,7 +23,7 @@ impl Job {
 
     /// Its script has completed, so a silent part holds up nothing that could overlap with it.
     pub(super) fn has_completed(&self, place: u32) -> bool {
-        self.gangs.get(&place).is_some_and(|gang| matches!(gang.verdict, Some((Weight::Completed, _))))
+        self.gangs.get(&place).is_some_and(|gang| matches!(gang.verdict, Some((Severity::Completed, _))))
     }
 
     /// Takes a part's ending, and returns the whole attempt's once this was its last part.
@@ -53,19 +31,21 @@ impl Job {
         let is_cancelled = self.is_cancelled(part.place);
         let Some(gang) = self.gangs.get_mut(&part.place) else { return Some(outcome) };
         let is_first = gang.parts.first() == Some(&(part.runner, part.claim));
-        let (weight, outcome) = match outcome.cause {
-            _ if is_first && outcome.cause.nothing_ran() => (Weight::ScriptNeverRan, outcome),
-            _ if is_first && outcome.state() == JobState::Completed => (Weight::Completed, outcome),
-            Cause::Lost => (Weight::NodeLost, outcome),
-            Cause::Requeued(_) => (Weight::Requeued, outcome),
-            Cause::OutOfMemory { .. } | Cause::TimeLimit | Cause::Policy(_) => (Weight::LimitBroken, outcome),
-            Cause::Exited | Cause::Signal(_) if is_first => (Weight::ScriptFailed, outcome),
+        let (severity, outcome) = match outcome.cause {
+            _ if is_first && outcome.cause.nothing_ran() => (Severity::ScriptNeverRan, outcome),
+            _ if is_first && outcome.state() == JobState::Completed => (Severity::Completed, outcome),
+            Cause::Lost => (Severity::NodeLost, outcome),
+            Cause::Requeued(_) => (Severity::Requeued, outcome),
+            Cause::OutOfMemory { .. } | Cause::TimeLimit | Cause::Policy(_) => (Severity::LimitBroken, outcome),
+            Cause::Exited | Cause::Signal(_) if is_first => (Severity::ScriptFailed, outcome),
             // A runner can hear of a cancel before the ledger does. Nothing else stops the first part to end.
-            Cause::Cancelled if gang.verdict.is_none() || (is_first && is_cancelled) => (Weight::ScriptFailed, outcome),
-            _ => (Weight::Halted, Cause::Lost.into()),
+            Cause::Cancelled if gang.verdict.is_none() || (is_first && is_cancelled) => {
+                (Severity::ScriptFailed, outcome)
+            }
+            _ => (Severity::Halted, Cause::Lost.into()),
         };
-        if gang.verdict.as_ref().is_none_or(|(held, _)| *held < weight || (*held == weight && is_first)) {
-            gang.verdict = Some((weight, outcome));
+        if gang.verdict.as_ref().is_none_or(|(held, _)| *held < severity || (*held == severity && is_first)) {
+            gang.verdict = Some((severity, outcome));
         }
         if gang.parts.iter().any(|key| self.attempts.contains_key(key)) {
             return None;

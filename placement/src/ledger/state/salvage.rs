@@ -8,19 +8,19 @@ use super::{Job, LedgerState};
 use crate::{
     Queue,
     model::{Cause, JobInfo, JobKey, JobNumber, OnLost, Request, User, limits},
-    wire::Holding,
+    wire::HeldAttempt,
 };
 
 impl LedgerState {
     /// `holdings` has an entry for every remaining member.
-    pub(crate) fn salvage(&mut self, queue: &Queue, holdings: &BTreeMap<NodeId, &[Holding]>, at: WallTime) {
+    pub(crate) fn salvage(&mut self, queue: &Queue, holdings: &BTreeMap<NodeId, &[HeldAttempt]>, at: WallTime) {
         let told = queue.all_in(self.id).map(|summary| usize::from(summary.key.index) + 1).max().unwrap_or(0);
         while self.jobs.len() < told.min(limits::LEDGER_JOBS) {
             let summary = queue.get(JobKey { ledger: self.id, index: self.job_count() });
             let info = summary.map_or_else(|| self.unknown_job(at), |summary| summary.info.clone());
             self.jobs.push(Job::without_payload(info));
         }
-        let mut held: Vec<(NodeId, &Holding)> =
+        let mut held: Vec<(NodeId, &HeldAttempt)> =
             holdings.iter().flat_map(|(&runner, held)| held.iter().map(move |holding| (runner, holding))).collect();
         // Of a task's attempts the latest is adopted last, and so stands.
         held.sort_by_key(|(_, holding)| (holding.number, holding.is_running));
@@ -67,7 +67,7 @@ impl LedgerState {
             submitted: at,
             lease: Duration::ZERO,
             on_lost: OnLost::Retry,
-            request: Request { name: "(lost with its ledger)".into(), ..Request::default() },
+            request: Request { name: "(record lost)".into(), ..Request::default() },
         })
     }
 }

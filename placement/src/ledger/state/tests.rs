@@ -19,7 +19,7 @@ impl Ledger {
         ledger
     }
 
-    fn apply(&mut self, change: Change) -> Option<Owed> {
+    fn apply(&mut self, change: Change) -> Option<OwedReply> {
         self.0.applied += 1;
         self.0.apply(Entry { at: WallTime(self.0.applied), change })
     }
@@ -27,8 +27,8 @@ impl Ledger {
     /// The place and attempt number granted.
     fn claim(&mut self, runner: NodeId, claim: u64) -> Option<(u32, u32)> {
         let claims = vec![(ClaimId(claim), Arc::default())];
-        let Some(Owed::Answer(_, answer)) =
-            self.apply(Change::Report { runner, endings: vec![], claims, pinned: false })
+        let Some(OwedReply::Answer(_, answer)) =
+            self.apply(Change::Update { runner, endings: vec![], claims, pinned: false })
         else {
             panic!("a report is always answered")
         };
@@ -37,7 +37,7 @@ impl Ledger {
 
     fn end(&mut self, runner: NodeId, claim: u64, cause: Cause) {
         let endings = vec![(ClaimId(claim), Outcome { exit_code: Some(0), ..cause.into() })];
-        self.apply(Change::Report { runner, endings, claims: vec![], pinned: false });
+        self.apply(Change::Update { runner, endings, claims: vec![], pinned: false });
     }
 
     fn state(&self) -> JobState {

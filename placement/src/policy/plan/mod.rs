@@ -7,13 +7,13 @@
 
 mod blocked;
 mod preempt;
-mod site;
+mod target;
 
 use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
 use peerq_gossip::{Gossip, NodeId, WallTime};
 
-pub use self::site::{Outlook, Site};
+pub use self::target::{EndEstimate, TargetNode};
 use self::{
     blocked::Blocked,
     preempt::{Cost, Victim},
@@ -38,7 +38,7 @@ pub struct Start<'a> {
 pub struct Planner<'a> {
     pub shared: &'a Shared,
     pub now: WallTime,
-    pub sites: Vec<Site<'a>>,
+    pub targets: Vec<TargetNode<'a>>,
     pub caps: Caps<'a>,
     pub starts: Vec<Start<'a>>,
     /// By victim.
@@ -46,16 +46,16 @@ pub struct Planner<'a> {
     /// The node that plans for itself. It takes whatever fits, and nothing matters once it is full.
     own: Option<NodeId>,
     /// Tasks that open claims or nudges will take.
-    spoken_for: Vec<(LedgerId, &'a Class, u32)>,
+    in_flight: Vec<(LedgerId, &'a Class, u32)>,
     has_preemptible: bool,
     blocked: Blocked,
-    booked: BTreeSet<Booker>,
+    booked: BTreeSet<BookingKind>,
     booking_tries: usize,
 }
 
 /// The first blocked job of each kind books.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Booker {
+enum BookingKind {
     Gpu,
     /// Its GPUs are idle, and jobs with none would otherwise keep their cores for ever.
     GpuShortOfCores,
@@ -63,13 +63,13 @@ enum Booker {
 }
 
 /// The members that are up and take jobs, as gossip has them.
-pub fn open_sites(gossip: &Gossip<Shared>) -> impl Iterator<Item = Site<'_>> {
+pub fn open_targets(gossip: &Gossip<Shared>) -> impl Iterator<Item = TargetNode<'_>> {
     let shared = gossip.state();
     gossip.members().current().filter_map(|member| {
         let node = member.id();
         let is_usable = gossip.is_up(node) && !gossip.has_failed(node) && !gossip.cannot_write(node);
         let load = shared.load(node).filter(|load| load.closed.is_none() && is_usable)?;
-        Some(Site::new(node, &member.profile.name, (shared.machine(node)?, load), shared.settings.window(node)))
+        Some(TargetNode::new(node, &member.profile.name, (shared.machine(node)?, load), shared.settings.window(node)))
     })
 }
 
@@ -83,19 +83,19 @@ pub fn is_grantable(gossip: &Gossip<Shared>, job: &Summary) -> bool {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(shared: &'a Shared, now: WallTime, sites: Vec<Site<'a>>, own: Option<NodeId>) -> Self {
+    pub fn new(shared: &'a Shared, now: WallTime, targets: Vec<TargetNode<'a>>, own: Option<NodeId>) -> Self {
         let has_preemptible = shared.queue.has_preemptible_running();
-        let (starts, evictions, spoken_for, blocked, booked) = Default::default();
+        let (starts, evictions, in_flight, blocked, booked) = Default::default();
         let caps = Caps::of(shared);
         Self {
             shared,
             now,
-            sites,
+            targets,
             caps,
             starts,
             evictions,
             own,
-            spoken_for,
+            in_flight,
             has_preemptible,
             blocked,
             booked,
@@ -103,24 +103,24 @@ impl<'a> Planner<'a> {
         }
     }
 
-    pub fn note_spoken_for(&mut self, ledger: LedgerId, class: &'a Arc<Class>, tasks: u32) {
+    pub fn note_in_flight(&mut self, ledger: LedgerId, class: &'a Arc<Class>, tasks: u32) {
         self.caps.spend(class, tasks);
-        match self.spoken_for.iter_mut().find(|(of, known, _)| *of == ledger && *known == &**class) {
+        match self.in_flight.iter_mut().find(|(of, known, _)| *of == ledger && *known == &**class) {
             Some((.., count)) => *count = count.saturating_add(tasks),
-            None => self.spoken_for.push((ledger, class, tasks)),
+            None => self.in_flight.push((ledger, class, tasks)),
         }
     }
 
     /// Whether the class could start or evict, were it first in line. It is far cheaper to learn than a plan.
-    pub fn has_hope_of(&self, class: &Class) -> bool {
-        let mut roomy = self.sites.iter().filter(|site| site.room.fit(&class.needs).is_ok());
+    pub fn may_start(&self, class: &Class) -> bool {
+        let mut roomy = self.targets.iter().filter(|target| target.room.fit(&class.needs).is_ok());
         self.has_preemptible || roomy.nth(class.nodes.saturating_sub(1) as usize).is_some()
     }
 
     /// Plans the jobs that `is_open` lets in, until nothing more could start.
     pub fn run(&mut self, is_open: impl Fn(&Summary) -> bool) {
-        if self.has_use() {
-            self.run_while(|planner, _| planner.has_use(), is_open);
+        if self.can_place_more() {
+            self.run_while(|planner, _| planner.can_place_more(), is_open);
         }
     }
 
@@ -142,11 +142,12 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The best nodes for one task now, as places in `sites`.
+    /// The best nodes for one task now, as places in `targets`.
     pub fn fit_now(&self, job: &Summary, class: &Class) -> Option<(Option<&'a str>, Vec<usize>)> {
-        let is_foreign = |site: &Site| !class.is_gang() && Some(site.node) != self.own;
-        let (kind, chosen) =
-            self.choose(job, class, |site, kind| Some(((is_foreign(site), site.fit_now(class, kind, self.now)?), ())))?;
+        let is_foreign = |target: &TargetNode| !class.is_gang() && Some(target.node) != self.own;
+        let (kind, chosen) = self.choose(job, class, |target, kind| {
+            Some(((is_foreign(target), target.fit_now(class, kind, self.now)?), ()))
+        })?;
         Some((kind, chosen.into_iter().map(|(_, place, ())| place).collect()))
     }
 
@@ -154,30 +155,30 @@ impl<'a> Planner<'a> {
     pub fn opening(
         &self,
         job: &Summary,
-        outlook: Outlook,
-        earliest: impl Fn(&Site) -> WallTime,
+        estimate: EndEstimate,
+        earliest: impl Fn(&TargetNode) -> WallTime,
     ) -> Option<(WallTime, Option<&'a str>, Vec<usize>)> {
         let class = job.class();
-        let (kind, chosen) =
-            self.choose(job, class, |site, kind| Some((site.opening(class, kind, outlook, earliest(site))?, ())))?;
+        let (kind, chosen) = self
+            .choose(job, class, |target, kind| Some((target.opening(class, kind, estimate, earliest(target))?, ())))?;
         Some((chosen.last()?.0, kind, chosen.into_iter().map(|(_, place, ())| place).collect()))
     }
 
-    pub fn may_use(&self, job: &Summary, class: &Class, site: &Site) -> bool {
-        !job.declined_by.contains(&site.node) && allows(&self.shared.settings, class, site.name)
+    pub fn may_use(&self, job: &Summary, class: &Class, target: &TargetNode) -> bool {
+        !job.declined_by.contains(&target.node) && allows(&self.shared.settings, class, target.name)
     }
 
-    fn has_use(&self) -> bool {
-        let has_room = |site: &Site| site.room.cpus > 0 && self.own.is_none_or(|own| own == site.node);
+    fn can_place_more(&self) -> bool {
+        let has_room = |target: &TargetNode| target.room.cpus > 0 && self.own.is_none_or(|own| own == target.node);
         let may_evict = self.has_preemptible && self.own.is_none();
-        self.starts.len() + self.evictions.len() < MAX_STARTS && (may_evict || self.sites.iter().any(has_room))
+        self.starts.len() + self.evictions.len() < MAX_STARTS && (may_evict || self.targets.iter().any(has_room))
     }
 
     /// Returns whether every waiting task found a place.
     fn place(&mut self, job: &'a Summary) -> bool {
         let class = &**job.class();
-        let spoken_for = self.spoken_for.iter_mut().find(|(of, known, _)| *of == job.key.ledger && *known == class);
-        let covered = spoken_for.map_or(0, |(.., count)| {
+        let in_flight = self.in_flight.iter_mut().find(|(of, known, _)| *of == job.key.ledger && *known == class);
+        let covered = in_flight.map_or(0, |(.., count)| {
             let covered = job.claimable.min(*count);
             *count -= covered;
             covered
@@ -202,7 +203,7 @@ impl<'a> Planner<'a> {
     }
 
     fn note_blocked(&mut self, job: &Summary) {
-        // Nodes that declined this job may still take its like.
+        // Nodes that declined this job may still take others of its class.
         if job.declined_by.is_empty() {
             let mut blocked = std::mem::take(&mut self.blocked);
             blocked.note(job.class(), |form| self.fit_now(job, form).is_some() || self.victims(job, form).is_some());
@@ -213,8 +214,8 @@ impl<'a> Planner<'a> {
     fn start(&mut self, job: &'a Summary) -> bool {
         let Some((gpu_kind, places)) = self.fit_now(job, job.class()) else { return false };
         let start_on = |place: usize| {
-            let site = &mut self.sites[place];
-            Some((site.node, site.start(job.class(), Some(job.key), gpu_kind, self.now)?))
+            let target = &mut self.targets[place];
+            Some((target.node, target.start(job.class(), Some(job.key), gpu_kind, self.now)?))
         };
         let parts = places.into_iter().filter_map(start_on).collect();
         self.starts.push(Start { job, parts, gpu_kind });
@@ -222,20 +223,20 @@ impl<'a> Planner<'a> {
     }
 
     /// The best nodes for one task once the tenants named with them have gone.
-    fn victims(&self, job: &Summary, class: &Class) -> Option<Choice<'a, Cost, Vec<Victim>>> {
+    fn victims(&self, job: &Summary, class: &Class) -> Option<Selection<'a, Cost, Vec<Victim>>> {
         let (shared, now) = (self.shared, self.now);
-        let victims_on = |site: &Site, kind: Option<&str>| {
-            if !site.ends_before_window(class, now)
-                || site.booking_against(class, kind, now).is_some_and(|it| it.at > now)
+        let victims_on = |target: &TargetNode, kind: Option<&str>| {
+            if !target.ends_before_window(class, now)
+                || target.booking_against(class, kind, now).is_some_and(|it| it.at > now)
             {
                 return None;
             }
-            let is_free = site
-                .room_at(WallTime(0), Outlook { now, waited: Default::default() })
+            let is_free = target
+                .room_at(WallTime(0), EndEstimate { now, waited: Default::default() })
                 .of_kind(kind)
                 .fit(&class.needs)
                 .is_ok();
-            if is_free { Some(((0, 0), Vec::new())) } else { preempt::victims(site, class, kind, shared, now) }
+            if is_free { Some(((0, 0), Vec::new())) } else { preempt::victims(target, class, kind, shared, now) }
         };
         self.has_preemptible.then(|| self.choose(job, class, victims_on)).flatten()
     }
@@ -244,68 +245,69 @@ impl<'a> Planner<'a> {
         let (class, now) = (job.class(), self.now);
         let Some((kind, chosen)) = self.victims(job, class) else { return false };
         for (_, place, victims) in chosen {
-            let site = &mut self.sites[place];
+            let target = &mut self.targets[place];
             for victim in victims.iter().filter(|victim| !victim.is_leaving) {
-                let Tenant { job: key, task, attempt, .. } = *site.tenants[victim.place];
+                let Tenant { job: key, task, attempt, .. } = *target.tenants[victim.place];
                 let eviction = Eviction { task, attempt, preemptor: Some(job.key), suspends: victim.suspends };
                 self.evictions.extend(key.map(|key| (key, eviction)));
             }
-            let mut tenants = preempt::remaining(site, &victims);
-            let mut room = Room::among(site.name, site.machine, tenants.iter());
+            let mut tenants = preempt::remaining(target, &victims);
+            let mut room = Room::among(target.name, target.machine, tenants.iter());
             tenants.extend(room.take_of_kind(&class.needs, kind).map(|taken| Tenant::reserving(&taken, class, now)));
-            site.tenants = tenants.into_iter().map(Cow::Owned).collect();
-            site.book(job.key, now, room);
+            target.tenants = tenants.into_iter().map(Cow::Owned).collect();
+            target.book(job.key, now, room);
         }
         true
     }
 
     fn book(&mut self, job: &Summary) {
         let class = job.class();
-        let lacks_only_cores = |site: &Site| {
-            matches!(site.room.fit(&class.needs), Err(Shortage::Cpus | Shortage::Memory))
-                && self.may_use(job, class, site)
+        let lacks_only_cores = |target: &TargetNode| {
+            matches!(target.room.fit(&class.needs), Err(Shortage::Cpus | Shortage::Memory))
+                && self.may_use(job, class, target)
         };
-        let booker = match class.needs.gpus {
+        let booking_kind = match class.needs.gpus {
             _ if self.booking_tries >= MAX_BOOKING_TRIES => return,
-            None => Booker::Cpu,
-            Some(_) if self.booked.contains(&Booker::Gpu) && self.sites.iter().any(lacks_only_cores) => {
-                Booker::GpuShortOfCores
+            None => BookingKind::Cpu,
+            Some(_) if self.booked.contains(&BookingKind::Gpu) && self.targets.iter().any(lacks_only_cores) => {
+                BookingKind::GpuShortOfCores
             }
-            Some(_) => Booker::Gpu,
+            Some(_) => BookingKind::Gpu,
         };
-        if self.booked.contains(&booker) {
+        if self.booked.contains(&booking_kind) {
             return;
         }
         self.booking_tries += 1;
-        let outlook = Outlook { now: self.now, waited: self.now.since(job.info.submitted) };
-        let Some((at, kind, places)) = self.opening(job, outlook, |_| outlook.now) else { return };
-        self.booked.insert(booker);
+        let estimate = EndEstimate { now: self.now, waited: self.now.since(job.info.submitted) };
+        let Some((at, kind, places)) = self.opening(job, estimate, |_| estimate.now) else { return };
+        self.booked.insert(booking_kind);
         for place in places {
-            let site = &mut self.sites[place];
-            let mut room = site.room_at(at, outlook);
+            let target = &mut self.targets[place];
+            let mut room = target.room_at(at, estimate);
             room.take_of_kind(&class.needs, kind);
-            site.book(job.key, at, room);
+            target.book(job.key, at, room);
         }
     }
 
-    /// As many sites as the class has nodes, of the least rank and with one type of GPU. They come best first.
+    /// As many nodes as the class has nodes, of the least rank and with one type of GPU. They come best first.
     fn choose<R: Ord + Copy, T>(
         &self,
         job: &Summary,
         class: &Class,
-        rank: impl Fn(&Site, Option<&str>) -> Option<(R, T)>,
-    ) -> Option<Choice<'a, R, T>> {
+        rank: impl Fn(&TargetNode, Option<&str>) -> Option<(R, T)>,
+    ) -> Option<Selection<'a, R, T>> {
         let mut kinds = BTreeSet::from([None]);
         if let Some(wanted) = class.needs.gpus.as_ref().filter(|_| class.is_gang() && !class.mixes_gpus) {
-            let gpus = self.sites.iter().flat_map(|site| &site.machine.gpus);
+            let gpus = self.targets.iter().flat_map(|target| &target.machine.gpus);
             kinds = gpus.filter(|gpu| suits(wanted, gpu)).map(|gpu| Some(gpu.kind.as_str())).collect();
         }
         let of_kind = |kind| {
-            let usable = self.sites.iter().enumerate().filter(|(_, site)| self.may_use(job, class, site));
-            let mut ranked: Vec<(R, usize, T)> =
-                usable.filter_map(|(place, site)| rank(site, kind).map(|(rank, found)| (rank, place, found))).collect();
+            let usable = self.targets.iter().enumerate().filter(|(_, target)| self.may_use(job, class, target));
+            let mut ranked: Vec<(R, usize, T)> = usable
+                .filter_map(|(place, target)| rank(target, kind).map(|(rank, found)| (rank, place, found)))
+                .collect();
             // Among equals the origin comes first: the job's files are sure to be there.
-            ranked.sort_by_key(|(rank, place, _)| (*rank, self.sites[*place].node.0.wrapping_sub(job.info.origin.0)));
+            ranked.sort_by_key(|(rank, place, _)| (*rank, self.targets[*place].node.0.wrapping_sub(job.info.origin.0)));
             ranked.truncate(class.nodes as usize);
             (ranked.len() == class.nodes.max(1) as usize).then_some((kind, ranked))
         };
@@ -313,7 +315,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-type Choice<'a, R, T> = (Option<&'a str>, Vec<(R, usize, T)>);
+type Selection<'a, R, T> = (Option<&'a str>, Vec<(R, usize, T)>);
 
 #[cfg(test)]
 mod tests;

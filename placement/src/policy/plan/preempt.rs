@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use peerq_gossip::WallTime;
 
-use super::Site;
+use super::TargetNode;
 use crate::{
     Shared,
     model::{Class, Tenancy, Tenant},
-    policy::{Room, Standing},
+    policy::{Precedence, Room},
 };
 
 #[derive(Clone, Copy)]
@@ -24,30 +24,33 @@ pub struct Victim {
 pub type Cost = (usize, u64);
 
 pub fn victims(
-    site: &Site,
+    target: &TargetNode,
     class: &Class,
     kind: Option<&str>,
     shared: &Shared,
     now: WallTime,
 ) -> Option<(Cost, Vec<Victim>)> {
-    let standing = Standing::of(class, &shared.settings);
+    let precedence = Precedence::of(class, &shared.settings);
     let candidate = |(place, tenant): (usize, &std::borrow::Cow<Tenant>)| {
         let job = shared.queue.get(tenant.job?).filter(|_| tenant.tenancy == Tenancy::Running)?;
         if let Some(eviction) = shared.queue.eviction(job.key, tenant.task, tenant.attempt) {
             return Some(Victim { place, suspends: eviction.suspends, is_leaving: true });
         }
-        let frees_its_gpus = tenant.gpus.is_empty() || (site.machine.can_lend_gpus && tenant.share_mib.is_none());
+        let frees_its_gpus = tenant.gpus.is_empty() || (target.machine.can_lend_gpus && tenant.share_mib.is_none());
         let suspends = frees_its_gpus && job.info.may_rerun() && !job.class().is_gang();
-        let is_lower = job.class().preemptible && Standing::of(job.class(), &shared.settings) < standing;
+        let is_lower = job.class().preemptible && Precedence::of(job.class(), &shared.settings) < precedence;
         is_lower.then_some(Victim { place, suspends, is_leaving: false })
     };
-    let mut candidates: Vec<Victim> = site.tenants.iter().enumerate().filter_map(candidate).collect();
+    let mut candidates: Vec<Victim> = target.tenants.iter().enumerate().filter_map(candidate).collect();
     let fits_without = |victims: &[Victim]| {
-        Room::among(site.name, site.machine, remaining(site, victims).iter()).of_kind(kind).fit(&class.needs).is_ok()
+        Room::among(target.name, target.machine, remaining(target, victims).iter())
+            .of_kind(kind)
+            .fit(&class.needs)
+            .is_ok()
     };
     // Dropping the small and the old first leaves few victims, and young ones.
     candidates.sort_by_key(|victim| {
-        let tenant = &site.tenants[victim.place];
+        let tenant = &target.tenants[victim.place];
         (victim.is_leaving, tenant.gpus.len(), tenant.cpus, tenant.mem_mib, Reverse(now.since(tenant.since)))
     });
     let mut chosen: Vec<Victim> =
@@ -70,12 +73,12 @@ pub fn victims(
         }
     }
     let new = || chosen.iter().filter(|victim| !victim.is_leaving);
-    let lost = new().map(|victim| now.since(site.tenants[victim.place].since).as_secs()).fold(0, u64::saturating_add);
+    let lost = new().map(|victim| now.since(target.tenants[victim.place].since).as_secs()).fold(0, u64::saturating_add);
     Some(((new().count(), lost), chosen))
 }
 
 /// The site's tenants once these are gone.
-pub fn remaining(site: &Site, victims: &[Victim]) -> Vec<Tenant> {
+pub fn remaining(target: &TargetNode, victims: &[Victim]) -> Vec<Tenant> {
     let left = |(place, tenant): (usize, &std::borrow::Cow<Tenant>)| match victims.iter().find(|it| it.place == place) {
         None => Some(Tenant::clone(tenant)),
         Some(victim) => victim.suspends.then(|| Tenant {
@@ -85,5 +88,5 @@ pub fn remaining(site: &Site, victims: &[Victim]) -> Vec<Tenant> {
             ..Tenant::clone(tenant)
         }),
     };
-    site.tenants.iter().enumerate().filter_map(left).collect()
+    target.tenants.iter().enumerate().filter_map(left).collect()
 }

@@ -7,7 +7,7 @@ use super::*;
 use crate::{
     ledger::job::Job,
     model::{JobInfo, Load, Machine, Needs, Request, Tenancy},
-    shared::Fact,
+    replicated::shared::Fact,
     testing::{self, gpus, machine},
 };
 
@@ -61,9 +61,9 @@ impl Cluster {
     }
 
     fn plan(&self) -> Planner<'_> {
-        let sites =
-            (0..).zip(&self.nodes).map(|(id, (machine, load))| Site::new(NodeId(id), "", (machine, load), None));
-        let mut planner = Planner::new(&self.shared, NOW, sites.collect(), None);
+        let targets =
+            (0..).zip(&self.nodes).map(|(id, (machine, load))| TargetNode::new(NodeId(id), "", (machine, load), None));
+        let mut planner = Planner::new(&self.shared, NOW, targets.collect(), None);
         planner.run(|_| true);
         planner
     }
@@ -209,8 +209,8 @@ proptest! {
             cluster.waits(Class { nodes, ..class(gpus(count, &[]), Some(limit)) }, 100 - place);
         }
         let plan = cluster.plan();
-        for site in &plan.sites {
-            let held: Vec<_> = site.tenants.iter().flat_map(|tenant| &tenant.gpus).collect();
+        for target in &plan.targets {
+            let held: Vec<_> = target.tenants.iter().flat_map(|tenant| &tenant.gpus).collect();
             prop_assert_eq!(held.iter().collect::<BTreeSet<_>>().len(), held.len());
         }
         prop_assert!(plan.starts.iter().all(|start| start.parts.len() == start.job.class().nodes as usize));
@@ -220,10 +220,10 @@ proptest! {
             return Ok(());
         };
         let mut before = Planner::new(&cluster.shared, NOW, Vec::new(), None);
-        before.sites = (0..).zip(&cluster.nodes).map(|(id, (it, load))| Site::new(NodeId(id), "", (it, load), None)).collect();
+        before.targets = (0..).zip(&cluster.nodes).map(|(id, (it, load))| TargetNode::new(NodeId(id), "", (it, load), None)).collect();
         before.run(|job| job.key < blocked.key);
-        let outlook = Outlook { now: NOW, waited: Duration::ZERO };
-        let opening = |plan: &Planner| plan.opening(blocked, outlook, |_| NOW).map(|(at, ..)| at);
+        let estimate = EndEstimate { now: NOW, waited: Duration::ZERO };
+        let opening = |plan: &Planner| plan.opening(blocked, estimate, |_| NOW).map(|(at, ..)| at);
         prop_assert_eq!(opening(&plan), opening(&before));
     }
 }

@@ -7,13 +7,13 @@ use raft::{
     eraftpb::{EntryType, Message, MessageType},
 };
 
-use super::{
-    log::{Log, snapshot_of},
-    state::{HIGHEST_INDEX, LedgerState},
+use super::log::{Log, snapshot_of};
+use crate::{
+    breaks::Break,
+    ledger::state::{HIGHEST_INDEX, LedgerState},
 };
-use crate::breaks::Break;
 
-pub fn admit(raft: &Raft<Log>, from: NodeId, bytes: &[u8]) -> Option<Message> {
+pub(super) fn validate(raft: &Raft<Log>, from: NodeId, bytes: &[u8]) -> Option<Message> {
     let mut message = Message::parse_from_bytes(bytes).ok()?;
     let numbers = [message.term, message.log_term, message.index, message.commit, message.reject_hint];
     let is_addressed = message.from == from.0 && message.to == raft.id && from.0 != raft.id;
@@ -23,7 +23,7 @@ pub fn admit(raft: &Raft<Log>, from: NodeId, bytes: &[u8]) -> Option<Message> {
     if numbers.iter().any(|&number| number >= HIGHEST_INDEX) {
         return None;
     }
-    // A message from an earlier term is only ever ignored or rebuffed.
+    // A message from an earlier term is only ever ignored or rejected.
     let within_log = |index: u64| message.term < raft.term || index <= raft.raft_log.last_index();
     let is_sound = match message.msg_type {
         MessageType::MsgAppend => is_unbroken(&message),

@@ -11,15 +11,13 @@ use peerq_gossip::WallTime;
 
 use crate::{
     model::{After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Summary, TaskPage, Topic},
-    pruned::Pruned,
-    settings::Stamp,
-    shared::FactKey,
+    replicated::{pruned::Pruned, settings::Stamp, shared::FactKey},
 };
 
 pub type Amended = LWWReg<Amendment, Stamp>;
 
 /// Jobs of one class, oldest first.
-pub type Line = BTreeSet<(WallTime, JobKey)>;
+pub type ClassQueue = BTreeSet<(WallTime, JobKey)>;
 
 #[derive(Default)]
 pub struct Queue {
@@ -34,7 +32,7 @@ pub struct Queue {
     gated: BTreeSet<JobKey>,
     /// The jobs for whose start some other has waited.
     awaited: BTreeSet<JobKey>,
-    claimable: BTreeMap<Arc<Class>, Line>,
+    claimable: BTreeMap<Arc<Class>, ClassQueue>,
     /// By block. Nothing of their jobs enters the queue again.
     pruned: BTreeMap<u64, Pruned>,
 }
@@ -118,7 +116,7 @@ impl Queue {
     }
 
     /// The classes that have a task to start.
-    pub fn claimable(&self) -> impl Iterator<Item = (&Arc<Class>, &Line)> {
+    pub fn claimable(&self) -> impl Iterator<Item = (&Arc<Class>, &ClassQueue)> {
         self.claimable.iter()
     }
 

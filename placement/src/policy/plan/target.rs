@@ -20,7 +20,7 @@ const SOON: Duration = Duration::from_secs(30 * 60);
 const DEFAULT_LIFE: Duration = Duration::from_secs(2 * 3600);
 
 #[derive(Clone)]
-pub struct Site<'a> {
+pub struct TargetNode<'a> {
     pub node: NodeId,
     pub name: &'a str,
     pub machine: &'a Machine,
@@ -54,12 +54,12 @@ pub struct Match {
 
 /// When a job that has waited for `waited` may count on tenants to be gone.
 #[derive(Clone, Copy)]
-pub struct Outlook {
+pub struct EndEstimate {
     pub now: WallTime,
     pub waited: Duration,
 }
 
-impl Outlook {
+impl EndEstimate {
     /// A job with no time limit is waited for only until it is half as old as the wait. So nothing stays idle behind
     /// one for longer than the blocked job had waited already, and yet a stream of them starves nobody: in the end the
     /// wait outgrows them all.
@@ -76,7 +76,7 @@ impl Outlook {
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> TargetNode<'a> {
     pub fn new(
         node: NodeId,
         name: &'a str,
@@ -136,17 +136,23 @@ impl<'a> Site<'a> {
     }
 
     /// The first time, from `earliest` on, at which the class fits.
-    pub fn opening(&self, class: &Class, kind: Option<&str>, outlook: Outlook, earliest: WallTime) -> Option<WallTime> {
-        let mut times: Vec<WallTime> = self.tenants.iter().filter_map(|tenant| outlook.end_of(tenant)).collect();
+    pub fn opening(
+        &self,
+        class: &Class,
+        kind: Option<&str>,
+        estimate: EndEstimate,
+        earliest: WallTime,
+    ) -> Option<WallTime> {
+        let mut times: Vec<WallTime> = self.tenants.iter().filter_map(|tenant| estimate.end_of(tenant)).collect();
         times.retain(|time| *time > earliest);
         times.push(earliest);
         times.sort_unstable();
-        let first = times.partition_point(|&at| self.room_at(at, outlook).of_kind(kind).fit(&class.needs).is_err());
+        let first = times.partition_point(|&at| self.room_at(at, estimate).of_kind(kind).fit(&class.needs).is_err());
         times.get(first).copied().filter(|&at| self.ends_before_window(class, at))
     }
 
-    pub fn room_at(&self, at: WallTime, outlook: Outlook) -> Room<'a> {
-        let staying = self.tenants.iter().filter(|tenant| outlook.end_of(tenant).is_none_or(|end| end > at));
+    pub fn room_at(&self, at: WallTime, estimate: EndEstimate) -> Room<'a> {
+        let staying = self.tenants.iter().filter(|tenant| estimate.end_of(tenant).is_none_or(|end| end > at));
         Room::among(self.name, self.machine, staying.map(|tenant| &**tenant))
     }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use peerq_gossip::NodeId;
 
 use super::{
-    chores::requested_changes,
-    group::Raft,
+    consensus::Raft,
     job::AttemptKey,
+    job_changes::requested_changes,
     state::{Change, LedgerState},
     steward::{Steward, propose},
 };
@@ -16,26 +16,26 @@ use crate::{
     context::Context,
     model::{ClaimId, Class},
     policy::Caps,
-    wire::{REPORT_ITEMS, Report, Tell},
+    wire::{MAX_UPDATE_ITEMS, RunnerUpdate, Tell},
 };
 
 impl Steward {
-    /// The claims in the log and the musters, each of which will take one task.
+    /// The claims in the log and the pending gangs, each of which will take one task.
     pub fn open_claims(&self) -> impl Iterator<Item = &Arc<Class>> {
-        self.logged_claims.iter().map(|(.., class)| class).chain(self.musters.classes())
+        self.logged_claims.iter().map(|(.., class)| class).chain(self.pending_gangs.classes())
     }
 
     /// `granting` is what the other ledgers that this node leads are about to grant.
-    pub(super) fn on_report(
+    pub(super) fn on_update(
         &mut self,
         raft: &mut Raft,
         runner: NodeId,
-        report: Report,
+        update: RunnerUpdate,
         granting: &[Arc<Class>],
         ctx: &mut Context,
     ) {
-        let Report { endings, mut claims, answers_nudge, .. } = report;
-        if endings.len().max(claims.len()) > REPORT_ITEMS {
+        let RunnerUpdate { endings, mut claims, answers_nudge, .. } = update;
+        if endings.len().max(claims.len()) > MAX_UPDATE_ITEMS {
             return;
         }
         if ctx.missing_cancels.delay_starts(ctx.now.time) {
@@ -44,32 +44,32 @@ impl Steward {
         }
         if !claims.is_empty() {
             // The ledger picks the task, and must not pick one that this node knows to be cancelled or held.
-            requested_changes(&raft.store().state, ctx).into_iter().for_each(|change| _ = propose(raft, change, ctx));
+            requested_changes(raft.state(), ctx).into_iter().for_each(|change| _ = propose(raft, change, ctx));
         }
-        let state = &raft.store().state;
-        let (claims, settled) = self.sift(state, (runner, !endings.is_empty()), &claims, granting, ctx);
+        let state = raft.state();
+        let (claims, settled) = self.sort_claims(state, (runner, !endings.is_empty()), &claims, granting, ctx);
         if !settled.is_empty() {
             // Nothing would change, so this answer needs no entry.
             self.tell(state, runner, Tell::Answer(state.answer(runner, settled.into_iter(), Vec::new())), ctx);
         }
         if answers_nudge {
-            self.musters.note_answer(runner);
+            self.pending_gangs.note_answer(runner);
         }
         if !endings.is_empty() || !claims.is_empty() {
-            let pinned = self.duties.pins(state, ctx.now.time);
-            let change = Change::Report { runner, endings, claims: claims.clone(), pinned };
+            let pinned = self.upkeep.pins(state, ctx.now.time);
+            let change = Change::Update { runner, endings, claims: claims.clone(), pinned };
             if let Some(entry) = propose(raft, change, ctx) {
                 self.logged_claims.extend(claims.into_iter().map(|(claim, class)| (entry, (runner, claim), class)));
             }
         }
-        self.settle_musters(raft, ctx);
+        self.settle_gangs(raft, ctx);
     }
 
-    pub(super) fn settle_musters(&mut self, raft: &mut Raft, ctx: &mut Context) {
-        let (applied, pinned) = (raft.store().state.applied, self.duties.pins(&raft.store().state, ctx.now.time));
+    pub(super) fn settle_gangs(&mut self, raft: &mut Raft, ctx: &mut Context) {
+        let (applied, pinned) = (raft.state().applied, self.upkeep.pins(raft.state(), ctx.now.time));
         let log = |class, parts| propose(raft, Change::Gang { class, parts, pinned }, ctx);
-        for (runner, claim) in self.musters.settle((applied, ctx.now.time), log) {
-            let state = &raft.store().state;
+        for (runner, claim) in self.pending_gangs.settle((applied, ctx.now.time), log) {
+            let state = raft.state();
             self.tell(state, runner, Tell::Answer(state.answer(runner, [claim].into_iter(), Vec::new())), ctx);
         }
     }
@@ -88,8 +88,8 @@ impl Steward {
         }
     }
 
-    /// Returns the claims to log, and those whose answer is known. The rest wait for an entry or a muster.
-    fn sift(
+    /// Returns the claims to log, and those whose answer is known. The rest wait for an entry or a pending gang.
+    fn sort_claims(
         &mut self,
         state: &LedgerState,
         (runner, has_endings): (NodeId, bool),
@@ -105,7 +105,8 @@ impl Steward {
             let key: AttemptKey = (runner, *claim);
             let is_new = state.attempt(key).is_none();
             if is_new
-                && (self.logged_claims.iter().any(|(_, logged, _)| *logged == key) || self.musters.enlist(key, class))
+                && (self.logged_claims.iter().any(|(_, logged, _)| *logged == key)
+                    || self.pending_gangs.add_claim(key, class))
             {
                 continue;
             }

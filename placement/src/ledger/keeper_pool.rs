@@ -10,18 +10,18 @@ use peerq_gossip::{NodeId, Removal, Time};
 use crate::{
     context::Context,
     model::{Closed, Keepers},
-    policy::keepers::{Candidate, MAX_VOTERS, Standing},
+    policy::keepers::{Availability, Candidate, MAX_VOTERS},
 };
 
 /// A keeper is replaced after this long. It outlasts a reboot, so that a restart copies no ledger.
 const REPLACE_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub struct Roster {
+pub struct KeeperPool {
     failed_since: BTreeMap<NodeId, Time>,
 }
 
-impl Roster {
+impl KeeperPool {
     pub fn update(&mut self, ctx: &Context) {
         let failed = ctx.gossip.watched().filter(|&node| ctx.gossip.has_failed(node));
         let since = |node| (node, self.failed_since.get(&node).copied().unwrap_or(ctx.now.time));
@@ -34,20 +34,20 @@ impl Roster {
         let candidate = |node| {
             let profile = ctx.gossip.members().get(node).map(|member| &member.profile);
             let (zone, part_time) = profile.map_or((None, false), |profile| (profile.zone.clone(), profile.part_time));
-            Some(Candidate { node, zone, part_time, standing: self.standing(node, ctx)? })
+            Some(Candidate { node, zone, part_time, availability: self.availability(node, ctx)? })
         };
         nodes.into_iter().filter_map(candidate).collect()
     }
 
-    fn standing(&self, node: NodeId, ctx: &Context) -> Option<Standing> {
+    fn availability(&self, node: NodeId, ctx: &Context) -> Option<Availability> {
         let is_overdue = self.failed_since.get(&node).is_some_and(|since| ctx.now.time.since(*since) >= REPLACE_AFTER);
         Some(match ctx.gossip.members().removal(node) {
             Some(Removal::Left | Removal::Forgotten) => return None,
-            Some(Removal::Revoked) => Standing::Overdue,
-            None if is_stopping(node, ctx) => Standing::Stopping,
-            None if ctx.gossip.answers(node) => Standing::Answers,
-            None if is_overdue => Standing::Overdue,
-            None => Standing::Silent,
+            Some(Removal::Revoked) => Availability::Overdue,
+            None if is_stopping(node, ctx) => Availability::Stopping,
+            None if ctx.gossip.answers(node) => Availability::Answers,
+            None if is_overdue => Availability::Overdue,
+            None => Availability::Silent,
         })
     }
 }

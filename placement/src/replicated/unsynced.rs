@@ -8,7 +8,7 @@ use peerq_gossip::Gossip;
 use crate::{
     Shared,
     model::{JobKey, Summary},
-    shared::Fact,
+    replicated::shared::Fact,
 };
 
 #[derive(Default)]

@@ -8,12 +8,12 @@ use super::job::AttemptKey;
 use crate::model::{ClaimId, Class};
 
 /// Well within the time for which a runner keeps an unanswered claim's resources.
-const MUSTER_LIMIT: Duration = Duration::from_millis(600);
+const GATHER_LIMIT: Duration = Duration::from_millis(600);
 
 #[derive(Default)]
-pub struct Musters(Vec<Muster>);
+pub struct PendingGangs(Vec<PendingGang>);
 
-struct Muster {
+struct PendingGang {
     class: Arc<Class>,
     parts: Vec<(NodeId, Option<ClaimId>)>,
     since: Time,
@@ -22,9 +22,9 @@ struct Muster {
     entry: Option<u64>,
 }
 
-impl Musters {
+impl PendingGangs {
     pub fn begin(&mut self, class: Arc<Class>, nodes: impl Iterator<Item = NodeId>, since: Time) {
-        self.0.push(Muster {
+        self.0.push(PendingGang {
             class,
             parts: nodes.map(|node| (node, None)).collect(),
             since,
@@ -34,45 +34,45 @@ impl Musters {
     }
 
     pub fn classes(&self) -> impl Iterator<Item = &Arc<Class>> {
-        self.0.iter().map(|muster| &muster.class)
+        self.0.iter().map(|gang| &gang.class)
     }
 
-    /// Returns whether some muster has the claim now.
-    pub fn enlist(&mut self, (runner, claim): AttemptKey, class: &Arc<Class>) -> bool {
-        if self.0.iter().any(|muster| muster.parts.contains(&(runner, Some(claim)))) {
+    /// Returns whether some pending gang has the claim now.
+    pub fn add_claim(&mut self, (runner, claim): AttemptKey, class: &Arc<Class>) -> bool {
+        if self.0.iter().any(|gang| gang.parts.contains(&(runner, Some(claim)))) {
             return true;
         }
-        let mut parts = self.0.iter_mut().filter(|muster| muster.class == *class).flat_map(|muster| &mut muster.parts);
+        let mut parts = self.0.iter_mut().filter(|gang| gang.class == *class).flat_map(|gang| &mut gang.parts);
         parts.find(|part| **part == (runner, None)).map(|(_, open)| *open = Some(claim)).is_some()
     }
 
     /// The runner has answered its nudge, so what it has not claimed it never will.
     pub fn note_answer(&mut self, runner: NodeId) {
-        self.0.iter_mut().for_each(|muster| muster.is_refused |= muster.parts.contains(&(runner, None)));
+        self.0.iter_mut().for_each(|gang| gang.is_refused |= gang.parts.contains(&(runner, None)));
     }
 
-    /// Has `propose` log each complete muster, and returns the claims of those that are given up.
+    /// Has `propose` log each complete pending gang, and returns the claims of those that are given up.
     pub fn settle(
         &mut self,
         (applied, now): (u64, Time),
         mut propose: impl FnMut(Arc<Class>, Vec<AttemptKey>) -> Option<u64>,
     ) -> Vec<AttemptKey> {
-        for muster in self.0.iter_mut().filter(|muster| muster.entry.is_none()) {
-            let claims: Vec<AttemptKey> = muster.claims().collect();
-            muster.entry =
-                (claims.len() == muster.parts.len()).then(|| propose(muster.class.clone(), claims)).flatten();
+        for gang in self.0.iter_mut().filter(|gang| gang.entry.is_none()) {
+            let claims: Vec<AttemptKey> = gang.claims().collect();
+            gang.entry = (claims.len() == gang.parts.len()).then(|| propose(gang.class.clone(), claims)).flatten();
         }
         self.forget_applied(applied);
-        let has_failed = |it: &mut Muster| it.entry.is_none() && (it.is_refused || now.since(it.since) >= MUSTER_LIMIT);
-        self.0.extract_if(.., has_failed).flat_map(|muster| muster.claims().collect::<Vec<_>>()).collect()
+        let has_failed =
+            |it: &mut PendingGang| it.entry.is_none() && (it.is_refused || now.since(it.since) >= GATHER_LIMIT);
+        self.0.extract_if(.., has_failed).flat_map(|gang| gang.claims().collect::<Vec<_>>()).collect()
     }
 
     pub fn forget_applied(&mut self, applied: u64) {
-        self.0.retain(|muster| muster.entry.is_none_or(|entry| entry > applied));
+        self.0.retain(|gang| gang.entry.is_none_or(|entry| entry > applied));
     }
 }
 
-impl Muster {
+impl PendingGang {
     fn claims(&self) -> impl Iterator<Item = AttemptKey> {
         self.parts.iter().filter_map(|&(node, claim)| Some((node, claim?)))
     }

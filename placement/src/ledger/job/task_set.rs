@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Vec<Range<u32>>", into = "Vec<Range<u32>>")]
-pub struct Places {
+pub struct TaskSet {
     set: RangeSet<u32>,
     count: u32,
 }
 
 pub const ALL: Range<u32> = 0..u32::MAX;
 
-impl Places {
+impl TaskSet {
     pub fn count(&self) -> u32 {
         self.count
     }
@@ -54,7 +54,7 @@ impl Places {
     }
 }
 
-impl From<Vec<Range<u32>>> for Places {
+impl From<Vec<Range<u32>>> for TaskSet {
     fn from(ranges: Vec<Range<u32>>) -> Self {
         let mut places = Self::default();
         ranges.into_iter().for_each(|range| places.add(range));
@@ -62,8 +62,8 @@ impl From<Vec<Range<u32>>> for Places {
     }
 }
 
-impl From<Places> for Vec<Range<u32>> {
-    fn from(places: Places) -> Self {
+impl From<TaskSet> for Vec<Range<u32>> {
+    fn from(places: TaskSet) -> Self {
         places.ranges().collect()
     }
 }
@@ -79,7 +79,7 @@ mod tests {
     proptest! {
         #[test]
         fn it_behaves_as_a_set(steps in prop::collection::vec((0..3u8, 0..40u32, 0..40u32), 0..30)) {
-            let (mut places, mut model) = (Places::default(), BTreeSet::new());
+            let (mut places, mut model) = (TaskSet::default(), BTreeSet::new());
             for (step, start, end) in steps {
                 match step {
                     0 => (places.add(start..end), model.extend(start..end)).0,

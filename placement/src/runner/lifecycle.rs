@@ -4,13 +4,16 @@ use std::{collections::BTreeSet, mem, time::Duration};
 
 use peerq_gossip::{WallTime, journal};
 
-use super::{ATTEMPTS, Attempt, Claim, Hold, Launch, Runner, leases};
+use super::{
+    Attempt, Hold, Runner, leases,
+    state::{ATTEMPTS, Claim},
+};
 use crate::{
-    Effect,
+    Effect, Launch,
     context::Context,
     model::{AttemptRecord, Cause, ClaimId, JobKey, Keepers, LedgerFact, LedgerId, Machine, Outcome, Tenure},
-    shared::Fact,
-    wire::{Ask, Grant, GrantedJob, Holding},
+    replicated::shared::Fact,
+    wire::{Ask, Grant, GrantedJob, HeldAttempt},
 };
 
 impl Attempt {
@@ -176,7 +179,7 @@ impl Runner {
     pub(crate) fn on_hold(&mut self, claim: ClaimId, hold: Option<Hold>, ctx: &mut Context) {
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_some()) else { return };
         if hold.is_none() {
-            self.choice.look_now();
+            self.scan.look_now();
         }
         attempt.hold = hold;
         self.inventory.is_stale = true;
@@ -217,11 +220,18 @@ impl Runner {
     }
 
     /// Lists a ledger's attempts for whoever rebuilds it. Open claims are dropped, so that no late grant adds one.
-    pub(crate) fn declare(&mut self, ledger: LedgerId) -> Vec<Holding> {
+    pub(crate) fn declare(&mut self, ledger: LedgerId) -> Vec<HeldAttempt> {
         self.drop_claims(ledger);
         let holding = |attempt: &Attempt| {
             let Attempt { claim, task, number, freezes, .. } = *attempt;
-            Holding { claim, index: attempt.job.index, task, number, freezes, is_running: attempt.outcome.is_none() }
+            HeldAttempt {
+                claim,
+                index: attempt.job.index,
+                task,
+                number,
+                freezes,
+                is_running: attempt.outcome.is_none(),
+            }
         };
         self.attempts()
             .filter(|attempt| attempt.job.ledger == ledger && !attempt.is_acknowledged)

@@ -1,7 +1,7 @@
 //! The changes to jobs that a steward commits unasked, from what gossip shows.
 
 use super::{
-    job::{Job, places::ALL},
+    job::{Job, task_set::ALL},
     state::{Change, LedgerState, Opening},
 };
 use crate::{
@@ -42,7 +42,8 @@ fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
         Gate::Never(reason) => vec![Opening { index, places: ALL, unmet: Some(reason) }],
         Gate::Awaits(_) | Gate::Begins(_) => Vec::new(),
         Gate::TaskByTask(other, dependency) => {
-            let unmet = || format!("it waited for its like in job {} to complete, and that did not", dependency.number);
+            let unmet =
+                || format!("it waited for the matching task of job {}, which did not complete", dependency.number);
             let ended = job.gated().flat_map(|places| policy::ended_tasks(queue, other, places)).take(MAX_ITEMS);
             ended.map(|(places, is_met)| Opening { index, places, unmet: (!is_met).then(unmet) }).collect()
         }

@@ -12,26 +12,24 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Queue, SettingKey, Settings,
     model::{GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Spent, Summary, TaskPage, Topic},
-    pruned::Pruned,
-    queue::Amended,
-    settings::Register,
+    replicated::{pruned::Pruned, queue::Amended, settings::Register},
 };
 
 /// A value that one node alone writes, marked with its generation and a count within that.
-pub type Own<T> = LWWReg<Arc<T>, (u32, u64)>;
+pub type SingleWriter<T> = LWWReg<Arc<T>, (u32, u64)>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fact {
-    Machine(NodeId, Own<Machine>),
-    Load(NodeId, Own<Load>),
-    Readings(NodeId, Own<Vec<GpuReading>>),
+    Machine(NodeId, SingleWriter<Machine>),
+    Load(NodeId, SingleWriter<Load>),
+    Readings(NodeId, SingleWriter<Vec<GpuReading>>),
     Job(Arc<Summary>),
     Cancel(JobKey),
     Ledger(LedgerFact),
     Setting(Register),
     Tasks(Arc<TaskPage>),
     Amendment(JobKey, Amended),
-    Spent(NodeId, Payer, Own<Spent>),
+    Spent(NodeId, Payer, SingleWriter<Spent>),
     Pruned(Pruned),
 }
 
@@ -87,11 +85,11 @@ impl Changes {
 pub struct Shared {
     pub queue: Queue,
     pub settings: Settings,
-    machines: BTreeMap<NodeId, Own<Machine>>,
-    loads: BTreeMap<NodeId, Own<Load>>,
-    readings: BTreeMap<NodeId, Own<Vec<GpuReading>>>,
+    machines: BTreeMap<NodeId, SingleWriter<Machine>>,
+    loads: BTreeMap<NodeId, SingleWriter<Load>>,
+    readings: BTreeMap<NodeId, SingleWriter<Vec<GpuReading>>>,
     ledgers: BTreeMap<LedgerId, LedgerFact>,
-    spent: BTreeMap<Payer, BTreeMap<NodeId, Own<Spent>>>,
+    spent: BTreeMap<Payer, BTreeMap<NodeId, SingleWriter<Spent>>>,
     covered: Vec<FactKey>,
     pub(crate) changes: Changes,
 }
@@ -118,7 +116,7 @@ impl Shared {
         self.spent.iter().map(|(payer, nodes)| (payer, nodes.values().map(|own| *own.val)))
     }
 
-    pub fn spent(&self, node: NodeId, payer: &Payer) -> Option<&Own<Spent>> {
+    pub fn spent(&self, node: NodeId, payer: &Payer) -> Option<&SingleWriter<Spent>> {
         self.spent.get(payer)?.get(&node)
     }
 
@@ -145,7 +143,7 @@ impl Shared {
         jobs.map_or_else(|| self.queue.is_pruned(id), |jobs| self.queue.has_all_outcomes(id, jobs))
     }
 
-    pub(crate) fn own_load(&self, node: NodeId) -> Option<&Own<Load>> {
+    pub(crate) fn own_load(&self, node: NodeId) -> Option<&SingleWriter<Load>> {
         self.loads.get(&node)
     }
 
@@ -244,7 +242,7 @@ impl State for Shared {
     }
 }
 
-fn merge_own<T: PartialEq>(map: &mut BTreeMap<NodeId, Own<T>>, node: NodeId, own: Own<T>) -> bool {
+fn merge_own<T: PartialEq>(map: &mut BTreeMap<NodeId, SingleWriter<T>>, node: NodeId, own: SingleWriter<T>) -> bool {
     let changes = map.get(&node).is_none_or(|held| held.marker < own.marker);
     map.entry(node).or_insert_with(|| own.clone()).merge(own);
     changes
@@ -278,7 +276,7 @@ mod tests {
             1 => Fact::Cancel(key),
             2 => {
                 let load = Load { tenants: vec![Default::default(); version as usize], closed: None };
-                Fact::Load(NodeId(subject.into()), Own { val: load.into(), marker: (1, version) })
+                Fact::Load(NodeId(subject.into()), SingleWriter { val: load.into(), marker: (1, version) })
             }
             4 => {
                 let val = Amendment::Priority { priority: version as i16, is_raised: false };
@@ -306,7 +304,7 @@ mod tests {
         }
     }
 
-    fn merged(order: &[(u8, u16, u64)], keys: &[FactKey]) -> (Vec<u8>, Vec<crate::queue::Line>) {
+    fn merged(order: &[(u8, u16, u64)], keys: &[FactKey]) -> (Vec<u8>, Vec<crate::replicated::queue::ClassQueue>) {
         let mut shared = Shared::default();
         order.iter().for_each(|&recipe| _ = shared.merge(fact(recipe)));
         let facts: Vec<_> = keys.iter().map(|key| shared.fact(key)).collect();

@@ -12,8 +12,13 @@ use raft::{
 };
 use serde_bytes::{ByteBuf, Bytes};
 
-use super::{state::LedgerState, unrenewed::Unrenewed};
-use crate::model::{Keepers, LedgerId};
+use crate::{
+    ledger::{
+        state::{self, LedgerState},
+        unrenewed::Unrenewed,
+    },
+    model::{Keepers, LedgerId},
+};
 
 pub const SNAPSHOTS: u8 = b'S';
 pub const LOGS: u8 = b'L';
@@ -89,16 +94,16 @@ impl Log {
         if self.hard.commit > self.last() { Err(damaged()) } else { Ok(self) }
     }
 
-    pub fn set_hard_state(&mut self, hard: HardState, journal: &mut Journal) {
+    pub(super) fn set_hard_state(&mut self, hard: HardState, journal: &mut Journal) {
         journal.put(hard_state_key(self.state.id), &(hard.term, hard.vote, hard.commit));
         self.hard = hard;
     }
 
-    pub fn set_commit(&mut self, commit: u64, journal: &mut Journal) {
+    pub(super) fn set_commit(&mut self, commit: u64, journal: &mut Journal) {
         self.set_hard_state(HardState { commit, ..self.hard.clone() }, journal);
     }
 
-    pub fn append(&mut self, entries: Vec<Entry>, journal: &mut Journal) {
+    pub(super) fn append(&mut self, entries: Vec<Entry>, journal: &mut Journal) {
         let Some(first) = entries.first() else { return };
         self.delete_entries(first.index, journal);
         self.entries.truncate((first.index - self.base.0 - 1) as usize);
@@ -112,20 +117,20 @@ impl Log {
     }
 
     /// Adds an entry behind Raft's back, which is sound only where no other node has a copy of the log.
-    pub fn append_alone(&mut self, entry: &super::state::Entry, journal: &mut Journal) {
+    pub fn append_alone(&mut self, entry: &state::Entry, journal: &mut Journal) {
         let term = self.entries.back().map_or(self.base.1, |last| last.term);
         let data = codec::encode(entry).into();
         self.append(vec![Entry { index: self.last() + 1, term, data, ..Entry::default() }], journal);
     }
 
     /// Replaces the whole log with the steward's snapshot.
-    pub fn restore(&mut self, state: LedgerState, journal: &mut Journal) {
+    pub(super) fn restore(&mut self, state: LedgerState, journal: &mut Journal) {
         self.delete_entries(self.snapshot_index + 1, journal);
         *self = Self { hard: self.hard.clone(), ..Self::at(state, 0) };
         self.save_snapshot(journal);
     }
 
-    pub fn compact_if_due(&mut self, journal: &mut Journal) {
+    pub(super) fn compact_if_due(&mut self, journal: &mut Journal) {
         let applied = self.state.applied;
         // A closed ledger may wait for days, and its submits need not be held twice meanwhile.
         let has_just_closed = self.state.closed && !self.is_snapshot_closed;
@@ -227,7 +232,7 @@ impl Storage for Log {
     }
 }
 
-pub fn snapshot_of(state: &LedgerState) -> Snapshot {
+pub(super) fn snapshot_of(state: &LedgerState) -> Snapshot {
     let mut snapshot = Snapshot { data: codec::encode(state).into(), ..Snapshot::default() };
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (state.applied, state.applied_term);
