@@ -1,6 +1,7 @@
 //! Calls between members and visits of guests: making them, resuming them over a new route, and relaying others'.
 //!
-//! A carrier starts with a [`Header`], which a [`Verdict`] answers. The frames of a [`ResumableStream`] follow.
+//! A carrier is the Yamux stream that a call uses at the moment. It starts with a [`Header`], which a [`HeaderReply`]
+//! answers. The frames of a [`ResumableStream`] follow.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,6 +12,7 @@ use std::{
 
 use nix::sys::resource::{Resource, getrlimit};
 use peerq_gossip::{NodeId, NodeKey};
+use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
@@ -19,7 +21,9 @@ use tokio::{
 };
 
 use crate::{
-    Caller, Dial, Event, Purpose, ResumableStream, Search, Stream, read_frame,
+    Caller, Event, ResumableStream, Search, Stream,
+    caller::{Dial, Purpose},
+    read_frame,
     resumable::{self, Pump},
     transport::HANDSHAKE_LIMIT,
     write_frame,
@@ -34,23 +38,23 @@ const MAX_TRIES: usize = 3;
 const RESUME_LIMIT: Duration = Duration::from_secs(15);
 const RESUME_PAUSE: Duration = Duration::from_millis(200);
 /// How long a broken call is kept for its caller, who may notice the break a little later.
-const MEMBER_PATIENCE: Duration = Duration::from_secs(20);
+const MEMBER_RESUME_WINDOW: Duration = Duration::from_secs(20);
 /// A laptop may have been closed for a moment, and its attached jobs end with its visits.
-const GUEST_PATIENCE: Duration = Duration::from_secs(40);
+const GUEST_RESUME_WINDOW: Duration = Duration::from_secs(40);
 const HEADER_BYTES: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 enum Header {
     /// For the node that gets it, or for that node to relay.
-    Open(Opening),
+    Open(CallRequest),
     /// From a relay, which says whose key it saw. Only a member is believed.
-    Relayed(NodeKey, Opening),
+    Relayed(NodeKey, CallRequest),
     /// Answered by whether the node would relay to that one.
     CanReach(NodeId, Dial),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Opening {
+struct CallRequest {
     to: NodeId,
     /// Drawn at each start of the caller.
     boot: u64,
@@ -59,10 +63,10 @@ struct Opening {
     resumes: bool,
 }
 
-type Verdict = Result<(), String>;
+type HeaderReply = Result<(), Error>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum PeerKind {
     Member,
     Guest,
     Stranger,
@@ -90,10 +94,10 @@ pub fn within_open_files(limit: usize) -> usize {
 }
 
 pub async fn open(caller: &Caller, to: NodeId, is_visit: bool, search: Search) -> io::Result<ResumableStream> {
-    let opening = Opening { to, boot: caller.boot, number: 0, is_visit, resumes: false };
-    let (opening, carrier) = connect(caller, opening, search).await?;
+    let request = CallRequest { to, boot: caller.boot, number: 0, is_visit, resumes: false };
+    let (request, carrier) = connect(caller, request, search).await?;
     let (stream, pump) = resumable::pair();
-    tokio::spawn(keep_connected(caller.clone(), Opening { resumes: true, ..opening }, pump, carrier));
+    tokio::spawn(keep_connected(caller.clone(), CallRequest { resumes: true, ..request }, pump, carrier));
     Ok(stream)
 }
 
@@ -108,37 +112,37 @@ async fn send_header(stream: &mut Stream, header: &Header) -> io::Result<()> {
     write_frame(stream, header).await
 }
 
-/// A refusal has the same kind as a closed port, since neither is worth another try.
-async fn connect(caller: &Caller, mut opening: Opening, search: Search) -> io::Result<(Opening, Stream)> {
+/// A refusal has the same kind as a closed port, since neither is worth another try. It wraps the other node's [`Error`].
+async fn connect(caller: &Caller, mut request: CallRequest, search: Search) -> io::Result<(CallRequest, Stream)> {
     let mut failed = None;
     for _ in 0..MAX_TRIES {
-        if !opening.resumes {
+        if !request.resumes {
             // A try that arrives late must not be taken for the next.
-            opening.number = caller.calls_made.fetch_add(1, Ordering::Relaxed);
+            request.number = caller.calls_made.fetch_add(1, Ordering::Relaxed);
         }
-        let opened = match caller.open(opening.to, Dial::Never).await {
+        let opened = match caller.open(request.to, Dial::Never).await {
             Ok(carrier) => Ok(carrier),
-            Err(_) => caller.open(caller.route(opening.to, search, failed).await?, Dial::IfNeeded).await,
+            Err(_) => caller.open(caller.route(request.to, search, failed).await?, Dial::IfNeeded).await,
         };
         let began = Instant::now();
-        let greeting = async {
+        let handshake = async {
             let mut carrier = opened?;
-            send_header(&mut carrier, &Header::Open(opening)).await?;
-            io::Result::Ok(read_frame::<Verdict>(&mut carrier, HEADER_BYTES).await?.map(|()| (opening, carrier)))
+            send_header(&mut carrier, &Header::Open(request)).await?;
+            io::Result::Ok(read_frame::<HeaderReply>(&mut carrier, HEADER_BYTES).await?.map(|()| (request, carrier)))
         };
-        match greeting.await {
-            Ok(verdict) => return verdict.map_err(|refusal| io::Error::new(ErrorKind::ConnectionRefused, refusal)),
+        match handshake.await {
+            Ok(reply) => return reply.map_err(|refusal| io::Error::new(ErrorKind::ConnectionRefused, refusal)),
             Err(_) => failed = Some(began),
         }
     }
-    Err(io::Error::other("it closes the connection"))
+    Err(io::Error::other("it keeps closing the connection"))
 }
 
-async fn keep_connected(caller: Caller, opening: Opening, pump: Pump, mut carrier: Stream) {
+async fn keep_connected(caller: Caller, request: CallRequest, pump: Pump, mut carrier: Stream) {
     while !pump.carry(carrier).await {
         let resuming = async {
             loop {
-                match connect(&caller, opening, Search::Thorough).await {
+                match connect(&caller, request, Search::Thorough).await {
                     Err(error) if error.kind() != ErrorKind::ConnectionRefused => sleep(RESUME_PAUSE).await,
                     settled => return settled,
                 }
@@ -158,16 +162,16 @@ impl Callee {
     }
 
     /// A guest can only visit, so a relay never turns its stream into a call. A stranger can only be told that it is none.
-    pub async fn accept(&self, key: NodeKey, standing: Standing, mut carrier: Stream) -> io::Result<()> {
-        let may_open = |opening: &Opening| opening.is_visit != (standing == Standing::Member);
+    pub async fn accept(&self, key: NodeKey, peer_kind: PeerKind, mut carrier: Stream) -> io::Result<()> {
+        let may_open = |request: &CallRequest| request.is_visit != (peer_kind == PeerKind::Member);
         match timeout(HANDSHAKE_LIMIT, read_frame(&mut carrier, HEADER_BYTES)).await?? {
-            Header::Open(opening) if opening.to == self.me && may_open(&opening) => {
-                self.serve(key, opening, standing == Standing::Stranger, carrier).await
+            Header::Open(request) if request.to == self.me && may_open(&request) => {
+                self.serve(key, request, peer_kind == PeerKind::Stranger, carrier).await
             }
-            _ if standing == Standing::Stranger => Ok(()),
-            Header::Open(opening) if may_open(&opening) => self.relay(key, opening, carrier).await,
-            Header::Relayed(key, opening) if opening.to == self.me && standing == Standing::Member => {
-                self.serve(key, opening, false, carrier).await
+            _ if peer_kind == PeerKind::Stranger => Ok(()),
+            Header::Open(request) if may_open(&request) => self.relay(key, request, carrier).await,
+            Header::Relayed(key, request) if request.to == self.me && peer_kind == PeerKind::Member => {
+                self.serve(key, request, false, carrier).await
             }
             Header::CanReach(to, dial) => {
                 let can_reach = self.relays.available_permits() > 0 && self.caller.open(to, dial).await.is_ok();
@@ -177,36 +181,45 @@ impl Callee {
         }
     }
 
-    async fn serve(&self, key: NodeKey, opening: Opening, is_stranger: bool, mut carrier: Stream) -> io::Result<()> {
-        if opening.resumes {
+    async fn serve(
+        &self,
+        key: NodeKey,
+        request: CallRequest,
+        is_stranger: bool,
+        mut carrier: Stream,
+    ) -> io::Result<()> {
+        if request.resumes {
             let handover = {
                 let served = self.served();
                 served
                     .get(&key)
-                    .filter(|it| it.boot == opening.boot)
-                    .and_then(|it| it.streams.get(&opening.number))
+                    .filter(|it| it.boot == request.boot)
+                    .and_then(|it| it.streams.get(&request.number))
                     .cloned()
             };
-            let verdict: Verdict = handover.as_ref().map(drop).ok_or("the other node has given the stream up".into());
-            write_frame(&mut carrier, &verdict).await?;
+            let reply: HeaderReply = handover
+                .as_ref()
+                .map(drop)
+                .ok_or_else(|| Error::unavailable("the other node stopped waiting for the stream to resume"));
+            write_frame(&mut carrier, &reply).await?;
             if let Some(handover) = handover {
                 drop(handover.send(carrier).await);
             }
             return Ok(());
         }
-        let admitted = self.admit(key, opening);
+        let admitted = self.admit(key, request);
         let answered = write_frame(&mut carrier, &admitted.as_ref().map(drop)).await;
         let Ok(carriers) = admitted else { return answered };
         let (stream, pump) = resumable::pair();
-        let (event, patience) = match opening.is_visit {
-            false => (Event::Call(key.id(), stream), MEMBER_PATIENCE),
-            true => (Event::Visit(key, stream), if is_stranger { Duration::ZERO } else { GUEST_PATIENCE }),
+        let (event, resume_window) = match request.is_visit {
+            false => (Event::Call(key.id(), stream), MEMBER_RESUME_WINDOW),
+            true => (Event::Visit(key, stream), if is_stranger { Duration::ZERO } else { GUEST_RESUME_WINDOW }),
         };
         drop(self.events.send(event).await);
-        keep_serving(pump, carrier, carriers, patience).await;
+        keep_serving(pump, carrier, carriers, resume_window).await;
         let mut served = self.served();
-        if let Some(caller) = served.get_mut(&key).filter(|it| it.boot == opening.boot) {
-            caller.streams.remove(&opening.number);
+        if let Some(caller) = served.get_mut(&key).filter(|it| it.boot == request.boot) {
+            caller.streams.remove(&request.number);
             if caller.streams.is_empty() {
                 served.remove(&key);
             }
@@ -214,32 +227,33 @@ impl Callee {
         Ok(())
     }
 
-    fn admit(&self, key: NodeKey, opening: Opening) -> Result<mpsc::Receiver<Stream>, String> {
-        let (mut served, most) = (self.served(), within_open_files(MAX_CALLS));
+    fn admit(&self, key: NodeKey, request: CallRequest) -> Result<mpsc::Receiver<Stream>, Error> {
+        let (mut served, max) = (self.served(), within_open_files(MAX_CALLS));
         // The caller has restarted, and will never resume these.
-        if served.get(&key).is_some_and(|it| it.boot != opening.boot) {
+        if served.get(&key).is_some_and(|it| it.boot != request.boot) {
             served.remove(&key);
         }
-        let remedy = "try: again when some commands have ended";
-        if served.values().map(|it| it.streams.len()).sum::<usize>() >= most {
-            return Err(format!("it is serving {most} streams to other nodes, which is its limit\n{remedy}"));
+        let full = |limit, whom| {
+            let cause = format!("it is serving {limit} streams to {whom}, which is its limit");
+            Err(Error::unavailable(cause).remedy("again when some commands have ended"))
+        };
+        if served.values().map(|it| it.streams.len()).sum::<usize>() >= max {
+            return full(max, "other nodes");
         }
-        let caller = served.entry(key).or_insert_with(|| Served { boot: opening.boot, ..Served::default() });
-        if opening.is_visit && caller.streams.len() >= MAX_VISITS_PER_GUEST {
-            return Err(format!(
-                "it is serving {MAX_VISITS_PER_GUEST} streams to this guest, which is its limit\n{remedy}"
-            ));
+        let caller = served.entry(key).or_insert_with(|| Served { boot: request.boot, ..Served::default() });
+        if request.is_visit && caller.streams.len() >= MAX_VISITS_PER_GUEST {
+            return full(MAX_VISITS_PER_GUEST, "this guest");
         }
         let (handover, carriers) = mpsc::channel(1);
-        caller.streams.insert(opening.number, handover);
+        caller.streams.insert(request.number, handover);
         Ok(carriers)
     }
 
     /// A relay that is full or cut off just closes the carrier, and the caller looks for another.
-    async fn relay(&self, key: NodeKey, opening: Opening, near: Stream) -> io::Result<()> {
-        let Ok(_turn) = self.relays.try_acquire() else { return Ok(()) };
-        let mut far = self.caller.open(opening.to, Dial::IfNeeded).await?;
-        send_header(&mut far, &Header::Relayed(key, opening)).await?;
+    async fn relay(&self, key: NodeKey, request: CallRequest, near: Stream) -> io::Result<()> {
+        let Ok(_permit) = self.relays.try_acquire() else { return Ok(()) };
+        let mut far = self.caller.open(request.to, Dial::IfNeeded).await?;
+        send_header(&mut far, &Header::Relayed(key, request)).await?;
         let ((from_near, to_near), (from_far, to_far)) = (tokio::io::split(near), tokio::io::split(far));
         tokio::select! { ended = pass_on(from_near, to_far) => ended, ended = pass_on(from_far, to_near) => ended }
     }
@@ -249,12 +263,12 @@ impl Callee {
     }
 }
 
-async fn keep_serving(pump: Pump, first: Stream, mut carriers: mpsc::Receiver<Stream>, patience: Duration) {
+async fn keep_serving(pump: Pump, first: Stream, mut carriers: mpsc::Receiver<Stream>, resume_window: Duration) {
     let mut next = Some(first);
     while let Some(carrier) = next {
         next = tokio::select! {
             is_over = pump.carry(carrier) => {
-                if is_over { None } else { timeout(patience, carriers.recv()).await.ok().flatten() }
+                if is_over { None } else { timeout(resume_window, carriers.recv()).await.ok().flatten() }
             }
             // The caller has noticed the break first.
             newer = carriers.recv() => newer,

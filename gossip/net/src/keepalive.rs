@@ -26,14 +26,14 @@ pub fn ticks() -> Interval {
 }
 
 /// A socket that fails once the other end has been silent for too long.
-pub struct Watchdog<S> {
+pub struct SilenceWatchdog<S> {
     socket: S,
     ticks: Interval,
     silent_ticks: u32,
     is_write_blocked: bool,
 }
 
-impl<S> Watchdog<S> {
+impl<S> SilenceWatchdog<S> {
     pub fn new(socket: S) -> Self {
         Self { socket, ticks: ticks(), silent_ticks: 0, is_write_blocked: false }
     }
@@ -48,7 +48,7 @@ impl<S> Watchdog<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watchdog<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for SilenceWatchdog<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let read = Pin::new(&mut self.socket).poll_read(context, buffer);
         if read.is_pending() {
@@ -59,7 +59,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watchdog<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watchdog<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for SilenceWatchdog<S> {
     /// Yamux may stop reading while it cannot write, so a blocked write is watched too.
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.socket).poll_write(context, bytes);

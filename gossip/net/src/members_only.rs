@@ -20,7 +20,7 @@ use libp2p::{
 pub struct MembersOnly<B> {
     pub inner: B,
     pub members: HashSet<PeerId>,
-    /// A connection keeps the standing that its peer had when it was made.
+    /// A connection keeps the rights that its peer had when it was made.
     admitted: Vec<(PeerId, ConnectionId)>,
 }
 

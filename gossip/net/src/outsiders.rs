@@ -11,7 +11,7 @@ use tokio::time::Instant;
 /// A stranger has this long to join. When there are too many, the oldest makes way.
 const STRANGER_LIMIT: Duration = Duration::from_secs(10);
 const MAX_STRANGERS: usize = 256;
-/// Joining takes one stream. A stranger who could open many would use up the node's turns for joiners.
+/// Joining takes one stream. A stranger who could open many would use up the node's slots for joiners.
 const STREAMS_PER_STRANGER: usize = 2;
 /// The most streams that strangers can have open.
 pub const MAX_STRANGER_STREAMS: usize = MAX_STRANGERS * STREAMS_PER_STRANGER;
@@ -36,12 +36,12 @@ impl Outsiders {
     /// Returns a connection that must make way.
     pub fn add(&mut self, peer: PeerId, connection: ConnectionId) -> Option<ConnectionId> {
         self.connected.push_back(Outsider { peer, connection, since: Instant::now(), streams: 0 });
-        let (rivals, most): (Vec<_>, _) = if self.guests.contains(&peer) {
+        let (competing, max): (Vec<_>, _) = if self.guests.contains(&peer) {
             (self.connected.iter().filter(|it| it.peer == peer).collect(), CONNECTIONS_PER_GUEST)
         } else {
             (self.strangers().collect(), MAX_STRANGERS)
         };
-        (rivals.len() > most).then(|| rivals[0].connection)
+        (competing.len() > max).then(|| competing[0].connection)
     }
 
     pub fn remove(&mut self, connection: ConnectionId) {

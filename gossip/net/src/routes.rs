@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Caller, Dial, calls, service::Command};
+use crate::{Caller, caller::Dial, calls, service::Command};
 
 /// A direct dial has this long before relays are looked for too.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -38,9 +38,9 @@ pub enum Search {
 
 /// The last search for each member. Its lock lets a thousand streams that broke together share the next one.
 #[derive(Default)]
-pub struct Routes(Mutex<HashMap<NodeId, Arc<tokio::sync::Mutex<Option<Outcome>>>>>);
+pub struct Routes(Mutex<HashMap<NodeId, Arc<tokio::sync::Mutex<Option<SearchResult>>>>>);
 
-struct Outcome {
+struct SearchResult {
     search: Search,
     ended: Instant,
     /// `None` is the direct link.
@@ -53,16 +53,16 @@ impl Caller {
         let began = Instant::now();
         let last = self.routes.0.lock().unwrap_or_else(PoisonError::into_inner).entry(to).or_default().clone();
         let mut last = last.lock().await;
-        let still_holds = |outcome: &Outcome| match outcome.relay {
-            Ok(Some(_)) => Some(outcome.ended) > failed && outcome.ended.elapsed() < RELAY_LIFETIME,
-            Ok(None) => outcome.ended >= began,
-            Err(_) => outcome.ended >= began && outcome.search >= search,
+        let still_holds = |result: &SearchResult| match result.relay {
+            Ok(Some(_)) => Some(result.ended) > failed && result.ended.elapsed() < RELAY_LIFETIME,
+            Ok(None) => result.ended >= began,
+            Err(_) => result.ended >= began && result.search >= search,
         };
-        let outcome = match last.take().filter(still_holds) {
-            Some(outcome) => outcome,
-            None => Outcome { search, relay: self.find_route(to, search).await, ended: Instant::now() },
+        let result = match last.take().filter(still_holds) {
+            Some(result) => result,
+            None => SearchResult { search, relay: self.find_route(to, search).await, ended: Instant::now() },
         };
-        last.insert(outcome).relay.as_ref().map(|relay| relay.unwrap_or(to)).map_err(crate::copy_of)
+        last.insert(result).relay.as_ref().map(|relay| relay.unwrap_or(to)).map_err(crate::caller::clone_error)
     }
 
     /// A failure is that of the direct dial.
@@ -88,7 +88,7 @@ impl Caller {
 
     async fn find_relay(&self, to: NodeId, search: Search) -> Option<NodeId> {
         let (reply, members) = oneshot::channel();
-        self.order(Command::Members(reply));
+        self.send_command(Command::Members(reply));
         let mut members = members.await.ok()?;
         members.retain(|&(_, is_connected)| is_connected || search == Search::Thorough);
         let ask = |(rank, relay): (usize, NodeId)| async move {

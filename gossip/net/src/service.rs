@@ -25,8 +25,9 @@ use tokio::{
 };
 
 use crate::{
-    Caller, Dial, Directory, Event, Purpose, Secret, Stream,
-    calls::{Callee, Standing},
+    Caller, Directory, Event, Secret, Stream,
+    caller::{Dial, Purpose},
+    calls::{Callee, PeerKind},
     handshakes::Handshakes,
     identity::{node_key, peer_id},
     links,
@@ -120,7 +121,7 @@ impl Service {
             let expiry = self.outsiders.next_expiry();
             tokio::select! {
                 event = self.swarm.select_next_some() => self.on_event(event),
-                order = orders.recv() => match order {
+                send_command = orders.recv() => match send_command {
                     Some(Command::Directory(directory)) => self.set_directory(directory),
                     Some(Command::Guests(guests)) => self.set_guests(guests),
                     Some(Command::Open(node, dial, reply)) => self.open(node, dial, reply),
@@ -278,10 +279,10 @@ impl Service {
             return;
         }
         if is_member || self.outsiders.allows_stream(connection) {
-            let outsider = if self.guests.contains(&key) { Standing::Guest } else { Standing::Stranger };
-            let (standing, is_removed) =
-                (if is_member { Standing::Member } else { outsider }, self.removed.contains(&key));
-            tokio::spawn(accept(stream, key, standing, is_removed, self.callee.clone(), self.events.clone()));
+            let outsider = if self.guests.contains(&key) { PeerKind::Guest } else { PeerKind::Stranger };
+            let (peer_kind, is_removed) =
+                (if is_member { PeerKind::Member } else { outsider }, self.removed.contains(&key));
+            tokio::spawn(accept(stream, key, peer_kind, is_removed, self.callee.clone(), self.events.clone()));
         }
     }
 }
@@ -299,14 +300,14 @@ impl Member {
             }
             other => io::Error::other(other.to_string()),
         };
-        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(crate::copy_of(&cause)))));
+        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(crate::caller::clone_error(&cause)))));
     }
 }
 
 async fn accept(
     mut stream: Stream,
     key: NodeKey,
-    standing: Standing,
+    peer_kind: PeerKind,
     is_removed: bool,
     callee: Arc<Callee>,
     events: mpsc::Sender<Event>,
@@ -321,20 +322,20 @@ async fn accept(
         drop(timeout(HANDSHAKE_LIMIT, refusal).await);
     } else if purpose == Purpose::Join as u8 {
         drop(events.try_send(Event::Join(key, stream)));
-    } else if purpose == Purpose::Link as u8 && standing == Standing::Member {
+    } else if purpose == Purpose::Link as u8 && peer_kind == PeerKind::Member {
         links::receive(key.id(), stream, events).await;
     } else if purpose == Purpose::Call as u8 {
-        drop(callee.accept(key, standing, stream).await);
+        drop(callee.accept(key, peer_kind, stream).await);
     }
 }
 
 /// Broadcasts are not signed: each hop is authenticated, and members trust each other.
 fn broadcaster(topic: &gossipsub::IdentTopic) -> io::Result<gossipsub::Behaviour> {
-    let [fewest, usual, most] = MESH_DEGREES;
+    let [fewest, usual, max] = MESH_DEGREES;
     let config = gossipsub::ConfigBuilder::default()
         .mesh_n_low(fewest)
         .mesh_n(usual)
-        .mesh_n_high(most)
+        .mesh_n_high(max)
         .mesh_outbound_min(1)
         .protocol_id_prefix("/peerq/broadcast")
         .validation_mode(gossipsub::ValidationMode::Anonymous)

@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr};
 
 use data_encoding::BASE32_NOPAD_NOCASE;
 use peerq_gossip::{TicketHash, WallTime, codec};
+use peerq_model::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -20,16 +21,6 @@ pub struct Ticket {
     /// For the joiner's error message. Members go by their own record of it.
     pub expires: WallTime,
     pub contacts: Vec<Contact>,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum TicketError {
-    #[error("that is not a ticket: a ticket starts with {PREFIX:?}\ntry: `peerq invite` on a member prints one")]
-    NotATicket,
-    #[error("the ticket is mangled: it is cut short or has a wrong letter\ntry: copy the whole line of `peerq invite`")]
-    Mangled,
-    #[error("the ticket is from a newer release\ntry: install that release here")]
-    Newer,
 }
 
 impl Ticket {
@@ -54,23 +45,34 @@ impl fmt::Display for Ticket {
 }
 
 impl FromStr for Ticket {
-    type Err = TicketError;
+    type Err = Error;
 
     /// Mail and chat wrap lines and change case, so neither matters.
-    fn from_str(text: &str) -> Result<Self, TicketError> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let letters = text.chars().filter(|&letter| !letter.is_whitespace() && letter != '\u{feff}');
         let text: String = letters.take(MAX_TICKET_BYTES).collect::<String>().to_lowercase();
-        let body = text.strip_prefix(PREFIX).ok_or(TicketError::NotATicket)?;
-        let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).map_err(|_| TicketError::Mangled)?;
-        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>().ok_or(TicketError::Mangled)?;
+        let body = text.strip_prefix(PREFIX).ok_or_else(|| {
+            let cause = format!("that is not a ticket: a ticket starts with {PREFIX:?}");
+            Error::invalid(cause).remedy("`peerq invite` on a member prints one")
+        })?;
+        let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).map_err(|_| mangled())?;
+        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>().ok_or_else(mangled)?;
         if Sha256::digest(body)[..CHECKSUM_BYTES] != *checksum {
-            return Err(TicketError::Mangled);
+            return Err(mangled());
         }
         codec::decode(body).or_else(|_| without_hosts(body)).map_err(|error| match error {
-            codec::DecodeError::OtherFormat(_) => TicketError::Newer,
-            codec::DecodeError::Damaged(_) => TicketError::Mangled,
+            codec::DecodeError::OtherFormat(_) => {
+                Error::new(ErrorKind::Unsupported, "the ticket is from a newer release")
+                    .remedy("install that release here")
+            }
+            codec::DecodeError::Damaged(_) => mangled(),
         })
     }
+}
+
+fn mangled() -> Error {
+    Error::invalid("the ticket is mangled: it is cut short or has a wrong letter")
+        .remedy("copy the whole line of `peerq invite`")
 }
 
 /// The first release's tickets have no host names. One may be in a start script, and is read at every start.

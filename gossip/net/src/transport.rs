@@ -27,7 +27,7 @@ use libp2p::{
 use peerq_gossip::Host;
 use socket2::SockRef;
 
-use crate::{Contact, contact::MAX_DIALS, keepalive::Watchdog, muxer::Yamux, resolve};
+use crate::{Contact, contact::MAX_DIALS, keepalive::SilenceWatchdog, muxer::Yamux, resolve};
 
 /// A dial into a partition hangs until this, and the next one cannot start sooner.
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
@@ -49,7 +49,7 @@ struct ConnectError(#[source] io::Error);
 pub fn build(keypair: &Keypair) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
     let watch = |socket: tcp::tokio::TcpStream, _| {
         drop(SockRef::from(&socket.0).set_tcp_notsent_lowat(MAX_UNSENT_BYTES));
-        Watchdog::new(socket)
+        SilenceWatchdog::new(socket)
     };
     let upgraded = NamedTcp(tcp())
         .map_err(ConnectError)
