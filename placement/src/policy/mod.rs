@@ -1,5 +1,6 @@
 //! The choices that placement makes, as pure functions.
 
+mod access;
 mod admission;
 mod caps;
 mod fair_share;
@@ -12,12 +13,13 @@ mod room;
 mod terms;
 mod waiting;
 
+pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit};
 pub use caps::{Cap, Caps};
 pub use fair_share::Meter;
 pub use gates::{Gate, ended_tasks, gate};
-pub use order::{Order, Standing, Turn, usage};
-pub use plan::{Outlook, Planner, Site, Start, is_grantable, open_sites};
+pub use order::{Order, Precedence, SortKey, usage};
+pub use plan::{EndEstimate, Planner, Start, TargetNode, is_grantable, open_targets};
 pub use room::{Fit, Room, Shortage, choose_cores};
 pub use terms::{allows, check_dependencies, check_time_limit, settle};
 pub use waiting::{Inquiry, Obstacle, Remedy, own_obstacle, willing_nodes};
