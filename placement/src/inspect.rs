@@ -89,6 +89,6 @@ fn logged(bytes: &[u8]) -> Option<Logged> {
             has_vote: change.change_type == ConfChangeType::AddNode,
         });
     }
-    let Entry { change: Change::Submit(info, _), .. } = codec::decode(&data).ok()? else { return None };
+    let Entry { change: Change::Submit(info, ..), .. } = codec::decode(&data).ok()? else { return None };
     Some(Logged::Job(info.number))
 }

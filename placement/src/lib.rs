@@ -25,6 +25,14 @@ mod stalls;
 mod testing;
 pub mod wire;
 
+/// The types of the records that only a migration needs to name.
+pub mod stored {
+    pub use crate::{
+        ledger::state::{Change, Entry, LedgerState},
+        origin::Receipt,
+    };
+}
+
 pub use edits::{JobEdit, sort_edits};
 pub use effect::{Effect, Launch};
 pub use ledger::{EXPIRY_MARGIN, Ledgers};

@@ -38,7 +38,7 @@ const MAX_RECEIPTS: usize = 50_000;
 
 /// Where a token's job was sent. It is on disk before the job leaves, so a repeat goes to the same ledger.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Receipt {
+pub struct Receipt {
     token: Token,
     count: u64,
     number: JobNumber,
@@ -88,6 +88,7 @@ impl Origin {
     }
 
     pub fn submit(&mut self, user: User, submission: Submission, ledgers: &Ledgers, ctx: &mut Context) {
+        let understood = submission.check_understood();
         let Submission { token, mut request, payload } = submission;
         if let Some(open) = self.open.iter_mut().find(|open| open.token == token) {
             (open.since, open.client_waits) = (ctx.now.time, true);
@@ -96,7 +97,7 @@ impl Origin {
         let receipt = self.receipt(token);
         Arc::make_mut(&mut request.class).payer.user = user.name.clone();
         // A repeat is never refused, since the client would take that to mean that there is no job.
-        match self.admit(&request, &payload, ledgers, ctx) {
+        match understood.and_then(|()| self.admit(&request, &payload, ledgers, ctx)) {
             Ok(class) => request.class = class,
             Err(_) if receipt.is_some() => {}
             Err(error) => return ctx.effects.push(Effect::Submitted(token, Submitted::Refused(error))),
@@ -112,6 +113,7 @@ impl Origin {
             lease: request.lease.or(settings.default_lease()).unwrap_or_else(|| request.default_lease()),
             on_lost: request.on_lost.or(default_mode).unwrap_or_default(),
             request,
+            unknown: Default::default(),
         };
         if self.open.is_empty() {
             self.next_resend = ctx.now.time + if receipt.is_some() { Duration::ZERO } else { RESEND_INTERVAL };

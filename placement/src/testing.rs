@@ -16,6 +16,7 @@ pub fn job_info(number: u64, tasks: Option<u32>) -> JobInfo {
         lease: Duration::from_secs(5),
         on_lost: OnLost::Retry,
         request: Request { array, workdir: b"/home/ada".to_vec().into(), ..Request::default() },
+        unknown: Default::default(),
     }
 }
 

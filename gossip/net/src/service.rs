@@ -337,7 +337,7 @@ fn broadcaster(topic: &gossipsub::IdentTopic) -> io::Result<gossipsub::Behaviour
         .mesh_n(usual)
         .mesh_n_high(max)
         .mesh_outbound_min(1)
-        .protocol_id_prefix("/peerq/broadcast")
+        .protocol_id_prefix("/peerq/2/broadcast")
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .message_id_fn(|message| gossipsub::MessageId::new(&Sha256::digest(&message.data)[..12]))
         .max_transmit_size(4 * PAGE_BYTES)

@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 
 use crate::Stream;
 
-const PROTOCOL: StreamProtocol = StreamProtocol::new("/peerq/1");
+const PROTOCOL: StreamProtocol = StreamProtocol::new("/peerq/2");
 
 pub type Reply = oneshot::Sender<io::Result<Stream>>;
 

@@ -60,12 +60,16 @@ impl FromStr for Ticket {
         if Sha256::digest(body)[..CHECKSUM_BYTES] != *checksum {
             return Err(mangled());
         }
-        codec::decode(body).or_else(|_| without_hosts(body)).map_err(|error| match error {
-            codec::DecodeError::OtherFormat(_) => {
-                Error::new(ErrorKind::Unsupported, "the ticket is from a newer release")
-                    .remedy("install that release here")
+        let other_release = |cause, remedy| Error::new(ErrorKind::Unsupported, cause).remedy(remedy);
+        codec::decode(body).map_err(|error| match error {
+            codec::DecodeError::Newer => {
+                other_release("the ticket is from a newer release", "install that release here")
             }
-            codec::DecodeError::Damaged(_) => mangled(),
+            codec::DecodeError::Older => other_release(
+                "the ticket is from an earlier release, which this one cannot work with",
+                "upgrade the cluster, and then get a new ticket from `peerq invite`",
+            ),
+            _ => mangled(),
         })
     }
 }
@@ -73,13 +77,6 @@ impl FromStr for Ticket {
 fn mangled() -> Error {
     Error::invalid("the ticket is mangled: it is cut short or has a wrong letter")
         .remedy("copy the whole line of `peerq invite`")
-}
-
-/// The first release's tickets have no host names. One may be in a start script, and is read at every start.
-fn without_hosts(body: &[u8]) -> Result<Ticket, codec::DecodeError> {
-    let (secret, expires, contacts): (_, _, Vec<_>) = codec::decode(body)?;
-    let contacts = contacts.into_iter().map(|(key, addresses)| Contact::at(key, addresses)).collect();
-    Ok(Ticket { secret, expires, contacts })
 }
 
 #[cfg(test)]
@@ -95,9 +92,9 @@ mod tests {
     }
 
     #[test]
-    fn a_ticket_of_the_first_release_is_read() {
-        let ticket: Ticket = "peerq-ahedukprshjizun7ybnweyw7f3hp26f7ytlkeaiaaaaxunygdxsqfgro6itg7da3wox5pzh26enzydpmleekw3plq2cbjyibab7qaaab7ncui2hyc6zq".parse().unwrap();
-        assert_eq!(ticket.contacts[0].to_string(), "127.0.0.1:17477");
+    fn a_ticket_of_the_first_release_is_refused_as_such() {
+        let ticket = "peerq-ahedukprshjizun7ybnweyw7f3hp26f7ytlkeaiaaaaxunygdxsqfgro6itg7da3wox5pzh26enzydpmleekw3plq2cbjyibab7qaaab7ncui2hyc6zq";
+        assert_eq!(ticket.parse::<Ticket>().unwrap_err().kind, ErrorKind::Unsupported);
     }
 
     #[test]

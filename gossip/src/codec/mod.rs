@@ -45,11 +45,10 @@ pub fn decode_format_1<T: DeserializeOwned>(bytes: &[u8], field_count: FieldCoun
     Decoder::read(bytes, 1, Mode::Plain(field_count))
 }
 
-/// Chooses between two values of one version, which differ only if different releases made them. Every release
-/// chooses the same, whichever of their fields it knows.
-pub fn wins_tie<T: Serialize + PartialEq>(new: &T, held: &T) -> bool {
-    let rank = |bytes: Vec<u8>| (bytes.len(), bytes);
-    new != held && rank(encode(new)) > rank(encode(held))
+/// Whether a value replaces one that is held, each given with its version. Two releases may make different values of
+/// one version, and every release then keeps the same one, whichever of their fields it knows.
+pub fn supersedes<V: Ord, T: Serialize + PartialEq>(new: (V, &T), held: (V, &T)) -> bool {
+    new.0 > held.0 || (new.0 == held.0 && new.1 != held.1 && encode(new.1) > encode(held.1))
 }
 
 /// Encodes `value` behind its length: four bytes, little-endian.

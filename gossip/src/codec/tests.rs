@@ -75,6 +75,10 @@ fn third() -> impl Strategy<Value = Third> {
     })
 }
 
+fn wins_tie<T: Serialize + PartialEq>(new: &T, held: &T) -> bool {
+    supersedes((1, new), (1, held))
+}
+
 fn through<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Vec<u8> {
     encode(&decode_whole::<T>(bytes).unwrap())
 }

@@ -69,6 +69,8 @@ pub struct Job {
     ended: Option<WallTime>,
     outcome: Option<Outcome>,
     pages_are_lost: bool,
+    /// No attempt takes a number up to this, as lost entries may have used them.
+    skipped_attempts: u32,
     #[serde(skip)]
     changed_pages: BTreeSet<u16>,
 }
@@ -116,6 +118,7 @@ impl Job {
             gangs: BTreeMap::new(),
             requeues: BTreeMap::new(),
             pages_are_lost: false,
+            skipped_attempts: 0,
             changed_pages: BTreeSet::new(),
             payload: None,
             version: 0,
@@ -311,7 +314,7 @@ impl Job {
 
     fn next_task(&mut self) -> Option<(u32, u32)> {
         let (place, number) = self.again.pop_first().or_else(|| Some((self.fresh.pop_first()?, 1)))?;
-        Some((place, number.max(self.skipped_attempts().saturating_add(1))))
+        Some((place, number.max(self.skipped_attempts.saturating_add(1))))
     }
 
     fn add_attempt(&mut self, (runner, claim): AttemptKey, (place, number): (u32, u32), pinned: bool, since: WallTime) {
@@ -334,7 +337,7 @@ impl Job {
     fn put_back(&mut self, attempt: &LiveAttempt, next_number: u32, at: WallTime) {
         let is_rerun = next_number > attempt.number;
         let losses = next_number.saturating_sub(self.requeues.get(&attempt.place).copied().unwrap_or(0));
-        let losses = losses.saturating_sub(self.skipped_attempts());
+        let losses = losses.saturating_sub(self.skipped_attempts);
         self.changed_pages.insert(TaskPage::of(attempt.place));
         if attempt.overtaken {
             // Its task was put back when it was overtaken.

@@ -40,7 +40,8 @@ pub struct Entry {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Change {
-    Submit(Arc<JobInfo>, Arc<Payload>),
+    /// With its [`ledger_bytes`], which decide when the ledger closes and which another release would count differently.
+    Submit(Arc<JobInfo>, Arc<Payload>, usize),
     Update {
         runner: NodeId,
         endings: Vec<(ClaimId, Outcome)>,
@@ -136,6 +137,13 @@ struct Index {
     changed: BTreeSet<u16>,
 }
 
+impl Change {
+    pub fn submit(info: Arc<JobInfo>, payload: Arc<Payload>) -> Self {
+        let bytes = ledger_bytes(&info, &payload);
+        Self::Submit(info, payload, bytes)
+    }
+}
+
 impl LedgerState {
     /// A ledger begins as a snapshot at index 1, so that a joiner is always sent the right voters.
     pub fn genesis(id: LedgerId, origin: NodeId, keepers: Keepers, now: WallTime) -> Self {
@@ -156,7 +164,7 @@ impl LedgerState {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let mut state: Self = codec::decode(bytes)?;
+        let mut state: Self = codec::decode_whole(bytes)?;
         let Keepers { voters, learners } = &state.keepers;
         let sound = !voters.is_empty()
             && voters.is_disjoint(learners)
@@ -269,9 +277,9 @@ impl LedgerState {
     /// Applies the entry at index [`Self::applied`].
     pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<OwedReply> {
         match change {
-            Change::Submit(info, payload) => {
+            Change::Submit(info, payload, bytes) => {
                 let owed = OwedReply::Submit { origin: info.origin, number: info.number };
-                self.submit(info, payload, at);
+                self.submit(info, payload, bytes, at);
                 return Some(owed);
             }
             Change::Update { runner, endings, claims, pinned } => {
@@ -323,13 +331,13 @@ impl LedgerState {
         None
     }
 
-    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<Payload>, at: WallTime) {
+    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<Payload>, bytes: usize, at: WallTime) {
         if self.closed || self.numbered(info.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
             return;
         }
         let index = self.job_count();
         self.last_submit = at;
-        self.submitted_bytes = self.submitted_bytes.saturating_add(ledger_bytes(&info, &payload));
+        self.submitted_bytes = self.submitted_bytes.saturating_add(bytes);
         self.index.numbers.insert(info.number, index);
         self.jobs.push(Job::new(info, payload, self.applied));
         self.share_environment(index);

@@ -138,7 +138,7 @@ impl Steward {
                     let number = info.number;
                     self.declines.note_submit(number, ctx.now.time);
                     self.logged_submits
-                        .extend(propose(raft, Change::Submit(info, payload), ctx).map(|it| (it, number)));
+                        .extend(propose(raft, Change::submit(info, payload), ctx).map(|it| (it, number)));
                 }
             }
             Ask::Update(update) => self.on_update(raft, asker, update, granting, ctx),
@@ -269,7 +269,15 @@ pub fn propose(raft: &mut Raft, change: Change, ctx: &Context) -> Option<u64> {
 
 pub fn fact(state: &LedgerState, steward: NodeId) -> LedgerFact {
     let LedgerState { id, origin, .. } = *state;
-    LedgerFact { id, version: state.applied, origin, keepers: state.keepers.clone(), steward, retired_with: None }
+    LedgerFact {
+        id,
+        version: state.applied,
+        origin,
+        keepers: state.keepers.clone(),
+        steward,
+        retired_with: None,
+        unknown: Default::default(),
+    }
 }
 
 /// A new steward goes over every job, since the last may have died before it told anyone.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Settings, Shared,
-    model::{Class, Error, Gpu, GpuNeeds, Machine, Needs, RuleKind},
+    model::{Class, Error, ErrorKind, Gpu, GpuNeeds, Machine, Needs, RuleKind},
 };
 
 type Node<'a> = (&'a str, &'a Machine);
@@ -45,6 +45,15 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
     allowed.retain(|node| needs.allows(node.0));
     if allowed.is_empty() && !nodes.is_empty() {
         return Err(no_allowed_node(class, settings));
+    }
+    let lacking = allowed.iter().find_map(|node| node.1.lacks(needs));
+    allowed.retain(|node| node.1.lacks(needs).is_none());
+    if let (Some(capability), true) = (lacking, allowed.is_empty()) {
+        let cause =
+            format!("this job needs {capability:?}, and every node that it may use runs a release without that");
+        return Err(
+            Error::new(ErrorKind::Unsupported, cause).remedy("upgrade one, and restart it while it runs no job")
+        );
     }
     let mut needs = needs.clone();
     if let Some(wanted) = &mut needs.gpus {
@@ -179,6 +188,23 @@ mod tests {
     fn check(needs: Needs, expected: &str) {
         let refusal = admitted(needs).unwrap_err().to_string();
         assert!(refusal.contains(expected), "{refusal}");
+    }
+
+    #[test]
+    fn a_job_goes_only_where_its_capabilities_are() {
+        let needs = Needs { capabilities: ["containers".into()].into(), ..Needs::default() };
+        check(needs.clone(), "needs \"containers\", and every node that it may use runs a release without that");
+        let (earlier, later) =
+            (machine(8, &[]), Machine { capabilities: needs.capabilities.clone(), ..machine(1, &[]) });
+        assert_eq!([&earlier, &later].map(|machine| Room::empty("n", machine).fit(&needs).is_ok()), [false, true]);
+        let admitted = |nodes| {
+            admit(
+                &Class { needs: needs.clone(), nodes, ..Class::default() },
+                &Settings::default(),
+                &[("a", &earlier), ("b", &later)],
+            )
+        };
+        assert_eq!([1, 2].map(|nodes| admitted(nodes).is_ok()), [true, false]);
     }
 
     #[test]

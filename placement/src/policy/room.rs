@@ -86,7 +86,7 @@ impl<'a> Room<'a> {
     }
 
     pub fn fit(&self, needs: &Needs) -> Result<Fit, Shortage> {
-        if !needs.allows(self.name) {
+        if !needs.allows(self.name) || self.machine.lacks(needs).is_some() {
             return Err(Shortage::NotAllowed);
         }
         let mut opened = 0;

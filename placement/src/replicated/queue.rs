@@ -7,7 +7,7 @@ use std::{
 };
 
 use crdts::LWWReg;
-use peerq_gossip::WallTime;
+use peerq_gossip::{WallTime, codec::supersedes};
 
 use crate::{
     model::{After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Summary, TaskPage, Topic},
@@ -201,8 +201,9 @@ impl Queue {
     }
 
     pub(crate) fn merge_page(&mut self, page: Arc<TaskPage>) -> bool {
-        let is_newer = self.page(page.job, page.page).is_none_or(|held| held.version < page.version)
-            && !self.is_pruned(page.job.ledger);
+        let is_newer =
+            self.page(page.job, page.page).is_none_or(|held| supersedes((page.version, &page), (held.version, held)))
+                && !self.is_pruned(page.job.ledger);
         if is_newer {
             self.pages.insert((page.job, page.page), page);
         }
@@ -244,7 +245,9 @@ impl Queue {
 
     pub(crate) fn merge(&mut self, summary: Arc<Summary>) -> bool {
         let key = summary.key;
-        if self.get(key).is_some_and(|held| held.version >= summary.version) || self.is_pruned(key.ledger) {
+        if self.get(key).is_some_and(|held| !supersedes((summary.version, &summary), (held.version, held)))
+            || self.is_pruned(key.ledger)
+        {
             return false;
         }
         self.take(key);

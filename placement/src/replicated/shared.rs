@@ -6,7 +6,7 @@ use std::{
 };
 
 use crdts::{CvRDT, LWWReg};
-use peerq_gossip::{NodeId, State};
+use peerq_gossip::{NodeId, State, codec::supersedes};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -150,7 +150,8 @@ impl Shared {
     fn merge_ledger(&mut self, ledger: LedgerFact) -> bool {
         let rank = |ledger: &LedgerFact| (ledger.retired_with, ledger.version, ledger.steward);
         let is_newer =
-            self.ledger(ledger.id).is_none_or(|held| rank(held) < rank(&ledger)) && !self.queue.is_pruned(ledger.id);
+            self.ledger(ledger.id).is_none_or(|held| supersedes((rank(&ledger), &ledger), (rank(held), held)))
+                && !self.queue.is_pruned(ledger.id);
         if is_newer {
             self.changes.ledgers.insert(ledger.id);
             self.ledgers.insert(ledger.id, ledger);
@@ -275,7 +276,11 @@ mod tests {
             }
             1 => Fact::Cancel(key),
             2 => {
-                let load = Load { tenants: vec![Default::default(); version as usize], closed: None };
+                let load = Load {
+                    tenants: vec![Default::default(); version as usize],
+                    closed: None,
+                    unknown: Default::default(),
+                };
                 Fact::Load(NodeId(subject.into()), SingleWriter { val: load.into(), marker: (1, version) })
             }
             4 => {
@@ -283,7 +288,14 @@ mod tests {
                 Fact::Amendment(key, Amended { val, marker: (WallTime(version), NodeId(1)) })
             }
             5 => Fact::Tasks(
-                TaskPage { job: key, page: 0, version, runs: vec![(version as u16, JobState::Failed)] }.into(),
+                TaskPage {
+                    job: key,
+                    page: 0,
+                    version,
+                    runs: vec![(version as u16, JobState::Failed)],
+                    unknown: Default::default(),
+                }
+                .into(),
             ),
             6 => {
                 let rule = (version % 2 == 0).then(|| Rule { shares: Some(version as u32), ..Rule::default() }.into());
@@ -294,7 +306,15 @@ mod tests {
             8 => {
                 let (id, origin, retired_with) = (key.ledger, NodeId(1), (version == 4).then_some(3));
                 let keepers = Default::default();
-                Fact::Ledger(LedgerFact { id, version, origin, keepers, steward: origin, retired_with })
+                Fact::Ledger(LedgerFact {
+                    id,
+                    version,
+                    origin,
+                    keepers,
+                    steward: origin,
+                    retired_with,
+                    unknown: Default::default(),
+                })
             }
             _ => {
                 let mode = [OnLost::Retry, OnLost::Wait, OnLost::Race][usize::from(subject)];
@@ -318,8 +338,7 @@ mod tests {
     /// A runner would otherwise claim it, drop the claim for the tombstone, and look again at once, for ever.
     #[test]
     fn a_job_that_still_seems_to_wait_in_a_retired_ledger_cannot_be_granted() {
-        let (name, addresses, release, zone, part_time) = Default::default();
-        let profile = Profile { key: NodeKey([1; 32]), name, addresses, release, zone, part_time };
+        let profile = Profile::new(NodeKey([1; 32]), "a".into(), String::new());
         let mut gossip = Gossip::recover(Default::default(), 0, profile, Vec::new(), &Default::default()).unwrap();
         let (Fact::Job(job), Fact::Ledger(mut ledger)) = (fact((0, 0, 1)), fact((8, 0, 1))) else { unreachable!() };
         ledger.keepers.voters.insert(gossip.me().id());

@@ -247,8 +247,15 @@ impl Runner {
         let mut origins = self.attempts().filter(|attempt| attempt.job.ledger == id).map(|attempt| attempt.info.origin);
         if let Some(origin) = origins.find(|&origin| ctx.gossip.members().is_gone(origin)) {
             // Any real word of the ledger outranks this.
-            let fact =
-                LedgerFact { id, version: 0, origin, keepers: Keepers::default(), steward: origin, retired_with: None };
+            let fact = LedgerFact {
+                id,
+                version: 0,
+                origin,
+                keepers: Keepers::default(),
+                steward: origin,
+                retired_with: None,
+                unknown: Default::default(),
+            };
             ctx.gossip.write(Fact::Ledger(fact));
         }
     }

@@ -77,7 +77,7 @@ impl Runner {
                 None => tenants.push(tenant),
             }
         }
-        Load { tenants, closed: self.inventory.closed(ctx) }
+        Load { tenants, closed: self.inventory.closed(ctx), unknown: Default::default() }
     }
 }
 

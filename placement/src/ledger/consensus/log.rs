@@ -155,7 +155,7 @@ impl Log {
         let mut state = self.state.clone();
         for entry in self.entries.iter().filter(|entry| entry.index > self.state.applied) {
             (state.applied, state.applied_term) = (entry.index, entry.term);
-            if let (EntryType::EntryNormal, Ok(change)) = (entry.entry_type, codec::decode(&entry.data)) {
+            if let (EntryType::EntryNormal, Ok(change)) = (entry.entry_type, codec::decode_whole(&entry.data)) {
                 state.apply(change);
             }
         }

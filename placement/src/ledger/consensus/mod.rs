@@ -268,6 +268,6 @@ impl Committed {
     /// `None` for an entry of Raft's own.
     pub fn decode(&self) -> Result<Option<Entry>, DecodeError> {
         let is_ours = self.0.entry_type == EntryType::EntryNormal && !self.0.data.is_empty();
-        is_ours.then(|| codec::decode(&self.0.data)).transpose()
+        is_ours.then(|| codec::decode_whole(&self.0.data)).transpose()
     }
 }

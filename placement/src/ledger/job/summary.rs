@@ -41,6 +41,7 @@ impl Job {
             },
             ended: self.ended,
             outcome: self.outcome.clone(),
+            unknown: Default::default(),
         }
     }
 
@@ -53,7 +54,16 @@ impl Job {
         if all {
             pages.extend(0..=TaskPage::of(self.info.task_count().saturating_sub(1)));
         }
-        pages.into_iter().map(|page| TaskPage { job, page, version: self.version, runs: self.runs_of(page) }).collect()
+        pages
+            .into_iter()
+            .map(|page| TaskPage {
+                job,
+                page,
+                version: self.version,
+                runs: self.runs_of(page),
+                unknown: Default::default(),
+            })
+            .collect()
     }
 
     /// Pending tasks at the page's end are left out.

@@ -68,6 +68,7 @@ impl LedgerState {
             lease: Duration::ZERO,
             on_lost: OnLost::Retry,
             request: Request { name: "(record lost)".into(), ..Request::default() },
+            unknown: Default::default(),
         })
     }
 }

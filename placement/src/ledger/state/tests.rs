@@ -15,7 +15,7 @@ impl Ledger {
     fn with(info: JobInfo) -> Self {
         let keepers = Keepers { voters: [A].into(), ..Keepers::default() };
         let mut ledger = Self(LedgerState::genesis(LedgerId(7), A, keepers, WallTime(0)));
-        ledger.apply(Change::Submit(info.into(), testing::payload()));
+        ledger.apply(Change::submit(info.into(), testing::payload()));
         ledger
     }
 
@@ -48,7 +48,7 @@ impl Ledger {
 #[test]
 fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
     let (mut ledger, each) = (Ledger::with(testing::job_info(11, None)), testing::payload().size());
-    ledger.apply(Change::Submit(testing::job_info(21, None).into(), testing::payload()));
+    ledger.apply(Change::submit(testing::job_info(21, None).into(), testing::payload()));
     ledger.claim(A, 1);
     assert_eq!(ledger.0.kept_bytes(), 2 * each);
     ledger.end(A, 1, Cause::Exited);
@@ -59,7 +59,7 @@ fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
 #[test]
 fn a_repeated_submit_makes_one_job() {
     let mut ledger = Ledger::with(testing::job_info(11, None));
-    ledger.apply(Change::Submit(testing::job_info(11, None).into(), testing::payload()));
+    ledger.apply(Change::submit(testing::job_info(11, None).into(), testing::payload()));
     assert_eq!(ledger.0.job_count(), 1);
 }
 
