@@ -5,11 +5,11 @@ use std::fs;
 
 use peerq_chaos::{
     breaks::{self, Break},
-    sim::{self, Check, Detail, Report, Twist},
+    sim::{self, Check, Detail, SimReport, Twist},
 };
 
 /// A break, the check that it offends, and a scenario that trips that.
-const CATCHES: [(Break, Check, &str); 16] = [
+const CATCHES: [(Break, Check, &str); 17] = [
     (Break::AcknowledgeBeforeSync, Check::Durable, "blackout_loses_no_job"),
     (Break::SkipFreeze, Check::NoOverlap, "cut_off_runner_freezes_before_the_retry"),
     (Break::RenewWithoutQuorum, Check::NoOverlap, "deposed_steward_renews_nothing"),
@@ -26,13 +26,14 @@ const CATCHES: [(Break, Check, &str); 16] = [
     (Break::CutPlanShort, Check::Progress, "backlog_stops_no_later_job"),
     (Break::RestartLeaseCount, Check::Progress, "lease_outlasts_elections"),
     (Break::NeverRelay, Check::Progress, "gang_goes_around_a_dropped_link"),
+    (Break::IgnoreAdminHold, Check::Access, "only_an_admin_lifts_an_admins_hold"),
 ];
 
-fn trips(report: &Report, check: Check) -> bool {
+fn trips(report: &SimReport, check: Check) -> bool {
     report.violation.as_ref().is_some_and(|violation| violation.check == check)
 }
 
-fn first_catch(chosen: Break, check: Check) -> Option<Report> {
+fn first_catch(chosen: Break, check: Check) -> Option<SimReport> {
     (0..2000).map(|seed| sim::run(seed, Twist::Broken(chosen), Detail::Nothing)).find(|report| trips(report, check))
 }
 

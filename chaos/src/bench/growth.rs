@@ -15,6 +15,7 @@ use super::{
     build_release,
     cluster::{Cluster, await_that},
     plot::{self, Panel},
+    processes::Memory,
     rivals::Scheduler,
     samples::{Samples, timed},
 };
@@ -95,7 +96,7 @@ fn probe(cluster: &Cluster, backlog: String, shown: &str) -> Result<Probe> {
         Samples::take(PROBES, |count| cluster.start_latency(count))?,
         Samples::take(PROBES, |count| ask(count, &["show", shown]))?,
     ];
-    let daemon_mib = cluster.max_daemon_mib("VmRSS");
+    let daemon_mib = cluster.max_daemon_mib(Memory::Resident);
     println!("| {backlog} | {} | {} | {} | {daemon_mib:.0} |", times[0], times[1], times[2]);
     Ok(Probe { backlog, times, daemon_mib })
 }
@@ -117,7 +118,7 @@ fn run_to_the_end(cluster: &Cluster, tasks: usize) -> Result<()> {
         "| Finished tasks | Tasks a second | Largest daemon, MiB | Its peak | Largest store, MiB |\n|---|---|---|---|---|"
     );
     let row = |label: String, rate: String| {
-        let [now, peak] = ["VmRSS", "VmHWM"].map(|key| cluster.max_daemon_mib(key));
+        let [now, peak] = [Memory::Resident, Memory::PeakResident].map(|it| cluster.max_daemon_mib(it));
         println!("| {label} | {rate} | {now:.0} | {peak:.0} | {:.1} |", store_mib(cluster)?);
         anyhow::Ok(())
     };

@@ -18,7 +18,7 @@ use nix::{
     },
 };
 
-use super::{NODES, SLOTS, build_release, cluster::Cluster, samples::Samples};
+use super::{NODES, SLOTS, build_release, cluster::Cluster, processes::Memory, samples::Samples};
 
 const KEYS: usize = 500;
 const FETCHES: usize = 5;
@@ -46,7 +46,8 @@ pub fn main(args: Args) -> Result<()> {
 
     let rates = Samples::take(FETCHES, |_| fetch_rate(&cluster, &id))?;
     println!("{FETCHES} fetches of {} MB, in MB/s: {rates}", args.megabytes);
-    let (client_kib, daemon_mib) = (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss(), cluster.max_daemon_mib("VmHWM"));
+    let (client_kib, daemon_mib) =
+        (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss(), cluster.max_daemon_mib(Memory::PeakResident));
     println!("peak memory: {} MiB in a client, {daemon_mib:.0} MiB in a daemon", client_kib >> 10);
     let ticks: Vec<u64> = fs::read_to_string(cluster.work().join("ticks"))?.lines().flat_map(str::parse).collect();
     let longest = ticks.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).max().context("no ticks")?;

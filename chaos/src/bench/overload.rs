@@ -16,12 +16,13 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use peerq_placement::model::limits;
+use peerq_model::limits;
 use serde_json::Value;
 
 use super::{
     NODES, SLOTS, build_release,
     cluster::{Cluster, await_that},
+    processes::Memory,
     rivals::Scheduler,
     samples::Samples,
 };
@@ -61,7 +62,10 @@ pub fn main(args: Args) -> Result<()> {
     for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&args.only)) {
         let cluster = Cluster::start(binary.clone(), NODES, SLOTS)?;
         let result = case(&cluster, Duration::from_secs(args.seconds)).with_context(|| format!("under {name}"))?;
-        println!("{name}: {result}; a daemon's peak memory was {:.0} MiB", cluster.max_daemon_mib("VmHWM"));
+        println!(
+            "{name}: {result}; a daemon's peak memory was {:.0} MiB",
+            cluster.max_daemon_mib(Memory::PeakResident)
+        );
     }
     Ok(())
 }

@@ -1,16 +1,24 @@
 //! Horizontal bars as an SVG, with a panel for each measure.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use plotters::{
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
 
 use super::samples::rounded;
 
 const PANEL_WIDTH: usize = 440;
-const LABEL_WIDTH: usize = 150;
-const LONGEST_BAR: f64 = 220.0;
+const LABEL_WIDTH: i32 = 160;
 const ROW_HEIGHT: usize = 22;
 const COLUMNS: usize = 2;
+/// The longest bar leaves room for its figure.
+const HEADROOM: f64 = 1.25;
+
+pub const HIGHLIGHT: RGBColor = RGBColor(0x1f, 0x6f, 0xeb);
+pub const PLAIN: RGBColor = RGBColor(0x9a, 0xa4, 0xaf);
 
 pub struct Panel {
     pub title: String,
@@ -19,23 +27,28 @@ pub struct Panel {
 }
 
 pub fn save(path: &Path, panels: &[Panel]) -> Result<()> {
-    let panel_height = (panels.iter().map(|panel| panel.bars.len()).max().unwrap_or(0) + 2) * ROW_HEIGHT;
-    let (width, height) = (PANEL_WIDTH * COLUMNS, panel_height * panels.len().div_ceil(COLUMNS));
-    let mut svg = vec![
-        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif">"#),
-        r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-    ];
-    for (place, Panel { title, bars }) in panels.iter().enumerate() {
-        let (left, top) = (16 + place % COLUMNS * PANEL_WIDTH, ROW_HEIGHT + place / COLUMNS * panel_height);
-        svg.push(format!(r#"<text x="{left}" y="{top}" font-size="14" font-weight="bold">{title}</text>"#));
+    let rows = panels.iter().map(|panel| panel.bars.len()).max().unwrap_or(0);
+    let grid = (panels.len().div_ceil(COLUMNS).max(1), COLUMNS);
+    let size = ((PANEL_WIDTH * COLUMNS) as u32, ((rows + 2) * ROW_HEIGHT * grid.0) as u32);
+    let canvas = SVGBackend::new(path, size).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    let label = TextStyle::from(("sans-serif", 15)).pos(Pos::new(HPos::Left, VPos::Center));
+    for (area, Panel { title, bars }) in canvas.split_evenly(grid).iter().zip(panels) {
         let largest = bars.iter().map(|(_, value, _)| *value).fold(f64::MIN_POSITIVE, f64::max);
-        for (y, (name, value, stands_out)) in (top + ROW_HEIGHT..).step_by(ROW_HEIGHT).zip(bars) {
-            let (x, length) = (left + LABEL_WIDTH, (LONGEST_BAR * value / largest).ceil() as usize);
-            let colour = if *stands_out { "#1f6feb" } else { "#9aa4af" };
-            svg.push(format!(r#"<text x="{left}" y="{y}" font-size="12">{name}</text>"#));
-            svg.push(format!(r#"<rect x="{x}" y="{}" width="{length}" height="16" fill="{colour}"/>"#, y - 12));
-            svg.push(format!(r#"<text x="{}" y="{y}" font-size="12">{}</text>"#, x + length + 6, rounded(*value)));
+        let mut chart = ChartBuilder::on(area)
+            .caption(title, ("sans-serif", 17, FontStyle::Bold))
+            .margin(10)
+            .y_label_area_size(LABEL_WIDTH)
+            .build_cartesian_2d(0.0..largest * HEADROOM, rows as f64..0.0)?;
+        for (row, (name, value, stands_out)) in bars.iter().enumerate() {
+            let (middle, colour) = (row as f64 + 0.5, if *stands_out { HIGHLIGHT } else { PLAIN });
+            chart.draw_series([Rectangle::new([(0.0, middle - 0.35), (*value, middle + 0.35)], colour.filled())])?;
+            let texts = [(0.0, -LABEL_WIDTH, name.clone()), (*value, 6, rounded(*value))];
+            chart
+                .draw_series(texts.map(|(x, shift, text)| {
+                    EmptyElement::at((x, middle)) + Text::new(text, (shift, 0), label.clone())
+                }))?;
         }
     }
-    fs::write(path, svg.join("\n") + "\n</svg>\n").with_context(|| format!("cannot write {}", path.display()))
+    canvas.present().with_context(|| format!("cannot write {}", path.display()))
 }

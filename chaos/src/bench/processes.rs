@@ -1,38 +1,50 @@
-//! What a scheduler's own processes use, as `/proc` tells it.
+//! What a scheduler's own processes use. One that has ended counts as nothing.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
+
+use procfs::process::{Process, Task};
+
+#[derive(Clone, Copy)]
+pub enum Memory {
+    Resident,
+    PeakResident,
+    /// Each shared page is divided among those that map it.
+    Proportional,
+}
 
 /// `root` and all that descend from it, if their names start with one of `names`.
 pub fn family(root: u32, names: &[&str]) -> Vec<u32> {
     let (mut all, mut next) = (vec![root], 0);
     while let Some(&pid) = all.get(next) {
-        all.extend(of_each_thread(pid, "children").iter().flat_map(|text| text.split(' ').flat_map(str::parse::<u32>)));
+        all.extend(threads(pid).flat_map(|thread| thread.children().unwrap_or_default()));
         next += 1;
     }
-    all.retain(|&pid| names.iter().any(|name| read(pid, "comm").starts_with(name)));
+    let name_of = |pid| Some(process(pid)?.stat().ok()?.comm);
+    all.retain(|&pid| name_of(pid).is_some_and(|own| names.iter().any(|name| own.starts_with(name))));
     all
 }
 
-/// A line of `status` or `smaps_rollup`, such as `VmRSS` or `Pss`, summed.
-pub fn mib(pids: &[u32], file: &str, key: &str) -> f64 {
-    let kib = |&pid: &u32| {
-        let text = read(pid, file);
-        text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+pub fn mib(pids: &[u32], memory: Memory) -> f64 {
+    let kib = |process: Process| match memory {
+        Memory::Resident => process.status().ok()?.vmrss,
+        Memory::PeakResident => process.status().ok()?.vmhwm,
+        Memory::Proportional => {
+            Some(process.smaps_rollup().ok()?.memory_map_rollup.0.first()?.extension.map.get("Pss")? >> 10)
+        }
     };
-    pids.iter().filter_map(kib).fold(0.0, |sum, kib: f64| sum + kib / 1024.0)
+    pids.iter().filter_map(|&pid| kib(process(pid)?)).sum::<u64>() as f64 / 1024.0
 }
 
 /// Of the threads that live now.
 pub fn cpu_time(pids: &[u32]) -> Duration {
-    let lines = pids.iter().flat_map(|&pid| of_each_thread(pid, "schedstat"));
-    Duration::from_nanos(lines.filter_map(|line| line.split(' ').next()?.parse::<u64>().ok()).sum())
+    let times = pids.iter().flat_map(|&pid| threads(pid)).flat_map(|thread| thread.schedstat());
+    Duration::from_nanos(times.map(|it| it.sum_exec_runtime).sum())
 }
 
-fn read(pid: u32, file: &str) -> String {
-    fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
+fn process(pid: u32) -> Option<Process> {
+    Process::new(pid.try_into().ok()?).ok()
 }
 
-fn of_each_thread(pid: u32, file: &str) -> Vec<String> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.filter_map(|thread| fs::read_to_string(thread.path().join(file)).ok()).collect()
+fn threads(pid: u32) -> impl Iterator<Item = Task> {
+    process(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten()
 }

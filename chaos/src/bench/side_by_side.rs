@@ -14,7 +14,7 @@ use super::{
     cluster::Cluster,
     plain_command,
     plot::{self, Panel},
-    processes,
+    processes::{self, Memory},
     rivals::{HyperQueue, Scheduler, start_slurm},
     samples::{Samples, rounded, timed},
 };
@@ -156,7 +156,7 @@ fn measure_idle(scheduler: &dyn Scheduler) -> [(Measure, Samples); 3] {
     let before = processes::cpu_time(&pids);
     sleep(IDLE_SPAN);
     let percent = processes::cpu_time(&pids).saturating_sub(before).div_duration_f64(IDLE_SPAN) * 100.0;
-    let [shared, resident] = ["Pss", "Rss"].map(|key| processes::mib(&pids, "smaps_rollup", key));
+    let [shared, resident] = [Memory::Proportional, Memory::Resident].map(|it| processes::mib(&pids, it));
     [(Measure::Memory, shared), (Measure::Resident, resident), (Measure::Cpu, percent)]
         .map(|(measure, value)| (measure, [value].into_iter().collect()))
 }

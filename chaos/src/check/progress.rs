@@ -1,6 +1,6 @@
 //! The rules of the sixth promise: the cluster recovers once faults stop, and `status` names a fault that lasts.
 
-use peerq_placement::model::limits::ATTEMPTS;
+use peerq_model::limits::ATTEMPTS;
 
 use super::{Fault, FaultKind, History, Job, Micros, Mode, Rule, Run, SECOND, Status, Survey, Violation};
 

@@ -5,7 +5,7 @@ use std::{
     fmt,
 };
 
-use peerq_placement::model::limits::ATTEMPTS;
+use peerq_model::limits::ATTEMPTS;
 
 use super::{Answer, History, Job, Micros, Mode, Reply, Run, Submit, progress};
 

@@ -5,9 +5,9 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use peerq_gossip::WallTime;
+use peerq_model::{Payer, Spent};
 use peerq_placement::{
     Settings,
-    model::{Payer, Spent},
     policy::{Meter, SortKey},
 };
 

@@ -6,11 +6,14 @@ mod plot;
 mod score;
 mod workload;
 
-use std::{fs, path::PathBuf, thread};
+use std::{path::PathBuf, thread};
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::{score::Score, workload::Recipe};
+pub use self::{
+    score::{Comparison, Score},
+    workload::Recipe,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,14 +31,6 @@ pub struct Args {
     plot: Option<PathBuf>,
 }
 
-#[derive(Default)]
-pub struct Comparison {
-    pub peerq: Score,
-    pub ideal: Score,
-    /// Of any user in any one seed, since errors of either sign would cancel in a sum.
-    pub share_gap: f64,
-}
-
 pub fn main(args: Args) -> Result<()> {
     let recipe = |unlimited| Recipe { nodes: args.nodes.into(), jobs: args.jobs as usize, unlimited };
     let panels = thread::scope(|scope| {
@@ -45,7 +40,7 @@ pub fn main(args: Args) -> Result<()> {
         played.into_iter().collect::<Result<Vec<_>>>()
     })?;
     if let Some(path) = &args.plot {
-        fs::write(path, plot::draw(&panels)).with_context(|| format!("cannot write {}", path.display()))?;
+        plot::save(path, &panels).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let misses: usize = panels.iter().map(|(title, comparison)| report(title, comparison)).sum();
     ensure!(misses == 0, "{misses} of the targets were missed");

@@ -12,9 +12,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime, journal::Records};
+use peerq_model::{
+    Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Submission, Submitted, Token, User,
+};
 use peerq_placement::{
-    Effect, Input, Launch, Peer, Submission, Submitted,
-    model::{Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Token, User},
+    Effect, Input, Launch, Peer,
     policy::{Planner, open_targets},
 };
 use rand::{Rng, SeedableRng};

@@ -1,46 +1,52 @@
 //! Mean wait by job size, as an SVG with a panel for each workload.
 
+use std::path::Path;
+
+use anyhow::Result;
+use plotters::{
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
+
 use super::Comparison;
+use crate::bench::plot::{HIGHLIGHT, PLAIN};
 
-const PANEL_WIDTH: usize = 440;
-const TOP: f64 = 70.0;
-const BARS_HEIGHT: f64 = 200.0;
-const BAR_WIDTH: usize = 28;
-const GROUP_WIDTH: usize = 68;
-const COLOURS: [(&str, &str); 2] = [("Peerq", "#1f6feb"), ("ideal central scheduler", "#9aa4af")];
+const PANEL_WIDTH: u32 = 440;
+/// Each size has one unit of the x axis, and two bars.
+const BAR_WIDTH: f64 = 0.4;
 
-pub fn draw(panels: &[(&str, Comparison)]) -> String {
+pub fn save(path: &Path, panels: &[(&str, Comparison)]) -> Result<()> {
     let waits = panels.iter().flat_map(|(_, it)| it.peerq.waits_by_size().chain(it.ideal.waits_by_size()));
     let longest = waits.map(|(_, minutes)| minutes).fold(1.0, f64::max);
-    let (width, floor) = (PANEL_WIDTH * panels.len(), TOP + BARS_HEIGHT);
-    let mut svg = vec![
-        format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 320" font-family="sans-serif" font-size="12">"#
-        ),
-        r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        r#"<text x="16" y="22" font-size="15" font-weight="bold">Mean wait in minutes</text>"#.into(),
-    ];
-    for (x, (name, colour)) in [220, 300].into_iter().zip(COLOURS) {
-        svg.push(format!(r#"<rect x="{x}" y="11" width="12" height="12" fill="{colour}"/>"#));
-        svg.push(format!(r#"<text x="{}" y="22">{name}</text>"#, x + 17));
-    }
-    let label =
-        |x: usize, y: f64, text: &str| format!(r#"<text x="{x}" y="{y:.0}" text-anchor="middle">{text}</text>"#);
-    for (left, (title, comparison)) in (0..).step_by(PANEL_WIDTH).zip(panels) {
-        svg.push(format!(r#"<text x="{}" y="50" font-weight="bold">{title}</text>"#, left + 16));
-        svg.push(label(left + PANEL_WIDTH / 2, floor + 38.0, "GPUs of the job"));
-        let sizes = comparison.peerq.waits_by_size().zip(comparison.ideal.waits_by_size());
-        for (group, ((gpus, peerq), (_, ideal))) in (left + 20..).step_by(GROUP_WIDTH).zip(sizes) {
-            svg.push(label(group + BAR_WIDTH, floor + 18.0, &gpus.to_string()));
-            for (x, minutes, (_, colour)) in [(group, peerq, COLOURS[0]), (group + BAR_WIDTH, ideal, COLOURS[1])] {
-                let height = BARS_HEIGHT * minutes / longest;
-                let y = floor - height;
-                svg.push(format!(
-                    r#"<rect x="{x}" y="{y:.1}" width="{BAR_WIDTH}" height="{height:.1}" fill="{colour}"/>"#
-                ));
-                svg.push(label(x + BAR_WIDTH / 2, y - 4.0, &format!("{minutes:.*}", usize::from(minutes < 10.0))));
-            }
+    let canvas = SVGBackend::new(path, (PANEL_WIDTH * panels.len() as u32, 320)).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    let label = TextStyle::from(("sans-serif", 14)).pos(Pos::new(HPos::Center, VPos::Bottom));
+    for (area, (title, Comparison { peerq, ideal, .. })) in canvas.split_evenly((1, panels.len())).iter().zip(panels) {
+        let sizes: Vec<String> = peerq.waits_by_size().map(|(gpus, _)| gpus.to_string()).collect();
+        let mut chart = ChartBuilder::on(area)
+            .caption(title, ("sans-serif", 17, FontStyle::Bold))
+            .margin(10)
+            .set_left_and_bottom_label_area_size(45)
+            .build_cartesian_2d(-0.5..sizes.len() as f64 - 0.5, 0.0..longest * 1.1)?;
+        let size_at = |x: &f64| sizes.get(*x as usize).filter(|_| x.fract() == 0.0).cloned().unwrap_or_default();
+        let mut axes = chart.configure_mesh();
+        axes.disable_mesh().label_style(("sans-serif", 14)).x_label_formatter(&size_at);
+        axes.x_desc("GPUs of the job").y_desc("Mean wait in minutes").draw()?;
+        let series = [("Peerq", peerq, HIGHLIGHT, -BAR_WIDTH), ("ideal central scheduler", ideal, PLAIN, 0.0)];
+        for (name, score, colour, shift) in series {
+            let bars = || score.waits_by_size().enumerate().map(|(x, (_, minutes))| (x as f64 + shift, minutes));
+            chart
+                .draw_series(bars().map(|(x, y)| Rectangle::new([(x, 0.0), (x + BAR_WIDTH, y)], colour.filled())))?
+                .label(name)
+                .legend(move |(x, y)| Rectangle::new([(x, y - 6), (x + 12, y + 6)], colour.filled()));
+            let figure = |minutes: f64| format!("{minutes:.*}", usize::from(minutes < 10.0));
+            chart.draw_series(bars().map(|(x, y)| Text::new(figure(y), (x + BAR_WIDTH / 2.0, y), label.clone())))?;
         }
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::UpperLeft)
+            .label_font(("sans-serif", 14))
+            .draw()?;
     }
-    svg.join("\n") + "\n</svg>\n"
+    Ok(canvas.present()?)
 }

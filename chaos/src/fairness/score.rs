@@ -16,6 +16,14 @@ pub struct Score {
     waits: BTreeMap<u32, (f64, u32)>,
 }
 
+#[derive(Default)]
+pub struct Comparison {
+    pub peerq: Score,
+    pub ideal: Score,
+    /// Of any user in any one seed, since errors of either sign would cancel in a sum.
+    pub share_gap: f64,
+}
+
 impl Score {
     pub fn of(jobs: &[Job], starts: &[WallTime], nodes: usize) -> Self {
         let end = jobs.last().map_or(DAWN, |job| job.submitted);

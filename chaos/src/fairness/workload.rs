@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, sync::Arc, time::Duration};
 
 use peerq_gossip::{Random, WallTime};
-use peerq_placement::model::{Class, GpuNeeds, Needs, Payer};
+use peerq_model::{Class, GpuNeeds, Needs, Payer};
 use rand::{Rng, SeedableRng, seq::IndexedRandom};
 
 pub const GPUS_PER_NODE: u32 = 8;

@@ -7,12 +7,12 @@ use std::{
 };
 
 use peerq_gossip::{NodeId, Time, WallTime, codec};
+use peerq_model::{
+    Cause, ClaimId, Command, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome, Payload,
+    Request, User,
+};
 use peerq_placement::{
     inspect::{self, AttemptKey, Change, Entry, LedgerState, OwedReply, Pins, Renewal},
-    model::{
-        Cause, ClaimId, Command, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome,
-        Payload, Request, User,
-    },
     wire::Grant,
 };
 

@@ -72,7 +72,8 @@ pub fn main(bounds: Bounds) -> Result<()> {
     let findings = check(bounds);
     println!("{findings}, in {:.1} s", started.elapsed().as_secs_f64());
     ensure!(findings.violations.is_empty(), "a rule was broken");
-    ensure!(findings.unreached.is_empty(), "these were never reached: {:?}\ntry: larger bounds", findings.unreached);
+    let unreached = peerq_model::Error::failed(format!("these were never reached: {:?}", findings.unreached));
+    ensure!(findings.unreached.is_empty(), unreached.remedy("larger bounds"));
     Ok(())
 }
 

@@ -1,9 +1,9 @@
 //! What can happen in a state, and what must hold in all of them.
 
+use peerq_model::JobState;
 use peerq_placement::{
     Epoch,
     inspect::{Mode, Pins, Renewal, is_current},
-    model::JobState,
 };
 use stateright::{Model, Property};
 

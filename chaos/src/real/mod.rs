@@ -22,7 +22,7 @@ use clients::{Clients, Told};
 pub use command::{Args, main};
 use inject::Injector;
 use lab::{CORES, Client, GPUS, Lab, now};
-pub use report::Report;
+pub use report::{Trial, TrialReport};
 
 use crate::check::{self, Answer, Fault, FaultKind, History, Rule, Violation};
 
@@ -30,17 +30,8 @@ use crate::check::{self, Answer, Fault, FaultKind, History, Rule, Violation};
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 const SETTLE_POLL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
-pub struct Trial {
-    /// It fixes the faults and the jobs. How they interleave is up to the host.
-    pub seed: u64,
-    pub faults: usize,
-    /// At least three.
-    pub machines: usize,
-}
-
 /// Builds a lab on the calling thread, with the consequences that [`Lab::build`] gives.
-pub fn run(binary: &Path, trial: Trial, mut announce: impl FnMut(&Fault)) -> Result<Report> {
+pub fn run(binary: &Path, trial: Trial, mut announce: impl FnMut(&Fault)) -> Result<TrialReport> {
     let mut lab = Lab::build(binary, trial.machines)?;
     let rounds = plan::plan(trial.seed, trial.faults, trial.machines);
     for jump in rounds.iter().flat_map(|round| &round.overlapping).filter(|it| it.kind == FaultKind::ClockJump) {
@@ -63,7 +54,7 @@ pub fn run(binary: &Path, trial: Trial, mut announce: impl FnMut(&Fault)) -> Res
     // A run that broke off has no verdict, but its logs say why.
     let breakdown = last_answers.map(|answers| history.answers.extend(answers)).err();
     let violations = [crashes, if breakdown.is_none() { check::check(&history) } else { Vec::new() }].concat();
-    Ok(Report { trial, history, violations, breakdown, logs })
+    Ok(TrialReport { trial, history, violations, breakdown, logs })
 }
 
 /// Waits until every node lists the same jobs, all ended, or until nothing moves. Returns the endings that they list.

@@ -4,13 +4,21 @@ use std::{collections::BTreeMap, fmt, fs, path::Path};
 
 use anyhow::{Context, Result};
 
-use super::Trial;
 use crate::check::{self, FaultKind, History, Mode, Reply, Run, SECOND, Survey, Violation};
 
 /// The files have them all.
 const VIOLATIONS_SHOWN: usize = 20;
 
-pub struct Report {
+#[derive(Clone, Copy)]
+pub struct Trial {
+    /// It fixes the faults and the jobs. How they interleave is up to the host.
+    pub seed: u64,
+    pub faults: usize,
+    /// At least three.
+    pub machines: usize,
+}
+
+pub struct TrialReport {
     pub trial: Trial,
     pub history: History,
     pub violations: Vec<Violation>,
@@ -20,7 +28,7 @@ pub struct Report {
     pub logs: BTreeMap<String, String>,
 }
 
-impl Report {
+impl TrialReport {
     pub fn has_passed(&self) -> bool {
         self.violations.is_empty() && self.breakdown.is_none()
     }
@@ -83,7 +91,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for TrialReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let faults = &self.history.faults;
         let kinds = FaultKind::ALL.map(|kind| (kind.name(), faults.iter().filter(|fault| fault.kind == kind).count()));

@@ -11,10 +11,11 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use nix::time::{ClockId, clock_gettime};
 use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime, codec, journal::Records};
-use peerq_placement::{
-    Effect, Input, Peer, Submission, Submitted,
-    model::{Cause, Class, Command, Gpu, GpuNeeds, Hardware, Machine, Needs, Outcome, Payload, Request, Token, User},
+use peerq_model::{
+    Cause, Class, Command, Gpu, GpuNeeds, Hardware, Machine, Needs, Outcome, Payload, Request, Submission, Submitted,
+    Token, User,
 };
+use peerq_placement::{Effect, Input, Peer};
 use rand::{Rng, SeedableRng};
 
 use super::network::{HEARTBEAT, Network, Tick};

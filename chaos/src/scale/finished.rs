@@ -4,10 +4,10 @@ use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use peerq_gossip::{NodeKey, Now, Profile, Time, WallTime, journal::Records};
-use peerq_placement::{
-    Effect, Input, Peer, Submission, Submitted,
-    model::{Array, Cause, Command, Hardware, Machine, Outcome, Payload, Request, Span, Token, User},
+use peerq_model::{
+    Array, Cause, Command, Hardware, Machine, Outcome, Payload, Request, Span, Submission, Submitted, Token, User,
 };
+use peerq_placement::{Effect, Input, Peer};
 
 use crate::bench::processes;
 
@@ -53,7 +53,7 @@ fn memory_mib() -> f64 {
     unsafe {
         nix::libc::malloc_trim(0);
     }
-    processes::mib(&[std::process::id()], "status", "VmRSS")
+    processes::mib(&[std::process::id()], processes::Memory::Resident)
 }
 
 /// Runs the tasks as one array, or as a job each, at a few thousand a simulated second. Then it rests.

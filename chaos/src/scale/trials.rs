@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use peerq_placement::{
-    Input, Setting,
-    model::{GpuId, GpuReading},
-};
+use peerq_model::{GpuId, GpuReading, Setting};
+use peerq_placement::Input;
 use rand::Rng;
 
 use super::{

@@ -1,7 +1,8 @@
 //! What people and accidents do to a cluster.
 
 use peerq_gossip::{MemberFact, Removal};
-use peerq_placement::{Input, Setting};
+use peerq_model::Setting;
+use peerq_placement::Input;
 
 use super::{
     Rare,

@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use peerq_placement::model::{Class, Needs};
+use peerq_model::{Class, Needs};
 
 use super::{
     Check, Rare, Violation,

@@ -3,20 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::WallTime;
-use peerq_placement::{
-    Input, JobEdit, Submission, Submitted, inspect,
-    model::{
-        After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Summary,
-        Token, User,
-    },
-    sort_edits,
+use peerq_model::{
+    After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Submission,
+    Submitted, Summary, Token, User,
 };
+use peerq_placement::{Input, JobEdit, inspect, sort_edits};
 
 use super::{
     Check, Rare,
     action::Action,
     host::Fate,
-    owners::Asked,
+    owners::{Asked, Role},
     world::{HostId, Micros, SECOND, World, tell},
 };
 
@@ -91,6 +88,10 @@ impl Work {
             checkpoint: Checkpoint::Works,
             after: Vec::new(),
         }
+    }
+
+    pub fn owner(&self) -> User {
+        User { name: self.user.clone(), uid: 1000 }
     }
 
     /// With a GiB for each core.
@@ -193,13 +194,14 @@ impl World {
         self.send_submit(job);
     }
 
-    pub fn cancel(&mut self, host: HostId, jobs: &[usize]) {
+    pub fn cancel(&mut self, (host, role): (HostId, Role), jobs: &[usize]) {
         let mut edits = Vec::new();
         for &job in jobs {
             let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { continue };
+            let Some(edit) = self.authorized((host, role), job, JobEdit::Cancel) else { continue };
             tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
             self.jobs[job].is_cancelled = true;
-            edits.push((key, JobEdit::Cancel));
+            edits.push((key, edit));
         }
         if let Some(peer) = self.peer(host).filter(|_| !edits.is_empty()) {
             sort_edits(&mut edits, &peer.gossip().state().queue);
@@ -252,7 +254,6 @@ impl World {
         let command = Command::Script { body: vec![b':'; work.script_bytes].into(), arguments: Vec::new() };
         let payload = Arc::new(Payload { command, ..Payload::default() });
         let submission = Submission { token: Token(job as u128), request: work.request.clone(), payload };
-        let user = User { name: work.user.clone(), uid: 1000 };
-        self.input(*origin, Input::Submit(user, Box::new(submission)));
+        self.input(*origin, Input::Submit(work.owner(), Box::new(submission)));
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Detail, Report, Tally, Twist, replay, replay_command, run, shrink};
+use super::{Detail, SimReport, Tally, Twist, replay, replay_command, run, shrink};
 use crate::breaks::{self, Break};
 
 #[derive(clap::Args)]
@@ -67,7 +67,7 @@ pub fn main(args: Args) -> Result<()> {
     bail!("{violation}\n  replay{}: {}", at_commit(), command(seed))
 }
 
-fn sweep(seeds: Range<u64>, play: impl Fn(u64, Detail) -> Report, command: impl Fn(u64) -> String) -> Result<()> {
+fn sweep(seeds: Range<u64>, play: impl Fn(u64, Detail) -> SimReport, command: impl Fn(u64) -> String) -> Result<()> {
     let (started, mut tally, mut passed, mut failed) = (Instant::now(), Tally::default(), 0, 0);
     for seed in seeds {
         let report = play(seed, Detail::Nothing);
@@ -80,11 +80,12 @@ fn sweep(seeds: Range<u64>, play: impl Fn(u64, Detail) -> Report, command: impl 
         }
     }
     println!("{tally}\n{passed} seeds passed and {failed} failed, in {:.1} s", started.elapsed().as_secs_f64());
-    ensure!(failed == 0, "a check failed\ntry: a replay command with `--save FILE`, which writes a short scenario");
+    let remedy = "a replay command with `--save FILE`, which writes a short scenario";
+    ensure!(failed == 0, peerq_model::Error::failed("a check failed").remedy(remedy));
     Ok(())
 }
 
-fn save(report: &Report, seed: u64, path: &Path) -> Result<()> {
+fn save(report: &SimReport, seed: u64, path: &Path) -> Result<()> {
     let mut lines = report.scenario.clone();
     if !lines.iter().any(|line| line.starts_with("seed ")) {
         lines.insert(0, format!("seed {seed}"));
@@ -108,7 +109,7 @@ fn at_commit() -> String {
     commit.map_or_else(String::new, |output| format!(" at {}", String::from_utf8_lossy(&output.stdout).trim()))
 }
 
-fn parse_range(text: &str) -> Result<Range<u64>, &'static str> {
+fn parse_range(text: &str) -> Result<Range<u64>> {
     let ends = text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
-    ends.filter(|range| !range.is_empty()).ok_or("give two rising numbers, such as 0..1000")
+    ends.filter(|range| !range.is_empty()).context("give two rising numbers, such as 0..1000")
 }

@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, mem};
 
 use peerq_gossip::{Member, MemberFact, journal::Writes};
-use peerq_placement::{Effect, Input, Peer, model::JobKey};
+use peerq_model::JobKey;
+use peerq_placement::{Effect, Input, Peer};
 use rand::Rng;
 
 use super::{

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use peerq_gossip::{NodeId, journal::Writes};
-use peerq_placement::{
-    inspect::{self, Logged, REBUILD_GAP, Stored},
-    model::{JobNumber, LedgerId},
-};
+use peerq_model::{JobNumber, LedgerId};
+use peerq_placement::inspect::{self, Logged, REBUILD_GAP, Stored};
 
 use super::{
     Check, Rare,

@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use peerq_gossip::Removal;
+use peerq_model::{Amendment, Submitted, Summary, Topic};
 use peerq_placement::{
-    Peer, Shared, Submitted,
-    model::{Amendment, Summary, Topic},
+    Peer, Shared,
     policy::{Caps, Room, allows},
 };
 
@@ -15,6 +15,7 @@ use super::{
     clients::Job,
     host::{Fate, Host},
     net::Weather,
+    owners::Role,
     world::{HostId, MS, Micros, SECOND, World},
 };
 
@@ -148,7 +149,7 @@ impl World {
             changes.extend(queue.is_suspend_requested(summary.key).then_some((job, Amendment::Suspend(false))));
         }
         let closing: Vec<HostId> = self.members().filter(|&it| settings.window(self.hosts[it].id).is_some()).collect();
-        changes.into_iter().for_each(|(job, amendment)| self.amend(by, job, amendment));
+        changes.into_iter().for_each(|(job, amendment)| self.amend((by, Role::Admin), job, amendment));
         closing.into_iter().for_each(|host| self.set_window(by, host, None));
     }
 
@@ -175,7 +176,7 @@ impl World {
         };
         let impossible = queue.unfinished().filter(|job| !queue.is_cancel_requested(job.key)).filter(is_impossible);
         let jobs: Vec<usize> = impossible.filter_map(|summary| self.job_of(&summary.info.request)).collect();
-        self.cancel(by, &jobs);
+        self.cancel((by, Role::Admin), &jobs);
     }
 
     /// With every disk that had it destroyed, there is nothing to rebuild it from.

@@ -4,7 +4,7 @@ use peerq_gossip::{
     LARGE_CLUSTER, Member, NodeId, NodeKey, Now, Profile, Time, WallTime,
     journal::{Records, Writes},
 };
-use peerq_placement::model::{Core, Gpu, Hardware, Machine};
+use peerq_model::{Core, Gpu, Hardware, Machine};
 use rand::Rng;
 
 use super::{

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use peerq_gossip::{Message as Gossip, NodeId, codec};
+use peerq_model::Cause;
 use peerq_placement::{
     Input,
     inspect::raft_messages::{self, MessageType, Protobuf as _},
-    model::Cause,
     wire::{Ask, KeeperMessage, Message, Tell},
 };
 

@@ -3,15 +3,28 @@
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use peerq_gossip::WallTime;
+use peerq_model::{Amendment, Eviction, Rule, RuleKind, Setting, SettingKey, User};
 use peerq_placement::{
-    Input, JobEdit, Setting, SettingKey,
-    model::{Amendment, Eviction, Rule, RuleKind},
+    Input, JobEdit,
+    policy::{Action, Actor, authorize},
 };
 
 use super::{
     Rare,
     world::{HostId, World, tell},
 };
+
+/// Who asks for a change to a job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Owner,
+    /// Another ordinary user.
+    Stranger,
+    /// Root, on a member.
+    Admin,
+    /// Root, on a guest machine.
+    Guest,
+}
 
 /// All that was ever asked for a job, whether or not the request got anywhere.
 #[derive(Default)]
@@ -25,10 +38,45 @@ pub struct Asked {
 }
 
 impl World {
+    /// Decides as the daemon does, and returns the edit as it is to be written, if it is allowed.
+    pub fn authorized(&mut self, (by, role): (HostId, Role), job: usize, mut edit: JobEdit) -> Option<JobEdit> {
+        let shared = self.peer(by)?.gossip().state();
+        let known = self.jobs[job].latest_key().and_then(|key| shared.queue.get(key));
+        let Some(summary) = known.filter(|it| self.job_of(&it.info.request) == Some(job)).cloned() else {
+            // The host cannot tell whose job it is. An admin's edit goes ahead, so that some overtake their jobs.
+            return (role == Role::Admin).then_some(edit);
+        };
+        let user = match role {
+            Role::Owner => self.jobs[job].work.owner(),
+            Role::Stranger => User { name: "eve".into(), uid: 1001 },
+            Role::Admin | Role::Guest => User { name: "root".into(), uid: 0 },
+        };
+        let actor = Actor { is_operator: user.uid == 0, is_guest: role == Role::Guest, user };
+        let action = match &mut edit {
+            JobEdit::Cancel | JobEdit::Amend(Amendment::CancelTasks(..)) => Action::Cancel,
+            JobEdit::Amend(Amendment::Hold(held)) => {
+                *held = held.map(|_| actor.hold_on(&summary.info));
+                Action::ChangeHold(summary.key)
+            }
+            JobEdit::Amend(Amendment::Priority { priority, is_raised }) => {
+                *is_raised = actor.raises(*priority, &shared.settings);
+                Action::Change
+            }
+            JobEdit::Amend(Amendment::TimeLimit(limit)) => Action::SetTimeLimit(*limit),
+            JobEdit::Amend(_) => Action::Change,
+        };
+        let is_allowed = authorize(&actor, action, &summary.info, shared).is_ok();
+        self.check_access((by, role), &summary, &edit, is_allowed);
+        is_allowed.then_some(edit)
+    }
+
     /// Like the daemon, it changes only a job that the host knows as unfinished.
-    pub fn amend(&mut self, by: HostId, job: usize, amendment: Amendment) {
+    pub fn amend(&mut self, (by, role): (HostId, Role), job: usize, amendment: Amendment) {
         let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some(key) = known.filter(|it| !it.state().is_final()).map(|it| it.key) else { return };
+        let Some(JobEdit::Amend(amendment)) = self.authorized((by, role), job, JobEdit::Amend(amendment)) else {
+            return;
+        };
         tell!(self, by, "is asked to change {}: {amendment:?}", self.jobs[job].work.name);
         let asked = &mut self.jobs[job].asked;
         match amendment {
@@ -43,13 +91,13 @@ impl World {
     }
 
     /// Takes the first attempt that the host shows as running.
-    pub fn requeue(&mut self, by: HostId, job: usize) {
+    pub fn requeue(&mut self, (by, role): (HostId, Role), job: usize) {
         let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some((info, live)) = known.and_then(|it| Some((&it.info, it.live.first()?))) else { return };
         if info.may_rerun() {
             let eviction =
                 Eviction { task: info.task_at(live.place), attempt: live.number, preemptor: None, suspends: false };
-            self.amend(by, job, Amendment::Evict(eviction));
+            self.amend((by, role), job, Amendment::Evict(eviction));
         }
     }
 

@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 
 use peerq_gossip::WallTime;
+use peerq_model::{Class, LedgerId, OnLost, Summary, Tenant};
 use peerq_placement::{
     EXPIRY_MARGIN, Peer,
     health::Degradation,
-    model::{Class, LedgerId, OnLost, Summary, Tenant},
     policy::{Caps, Room, allows},
 };
 

@@ -54,6 +54,8 @@ rare_states! {
     Unmet: "a job ended for a dependency that could not be met",
     Began: "a job started after its `--begin`",
     Released: "a job started after its release",
+    StrangerRefused: "a change to another user's job was refused",
+    OwnerRefused: "an owner was refused a change that only an admin may make",
     TaskCancelled: "a cancel stopped one task of an array",
     LimitChanged: "a running attempt's time limit changed",
     Warned: "an attempt was warned of its time limit",

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use peerq_gossip::NodeId;
-use peerq_placement::{
-    Launch,
-    model::{Allocation, Cause, ClaimId, JobKey, Outcome, Warning},
-};
+use peerq_model::{Allocation, Cause, ClaimId, JobKey, Outcome, Warning};
+use peerq_placement::Launch;
 
 use super::world::{HostId, Micros, SECOND};
 

@@ -5,7 +5,8 @@
 
 use std::mem;
 
-use peerq_placement::{Effect, Hold, Input, model::Cause};
+use peerq_model::Cause;
+use peerq_placement::{Effect, Hold, Input};
 
 use super::{
     Rare,

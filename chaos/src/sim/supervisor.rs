@@ -4,10 +4,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use peerq_gossip::Time;
-use peerq_placement::{
-    Epoch, Hold, Input, Launch,
-    model::{Cause, ClaimId, Outcome},
-};
+use peerq_model::{Cause, ClaimId, Outcome};
+use peerq_placement::{Epoch, Hold, Input, Launch};
 
 use super::{
     Rare,

@@ -1,9 +1,7 @@
 //! Suspending a run and resuming it, with a checkpoint tool that takes its time and can fail.
 
-use peerq_placement::{
-    Input,
-    model::{Cause, ClaimId},
-};
+use peerq_model::{Cause, ClaimId};
+use peerq_placement::Input;
 
 use super::{
     Rare,

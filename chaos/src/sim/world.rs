@@ -1,4 +1,4 @@
-//! The false world: its hosts, its true time, and the events that are yet to happen in it.
+//! The simulated world: its hosts, its true time, and the events that are yet to happen in it.
 
 use std::{
     cmp::Reverse,
@@ -9,8 +9,7 @@ use std::{
 use peerq_gossip::NodeId;
 
 use super::{
-    Detail, Rare, Tally, Violation, action::Action, clients::Job, dice::Dice, host::Host, net::Net, referee::Referee,
-    run::Run,
+    Rare, Tally, Violation, action::Action, clients::Job, dice::Dice, host::Host, net::Net, run::Run, verdict::Referee,
 };
 
 /// True time, which no node can read.
@@ -20,6 +19,15 @@ pub const SECOND: Micros = 1000 * MS;
 
 /// A place in [`World::hosts`]. A machine that is reinstalled is a new host.
 pub type HostId = usize;
+
+/// How much of a run is written down.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Detail {
+    #[default]
+    Nothing,
+    Story,
+    Messages,
+}
 
 pub enum Event {
     Deliver {

@@ -16,7 +16,7 @@ use nix::{
     sched::{CloneFlags, setns, unshare},
     sys::stat::{Mode, SFlag, makedev, mknod},
 };
-use peerq_placement::model::CLUSTER_NAME;
+use peerq_model::CLUSTER_NAME;
 use tempfile::TempDir;
 
 const PACKAGES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/slurm");

@@ -114,14 +114,14 @@ impl Service {
         Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, callee, events })
     }
 
-    pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Command>) {
+    pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut sweeps = interval(IDLE_LIMIT);
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let expiry = self.outsiders.next_expiry();
             tokio::select! {
                 event = self.swarm.select_next_some() => self.on_event(event),
-                send_command = orders.recv() => match send_command {
+                command = commands.recv() => match command {
                     Some(Command::Directory(directory)) => self.set_directory(directory),
                     Some(Command::Guests(guests)) => self.set_guests(guests),
                     Some(Command::Open(node, dial, reply)) => self.open(node, dial, reply),

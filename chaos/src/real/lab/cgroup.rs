@@ -10,6 +10,7 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use procfs::process::Process;
 
 use super::until;
 
@@ -27,11 +28,9 @@ impl Cgroup {
     pub fn own() -> Result<Self> {
         let is_v1 = Path::new(MOUNTS).join("freezer/tasks").exists();
         let (mut dirs, mut freezer) = (Vec::new(), None);
-        for line in fs::read_to_string("/proc/self/cgroup")?.lines() {
-            let Some((controllers, path)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(":/")) else {
-                continue;
-            };
-            let dir = Path::new(MOUNTS).join(controllers).join(path);
+        for cgroup in Process::myself()?.cgroups()? {
+            let controllers = cgroup.controllers.join(",");
+            let dir = Path::new(MOUNTS).join(&controllers).join(cgroup.pathname.trim_start_matches('/'));
             if controllers.is_empty() != is_v1 && dir.exists() {
                 freezer = freezer.or((!is_v1 || controllers == "freezer").then(|| dir.clone()));
                 dirs.push(dir);

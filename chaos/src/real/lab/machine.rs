@@ -18,7 +18,10 @@ use nix::{
     unistd::Pid,
 };
 
-use super::{CORES, Client, GPUS, Witness, cgroup::Cgroup, disk::Disk, eventually, switch, system, text, until};
+use super::{Client, Witness, cgroup::Cgroup, disk::Disk, eventually, switch, system, text, until};
+
+pub const CORES: u32 = 4;
+pub const GPUS: u32 = 2;
 
 /// Set aside for local use, so no driver answers to it.
 const STAND_IN_MAJOR: u64 = 120;

@@ -7,6 +7,7 @@ mod cgroup;
 mod client;
 mod disk;
 mod machine;
+mod support;
 mod switch;
 mod witness;
 
@@ -16,26 +17,18 @@ use std::{
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    thread::sleep,
-    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use cgroup::Cgroup;
 pub use client::Client;
-pub use machine::{Machine, Role};
+pub use machine::{CORES, GPUS, Machine, Role};
 use nix::sched::{CloneFlags, unshare};
+use peerq_model::Error;
+pub use support::{PATIENCE, eventually, now, until};
+use support::{system, text};
 pub use switch::{Cut, Switch};
 pub use witness::Witness;
-
-use crate::check::Micros;
-
-pub const CORES: u32 = 4;
-pub const GPUS: u32 = 2;
-
-/// Only ends a wait that would hang.
-pub const PATIENCE: Duration = Duration::from_secs(90);
-const POLL: Duration = Duration::from_millis(40);
 
 const TOOLS: [&str; 9] = ["ip", "tc", "nft", "mkfs.ext4", "chattr", "unshare", "nsenter", "timeout", "bash"];
 
@@ -66,7 +59,8 @@ impl Lab {
         if let Some(lack) = Self::lack() {
             bail!("real faults need {lack}");
         }
-        ensure!(binary.is_file(), "there is no binary {}\ntry: `cargo build`, or --binary", binary.display());
+        let missing = Error::not_found(format!("there is no binary {}", binary.display()));
+        ensure!(binary.is_file(), missing.remedy("`cargo build`, or --binary"));
         ensure_room_for_neighbours(size)?;
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).context("cannot make namespaces")?;
         system("mount", &["--make-rprivate", "/"])?;
@@ -152,47 +146,14 @@ impl Drop for Lab {
     }
 }
 
-pub fn now() -> Micros {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as Micros
-}
-
-/// Looks until `look` gives a value. An error counts as "not yet", and the last is reported.
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let began = Instant::now();
-    loop {
-        match look() {
-            Ok(Some(found)) => return Ok(found),
-            _ if began.elapsed() < PATIENCE => sleep(POLL),
-            Ok(None) => bail!("gave up waiting for {what}"),
-            Err(error) => return Err(error.context(format!("gave up waiting for {what}"))),
-        }
-    }
-}
-
-pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    eventually(what, || Ok(holds()?.then_some(())))
-}
-
 /// All network namespaces share one ARP table, and the kernel drops packets once it is full.
 fn ensure_room_for_neighbours(size: usize) -> Result<()> {
     let limit = fs::read_to_string("/proc/sys/net/ipv4/neigh/default/gc_thresh3").ok();
     let wanted = size * size;
     ensure!(
         limit.and_then(|limit| limit.trim().parse().ok()).is_none_or(|limit: usize| limit >= wanted),
-        "the kernel's ARP table is too small for {size} machines\n\
-         try: `sysctl net.ipv4.neigh.default.gc_thresh3={}`",
-        2 * wanted
+        Error::failed(format!("the kernel's ARP table is too small for {size} machines"))
+            .remedy(format!("`sysctl net.ipv4.neigh.default.gc_thresh3={}`", 2 * wanted))
     );
     Ok(())
-}
-
-fn system(program: &str, arguments: &[&str]) -> Result<()> {
-    let output = Command::new(program).args(arguments).output().with_context(|| format!("cannot run {program}"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`{program} {}` failed: {}", arguments.join(" "), complaint.trim());
-    Ok(())
-}
-
-fn text(path: &Path) -> Result<&str> {
-    path.to_str().with_context(|| format!("the path {} must be UTF-8", path.display()))
 }

@@ -8,9 +8,8 @@ mod scheduling;
 
 use std::ops::Range;
 
-use peerq_placement::model::limits;
+use peerq_model::limits;
 
-use self::scheduling::Feature;
 use super::{
     Violation,
     dice::Dice,
@@ -71,6 +70,32 @@ enum Theme {
     Backlog,
     /// A keeper stays down long enough to be replaced.
     LongOutage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Feature {
+    Gangs,
+    Dependencies,
+    Singletons,
+    Changes,
+    TimeLimits,
+    Suspension,
+    Preemption,
+    Rules,
+    Windows,
+}
+
+impl Feature {
+    fn choose(theme: Theme, dice: &mut Dice) -> Vec<Self> {
+        use Feature::*;
+        let share = match theme {
+            Theme::Crowded | Theme::Faultless => dice.pick(&[0.4, 0.7]),
+            Theme::Flood | Theme::LargeScripts => 0.0,
+            _ => dice.pick(&[0.0, 0.2, 0.4]),
+        };
+        let all = [Gangs, Dependencies, Singletons, Changes, TimeLimits, Suspension, Preemption, Rules, Windows];
+        all.into_iter().filter(|_| dice.chance(share)).collect()
+    }
 }
 
 struct Plan<'a> {

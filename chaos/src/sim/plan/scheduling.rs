@@ -1,36 +1,7 @@
 //! The features of scheduling that a seed uses: its jobs' options, its owners' changes and its admins' rules.
 
-use super::{Plan, Played, Theme, short};
-use crate::sim::{
-    dice::Dice,
-    world::{MS, SECOND},
-};
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Feature {
-    Gangs,
-    Dependencies,
-    Singletons,
-    Changes,
-    TimeLimits,
-    Suspension,
-    Preemption,
-    Rules,
-    Windows,
-}
-
-impl Feature {
-    pub(super) fn choose(theme: Theme, dice: &mut Dice) -> Vec<Self> {
-        use Feature::*;
-        let share = match theme {
-            Theme::Crowded | Theme::Faultless => dice.pick(&[0.4, 0.7]),
-            Theme::Flood | Theme::LargeScripts => 0.0,
-            _ => dice.pick(&[0.0, 0.2, 0.4]),
-        };
-        let all = [Gangs, Dependencies, Singletons, Changes, TimeLimits, Suspension, Preemption, Rules, Windows];
-        all.into_iter().filter(|_| dice.chance(share)).collect()
-    }
-}
+use super::{Feature, Plan, Played, short};
+use crate::sim::world::{MS, SECOND};
 
 impl Plan<'_> {
     /// The partition `all` is never edited, so that a sound node always has room for a canary.
@@ -112,7 +83,7 @@ impl Plan<'_> {
         options
     }
 
-    /// Perhaps has an owner change a job, or an admin a rule.
+    /// Perhaps has somebody try to change a job, or an admin a rule.
     pub(super) fn meddle(&mut self) -> Played {
         let by = self.member();
         if self.uses(Feature::Rules, 0.02) {
@@ -133,7 +104,8 @@ impl Plan<'_> {
                 let command = self.one_of(commands);
                 let (verb, option) = command.split_at(command.find(' ').unwrap_or(command.len()));
                 let Some(job) = self.job_to(verb) else { continue };
-                self.say(format!("{verb} {job}{option} by={by}"))?;
+                let role = self.one_of(&["owner", "owner", "owner", "admin", "admin", "admin", "stranger", "guest"]);
+                self.say(format!("{verb} {job}{option} by={by} as={role}"))?;
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! That a job fails for its declines only if it is new, and is held for them only after an hour.
 
-use peerq_placement::model::{Held, Summary, limits};
+use peerq_model::{Held, Summary, limits};
 
 use crate::sim::{
     Check, Rare,

@@ -1,6 +1,6 @@
 //! That nothing starts before its dependency, its time to begin or its release.
 
-use peerq_placement::model::{After, Cause, JobState};
+use peerq_model::{After, Cause, JobState};
 
 use crate::sim::{Check, Rare, clients::Job, run::Run, world::World};
 

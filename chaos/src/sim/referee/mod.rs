@@ -1,5 +1,6 @@
 //! The safety checks. They read what processes did and what clients were told.
 
+mod access;
 mod declines;
 mod dependencies;
 mod gangs;
@@ -7,102 +8,17 @@ mod orders;
 mod pruning;
 mod rules;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::BTreeSet;
 
-use peerq_gossip::NodeId;
-use peerq_placement::{
-    Launch, Submitted,
-    inspect::REBUILD_GAP,
-    model::{Cause, ClaimId, JobKey, JobState, LedgerId, OnLost, Outcome, Summary},
-};
+use peerq_model::{Cause, JobKey, JobState, OnLost, Outcome, Submitted, Summary};
+use peerq_placement::{Launch, inspect::REBUILD_GAP};
 
-use self::rules::Rules;
 use super::{
-    Rare,
-    disks::Ledger,
+    Check, Rare, Violation,
     host::{Fate, GPU_MIB},
     run::Run,
     world::{HostId, World, tell},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Check {
-    /// Promise 1: an acknowledged job is on enough disks, and is never lost.
-    Durable,
-    /// Promise 2: a task never runs in two places at once.
-    NoOverlap,
-    /// Promise 2: a job has one outcome, which is what happened, and which no node takes back.
-    OneOutcome,
-    /// A submit makes one job, or none if it was refused.
-    OneJob,
-    /// An array keeps to its `%N`.
-    ArrayLimit,
-    /// Promise 3: no core, memory or GPU is given twice.
-    Exclusive,
-    /// Promise 4: any connected group accepts jobs and runs them.
-    Available,
-    /// Promise 5: nothing kills or reruns an attempt that has its lease.
-    Undisturbed,
-    /// Promise 6: ledgers regain their voters, jobs that fit start, and `status` is healthy or names the cause.
-    Progress,
-    /// A multi-node script starts only once all its nodes are ready.
-    AllNodes,
-    /// Nothing starts before its dependency, its time or its release, or ends for a dependency that was met.
-    InOrder,
-    /// Only a job that opted in is preempted.
-    OptedIn,
-    /// In a healed cluster, every suspension and time limit has reached its attempts.
-    Obeyed,
-    /// Nodes agree on rules that an admin wrote, and keep to them.
-    Rules,
-    /// A disk that has erased a retired ledger never holds it again.
-    StaysRetired,
-    /// Only a job that has ended is pruned, and in the end nothing of it is left.
-    Pruned,
-    /// A store is called rolled back if, and only if, it is.
-    Rollback,
-    /// After healing, every job ends and every node agrees.
-    Settles,
-    /// A node can start from whatever it has stored.
-    Recovers,
-    NoSpin,
-    NoPanic,
-    /// A scenario's own `expect` line.
-    Expected,
-    /// A scenario's line cannot be understood.
-    WellFormed,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Violation {
-    pub check: Check,
-    pub what: String,
-}
-
-#[derive(Default)]
-pub struct Referee {
-    pub job_names: BTreeMap<String, usize>,
-    pub ledgers: BTreeMap<LedgerId, Ledger>,
-    pub rules: Rules,
-    /// The place in [`World::runs`] of each part of a multi-node attempt.
-    parts: BTreeMap<(NodeId, ClaimId), usize>,
-    violation: Option<Violation>,
-}
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.check, self.what)
-    }
-}
-
-impl Referee {
-    pub fn verdict(&self) -> Result<(), Violation> {
-        self.violation.clone().map_or(Ok(()), Err)
-    }
-}
 
 impl World {
     pub fn fail(&mut self, check: Check, what: String) {

@@ -1,6 +1,6 @@
 //! That a run is stopped, suspended or requeued only for a cause, and that what was asked for it is done.
 
-use peerq_placement::model::{Amendment, Cause, JobState, Topic};
+use peerq_model::{Amendment, Cause, JobState, Topic};
 
 use crate::sim::{
     Check, Rare, Violation,

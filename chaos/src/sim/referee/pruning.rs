@@ -2,10 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use peerq_placement::{
-    inspect,
-    model::{After, Cause, JobKey, LedgerId},
-};
+use peerq_model::{After, Cause, JobKey, LedgerId};
+use peerq_placement::inspect;
 
 use crate::sim::{
     Check, Rare, Violation,

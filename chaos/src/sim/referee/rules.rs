@@ -2,51 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use peerq_gossip::WallTime;
-use peerq_placement::{
-    Peer,
-    model::{Rule, RuleKind},
-};
+use peerq_model::{Rule, RuleKind};
+use peerq_placement::Peer;
 
 use crate::sim::{
     Check, Rare, Violation,
     run::Run,
-    world::{HostId, SECOND, World},
+    verdict::{Agreed, RuleName},
+    world::{SECOND, World},
 };
-
-type Name = (RuleKind, String);
-
-#[derive(Default)]
-pub struct Rules {
-    written: BTreeMap<Name, Vec<Rule>>,
-    agreed: Option<Agreed>,
-}
-
-/// What every node has stored. It binds the jobs that are submitted from then on.
-struct Agreed {
-    first_job: usize,
-    rules: BTreeMap<Name, Rule>,
-    windows: BTreeMap<HostId, WallTime>,
-}
-
-impl Rules {
-    pub fn note_written(&mut self, kind: RuleKind, name: &str, rule: Option<Rule>) {
-        self.written.entry((kind, name.into())).or_default().extend(rule);
-        self.doubt();
-    }
-
-    /// After an edit, a join or a jump of a clock, a node may rightly act on something other than what was agreed.
-    pub fn doubt(&mut self) {
-        self.agreed = None;
-    }
-
-    /// A job that names no partition may have been given any that was the default.
-    pub fn was_ever_preemptible(&self, partition: Option<&str>) -> bool {
-        let named = self.written.iter().filter(|((kind, _), _)| *kind == RuleKind::Partition);
-        let mut rules = named.flat_map(|((_, name), rules)| rules.iter().map(move |rule| (name, rule)));
-        rules.any(|(name, rule)| rule.preemptible && partition.map_or(rule.is_default, |own| own == name))
-    }
-}
 
 impl World {
     /// Every node must come to have the same rules, each of them just as some admin wrote it.
@@ -112,7 +76,7 @@ impl World {
     }
 }
 
-fn rules_of(peer: &Peer) -> BTreeMap<Name, Rule> {
+fn rules_of(peer: &Peer) -> BTreeMap<RuleName, Rule> {
     let of_kind = |kind| peer.gossip().state().settings.rules(kind).iter().map(move |it| (kind, it));
     RuleKind::ALL
         .into_iter()

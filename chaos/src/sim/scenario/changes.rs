@@ -1,14 +1,15 @@
 //! The commands by which owners change their jobs, and admins the rules.
 
-use peerq_placement::model::{Amendment, Held, Rule, RuleKind};
+use peerq_model::{Amendment, Held, Rule, RuleKind};
 
 use super::words::{Parsed, Words, duration, list, malformed, number, span};
-use crate::sim::world::World;
+use crate::sim::{owners::Role, world::World};
 
 impl World {
     pub(super) fn change_job(&mut self, verb: &str, words: &mut Words) -> Parsed<()> {
         let names = words.needed("the job")?;
-        let by = words.required("by", |name| self.host_called(name))?;
+        let host = words.required("by", |name| self.host_called(name))?;
+        let by = (host, words.option("as", role)?.unwrap_or(Role::Admin));
         if verb == "cancel" && names.contains(',') {
             let jobs = names.split(',').map(|name| self.job_called(name)).collect::<Parsed<Vec<_>>>()?;
             self.cancel(by, &jobs);
@@ -25,7 +26,7 @@ impl World {
             "requeue" => self.requeue(by, job),
             _ => {
                 let priority = words.option::<i16>("priority", number)?;
-                let priority = priority.map(|priority| Amendment::Priority { priority, is_raised: priority > 0 });
+                let priority = priority.map(|priority| Amendment::Priority { priority, is_raised: false });
                 let limit = words.option("time", |text| (text != "none").then(|| duration(text)).transpose())?;
                 priority.into_iter().chain(limit.map(Amendment::TimeLimit)).for_each(|it| self.amend(by, job, it));
             }
@@ -57,6 +58,16 @@ impl World {
         let by = words.option("by", |name| self.host_called(name))?.unwrap_or(host);
         self.set_window(by, host, words.option("in", span)?.map(|delay| self.true_wall(delay)));
         Ok(())
+    }
+}
+
+fn role(text: &str) -> Parsed<Role> {
+    match text {
+        "owner" => Ok(Role::Owner),
+        "stranger" => Ok(Role::Stranger),
+        "admin" => Ok(Role::Admin),
+        "guest" => Ok(Role::Guest),
+        _ => Err(malformed(format!("{text:?} is not owner, stranger, admin or guest"))),
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use peerq_placement::{Submitted, model::JobState, policy::open_targets};
+use peerq_model::{JobState, Submitted};
+use peerq_placement::policy::open_targets;
 
 use super::words::{Parsed, Words, malformed, span};
 use crate::sim::{

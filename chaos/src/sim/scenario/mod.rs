@@ -6,13 +6,11 @@ mod changes;
 mod expect;
 mod faults;
 mod setup;
-mod shrink;
 mod words;
 mod work;
 
-pub use shrink::shrink;
-pub use words::span_text;
-use words::{Parsed, Words, malformed, number, probability, span};
+use words::{Parsed, Words, malformed, number, probability};
+pub use words::{span, span_text};
 
 use super::{
     Check, Violation,

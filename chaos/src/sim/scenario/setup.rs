@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use peerq_placement::{Input, Setting, model::OnLost};
+use peerq_model::{OnLost, Setting};
+use peerq_placement::Input;
 
 use super::words::{Parsed, Words, malformed, number, probability, span};
 use crate::sim::{

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use peerq_placement::model::{After, Array, Class, Reach, Span, Warning};
+use peerq_model::{After, Array, Class, Reach, Span, Warning};
 
 use super::{
     setup::on_lost,

@@ -1,7 +1,9 @@
 //! Shortening a failing scenario, by dropping the lines and options without which the same check still fails.
 
-use super::words::{span, span_text};
-use crate::sim::{Check, Detail, replay};
+use super::{
+    Check, Detail, replay,
+    scenario::{span, span_text},
+};
 
 /// Without these a check could fail for want of its own premise.
 const KEPT: [&str; 6] = ["seed", "break", "heal", "settle", "back-up", "mend"];
