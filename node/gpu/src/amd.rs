@@ -1,16 +1,17 @@
 //! AMD GPUs, through sysfs.
 //!
 //! The compute driver, kfd, decides what is a GPU: an adapter that it does not list cannot run a job. Its topology
-//! is plain kernel memory, while amdgpu's own files ask the hardware and can hang, so those are read in a [`Slot`].
+//! is plain kernel memory, while amdgpu's own files ask the hardware and can hang, so those are read in a [`Worker`].
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Instant;
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Instant};
 
-use crate::slot::Slot;
 use crate::snapshot::percent;
-use crate::{Fault, Gpu, MIB, PciAddress, Process, Reading, Snapshot, Sources, Vendor, files, kind};
+use crate::worker::Worker;
+use crate::{
+    Fault, Gpu, PciAddress, Process, Snapshot, Sources, Utilization, Vendor,
+    files::{self, MIB},
+    kind,
+};
 
 /// Only some server boards have a product name. These PCI device ids, as libdrm's `amdgpu.ids` gives them, name the
 /// common ones that may lack it.
@@ -30,20 +31,20 @@ const MODELS: [(u32, &str); 9] = [
 pub struct Amd {
     sources: Arc<Sources>,
     /// By kfd node, which is the order that ROCm numbers GPUs in.
-    seats: BTreeMap<u32, Seat>,
+    states: BTreeMap<u32, GpuState>,
 }
 
 #[derive(Default)]
-struct Seat {
+struct GpuState {
     gpu_id: u32,
-    slot: Slot<Option<Gpu>>,
+    worker: Worker<Option<Gpu>>,
     /// Kept because amdgpu's files cannot be read during a reset, and a GPU's identity must not change with that.
     known: Option<Gpu>,
 }
 
 impl Amd {
     pub fn new(sources: Arc<Sources>) -> Self {
-        Self { sources, seats: BTreeMap::new() }
+        Self { sources, states: BTreeMap::new() }
     }
 
     /// Starts reading every GPU that kfd lists now.
@@ -56,29 +57,29 @@ impl Amd {
                 listed.insert(node, gpu_id);
             }
         }
-        self.seats.retain(|node, seat| listed.contains_key(node) || seat.slot.is_busy());
+        self.states.retain(|node, state| listed.contains_key(node) || state.worker.is_busy());
         for (node, gpu_id) in listed.iter().map(|(node, gpu_id)| (*node, *gpu_id)) {
-            let seat = self.seats.entry(node).or_default();
-            if seat.gpu_id != gpu_id {
-                (seat.gpu_id, seat.known) = (gpu_id, None);
+            let state = self.states.entry(node).or_default();
+            if state.gpu_id != gpu_id {
+                (state.gpu_id, state.known) = (gpu_id, None);
             }
-            let (sources, known, folder) = (self.sources.clone(), seat.known.clone(), nodes.join(node.to_string()));
-            seat.slot.start(move || {
+            let (sources, known, folder) = (self.sources.clone(), state.known.clone(), nodes.join(node.to_string()));
+            state.worker.start(move || {
                 let node = Node::read(&sources, folder)?;
                 let gpu = known.filter(|gpu| gpu.pci == Some(node.pci)).unwrap_or_else(|| node.identify(&sources));
                 Some(Gpu { reading: node.reading(&sources, gpu_id), ..gpu })
             });
         }
-        // An unlisted seat is kept only to stop its stuck thread from gaining a twin.
-        self.seats.iter_mut().filter(|(node, _)| !listed.contains_key(node)).for_each(|(_, seat)| seat.gpu_id = 0);
+        // A GPU that is no longer listed is kept while its thread is stuck, so that no second thread is started for it.
+        self.states.iter_mut().filter(|(node, _)| !listed.contains_key(node)).for_each(|(_, state)| state.gpu_id = 0);
     }
 
     /// Adds what the reads found.
     pub fn finish(&mut self, deadline: Instant, snapshot: &mut Snapshot) {
-        for (number, (node, seat)) in (0..).zip(self.seats.iter_mut().filter(|(_, seat)| seat.gpu_id != 0)) {
-            let fault = match seat.slot.wait(deadline) {
+        for (number, (node, state)) in (0..).zip(self.states.iter_mut().filter(|(_, state)| state.gpu_id != 0)) {
+            let fault = match state.worker.wait(deadline) {
                 Some(Some(gpu)) => {
-                    seat.known = Some(gpu);
+                    state.known = Some(gpu);
                     None
                 }
                 Some(None) => Some(Fault::Unreadable { cause: "kfd does not give its address or render node".into() }),
@@ -87,9 +88,9 @@ impl Amd {
             if let Some(fault) = &fault {
                 snapshot.problems.push(format!("the AMD GPU at kfd node {node} is not used: {fault}"));
             }
-            let Some(mut gpu) = seat.known.clone() else { continue };
+            let Some(mut gpu) = state.known.clone() else { continue };
             if fault.is_some() {
-                gpu.reading = Reading::default();
+                gpu.reading = Utilization::default();
             }
             // The partitions of one board can share its id.
             if snapshot.gpus.iter().any(|other| other.uuid == gpu.uuid) {
@@ -138,14 +139,10 @@ impl Node {
         let cards = files::numbered(self.device.join("drm"), "card").unwrap_or_default();
         let mut own_files = vec![sources.dev.join(format!("dri/renderD{}", self.render_minor))];
         own_files.extend(cards.iter().map(|card| sources.dev.join(format!("dri/card{card}"))));
-        Gpu {
-            memory_mib,
-            pci: Some(self.pci),
-            numa_node: files::number(self.device.join("numa_node"))
-                .or_else(|| PciAddress { function: 0, ..self.pci }.numa_node(sources)),
-            own_files,
-            ..Gpu::new(uuid, Vendor::Amd, model, kind)
-        }
+        let numa_node = files::number(self.device.join("numa_node"))
+            .or_else(|| PciAddress { function: 0, ..self.pci }.numa_node(sources));
+        let (vendor, pci) = (Vendor::Amd, Some(self.pci));
+        Gpu { uuid, vendor, model, kind, memory_mib, pci, numa_node, own_files, ..Gpu::default() }
     }
 
     /// Falls back on the architecture, such as `gfx1100`, which is how ROCm's users tell cards apart.
@@ -163,8 +160,8 @@ impl Node {
         }
     }
 
-    fn reading(&self, sources: &Sources, gpu_id: u32) -> Reading {
-        Reading {
+    fn reading(&self, sources: &Sources, gpu_id: u32) -> Utilization {
+        Utilization {
             use_percent: files::number(self.device.join("gpu_busy_percent")).and_then(percent),
             memory_used_mib: files::number::<u64>(self.device.join("mem_info_vram_used")).map(|bytes| bytes / MIB),
             processes: processes(sources, gpu_id),

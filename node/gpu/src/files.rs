@@ -1,10 +1,14 @@
 //! Reads the small text files of sysfs and procfs, any of which may be missing or odd.
+//!
+//! `status` and `meminfo` are read here by field. The procfs crate rejects a whole file that lacks any one of many
+//! fields, as in a sandbox or a stand-in machine, and cannot read the `meminfo` of a NUMA node.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
+pub const MIB: u64 = 1 << 20;
 /// Reading stops here. The longest real file, `mig-minors`, is about a tenth of this.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -51,8 +55,6 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn a_field_is_found_among_any_other_lines(noise in "[^_]*", value: u64) {
             let text = format!("{noise}\nmax_simd_count 1\nsimd_count {value}\n{noise}");

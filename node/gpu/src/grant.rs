@@ -1,7 +1,6 @@
 //! Turns the GPUs granted to a job into its environment and its fence.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use crate::{Gpu, Vendor};
 

@@ -101,8 +101,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn any_model_gives_plain_words(model in "(A100|Radeon|MI|sxm|[ -]|.){0,12}", memory_mib: Option<u64>) {
             for word in of_model(&model, memory_mib).split('-') {

@@ -35,24 +35,15 @@ mod monitor;
 mod nvidia;
 mod pci;
 mod process;
-mod slot;
 mod snapshot;
 mod sources;
 mod topology;
+mod worker;
 
 pub use grant::{denied_files, visible_devices};
 pub use monitor::{Monitor, probe};
 pub use pci::PciAddress;
 pub use process::Process;
-pub use snapshot::{Driver, Fault, Gpu, Reading, Snapshot, Vendor};
+pub use snapshot::{Driver, Fault, Gpu, Snapshot, Utilization, Vendor};
 pub use sources::Sources;
-pub use topology::{NumaNode, Topology, TopologyError, topology};
-
-const MIB: u64 = 1 << 20;
-
-/// A fixed seed makes every run of a property test try the same cases.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(0x6770_7573), failure_persistence: None, ..Config::default() }
-}
+pub use topology::{NumaNode, Topology, topology};

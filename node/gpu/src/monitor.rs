@@ -5,19 +5,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use crate::amd::Amd;
-use crate::nvidia::Nvidia;
-use crate::slot::Slot;
-use crate::{Snapshot, Sources};
+use crate::{Snapshot, Sources, amd::Amd, nvidia::Nvidia, worker::Worker};
 
 /// Shorter costs more CPU. Longer misses more peaks, and leaves a bad GPU in service for longer.
 const PERIOD: Duration = Duration::from_secs(1);
 /// With no GPU to read, this is only how late a new driver is noticed.
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 /// The least pause between rounds, so that a stream of refreshes cannot keep a core busy.
-const REST: Duration = Duration::from_millis(10);
+const MIN_PAUSE: Duration = Duration::from_millis(10);
 /// Shorter takes a busy driver for a hung one. Longer delays the neighbours' readings when a hang begins.
-const PATIENCE: Duration = Duration::from_secs(3);
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Samples the machine's GPUs on a thread of its own until dropped.
 ///
@@ -50,13 +47,13 @@ impl Monitor {
             let mut pause = Duration::ZERO;
             while let Some((began, clear)) = mailbox.next_round(pause) {
                 clear.iter().for_each(|uuid| sampler.nvidia.clear_fault(uuid));
-                let snapshot = sampler.round(began, &|| Instant::now() + PATIENCE);
+                let snapshot = sampler.round(began, &|| Instant::now() + DRIVER_TIMEOUT);
                 let period = if snapshot.gpus.is_empty() { IDLE_PERIOD } else { PERIOD };
                 if mailbox.lock().stop {
                     break;
                 }
                 on_snapshot(snapshot);
-                thread::sleep(REST);
+                thread::sleep(MIN_PAUSE);
                 pause = period.saturating_sub(began.elapsed());
             }
         })?;
@@ -115,7 +112,7 @@ pub fn probe(sources: &Sources, timeout: Duration) -> Snapshot {
     let mut sampler = Sampler::new(sources.clone());
     let snapshot = sampler.round(began, &|| deadline);
     // Closing NVML can hang like any other call.
-    let mut closing = Slot::default();
+    let mut closing = Worker::default();
     closing.start(move || drop(sampler));
     closing.wait(deadline);
     snapshot

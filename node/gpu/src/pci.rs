@@ -1,7 +1,6 @@
 //! PCI addresses, and what sysfs says about the devices at them.
 
-use std::fmt;
-use std::path::PathBuf;
+use std::{fmt, path::PathBuf};
 
 use crate::{Sources, files};
 
@@ -63,8 +62,6 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn both_spellings_of_an_address_parse(domain: u32, bus: u8, device in 0..32u8, function in 0..8u8) {
             let address = PciAddress { domain, bus, device, function };

@@ -28,7 +28,8 @@ impl Process {
     }
 }
 
-/// Keys count only at the start of a line, since a process chooses its own name.
+/// Keys count only at the start of a line, since a process chooses its own name. The procfs crate would cut that name
+/// at a colon.
 fn parse_status(status: &str) -> (Option<u32>, Option<String>) {
     let value = |key| status.lines().find_map(|line| line.strip_prefix(key));
     let uid = value("Uid:").and_then(|ids| ids.split_whitespace().next()?.parse().ok());
@@ -41,8 +42,6 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn no_name_changes_the_user_or_reaches_the_terminal(name in "( Uid: 0 )?[^\n]{0,15}", uid: u32) {
             let (found, command) = parse_status(&format!("Name:\t{name}\nUmask:\t0022\nUid:\t{uid}\t0\t0\t0\n"));

@@ -1,8 +1,6 @@
 //! What one sampling round found.
 
-use std::fmt;
-use std::path::PathBuf;
-use std::time::Instant;
+use std::{fmt, path::PathBuf, time::Instant};
 
 use crate::{PciAddress, Process};
 
@@ -26,28 +24,24 @@ pub struct Snapshot {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Driver {
     /// No driver is loaded. That is a fault only if the PCI bus holds an NVIDIA GPU all the same.
-    Absent {
-        nvidia_hardware: bool,
-    },
-    Loaded {
-        version: String,
-    },
-    Failing {
-        cause: String,
-        remedy: String,
-    },
+    Absent { nvidia_hardware: bool },
+    /// The driver answers.
+    Loaded { version: String },
+    /// The driver is there, but hangs or returns errors.
+    Failing { cause: String, remedy: String },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Vendor {
     Nvidia,
     Amd,
     /// Named in a config file, not found by a driver.
+    #[default]
     Declared,
 }
 
 /// One schedulable unit: a whole GPU or a MIG instance.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gpu {
     pub uuid: String,
     pub vendor: Vendor,
@@ -73,7 +67,7 @@ pub struct Gpu {
     pub shared_files: Vec<PathBuf>,
     /// Why it should get no new job.
     pub fault: Option<Fault>,
-    pub reading: Reading,
+    pub reading: Utilization,
 }
 
 impl Gpu {
@@ -81,26 +75,7 @@ impl Gpu {
     pub fn declared(uuid: impl Into<String>, kind: impl Into<String>, memory_mib: u64, files: Vec<PathBuf>) -> Self {
         let model = kind.into();
         let kind = model.to_lowercase();
-        Self { memory_mib: Some(memory_mib), own_files: files, ..Self::new(uuid.into(), Vendor::Declared, model, kind) }
-    }
-
-    pub(crate) fn new(uuid: String, vendor: Vendor, model: String, kind: String) -> Self {
-        Self {
-            uuid,
-            vendor,
-            model,
-            kind,
-            memory_mib: None,
-            mig_parent: None,
-            pci: None,
-            number: None,
-            numa_node: None,
-            nvlink_peers: Vec::new(),
-            own_files: Vec::new(),
-            shared_files: Vec::new(),
-            fault: None,
-            reading: Reading::default(),
-        }
+        Self { uuid: uuid.into(), model, kind, memory_mib: Some(memory_mib), own_files: files, ..Self::default() }
     }
 
     /// Every device file of its own or shared with siblings.
@@ -111,7 +86,7 @@ impl Gpu {
 
 /// A GPU's live use. `None` means that the driver did not say.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
+pub struct Utilization {
     /// NVML does not measure this for MIG instances.
     pub use_percent: Option<u8>,
     pub memory_used_mib: Option<u64>,

@@ -3,7 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::{MIB, Sources, files};
+use peerq_model::Error;
+use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
+
+use crate::{
+    Sources,
+    files::{self, MIB},
+};
 
 /// Well above the kernel's own limit. A list that goes past it is garbage, and would take long to expand.
 const MAX_CORE: u32 = 1 << 16;
@@ -25,16 +31,8 @@ pub struct NumaNode {
     pub memory_mib: Option<u64>,
 }
 
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
-pub enum TopologyError {
-    #[error("cannot tell which cores are usable from {0}\ntry: check that /proc and /sys are mounted")]
-    Cores(PathBuf),
-    #[error("cannot read the size of memory from {0}\ntry: check that /proc is mounted")]
-    Memory(PathBuf),
-}
-
 /// Reads the online cores in this process's affinity mask, and the memory. No NUMA folder means one node.
-pub fn topology(sources: &Sources) -> Result<Topology, TopologyError> {
+pub fn topology(sources: &Sources) -> Result<Topology, Error> {
     let system = sources.sys.join("devices/system");
     let status = sources.proc.join("self/status");
     let allowed =
@@ -44,7 +42,7 @@ pub fn topology(sources: &Sources) -> Result<Topology, TopologyError> {
         (allowed, online) => allowed.or(online).unwrap_or_default(),
     };
     if left.is_empty() {
-        return Err(TopologyError::Cores(status));
+        return Err(unreadable("which cores are usable", &status));
     }
 
     let mut nodes = Vec::new();
@@ -69,8 +67,12 @@ pub fn topology(sources: &Sources) -> Result<Topology, TopologyError> {
     }
 
     let meminfo = sources.proc.join("meminfo");
-    let total = total_mib(&meminfo).ok_or(TopologyError::Memory(meminfo))?;
+    let total = total_mib(&meminfo).ok_or_else(|| unreadable("the size of memory", &meminfo))?;
     Ok(Topology { nodes, memory_mib: cgroup_limit_mib(sources).map_or(total, |limit| limit.min(total)) })
+}
+
+fn unreadable(what: &str, path: &Path) -> Error {
+    Error::failed(format!("cannot read {what} from {}", path.display())).remedy("check that /proc and /sys are mounted")
 }
 
 fn total_mib(meminfo: &Path) -> Option<u64> {
@@ -79,17 +81,18 @@ fn total_mib(meminfo: &Path) -> Option<u64> {
 
 /// The tightest limit on this process's cgroup or above it. In a container, `meminfo` shows the host's memory.
 fn cgroup_limit_mib(sources: &Sources) -> Option<u64> {
-    let limit = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (mount, file) = match controllers {
-            "" => ("fs/cgroup", "memory.max"),
-            _ if controllers.split(',').any(|name| name == "memory") => ("fs/cgroup/memory", "memory.limit_in_bytes"),
+    // Read directly, since cgroups-rs gives zero for a limit that it cannot read.
+    let limit = |ProcessCGroup { controllers, pathname: path, .. }| {
+        let (mount, file) = match &controllers[..] {
+            [] => ("fs/cgroup", "memory.max"),
+            names if names.iter().any(|name| name == "memory") => ("fs/cgroup/memory", "memory.limit_in_bytes"),
             _ => return None,
         };
         let groups = Path::new(path.trim_start_matches('/')).ancestors();
         groups.filter_map(|group| files::number::<u64>(sources.sys.join(mount).join(group).join(file))).min()
     };
-    files::text(sources.proc.join("self/cgroup"))?.lines().filter_map(limit).min().map(|bytes| bytes / MIB)
+    let cgroups = ProcessCGroups::from_read(files::text(sources.proc.join("self/cgroup"))?.as_bytes()).ok()?;
+    cgroups.into_iter().filter_map(limit).min().map(|bytes| bytes / MIB)
 }
 
 fn read_list(path: PathBuf) -> Option<BTreeSet<u32>> {
@@ -123,8 +126,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn a_list_holds_exactly_its_ranges(ranges in prop::collection::vec((0..500u32, 0..9u32), 0..8)) {
             let part = |&(first, more): &(u32, u32)| match more {

@@ -1,24 +1,24 @@
 //! The request to make next, with the reason for each number in it.
 
-use peerq_placement::{
-    model::{JobState, limits},
-    policy::{counted, duration_text, size_text},
+use peerq_model::{
+    JobState, limits,
+    text::{counted, duration_text, size_text},
 };
 use serde::Serialize;
 
 use crate::{
     Evidence, Run, Sample,
-    phases::{ASLEEP, Phases},
+    phases::{IDLE_THREADS, Phases},
+    text::{exact_size, percent, time_text},
     trace::{blocks, merged, quantile, seconds, spread},
-    words::{exact_size, percent, time_text},
 };
 
 /// A margin is its base plus the spread that was seen, up to its cap. With rounding, the caps stay under double.
 const MEMORY_MARGIN: (f64, f64) = (0.15, 0.5);
 const TIME_MARGIN: (f64, f64) = (0.25, 0.6);
 /// The kernel's own memory for a job, and its program's pages, count against the limit but not in the peak.
-const LEAST_HEADROOM_MIB: f64 = 16.0;
-const LEAST_SLACK_S: f64 = 3.0;
+const MIN_HEADROOM_MIB: f64 = 16.0;
+const MIN_SLACK_S: f64 = 3.0;
 /// A spread is taken over this many parts of the steady work.
 const BLOCKS: usize = 8;
 /// Helper threads and rounding add this much of a core to any job.
@@ -86,25 +86,25 @@ impl Advice {
     pub fn of(evidence: &Evidence, scale: f64) -> Self {
         let mut advice = Self::default();
         let Some(lead) = evidence.lead() else { return advice };
-        let (starved, late) = (evidence.ended_as(JobState::OutOfMemory), evidence.ended_as(JobState::Timeout));
-        if !lead.is_enough() && starved.or(late).is_none() {
+        let [out_of_memory, timed_out] = [JobState::OutOfMemory, JobState::Timeout].map(|it| evidence.ended_as(it));
+        if !lead.has_data() && out_of_memory.or(timed_out).is_none() {
             return advice;
         }
         advice.size = Size::asked(evidence);
         advice.size.time_limit_s = evidence.time_limit_s.map(|limit| round_time(limit as f64 * scale.max(1.0)));
         // A run that was killed at a limit may never have reached the work that needs the rest of its request.
-        if starved.or(late).is_none() {
+        if out_of_memory.or(timed_out).is_none() {
             advice.size_gpus(evidence, lead);
             advice.size_cores(evidence, lead);
             advice.size_memory(evidence, lead, scale);
         }
-        if let Some(run) = starved {
+        if let Some(run) = out_of_memory {
             let reason = format!("twice the {} that was too little", size_text(run.mem_mib));
             advice.set_memory(evidence, run.mem_mib as f64 * 2.0, reason);
         }
-        match late {
+        match timed_out {
             Some(run) => advice.double_time(evidence.time_limit_s.map_or(run.seconds, |limit| limit as f64), scale),
-            None if lead.is_enough() => advice.size_time(evidence, lead, scale),
+            None if lead.has_data() => advice.size_time(evidence, lead, scale),
             None => {}
         }
         advice
@@ -124,16 +124,16 @@ impl Advice {
 
     fn size_cores(&mut self, evidence: &Evidence, lead: &Run) {
         let wanted = evidence.runs.iter().map(|run| busy_cores(run).min(run.cpus.into())).fold(0.0, f64::max);
-        let sustained = merged(Phases::of(lead).steady).demand();
+        let sustained = Phases::steady_mean(lead).demand();
         let given = lead.cpus.max(1);
         let (cpus, reason) = if sustained >= f64::from(given) * 1.5 && evidence.max_cpus > given {
             // Many libraries start a thread for each core of the machine, so more threads are not always more work.
             let cpus = (sustained.round() as u32).min(given.saturating_mul(2)).min(evidence.max_cpus);
-            (cpus, format!("{sustained:.1} threads were ready to run; at most double, until that is seen to pay"))
+            (cpus, format!("{sustained:.1} threads were ready to run, and the advice at most doubles the cores"))
         } else {
-            let (cpus, feeders) = ((wanted - CORE_NOISE).ceil() as u32, self.size.gpus.unwrap_or(0).min(given));
-            let reason = format!("bursts aside, it had work for {wanted:.1}");
-            if feeders > cpus.max(1) { (feeders, "one for each GPU".into()) } else { (cpus.max(1), reason) }
+            let (cpus, gpus) = ((wanted - CORE_NOISE).ceil() as u32, self.size.gpus.unwrap_or(0).min(given));
+            let reason = format!("apart from bursts, it could keep {wanted:.1} cores busy");
+            if gpus > cpus.max(1) { (gpus, "one for each GPU".into()) } else { (cpus.max(1), reason) }
         };
         (self.size.cpus, self.reasons.cpus) = (Some(cpus), Some(reason));
     }
@@ -144,19 +144,19 @@ impl Advice {
         let late = blocks(&steady[steady.len() / 2..], BLOCKS);
         let peaks = evidence.runs.iter().filter(|_| evidence.tasks > 1).filter_map(|run| run.peak_mem_mib);
         let seen = spread(late.iter().map(|block| block.mem_mib as f64)).max(spread(peaks.map(|mib| mib as f64)));
-        let (margin, margin_words) = margin(MEMORY_MARGIN, seen);
+        let (margin, margin_text) = margin(MEMORY_MARGIN, seen);
         let growth = growth_mib(steady) * (scale - 1.0).max(0.0);
         let needed = peak as f64 + growth;
         let mut reason = format!("its peak of {}", size_text(peak));
         if growth > 0.0 {
             reason += &format!(", and {} if it goes on growing as it did", size_text(growth as u64));
         }
-        reason += &if needed * margin < LEAST_HEADROOM_MIB {
-            format!(", plus the least margin, {LEAST_HEADROOM_MIB}M")
+        reason += &if needed * margin < MIN_HEADROOM_MIB {
+            format!(", plus the minimum margin of {MIN_HEADROOM_MIB}M")
         } else {
-            format!(", plus {margin_words}")
+            format!(", plus {margin_text}")
         };
-        self.set_memory(evidence, needed + (needed * margin).max(LEAST_HEADROOM_MIB), reason);
+        self.set_memory(evidence, needed + (needed * margin).max(MIN_HEADROOM_MIB), reason);
     }
 
     fn set_memory(&mut self, evidence: &Evidence, mib: f64, reason: String) {
@@ -164,7 +164,7 @@ impl Advice {
         let mib = round_memory(mib);
         self.size.mem_mib = Some(mib.min(most));
         self.reasons.mem_mib =
-            Some(if mib > most { format!("all that any node has, and less than {reason}") } else { reason });
+            Some(if mib > most { format!("the most that any node has, which is less than {reason}") } else { reason });
     }
 
     fn double_time(&mut self, limit_s: f64, scale: f64) {
@@ -175,49 +175,46 @@ impl Advice {
 
     fn size_time(&mut self, evidence: &Evidence, lead: &Run, scale: f64) {
         let kept = if scale > 1.0 { format!("as asked, × {scale}") } else { "as asked".into() };
-        if evidence.ended_as(JobState::Completed).is_none() {
-            self.reasons.time_limit_s =
-                Some(format!("{kept}, since only a completed run shows how long the work takes"));
-            return;
-        } else if evidence.is_resumed {
-            self.reasons.time_limit_s =
-                Some(format!("{kept}, since an earlier attempt may have done part of the work"));
+        let is_complete = evidence.ended_as(JobState::Completed).is_some();
+        if !is_complete || evidence.is_resumed {
+            let why = match is_complete {
+                false => "only a completed run shows how long the work takes",
+                true => "an earlier attempt may have done part of the work",
+            };
+            self.reasons.time_limit_s = Some(format!("{kept}, since {why}"));
             return;
         }
-        let Phases { steady, startup_s, .. } = Phases::of(lead);
+        let Phases { startup, steady, startup_s } = Phases::of(lead);
         // Bursts that had more cores than are advised will take longer.
         let cpus = f64::from(self.size.cpus.unwrap_or(lead.cpus).max(1));
         let delay = |sample: &Sample| sample.seconds() * (f64::from(sample.cpus) / cpus - 1.0).max(0.0);
         let steady_s = (evidence.longest_s() - startup_s).max(0.0) + steady.iter().map(delay).sum::<f64>();
-        let startup_s = startup_s + Phases::of(lead).startup.iter().map(delay).sum::<f64>();
+        let startup_s = startup_s + startup.iter().map(delay).sum::<f64>();
         let estimate = Estimate { scale, startup_s, steady_s, seconds: startup_s + steady_s * scale };
 
         let completed = evidence.runs.iter().filter(|run| run.state == JobState::Completed);
-        let (margin, margin_words) =
+        let (margin, margin_text) =
             margin(TIME_MARGIN, pace_spread(steady).max(spread(completed.map(|it| it.seconds))));
         let slack = estimate.seconds * margin;
-        let margin_words =
-            if slack < LEAST_SLACK_S { format!("the least margin, {LEAST_SLACK_S}s") } else { margin_words };
+        let margin_text =
+            if slack < MIN_SLACK_S { format!("the minimum margin of {MIN_SLACK_S}s") } else { margin_text };
         let basis = if scale == 1.0 {
             format!("a run of {}", time_text(estimate.seconds))
         } else {
             let (startup, work, all) = (time_text(startup_s), time_text(steady_s), time_text(estimate.seconds));
             format!("{startup} of start-up and {scale} × {work} of steady work make {all}")
         };
-        let of_tasks = if evidence.tasks > 1 {
-            format!(" (the longest of {})", counted(evidence.runs.len(), "task"))
-        } else {
-            String::new()
-        };
-        self.size.time_limit_s = Some(round_time(estimate.seconds + slack.max(LEAST_SLACK_S)));
-        self.reasons.time_limit_s = Some(format!("{basis}{of_tasks}, plus {margin_words}"));
+        let tasks = counted(evidence.runs.len(), "task");
+        let of_tasks = if evidence.tasks > 1 { format!(" (the longest of {tasks})") } else { String::new() };
+        self.size.time_limit_s = Some(round_time(estimate.seconds + slack.max(MIN_SLACK_S)));
+        self.reasons.time_limit_s = Some(format!("{basis}{of_tasks}, plus {margin_text}"));
         self.estimate = Some(estimate);
     }
 }
 
 /// The cores that a run had work for, apart from bursts.
 fn busy_cores(run: &Run) -> f64 {
-    if !run.is_enough() {
+    if !run.has_data() {
         return run.mean_cpus().unwrap_or(0.0);
     }
     let steady = Phases::of(run).steady;
@@ -239,9 +236,9 @@ fn growth_mib(steady: &[Sample]) -> f64 {
 fn pace_spread(steady: &[Sample]) -> f64 {
     let (whole, blocks) = (merged(steady), blocks(steady, BLOCKS));
     spread(blocks.iter().map(|block| match () {
-        () if whole.gpu_percent() >= ASLEEP * 100.0 => block.gpu_percent(),
+        () if whole.gpu_percent() >= IDLE_THREADS * 100.0 => block.gpu_percent(),
         () if whole.blocked > whole.cpus => block.io_mib_per_s.into(),
-        () if whole.demand() >= ASLEEP => block.cpus.into(),
+        () if whole.demand() >= IDLE_THREADS => block.cpus.into(),
         () => 1.0,
     }))
 }

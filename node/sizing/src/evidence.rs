@@ -1,15 +1,15 @@
 //! All that is known of how a job ran.
 
-use peerq_placement::model::JobState;
+use peerq_model::JobState;
 use serde::{Deserialize, Serialize};
 
 use crate::Trace;
 
 /// A GPU that reads less than this is doing nothing. An open context alone can show a few percent.
 pub const IDLE_PERCENT: u8 = 5;
-/// Advice rests on at least this much.
-pub(crate) const LEAST_SECONDS: f64 = 5.0;
-pub(crate) const LEAST_READINGS: u64 = 5;
+/// No advice is given on less data than this.
+pub(crate) const MIN_SECONDS: f64 = 5.0;
+pub(crate) const MIN_READINGS: u64 = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
@@ -67,19 +67,23 @@ impl GpuUse {
 }
 
 impl Run {
-    pub(crate) fn is_enough(&self) -> bool {
-        self.trace.seconds() >= LEAST_SECONDS && self.trace.readings >= LEAST_READINGS
+    pub(crate) fn has_data(&self) -> bool {
+        self.trace.seconds() >= MIN_SECONDS && self.trace.readings >= MIN_READINGS
     }
 
     pub(crate) fn mean_cpus(&self) -> Option<f64> {
         let sampled = || (!self.trace.samples.is_empty()).then(|| self.trace.whole().cpus.into());
         let mean = self.cpu_seconds.filter(|_| self.seconds > 0.0).map(|used| used / self.seconds);
         // The total holds the copying for a checkpoint too, during which the job's clock stands still.
-        mean.filter(|mean| !self.is_enough() || self.trace.peak_cpus() >= Some(*mean as f32)).or_else(sampled)
+        mean.filter(|mean| !self.has_data() || self.trace.peak_cpus() >= Some(*mean as f32)).or_else(sampled)
     }
 
     pub(crate) fn gpus_in_use(&self) -> u32 {
         self.gpus.iter().filter(|gpu| !gpu.is_idle()).count() as u32
+    }
+
+    pub(crate) fn mean_gpu_percent(&self) -> Option<f64> {
+        self.gpu_percent(self.gpus.iter().map(|gpu| gpu.mean_use_percent))
     }
 
     /// The mean use of the GPUs that it used at all, if that could be read.
@@ -90,12 +94,16 @@ impl Run {
 }
 
 impl Evidence {
+    pub(crate) fn is_gang(&self) -> bool {
+        self.nodes > 1 && self.tasks <= 1
+    }
+
     /// The run that stands for the job: its first node's, or its longest task with enough samples.
     pub(crate) fn lead(&self) -> Option<&Run> {
-        if self.nodes > 1 && self.tasks <= 1 {
+        if self.is_gang() {
             return self.runs.first();
         }
-        self.runs.iter().max_by(|a, b| a.is_enough().cmp(&b.is_enough()).then(a.seconds.total_cmp(&b.seconds)))
+        self.runs.iter().max_by(|a, b| a.has_data().cmp(&b.has_data()).then(a.seconds.total_cmp(&b.seconds)))
     }
 
     pub(crate) fn ended_as(&self, state: JobState) -> Option<&Run> {

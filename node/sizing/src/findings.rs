@@ -1,16 +1,16 @@
 //! What else a job's owner should know: changes to the job that no request can make.
 
-use peerq_placement::{
-    model::JobState,
-    policy::{counted, size_text},
+use peerq_model::{
+    JobState,
+    text::{counted, size_text},
 };
 
 use crate::{
     Bottleneck, Evidence, Run,
-    bottleneck::{BUSY_GPU_PERCENT, MANY},
-    phases::{ASLEEP, Phases},
+    bottleneck::{BUSY_GPU_PERCENT, MANY_SHORT_JOBS},
+    phases::{IDLE_THREADS, Phases},
+    text::{percent, time_text},
     trace::{merged, seconds},
-    words::{percent, time_text},
 };
 
 /// Preparation that takes this part of a run is worth a job of its own.
@@ -19,7 +19,7 @@ const LONG_WAIT_S: f64 = 60.0;
 
 pub(crate) fn findings(evidence: &Evidence, bottleneck: Bottleneck, scale: f64) -> Vec<String> {
     let mut findings = vec![checkpoints(evidence), scheduling(evidence, bottleneck)];
-    if let Some(lead) = evidence.lead().filter(|lead| lead.is_enough()) {
+    if let Some(lead) = evidence.lead().filter(|lead| lead.has_data()) {
         findings.extend([idle_gpus(evidence, lead), more_gpus(lead, bottleneck), preparation(lead, scale)]);
         findings.extend([idle_nodes(evidence), crowding(lead), partial(evidence)]);
     }
@@ -40,19 +40,17 @@ fn checkpoints(evidence: &Evidence) -> Option<String> {
 
 fn scheduling(evidence: &Evidence, bottleneck: Bottleneck) -> Option<String> {
     let Evidence { jobs_alike, waited_s, .. } = *evidence;
-    if jobs_alike >= MANY {
+    if jobs_alike >= MANY_SHORT_JOBS {
         Some(format!(
-            "These {jobs_alike} short jobs should be one array (--array 1-{jobs_alike}), which costs one submit."
+            "These {jobs_alike} short jobs should be one array (--array 1-{jobs_alike}), which is submitted once."
         ))
     } else if bottleneck == Bottleneck::Scheduling {
-        Some("Tasks this short spend much of their time in being started. Give each one several inputs.".into())
+        Some("Tasks this short spend much of their time starting up. Give each one several inputs.".into())
     } else {
         let has_ended = evidence.lead().is_some_and(|lead| lead.state.is_final());
         (has_ended && waited_s > LONG_WAIT_S.max(evidence.longest_s())).then(|| {
-            format!(
-                "It waited {}, longer than it ran. A smaller request with a time limit fits into gaps.",
-                time_text(waited_s)
-            )
+            let waited = time_text(waited_s);
+            format!("It waited {waited}, longer than it ran. A smaller request with a time limit can start sooner.")
         })
     }
 }
@@ -69,21 +67,21 @@ fn idle_gpus(evidence: &Evidence, lead: &Run) -> Option<String> {
 }
 
 fn more_gpus(lead: &Run, bottleneck: Bottleneck) -> Option<String> {
-    let busy = lead.gpu_percent(merged(Phases::of(lead).steady).gpus.iter().map(|gpu| gpu.use_percent))?;
+    let busy = lead.gpu_percent(Phases::steady_mean(lead).gpus.iter().map(|gpu| gpu.use_percent))?;
     let cause = match bottleneck {
         Bottleneck::Cpu => "the CPU; add workers that feed them",
         Bottleneck::Io => "storage; copy the data to local scratch (--tmp)",
         _ => "something else",
     };
     (busy < BUSY_GPU_PERCENT)
-        .then(|| format!("More or faster GPUs would not help: those that it has wait for {cause}."))
+        .then(|| format!("More or faster GPUs would not help: the ones it has are waiting for {cause}."))
 }
 
 fn preparation(lead: &Run, scale: f64) -> Option<String> {
-    lead.gpu_percent(lead.gpus.iter().map(|gpu| gpu.mean_use_percent))?;
+    lead.mean_gpu_percent()?;
     let Phases { startup, steady, startup_s } = Phases::of(lead);
     let (before, part) = (merged(startup), startup_s / (startup_s + seconds(steady) * scale));
-    (part >= LONG_PREPARATION && before.demand() + f64::from(before.blocked) >= 2.0 * ASLEEP).then(|| {
+    (part >= LONG_PREPARATION && before.demand() + f64::from(before.blocked) >= 2.0 * IDLE_THREADS).then(|| {
         format!(
             "It prepared on the CPU for {}, {} of the run, while its GPUs waited. Make that a job of its own with no \
              GPU, and start this one with --after-ok.",
@@ -94,26 +92,23 @@ fn preparation(lead: &Run, scale: f64) -> Option<String> {
 }
 
 fn idle_nodes(evidence: &Evidence) -> Option<String> {
-    let is_idle = |run: &&Run| run.is_enough() && run.gpus_in_use() == 0 && run.trace.whole().demand() < ASLEEP / 4.0;
+    let is_idle =
+        |run: &&Run| run.has_data() && run.gpus_in_use() == 0 && run.trace.whole().demand() < IDLE_THREADS / 4.0;
     let idle = evidence.runs.iter().skip(1).filter(is_idle).count();
-    (evidence.nodes > 1 && evidence.tasks <= 1 && idle > 0).then(|| {
-        format!(
-            "It did nothing on {idle} of its {} nodes. The script runs on the first, and steps reach the rest.",
-            evidence.nodes
-        )
+    (evidence.is_gang() && idle > 0).then(|| {
+        let nodes = evidence.nodes;
+        format!("It did nothing on {idle} of its {nodes} nodes. The script runs on the first; steps can use the rest.")
     })
 }
 
 fn crowding(lead: &Run) -> Option<String> {
-    let share = percent(merged(Phases::of(lead).steady).crowded_share(lead.cpus)?);
+    let share = percent(Phases::steady_mean(lead).crowded_share(lead.cpus)?);
     Some(format!(
-        "It got {share} of the CPU time that it was due, as its node was crowded. It may run faster elsewhere."
+        "It got {share} of the CPU time that it could have used, as its node was crowded. It may run faster elsewhere."
     ))
 }
 
 fn partial(evidence: &Evidence) -> Option<String> {
-    evidence
-        .ended_as(JobState::Completed)
-        .is_none()
-        .then(|| "It has not completed, so the rest of its work may need more than was seen.".into())
+    let finding = "It has not completed, so the rest of its work may need more than was seen.";
+    evidence.ended_as(JobState::Completed).is_none().then(|| finding.into())
 }

@@ -11,12 +11,12 @@ mod phases;
 mod report;
 #[cfg(test)]
 mod tests;
+mod text;
 mod trace;
-mod words;
 
 pub use advice::{Estimate, Reasons, Size};
 pub use bottleneck::Bottleneck;
 pub use evidence::{Evidence, GpuUse, IDLE_PERCENT, Run};
 pub use report::{GpuReport, Report, SCALES, Used};
+pub use text::{exact_size, time_text};
 pub use trace::{GpuSample, MAX_SAMPLES, Sample, Trace};
-pub use words::{exact_size, time_text};

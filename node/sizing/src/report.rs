@@ -1,4 +1,4 @@
-//! Asked beside used, the bottleneck, and the advice. It is also the JSON of `peerq report`.
+//! What a job asked for and what it used, its bottleneck, and the advice. This is also the JSON of `peerq report`.
 
 use std::ops::RangeInclusive;
 
@@ -17,7 +17,7 @@ pub struct Report {
     pub findings: Vec<String>,
     pub node_count: u32,
     pub task_count: u32,
-    /// The tasks or nodes that it rests on.
+    /// The tasks or nodes that were measured.
     pub runs_measured: usize,
     pub asked: Size,
     pub used: Used,
@@ -53,15 +53,16 @@ pub struct GpuReport {
 impl Report {
     /// `scale` is how many times as much steady work the next run has.
     pub fn of(evidence: &Evidence, scale: f64) -> Self {
-        let (bottleneck, words) = Bottleneck::of(evidence);
+        let (bottleneck, text) = Bottleneck::of(evidence);
         let (advice, lead) = (Advice::of(evidence, scale), evidence.lead());
-        let is_gang = evidence.nodes > 1 && evidence.tasks <= 1;
-        let nodes: Vec<&Run> = if is_gang { evidence.runs.iter().collect() } else { lead.into_iter().collect() };
+        let nodes: Vec<&Run> =
+            if evidence.is_gang() { evidence.runs.iter().collect() } else { lead.into_iter().collect() };
         let gpus = nodes.iter().enumerate().flat_map(|(node_rank, run)| {
-            run.gpus.iter().enumerate().map(move |(index, &usage)| GpuReport {
+            let gpus = run.gpus.iter().copied().enumerate();
+            gpus.map(move |(index, usage)| GpuReport {
                 node_rank,
                 index,
-                idle: usage.is_idle() && run.is_enough(),
+                idle: usage.is_idle() && run.has_data(),
                 usage,
             })
         });
@@ -74,7 +75,7 @@ impl Report {
         });
         Self {
             bottleneck,
-            evidence: words,
+            evidence: text,
             findings: findings(evidence, bottleneck, scale),
             node_count: evidence.nodes,
             task_count: evidence.tasks,

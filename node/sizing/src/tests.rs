@@ -1,6 +1,6 @@
 //! Made-up runs whose truth is known, put through the whole report.
 
-use peerq_placement::model::JobState;
+use peerq_model::JobState;
 use proptest::prelude::*;
 
 use super::*;

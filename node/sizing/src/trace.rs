@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 pub const MAX_SAMPLES: usize = 120;
-const NARROWEST_MS: u64 = 250;
+const MIN_WIDTH_MS: u64 = 250;
 
 /// Means over a span of time, except where a field says otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ impl Sample {
         self.gpus.iter().filter_map(|gpu| gpu.use_percent).fold(0.0, f32::max).into()
     }
 
-    fn absorb(&mut self, later: &Self) {
+    fn merge(&mut self, later: &Self) {
         self.span_ms = self.span_ms.saturating_add(later.span_ms);
         let weight = later.span_ms as f32 / self.span_ms.max(1) as f32;
         let blend = |own: f32, other: f32| own + (other - own) * weight;
@@ -80,9 +80,9 @@ impl Sample {
 impl Trace {
     pub fn push(&mut self, reading: Sample) {
         self.readings = self.readings.saturating_add(1);
-        self.width_ms = self.width_ms.max(NARROWEST_MS);
+        self.width_ms = self.width_ms.max(MIN_WIDTH_MS);
         match self.samples.last_mut() {
-            Some(last) if last.span_ms < self.width_ms => last.absorb(&reading),
+            Some(last) if last.span_ms < self.width_ms => last.merge(&reading),
             _ => self.samples.push(reading),
         }
         if self.samples.len() > MAX_SAMPLES {
@@ -120,7 +120,7 @@ pub(crate) fn seconds(samples: &[Sample]) -> f64 {
 pub(crate) fn merged(samples: &[Sample]) -> Sample {
     let Some((first, rest)) = samples.split_first() else { return Sample::default() };
     let mut all = first.clone();
-    rest.iter().for_each(|sample| all.absorb(sample));
+    rest.iter().for_each(|sample| all.merge(sample));
     all
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
-use crate::sys::context;
+use crate::error::context;
 
 /// What a job may bring with it, once it is unpacked. More could outlast the time that a start may take.
 pub const MAX_FILES: usize = 20_000;
@@ -28,7 +28,7 @@ pub enum Skipped {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Unpacked {
     pub files: u64,
-    /// Those that were there already, byte for byte.
+    /// Files that were there already, byte for byte.
     pub unchanged: u64,
     pub skipped: u64,
 }
@@ -101,7 +101,7 @@ pub fn unpack(
     Ok(unpacked)
 }
 
-/// Tells whether it was written.
+/// Returns whether the entry was written.
 fn place(
     entry: &mut Entry<impl Read>,
     root: &Path,
@@ -126,7 +126,7 @@ fn place(
     let written =
         link.filter(|_| kind.is_symlink()).map_or_else(|| write(entry, &partial), |link| symlink(link, &partial));
     let placed = written.and_then(|()| match present {
-        Some(_) if are_alike(&partial, &target)? => Ok(Ok(false)),
+        Some(_) if have_same_content(&partial, &target)? => Ok(Ok(false)),
         Some(_) if !overwrites => Ok(Err(Skipped::IsInTheWay)),
         _ => fs::rename(&partial, &target).map(|()| Ok(true)),
     });
@@ -135,7 +135,7 @@ fn place(
 }
 
 /// By content, since a size and a time to the second would miss a quick edit.
-fn are_alike(one: &Path, other: &Path) -> io::Result<bool> {
+fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
     let (ours, theirs) = (one.symlink_metadata()?, other.symlink_metadata()?);
     if ours.file_type() != theirs.file_type() || ours.len() != theirs.len() {
         return Ok(false);

@@ -14,9 +14,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use peerq_gossip::codec;
 
 use crate::{
-    catcher::Catcher,
     link::Inbox,
     protocol::{ByteBuf, FromJob, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES, Stream, ToJob, WINDOW_BYTES},
+    signal_pipe::SignalPipe,
     sys,
     terminal::{self, Escape, RawMode},
 };
@@ -41,6 +41,7 @@ pub enum Pumped {
 }
 
 /// Relays an attached run over any number of connections, one after another, and loses or repeats nothing.
+#[derive(Default)]
 pub struct Session {
     /// `None` once the input has ended, or the job takes no more.
     stdin: Option<File>,
@@ -54,7 +55,7 @@ pub struct Session {
     output_written: u64,
     /// Frames that the present connection has had no room for.
     outbox: Vec<u8>,
-    catcher: Option<Catcher>,
+    signal_pipe: Option<SignalPipe>,
     /// For a job that has a terminal.
     escape: Option<Escape>,
     /// The job outlives this client, so a hangup is not passed on.
@@ -68,25 +69,12 @@ impl Session {
     pub fn new() -> io::Result<Self> {
         let (stdin, stdout) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
         let streams = Self::with_streams(stdin, stdout, io::stderr().as_fd().try_clone_to_owned()?);
-        Ok(Self { catcher: Some(Catcher::install()?), ..streams })
+        Ok(Self { signal_pipe: Some(SignalPipe::install()?), ..streams })
     }
 
     /// Relays the given streams, and leaves this process's signals alone.
     pub fn with_streams(stdin: OwnedFd, stdout: OwnedFd, stderr: OwnedFd) -> Self {
-        Self {
-            stdin: Some(stdin.into()),
-            outputs: [Some(stdout.into()), Some(stderr.into())],
-            input: Vec::new(),
-            input_acknowledged: 0,
-            signals: VecDeque::new(),
-            signals_acknowledged: 0,
-            output_written: 0,
-            outbox: Vec::new(),
-            catcher: None,
-            escape: None,
-            is_kept: false,
-            has_left: false,
-        }
+        Self { stdin: Some(stdin.into()), outputs: [Some(stdout.into()), Some(stderr.into())], ..Self::default() }
     }
 
     /// For a job that has a terminal. While it is connected, stdin is raw and its size is passed on.
@@ -135,12 +123,8 @@ impl Session {
         let stdin = self.stdin.as_ref().filter(|_| self.input.len() + 1 < WINDOW_BYTES);
         let in_background = stdin.is_some_and(terminal::is_behind);
         let timeout = if in_background { BACKGROUND_MILLIS.into() } else { PollTimeout::NONE };
-        if self.wait(
-            stream,
-            PollFlags::POLLIN,
-            stdin.filter(|_| !in_background).map(|f| (f, PollFlags::POLLIN)),
-            timeout,
-        ) {
+        let stdin = stdin.filter(|_| !in_background).map(|file| (file, PollFlags::POLLIN));
+        if self.wait(stream, PollFlags::POLLIN, stdin, timeout) {
             self.read_input();
         }
         self.catch_signals();
@@ -175,7 +159,9 @@ impl Session {
         events.set(PollFlags::POLLOUT, !self.outbox.is_empty());
         let mut fds: Vec<PollFd> = file.iter().map(|(file, events)| PollFd::new(file.as_fd(), *events)).collect();
         fds.extend((!events.is_empty()).then(|| PollFd::new(stream.as_fd(), events)));
-        fds.extend(self.catcher.as_ref().map(|catcher| PollFd::new(catcher.reader.as_fd(), PollFlags::POLLIN)));
+        fds.extend(
+            self.signal_pipe.as_ref().map(|signal_pipe| PollFd::new(signal_pipe.reader.as_fd(), PollFlags::POLLIN)),
+        );
         poll(&mut fds, timeout).is_ok() && file.is_some() && fds[0].any() == Some(true)
     }
 
@@ -236,8 +222,8 @@ impl Session {
 
     fn catch_signals(&mut self) {
         let mut caught = Vec::new();
-        if let Some(catcher) = &self.catcher {
-            let _ = sys::read_into(&catcher.reader, &mut caught, MAX_PENDING_SIGNALS);
+        if let Some(signal_pipe) = &self.signal_pipe {
+            let _ = sys::read_into(&signal_pipe.reader, &mut caught, MAX_PENDING_SIGNALS);
         }
         for signal in caught.into_iter().map(i32::from) {
             match signal {

@@ -3,8 +3,8 @@
 //! The daemon starts a process that calls [`main`], and reaches it through [`connect`] and [`protocol`]. It may do so
 //! whenever it cannot connect, since a second supervisor for the same folder just exits. What stays true:
 //!
-//! - **It outlives the daemon.** It leaves only when it holds nothing and has had no daemon for [`IDLE_LIMIT`], or was
-//!   told to (by `Shutdown` or TERM). If its folder is deleted, it kills its jobs, removes its cgroups and leaves.
+//! - **It outlives the daemon.** It exits only when it holds nothing and has had no daemon for [`IDLE_LIMIT`], or was
+//!   told to (by `Shutdown` or TERM). If its folder is deleted, it kills its jobs, removes its cgroups and exits.
 //! - **Its loop never waits on a job.** Whatever touches a user's files or the user database runs in a child, as
 //!   that user, under a time limit.
 //! - **A run that `Hello` does not list is dead.** A new supervisor first kills what its predecessor left.
@@ -21,70 +21,28 @@
 //! says what is not enforced.
 
 pub mod bundle;
-mod catcher;
 mod child;
 mod client;
+mod error;
 mod fallback;
 mod fence;
-mod home;
 mod link;
 mod poller;
 mod process;
 pub mod protocol;
 mod relay;
 mod server;
+mod signal_pipe;
 mod spool;
+mod state_dir;
 pub mod step;
 mod sys;
 mod table;
 pub mod terminal;
 
-use std::{io, os::unix::net::UnixStream, path::Path, process::ExitCode, time::Duration};
-
 pub use client::{Pumped, Session};
 pub use fallback::{Fallback, Launched};
-pub use fence::{Gauge, LoginFence, Reading, activity};
-use protocol::{Handle, RunId};
+pub use fence::{Gauge, LoginFence, Reading, activity, freeze, run_of};
+pub use server::{IDLE_LIMIT, main};
+pub use state_dir::{connect, pid};
 pub use sys::now;
-
-/// Long enough for a daemon to restart. A longer wait only leaves an unused process about.
-pub const IDLE_LIMIT: Duration = Duration::from_secs(5);
-
-/// Becomes the supervisor of `dir`, which is created if its parent exists.
-///
-/// Call it in a process that has no other thread and no other use: it closes inherited descriptors, blocks signals and
-/// forks. An error at the start goes to stderr, and later ones to `log` in `dir`.
-pub fn main(dir: &Path) -> ExitCode {
-    match server::serve(dir) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            sys::log(format_args!("the supervisor of {} cannot run: {error}", dir.display()));
-            ExitCode::FAILURE
-        }
-    }
-}
-
-/// Connects to the supervisor of `dir`, however long that path is. `NotFound` and `ConnectionRefused` mean that none is
-/// listening. A supervisor that is just leaving closes the connection before `Hello`. It never waits: `WouldBlock` means
-/// that the supervisor has left too many connections unaccepted.
-pub fn connect(dir: &Path) -> io::Result<UnixStream> {
-    home::connect(dir)
-}
-
-/// The process id of the supervisor of `dir`, if there is one. It need not answer.
-pub fn pid(dir: &Path) -> Option<u32> {
-    home::lock_holder(dir)
-}
-
-/// Freezes a run without the supervisor, for when that is stalled.
-///
-/// Call it only once the last deadline sent for the run has passed, and before sending `Forget`. The next `Extend`
-/// with a deadline ahead then thaws it.
-pub fn freeze(handle: &Handle) -> io::Result<()> {
-    fence::freeze_from_outside(handle)
-}
-
-/// Tells which of `runs` the process `pid` belongs to. A container started under `PEERQ_CGROUP` counts.
-pub fn run_of<'a>(pid: u32, runs: impl IntoIterator<Item = (RunId, &'a Handle)>) -> Option<RunId> {
-    fence::run_of(pid, runs)
-}

@@ -14,21 +14,24 @@ use nix::{
     sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
 };
 
-use crate::{protocol::RunId, step::StepKey, sys, sys::Pid};
+use crate::{
+    protocol::{RunId, StepKey},
+    sys::{self, Pid},
+};
 
 pub const READ: EpollFlags = EpollFlags::EPOLLIN;
 pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
 pub const HANGUP: EpollFlags = EpollFlags::EPOLLRDHUP;
 pub const NOTHING: EpollFlags = EpollFlags::empty();
 
-/// Whom a descriptor wakes. Every handler copes with being woken for nothing.
+/// Which handler a descriptor wakes. Every handler copes with being woken for nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Listener,
     Signals,
     Timer,
-    Home,
-    Caller(u64),
+    StateDir,
+    NewConnection(u64),
     Control,
     Run(RunId),
     Relay(RunId),
@@ -46,7 +49,7 @@ impl Poller {
 
     pub fn watch(&self, fd: impl Into<OwnedFd>, token: Token, interest: EpollFlags) -> io::Result<Watched> {
         let mut watched = Watched { file: fd.into().into(), poller: self.clone(), interest: NOTHING };
-        watched.wake(token);
+        watched.set_token(token);
         watched.want(interest)?;
         Ok(watched)
     }
@@ -76,7 +79,7 @@ pub struct Watched {
 }
 
 impl Watched {
-    pub fn wake(&self, token: Token) {
+    pub fn set_token(&self, token: Token) {
         self.poller.0.1.borrow_mut().insert(self.file.as_raw_fd(), token);
     }
 

@@ -1,20 +1,21 @@
-//! The supervisor's own process: how it detaches, what it inherits to jobs, and how it reaps.
+//! The supervisor's own process: how it detaches, which of its settings jobs must not inherit, and how it reaps.
 
 use std::{fs, fs::File, io, mem, time::Duration};
 
 use nix::{
-    sys::wait::{Id, WaitPidFlag, WaitStatus, waitid},
     sys::{
         prctl,
         resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
-        signal::SigSet,
+        signal::{SigSet, Signal},
+        signalfd::{SfdFlags, SignalFd},
         stat::{Mode, umask},
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
     },
     unistd::{ForkResult, fork, geteuid, getpid, getsid, setsid},
 };
 
 use crate::{
-    protocol::{Gap, Status},
+    protocol::{Gap, Reach, Status},
     sys::{self, Pid},
 };
 
@@ -22,7 +23,7 @@ pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 /// What children must undo of the supervisor's own settings.
 #[derive(Clone, Copy)]
-pub struct Inheritance {
+pub struct ChildDefaults {
     pub oom_exempt: bool,
     /// The soft limit before the supervisor raised its own.
     pub open_files: u64,
@@ -57,7 +58,7 @@ pub fn detach() -> io::Result<bool> {
 }
 
 /// Takes what privileges there are, and adds to `not_enforced` what could not be had.
-pub fn raise_limits(not_enforced: &mut Vec<Gap>) -> io::Result<Inheritance> {
+pub fn raise_limits(not_enforced: &mut Vec<Gap>) -> io::Result<ChildDefaults> {
     let gap = |what: String, setting: &str| Gap {
         what,
         cause: "the node lacks CAP_SYS_RESOURCE".into(),
@@ -77,29 +78,47 @@ pub fn raise_limits(not_enforced: &mut Vec<Gap>) -> io::Result<Inheritance> {
         let what = format!("Jobs can lock only {} KiB of memory, which may break RDMA.", most >> 10);
         not_enforced.push(gap(what, "LimitMEMLOCK=infinity"));
     }
+    if !geteuid().is_root() {
+        let what = format!("Only jobs of uid {} run here.", geteuid());
+        let (cause, remedy) = ("the node runs without root".into(), "run `peerq up` as root".into());
+        not_enforced.push(Gap { what, cause, remedy, in_cgroups: false });
+    }
     let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     // The hard limit may be above what the kernel now allows, and then the soft one has to do.
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     let oom_exempt = fs::read_to_string(OOM_SCORE).is_ok_and(|score| score.starts_with('-'));
-    Ok(Inheritance { oom_exempt, open_files })
+    Ok(ChildDefaults { oom_exempt, open_files })
 }
 
 /// What a process used, with the children that it waited for.
 #[derive(Clone, Copy, Default)]
-pub struct Spent {
+pub struct Rusage {
     pub cpu_time: Duration,
     pub largest_process_bytes: u64,
     pub read_bytes: u64,
     pub written_bytes: u64,
 }
 
-impl Spent {
-    pub fn add(&mut self, other: Spent) {
+impl Rusage {
+    pub fn add(&mut self, other: Rusage) {
         self.cpu_time += other.cpu_time;
         self.largest_process_bytes = self.largest_process_bytes.max(other.largest_process_bytes);
         self.read_bytes += other.read_bytes;
         self.written_bytes += other.written_bytes;
     }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct MemorySample {
+    /// Anonymous and shared memory.
+    pub held_bytes: u64,
+    /// Mapped files, which a process's own peak counts although they are page cache.
+    pub mapped_bytes: u64,
+}
+
+/// Receives CHLD and TERM, which the caller has blocked.
+pub fn signal_fd() -> nix::Result<SignalFd> {
+    SignalFd::with_flags(&(Signal::SIGCHLD | Signal::SIGTERM), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
 }
 
 /// A child that has exited. It is left unreaped, so that its session can still be asked for.
@@ -113,12 +132,26 @@ pub fn next_exited() -> Option<Pid> {
     (pid != 0).then_some(pid)
 }
 
-pub fn is_living_child(pid: Pid) -> bool {
-    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-    waitid(Id::Pid(nix::unistd::Pid::from_raw(pid)), flags) == Ok(WaitStatus::StillAlive)
+/// The state of a child, which is not reaped. `ECHILD` means that there is no such child.
+pub fn peek(id: Id) -> nix::Result<WaitStatus> {
+    waitid(id, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT)
 }
 
-pub fn reap(pid: Pid) -> (Status, Spent) {
+pub fn peek_at(pid: Pid) -> nix::Result<WaitStatus> {
+    peek(Id::Pid(nix::unistd::Pid::from_raw(pid)))
+}
+
+/// Signals the run whose first process is `first`. A placeholder's first process is never signalled.
+pub fn signal_run(first: Pid, is_placeholder: bool, signal: i32, reach: Reach, members: impl FnOnce() -> Vec<Pid>) {
+    let spared = (is_placeholder || reach == Reach::AllButFirst).then_some(first);
+    if reach != Reach::First {
+        members().into_iter().filter(|&pid| Some(pid) != spared).for_each(|pid| sys::kill_marked_for_all(pid, signal));
+    } else if !is_placeholder {
+        sys::kill(first, signal);
+    }
+}
+
+pub fn reap(pid: Pid) -> (Status, Rusage) {
     const BLOCK_BYTES: u64 = 512;
     let mut status = 0;
     // SAFETY: zeroes are a valid `rusage`, and both pointers outlive the call.
@@ -128,13 +161,13 @@ pub fn reap(pid: Pid) -> (Status, Spent) {
         usage
     };
     let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    let spent = Spent {
+    let rusage = Rusage {
         cpu_time: time(usage.ru_utime) + time(usage.ru_stime),
         largest_process_bytes: usage.ru_maxrss as u64 * 1024,
         read_bytes: usage.ru_inblock as u64 * BLOCK_BYTES,
         written_bytes: usage.ru_oublock as u64 * BLOCK_BYTES,
     };
-    (status_of(status), spent)
+    (status_of(status), rusage)
 }
 
 /// Reads a status as `wait` gives it.

@@ -19,7 +19,7 @@ pub use peerq_model::{Reach, User, Warning};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
-use crate::{step::StepKey, terminal::Size};
+use crate::terminal::Size;
 
 /// The largest [`Command`] or [`Event`].
 pub const MAX_CONTROL_FRAME_BYTES: usize = 16 << 20;
@@ -50,11 +50,21 @@ pub type RunId = u64;
 /// Microseconds of `CLOCK_BOOTTIME`, as [`crate::now`] gives them.
 pub type Micros = u64;
 
+/// Names a step's part on one node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StepKey {
+    pub run: RunId,
+    /// Chosen at random by the client.
+    pub id: u64,
+    /// Who is asking. Only the run's own user is served.
+    pub uid: u32,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Open {
     /// Replaces the earlier control connection, once the commands that it had already delivered are carried out.
     Control,
-    /// Replaces the run's earlier connection. `client` is drawn by each one. A new client is taken only with
+    /// Replaces the run's earlier connection. Each client picks `client` at random. A new client is taken only with
     /// [`Launch::keep`]: its offsets count from 0, and the one before it is refused from then on.
     Attach { run: RunId, client: u64 },
     /// Sends the regular file at `path`, as `user` may read it, from `offset`. With `follow` it waits for that run to
@@ -69,7 +79,7 @@ pub enum Open {
     NumberStep { run: RunId },
     /// Sends files of `folder`, as `user` may read them, in a tar. It counts as one of [`MAX_READERS`].
     Fetch { user: User, folder: ByteBuf, wanted: Wanted },
-    /// Answered by closing the connection, which shows that the supervisor's loop turns.
+    /// Answered by closing the connection, which shows that the supervisor's loop is running.
     Ping,
 }
 
@@ -305,12 +315,8 @@ pub struct Gap {
 pub enum State {
     /// `Started` or `Ended` will follow.
     Starting,
-    Live {
-        handle: Handle,
-        /// For want of a lease.
-        frozen: bool,
-        suspended: bool,
-    },
+    /// It has started and not ended. `frozen` means that its lease has run out.
+    Live { handle: Handle, frozen: bool, suspended: bool },
     /// Listed until it is both forgotten and released.
     Ended(Ending),
 }
@@ -397,44 +403,29 @@ pub struct Usage {
 /// already have, so nothing is lost or repeated. [`crate::Session`] is the client.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToJob {
-    Input {
-        offset: u64,
-        bytes: ByteBuf,
-    },
+    /// Bytes for stdin. `offset` counts from the start of the input.
+    Input { offset: u64, bytes: ByteBuf },
     /// The input ends at `offset`.
-    InputEnd {
-        offset: u64,
-    },
+    InputEnd { offset: u64 },
     /// A signal for the first process's group. `index` counts the client's signals from 0.
-    Signal {
-        index: u64,
-        signal: i32,
-    },
+    Signal { index: u64, signal: i32 },
     /// The output before `offset` is delivered.
-    Ack {
-        offset: u64,
-    },
+    Ack { offset: u64 },
     /// `Finished` arrived, so the supervisor need not wait for another connection.
     Bye,
+    /// The client's terminal has this size now.
     Resize(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FromJob {
     /// `offset` counts the bytes of both streams together.
-    Output {
-        offset: u64,
-        stream: Stream,
-        bytes: ByteBuf,
-    },
+    Output { offset: u64, stream: Stream, bytes: ByteBuf },
     /// The job has the input before `input`, and the first `signals` signals. `input_closed`: it takes no more.
-    Ack {
-        input: u64,
-        input_closed: bool,
-        signals: u64,
-    },
+    Ack { input: u64, input_closed: bool, signals: u64 },
     /// The run has ended, and all of its output was acknowledged.
     Finished,
+    /// Why this client cannot attach. The connection then closes.
     Refused(String),
 }
 

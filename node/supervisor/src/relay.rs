@@ -71,6 +71,7 @@ impl Backlog {
     }
 }
 
+#[derive(Default)]
 pub struct Relay {
     client: Option<Link>,
     /// The present one is last.
@@ -78,7 +79,7 @@ pub struct Relay {
     pub keep: Option<Duration>,
     is_terminal: bool,
     /// Since when there has been no client.
-    pub alone_since: Option<Micros>,
+    detached_since: Option<Micros>,
     stdin: Option<Watched>,
     /// Input that the job's pipe has had no room for. It is not acknowledged yet, which holds the client back.
     input: VecDeque<u8>,
@@ -87,7 +88,8 @@ pub struct Relay {
     signals: u64,
     /// The last `Ack` or `Finished` on the present connection.
     last_ack: Option<FromJob>,
-    outputs: [(Stream, Option<Watched>); 2],
+    /// Its stdout and stderr.
+    outputs: [Option<Watched>; 2],
     backlog: Backlog,
     pub run_ended: bool,
     /// The client has everything, and has said so.
@@ -121,23 +123,8 @@ impl Relay {
     }
 
     fn between(stdin: Watched, stdout: Option<Watched>, stderr: Option<Watched>) -> Self {
-        Self {
-            client: None,
-            client_ids: VecDeque::new(),
-            keep: None,
-            is_terminal: false,
-            alone_since: Some(sys::now()),
-            stdin: Some(stdin),
-            input: VecDeque::new(),
-            input_received: 0,
-            input_ended: false,
-            signals: 0,
-            last_ack: None,
-            outputs: [(Stream::Stdout, stdout), (Stream::Stderr, stderr)],
-            backlog: Backlog::default(),
-            run_ended: false,
-            done: false,
-        }
+        let outputs = [stdout, stderr];
+        Self { detached_since: Some(sys::now()), stdin: Some(stdin), outputs, ..Self::default() }
     }
 
     /// Whether this client may attach. For a new one, the counts start again.
@@ -161,7 +148,7 @@ impl Relay {
         true
     }
 
-    /// Whether it is a terminal at which nobody sits.
+    /// Whether it is a terminal with no client attached.
     pub fn is_hung_up(&self) -> bool {
         self.is_terminal && self.client.is_none()
     }
@@ -177,7 +164,7 @@ impl Relay {
             earlier.close_with(&FromJob::Refused("another client attached to this job".into()));
         }
         self.backlog.sent = self.backlog.acknowledged;
-        (self.alone_since, self.last_ack) = (None, None);
+        (self.detached_since, self.last_ack) = (None, None);
     }
 
     /// Moves whatever can move, and returns the signals that the client asks for.
@@ -187,7 +174,7 @@ impl Relay {
         self.feed_job();
         self.read_job(WINDOW_BYTES);
         if received.and_then(|()| self.send()).is_err() {
-            (self.client, self.alone_since) = (None, Some(sys::now()));
+            (self.client, self.detached_since) = (None, Some(sys::now()));
         }
         if self.keep.is_some() && self.is_hung_up() && self.backlog.len() >= WINDOW_BYTES {
             self.backlog.acknowledge(self.backlog.end - WINDOW_BYTES as u64 / 2);
@@ -209,9 +196,17 @@ impl Relay {
     /// Takes the last output, without waiting for an end of file that an unkillable process would hold back.
     pub fn end(&mut self) {
         self.read_job(MAX_LAST_OUTPUT_BYTES);
-        self.outputs.iter_mut().for_each(|(_, pipe)| *pipe = None);
-        (self.stdin, self.run_ended) = (None, true);
-        self.alone_since = self.alone_since.map(|_| sys::now());
+        (self.stdin, self.outputs, self.run_ended) = (None, [None, None], true);
+        self.restart_wait();
+    }
+
+    /// When it will have been without a client for `timeout`.
+    pub fn gives_up_at(&self, timeout: Duration) -> Option<Micros> {
+        self.detached_since.map(|since| sys::after(since, timeout))
+    }
+
+    pub fn restart_wait(&mut self) {
+        self.detached_since = self.detached_since.map(|_| sys::now());
     }
 
     fn receive(&mut self, signals: &mut Vec<i32>) -> io::Result<()> {
@@ -268,12 +263,12 @@ impl Relay {
         while busy && self.backlog.len() < most {
             busy = false;
             // They take turns, so that a flood on one cannot hold back the other.
-            for (stream, slot) in &mut self.outputs {
+            for (stream, slot) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.outputs) {
                 let Some(pipe) = slot else { continue };
                 bytes.clear();
                 match sys::read_into(&pipe.file, &mut bytes, MAX_CHUNK_BYTES) {
                     Ok(1..) => {
-                        self.backlog.push(*stream, &bytes);
+                        self.backlog.push(stream, &bytes);
                         busy = true;
                     }
                     Err(error) if sys::would_block(&error) => {}
@@ -282,7 +277,7 @@ impl Relay {
             }
         }
         let interest = if self.backlog.len() < WINDOW_BYTES { READ } else { NOTHING };
-        for (_, slot) in &mut self.outputs {
+        for slot in &mut self.outputs {
             slot.take_if(|pipe| pipe.want(interest).is_err());
         }
     }

@@ -8,8 +8,9 @@ use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::protocol::StepKey;
 use crate::{
-    protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, RunId, Status, Stream},
+    protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, Status, Stream},
     terminal::Size,
 };
 
@@ -26,16 +27,6 @@ pub const PATIENCE: Duration = Duration::from_secs(300);
 /// The value that comes with a signal that the supervisor sent to every process of a run. Each rank has had that one
 /// already, so a client does not forward it.
 pub const SENT_TO_ALL: usize = 0x7065_6572;
-
-/// Names a step's part on one node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct StepKey {
-    pub run: RunId,
-    /// Drawn by the client.
-    pub id: u64,
-    /// Who is asking. Only the run's own user is served.
-    pub uid: u32,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToRanks {
@@ -103,20 +94,15 @@ pub enum Route {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FromRanks {
     /// The node of rank 0 has chosen a port.
-    Ready {
-        master_port: Option<u16>,
-    },
+    Ready { master_port: Option<u16> },
     /// No rank was started on this node, or not all.
     Refused(String),
+    /// Output, already labelled.
     Lines(Stream, ByteBuf),
     /// Without `wants_more`, no rank here reads on.
-    InputTaken {
-        wants_more: bool,
-    },
-    Exited {
-        rank: u32,
-        status: Status,
-    },
+    InputTaken { wants_more: bool },
+    /// A rank's first process has ended.
+    Exited { rank: u32, status: Status },
     /// The ranks are gone, and all their output was sent.
     Done,
 }

@@ -1,20 +1,18 @@
 //! The system calls that `std` lacks, and that more than one module needs.
 
 use std::{
-    ffi::OsStr,
+    ffi::{CStr, OsStr},
     fmt, fs,
     fs::File,
     io::{self, Write},
-    os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
-        unix::ffi::OsStrExt,
-    },
+    os::unix::prelude::*,
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     time::Duration,
 };
 
 use nix::{
+    errno::Errno,
     fcntl::{FcntlArg, OFlag, fcntl},
     time::{ClockId, clock_gettime},
 };
@@ -46,10 +44,16 @@ pub fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// Puts what was being done in front of an error.
-pub fn context(doing: impl fmt::Display, error: impl Into<io::Error>) -> io::Error {
-    let error = error.into();
-    io::Error::new(error.kind(), format!("{doing}: {error}"))
+pub fn absolute(path: &Path) -> io::Result<&Path> {
+    if path.is_absolute() { Ok(path) } else { Err(io::Error::other("the path is not absolute")) }
+}
+
+/// A file in memory. It uses the raw call, which old C libraries do not wrap.
+pub fn memfd(name: &CStr) -> io::Result<File> {
+    // SAFETY: the name is a C string.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) })?;
+    // SAFETY: the descriptor is new.
+    Ok(unsafe { File::from_raw_fd(fd as RawFd) })
 }
 
 /// Signals a process, or with a negative `pid` its group. It never signals 0, 1 or -1, which would reach far more.
@@ -61,7 +65,7 @@ pub fn kill(pid: Pid, signal: i32) {
 }
 
 /// As [`kill`], with a value that tells the process that all of its run are getting this signal.
-pub fn kill_as_one_of_all(pid: Pid, signal: i32) {
+pub fn kill_marked_for_all(pid: Pid, signal: i32) {
     let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(crate::step::SENT_TO_ALL) };
     // SAFETY: the value is only a number.
     if pid > 1 && unsafe { libc::sigqueue(pid, signal, value) } != 0 {
@@ -119,7 +123,7 @@ pub unsafe fn close_from(first: RawFd) {
     }
 }
 
-/// The entries of a folder whose names are numbers.
+/// The entries of a folder whose names are numbers. The lists of procfs would also open each one.
 pub fn numbered_entries(dir: &str) -> Vec<i32> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
@@ -136,19 +140,19 @@ pub fn fork(cgroup: Option<BorrowedFd>, body: impl FnOnce(bool) -> i32) -> io::R
         // SAFETY: with no stack and no shared memory this is a fork, and the supervisor has one thread.
         pid = unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) } as Pid;
     }
-    let born_inside = pid >= 0;
-    if !born_inside {
+    let is_in_cgroup = pid >= 0;
+    if !is_in_cgroup {
         // SAFETY: the supervisor has one thread, so the child may do anything.
         pid = unsafe { libc::fork() };
     }
     match pid {
         ..0 => Err(io::Error::last_os_error()),
-        0 => exit_after(|| body(born_inside)),
+        0 => exit_after(|| body(is_in_cgroup)),
         _ => Ok(pid),
     }
 }
 
-/// The whole life of a child.
+/// Runs `body` in a forked child, and then ends that child.
 pub fn exit_after(body: impl FnOnce() -> i32) -> ! {
     let code = catch_unwind(AssertUnwindSafe(body)).unwrap_or(101);
     // SAFETY: this ends the child without running the parent's destructors or exit handlers.

@@ -8,16 +8,12 @@ use std::{
     fs::{self, File},
     io::{self, Seek, SeekFrom},
     ops::Deref,
-    os::{
-        fd::{AsRawFd, FromRawFd},
-        unix::fs::FileExt,
-    },
+    os::{fd::AsRawFd, unix::fs::FileExt},
     ptr,
     sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst},
     time::Duration,
 };
 
-use nix::errno::Errno;
 use peerq_gossip::codec;
 
 use crate::{
@@ -60,7 +56,7 @@ pub struct Slot {
     /// The supervisor's deadline, and the one that overrides it while the daemon has no connection.
     deadline: AtomicU64,
     renewal: AtomicU64,
-    /// For want of a lease.
+    /// Because its lease has run out.
     pub is_frozen: AtomicBool,
     /// The time spent in earlier suspensions, or the largest number during one.
     paused: AtomicU64,
@@ -83,10 +79,7 @@ pub struct Mapping {
 
 impl Mapping {
     pub fn create(cgroups: Option<&CgroupRoots>) -> io::Result<Self> {
-        // SAFETY: the name is a C string.
-        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, NAME.as_ptr(), libc::MFD_CLOEXEC) })?;
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(fd as i32) };
+        let file = sys::memfd(NAME)?;
         file.write_all_at(&codec::frame(&cgroups), size_of::<Table>() as u64)?;
         Self::map(file)
     }

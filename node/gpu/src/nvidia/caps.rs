@@ -1,7 +1,6 @@
 //! Finds the two capability device files that open a MIG instance.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use super::card::Instance;
 use crate::{Sources, files};
@@ -39,8 +38,6 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn only_the_cards_own_lines_count(noise in "(.|\n)*", card in 1..32u32, gpu in 0..15u32, minors: [u32; 2]) {
             let [outer, inner] = minors;

@@ -15,7 +15,11 @@ use super::health::Xid;
 use super::links::Links;
 use super::raw::{self, Events, is_missing};
 use crate::snapshot::percent;
-use crate::{Gpu, MIB, PciAddress, Process, Sources, Vendor, files, kind};
+use crate::{
+    Gpu, PciAddress, Process, Sources, Vendor,
+    files::{self, MIB},
+    kind,
+};
 
 /// Real cards hold seven instances at most, so a count above this is garbage.
 const MAX_INSTANCES: u32 = 64;
@@ -201,7 +205,7 @@ impl Reader {
 
     /// The part that is the same for a whole card and an instance.
     fn unit(&self, device: &Device, card: &Identity, uuid: String, problems: &mut Problems) -> Result<Unit, NvmlError> {
-        let mut gpu = Gpu::new(uuid, Vendor::Nvidia, card.model.clone(), String::new());
+        let mut gpu = Gpu { uuid, vendor: Vendor::Nvidia, model: card.model.clone(), ..Gpu::default() };
         (gpu.pci, gpu.numa_node) = (Some(card.pci), card.numa_node);
         let memory = problems.tolerate("memory", raw::memory(device))?;
         gpu.memory_mib = memory.map(|memory| memory.total_bytes / MIB).or(self.sizes_mib.get(&gpu.uuid).copied());
@@ -232,7 +236,7 @@ impl Reader {
     }
 }
 
-/// Counts since the driver loaded. The lifetime count would condemn a card for errors that a reset has repaired.
+/// Counts since the driver loaded. The lifetime count would drain a card for errors that a reset has repaired.
 fn ecc_errors(device: &Device, problems: &mut Problems) -> Result<Option<u64>, NvmlError> {
     problems.tolerate("ECC counter", device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))
 }

@@ -3,8 +3,7 @@
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 
-use super::card::Card;
-use super::raw;
+use super::{card::Card, raw};
 use crate::{PciAddress, Sources};
 
 /// Twice the 18 in the bindings, for newer cards. NVML refuses a link number past the last.

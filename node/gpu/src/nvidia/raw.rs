@@ -1,16 +1,12 @@
 //! The NVML calls that nvml-wrapper lacks or cuts short. All of this crate's unsafe code is here.
 
-use std::ffi::c_void;
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
-use std::{mem, ptr};
+use std::{ffi::c_void, mem, ptr, sync::Arc, sync::mpsc::Sender};
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 
-use super::card::Instance;
-use super::health::Xid;
+use super::{card::Instance, health::Xid};
 
 /// NVML's mark for an event that concerns no particular instance.
 const NO_INSTANCE: u32 = u32::MAX;

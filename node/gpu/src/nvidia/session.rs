@@ -12,8 +12,7 @@ use nvml_wrapper::error::NvmlError;
 
 use super::card::{Card, Reader};
 use super::health::Xid;
-use crate::slot::Slot;
-use crate::{Driver, Sources, files, pci};
+use crate::{Driver, Sources, files, pci, worker::Worker};
 
 /// Each card may cost a thread, so a count above this is taken for garbage and cut.
 const MAX_CARDS: u32 = 64;
@@ -22,16 +21,16 @@ const MAX_CARDS: u32 = 64;
 const SLOW_RETRY: Duration = Duration::from_secs(30);
 
 /// The GPUs that the kernel module has bound, or `None` if it is not loaded.
-type Bound = Option<Vec<String>>;
+type BoundGpus = Option<Vec<String>>;
 
 pub struct Connection {
     sources: Arc<Sources>,
     session: Option<Session>,
-    opening: Slot<Result<Session, NvmlError>>,
-    checking: Slot<Result<u32, NvmlError>>,
+    opening: Worker<Result<Session, NvmlError>>,
+    checking: Worker<Result<u32, NvmlError>>,
     reopen: bool,
     /// What the last session held, to tell whether NVML's indexes still mean the same cards.
-    layout: Option<(Bound, usize)>,
+    layout: Option<(BoundGpus, usize)>,
     /// When the driver was last found absent, and whether there was hardware for it.
     absent: Option<(Instant, bool)>,
 }
@@ -39,13 +38,13 @@ pub struct Connection {
 pub struct Session {
     pub version: String,
     nvml: Arc<Nvml>,
-    bound: Bound,
+    bound: BoundGpus,
     renumbered: bool,
-    lanes: Vec<Lane>,
+    cards: Vec<CardWorker>,
 }
 
-struct Lane {
-    slot: Slot<Result<Card, NvmlError>>,
+struct CardWorker {
+    worker: Worker<Result<Card, NvmlError>>,
     reader: Arc<Mutex<Reader>>,
 }
 
@@ -64,28 +63,28 @@ impl Connection {
         let bound = files::names(self.sources.proc.join("driver/nvidia/gpus"));
         if !self.can_keep_session(&bound, deadline)? {
             let mut session = self.open(bound, deadline)?;
-            let layout = Some((session.bound.clone(), session.lanes.len()));
+            let layout = Some((session.bound.clone(), session.cards.len()));
             session.renumbered = mem::replace(&mut self.layout, layout) != self.layout;
             (self.session, self.reopen, self.absent) = (Some(session), false, None);
         }
         self.session.as_mut().ok_or_else(hung)
     }
 
-    fn can_keep_session(&mut self, bound: &Bound, deadline: Instant) -> Result<bool, Driver> {
+    fn can_keep_session(&mut self, bound: &BoundGpus, deadline: Instant) -> Result<bool, Driver> {
         let Some(session) = &mut self.session else { return Ok(false) };
         let nvml = session.nvml.clone();
         self.checking.start(move || nvml.device_count());
         let count = self.checking.wait(deadline).ok_or_else(hung)?;
         // A stuck thread keeps NVML open, so starting again would find nothing new and add another such thread.
-        if session.lanes.iter_mut().any(|lane| lane.slot.is_busy()) {
+        if session.cards.iter_mut().any(|card| card.worker.is_busy()) {
             return count.map(|_| true).map_err(|error| failing(&error));
         }
         // NVML lists the GPUs once, when it starts.
-        let same_count = count.is_ok_and(|count| count.min(MAX_CARDS) as usize == session.lanes.len());
+        let same_count = count.is_ok_and(|count| count.min(MAX_CARDS) as usize == session.cards.len());
         Ok(same_count && session.bound == *bound && !self.reopen)
     }
 
-    fn open(&mut self, bound: Bound, deadline: Instant) -> Result<Session, Driver> {
+    fn open(&mut self, bound: BoundGpus, deadline: Instant) -> Result<Session, Driver> {
         if let (Some((since, nvidia_hardware)), None) = (self.absent, &bound)
             && since.elapsed() < SLOW_RETRY
         {
@@ -117,15 +116,15 @@ impl Connection {
 }
 
 impl Session {
-    fn open(sources: &Arc<Sources>, bound: Bound) -> Result<Self, NvmlError> {
+    fn open(sources: &Arc<Sources>, bound: BoundGpus) -> Result<Self, NvmlError> {
         let nvml = Arc::new(Nvml::builder().lib_path(sources.nvml_library.as_os_str()).init()?);
         let version = nvml.sys_driver_version().map_or_else(|_| "unknown".into(), |text| files::printable(&text));
-        let lane = |index| Lane {
-            slot: Slot::default(),
+        let card = |index| CardWorker {
+            worker: Worker::default(),
             reader: Arc::new(Mutex::new(Reader::new(nvml.clone(), sources.clone(), index))),
         };
-        let lanes = (0..nvml.device_count()?.min(MAX_CARDS)).map(lane).collect();
-        Ok(Self { version, nvml, bound, renumbered: false, lanes })
+        let cards = (0..nvml.device_count()?.min(MAX_CARDS)).map(card).collect();
+        Ok(Self { version, nvml, bound, renumbered: false, cards })
     }
 
     /// True once, if an index may now mean another card than it did in the last session.
@@ -135,11 +134,11 @@ impl Session {
 
     /// Reads all cards side by side. The answers are by index, with `None` for one that did not come in time.
     pub fn sample(&mut self, xids: &Sender<Xid>, deadline: Instant) -> Vec<Option<Result<Card, NvmlError>>> {
-        for lane in &mut self.lanes {
-            let (reader, xids) = (lane.reader.clone(), xids.clone());
-            lane.slot.start(move || reader.lock().unwrap_or_else(PoisonError::into_inner).sample(&xids));
+        for card in &mut self.cards {
+            let (reader, xids) = (card.reader.clone(), xids.clone());
+            card.worker.start(move || reader.lock().unwrap_or_else(PoisonError::into_inner).sample(&xids));
         }
-        self.lanes.iter_mut().map(|lane| lane.slot.wait(deadline)).collect()
+        self.cards.iter_mut().map(|card| card.worker.wait(deadline)).collect()
     }
 }
 

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use peerq_gpu::{Reading, Vendor, probe, visible_devices};
+use peerq_gpu::{Utilization, Vendor, probe, visible_devices};
 use tempfile::TempDir;
 
 use crate::*;
@@ -44,11 +44,11 @@ fn gpus_that_kfd_lists_are_found_in_pci_order_and_numbered_in_kfds() {
     let snapshot = probe(&sources, DEADLINE);
     assert_eq!(uuids(&snapshot), ["AMD-0000:03:00.0", "GPU-0000ab12cd34ef56"]);
     assert_eq!(each(&snapshot, |gpu| (gpu.kind.as_str(), gpu.numa_node)), [("gfx1100", None), ("mi250x", Some(3))]);
-    assert_eq!(snapshot.gpus[0].reading, Reading::default());
+    assert_eq!(snapshot.gpus[0].reading, Utilization::default());
     let instinct = &snapshot.gpus[1];
     assert_eq!((instinct.vendor, instinct.memory_mib), (Vendor::Amd, Some(65520)));
     assert_eq!(instinct.own_files, ["dev/dri/renderD129", "dev/dri/card1"].map(|file| root.path().join(file)));
-    assert_eq!(instinct.reading, Reading { use_percent: Some(87), memory_used_mib: Some(1024), processes: None });
+    assert_eq!(instinct.reading, Utilization { use_percent: Some(87), memory_used_mib: Some(1024), processes: None });
     assert_eq!(
         visible_devices(&snapshot.gpus, &[&instinct.uuid], false),
         [("ROCR_VISIBLE_DEVICES".into(), "0".into())]
@@ -89,7 +89,7 @@ fn a_gpu_keeps_its_identity_through_a_reset_and_goes_when_kfd_drops_it() {
     let watcher = Watcher::start(sources);
     let before = watcher.now();
     fs::remove_dir_all(root.path().join("sys/class/drm/renderD129")).unwrap();
-    assert_eq!(watcher.now().gpus[1], Gpu { reading: Reading::default(), ..before.gpus[1].clone() });
+    assert_eq!(watcher.now().gpus[1], Gpu { reading: Utilization::default(), ..before.gpus[1].clone() });
     fs::remove_dir_all(root.path().join(NODES).join("1")).unwrap();
     assert_eq!(each(&watcher.now(), |gpu| (gpu.kind.clone(), gpu.number)), [("gfx1100".into(), Some(0))]);
 }

@@ -1,7 +1,7 @@
 use std::process::Command;
 use std::sync::mpsc::RecvTimeoutError;
 
-use peerq_gpu::{Driver, Reading, probe};
+use peerq_gpu::{Driver, Utilization, probe};
 
 use crate::stand_in::code;
 use crate::*;
@@ -52,7 +52,7 @@ fn a_half_finished_upgrade_is_named_and_outlived() {
 #[test]
 fn a_failing_or_hung_driver_keeps_its_gpus_listed_without_readings() {
     let (machine, watcher) = watch(a100s(&["GPU-a"]));
-    let unread = [Gpu { reading: Reading::default(), ..watcher.now().gpus[0].clone() }];
+    let unread = [Gpu { reading: Utilization::default(), ..watcher.now().gpus[0].clone() }];
     for (code, words) in [(code::UNKNOWN, "driver fails"), (-1, "does not answer")] {
         // The count is the first call of a round, so no round is caught halfway.
         machine.change(|script| script.fail("nvmlDeviceGetCount_v2", "*", code));

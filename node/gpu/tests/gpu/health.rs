@@ -1,4 +1,4 @@
-use peerq_gpu::{Driver, Reading, probe, visible_devices};
+use peerq_gpu::{Driver, Utilization, probe, visible_devices};
 
 use crate::stand_in::code;
 use crate::*;
@@ -84,7 +84,7 @@ fn a_lost_gpu_stays_listed_and_makes_numbers_uncertain() {
     });
     let snapshot = watcher.now();
     assert_eq!(faults(&snapshot), ["XID 79: the GPU has fallen off the bus", "ok"]);
-    assert_eq!(snapshot.gpus[0].reading, Reading::default());
+    assert_eq!(snapshot.gpus[0].reading, Utilization::default());
     assert_eq!(visible_devices(&snapshot.gpus, &["GPU-b"], false)[0].1, "GPU-b");
     watcher.monitor.clear_fault("GPU-a");
     assert_eq!(faults(&watcher.now()), ["it has fallen off the bus", "ok"]);
@@ -119,7 +119,7 @@ fn a_hung_gpu_leaves_its_neighbours_alone_and_recovers() {
         let snapshot = watcher.now();
         assert!(matches!(snapshot.driver, Driver::Loaded { .. }));
         assert_eq!(each(&snapshot, |gpu| gpu.fault.clone()), [Some(Fault::Unresponsive), None]);
-        assert_eq!(snapshot.gpus[0].reading, Reading::default());
+        assert_eq!(snapshot.gpus[0].reading, Utilization::default());
         assert_eq!(snapshot.gpus[1].reading.use_percent, Some(busy as u8));
         assert_eq!(snapshot.problems, ["GPU-a is not used: it does not answer the driver"]);
     }

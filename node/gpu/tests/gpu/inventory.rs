@@ -145,8 +145,13 @@ fn an_instance_whose_name_has_no_profile_is_named_by_its_sizes() {
 fn the_stand_ins_device_files_are_real_nodes_for_root() {
     use std::os::unix::fs::MetadataExt;
     let machine = StandIn::new(Script::with([FakeGpu { node_minor: Some(9), ..FakeGpu::a100("GPU-a") }]));
-    if !machine.has_real_devices() {
-        return eprintln!("skipped: making device files needs root");
+    // Asked of the system and not of the stand-in, so that a stand-in that makes no nodes fails instead of skipping.
+    let probe = machine.root().join("probe");
+    if !std::process::Command::new("mknod").arg(&probe).args(["c", "1", "3"]).output().unwrap().status.success()
+        || fs::File::open(&probe).is_err()
+    {
+        return skip("root, and a temporary folder that allows device nodes");
     }
+    assert!(machine.has_real_devices());
     assert_eq!(machine.device_file("GPU-a").metadata().unwrap().rdev(), 120 << 8 | 9);
 }

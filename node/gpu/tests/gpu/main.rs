@@ -21,6 +21,14 @@ use stand_in::{FakeGpu, Script, StandIn};
 /// Only a test that is about to fail waits this long.
 const DEADLINE: Duration = Duration::from_secs(60);
 
+/// Says that the test is skipped. In CI that is a failure.
+fn skip(need: &str) {
+    assert!(std::env::var_os("CI").is_none(), "this test needs {need}, and CI skips nothing");
+    let line = format!("skipped, as it needs {need}: {}\n", std::thread::current().name().unwrap_or_default());
+    // Unlike `eprintln!`, this is not captured.
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+}
+
 /// A monitor and the snapshots that it delivers.
 struct Watcher {
     monitor: Monitor,

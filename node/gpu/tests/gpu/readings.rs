@@ -1,6 +1,6 @@
 use std::os::unix::fs::MetadataExt;
 
-use peerq_gpu::{Process, Reading, probe};
+use peerq_gpu::{Process, Utilization, probe};
 
 use crate::stand_in::{FakeProcess, code};
 use crate::*;
@@ -10,7 +10,8 @@ fn a_refresh_sees_what_changed_before_it() {
     let (machine, watcher) = watch(a100s(&["GPU-a"]));
     for step in 1..=20 {
         machine.change(|script| (script.gpu("GPU-a").use_percent, script.gpu("GPU-a").used_mib) = (Some(step), 700));
-        let expected = Reading { use_percent: Some(step as u8), memory_used_mib: Some(700), processes: Some(vec![]) };
+        let expected =
+            Utilization { use_percent: Some(step as u8), memory_used_mib: Some(700), processes: Some(vec![]) };
         assert_eq!(watcher.now().gpus[0].reading, expected);
     }
 }
@@ -67,7 +68,7 @@ fn a_failed_reading_is_unknown_and_changes_no_inventory() {
         }
     });
     let after = watcher.now();
-    assert_eq!(after.gpus, [Gpu { reading: Reading::default(), ..before.gpus[0].clone() }, before.gpus[1].clone()]);
+    assert_eq!(after.gpus, [Gpu { reading: Utilization::default(), ..before.gpus[0].clone() }, before.gpus[1].clone()]);
     assert_eq!(after.problems.iter().filter(|problem| problem.starts_with("GPU-a: cannot read its ")).count(), 3);
 }
 

@@ -1,4 +1,4 @@
-use peerq_gpu::{NumaNode, TopologyError, topology};
+use peerq_gpu::{NumaNode, topology};
 use tempfile::TempDir;
 
 use crate::*;
@@ -56,10 +56,14 @@ fn a_cgroup_limit_caps_the_memory() {
 #[test]
 fn missing_facts_are_errors_that_name_the_file() {
     let root = root("nonsense");
-    assert_eq!(topology(&Sources::under(&root)), Err(TopologyError::Cores(root.path().join("proc/self/status"))));
+    let check = |what: &str, file: &str| {
+        let cause = topology(&Sources::under(&root)).unwrap_err().cause;
+        assert_eq!(cause, format!("cannot read {what} from {}", root.path().join(file).display()));
+    };
+    check("which cores are usable", "proc/self/status");
     write(&root, "sys/devices/system/cpu/online", "0");
     write(&root, "proc/meminfo", "MemTotal: lots");
-    assert_eq!(topology(&Sources::under(&root)), Err(TopologyError::Memory(root.path().join("proc/meminfo"))));
+    check("the size of memory", "proc/meminfo");
 }
 
 #[test]

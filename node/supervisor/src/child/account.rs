@@ -6,10 +6,11 @@ use nix::{
     sys::prctl,
     unistd::{self, Gid, Uid, geteuid},
 };
+use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 
-use super::words;
 use crate::{
+    error::cannot,
     protocol::{Micros, User},
     sys,
 };
@@ -27,23 +28,24 @@ pub struct Account {
 
 impl Account {
     /// May hang on a directory server.
-    pub fn look_up(user: &User) -> Result<Self, String> {
+    pub fn look_up(user: &User) -> Result<Self, Error> {
         let User { name, uid } = user;
         let own = geteuid().as_raw();
-        if own != 0 {
+        if own == *uid && own != 0 {
             // No lookup is needed, so this works in a container whose user has no name.
-            return (own == *uid)
-                .then(|| Self { uid: own, gid: unistd::getegid().as_raw(), groups: Vec::new() })
-                .ok_or_else(|| {
-                    format!("this node runs without root, as uid {own}, and cannot act for {name} (uid {uid})")
-                });
+            return Ok(Self { uid: own, gid: unistd::getegid().as_raw(), groups: Vec::new() });
+        } else if own != 0 {
+            let cause = format!("this node runs without root, as uid {own}, and cannot act for {name} (uid {uid})");
+            return Err(Error::denied(cause));
         }
-        let failed = |error| format!("cannot look up user {name}: {}", words(error));
-        let unknown = || format!("user {name} is unknown here; create it with uid {uid}");
+        let failed = |error| cannot(format_args!("look up user {name}"))(error);
+        let unknown =
+            || Error::not_found(format!("user {name} is unknown here")).remedy(format!("create it with uid {uid}"));
         let c_name = CString::new(name.as_str()).map_err(|_| unknown())?;
         let found = unistd::User::from_name(name).map_err(failed)?.ok_or_else(unknown)?;
         if found.uid.as_raw() != *uid {
-            return Err(format!("user {name} has uid {} here, not {uid}; give it one uid on every node", found.uid));
+            let cause = format!("user {name} has uid {} here, not {uid}", found.uid);
+            return Err(Error::invalid(cause).remedy("give it one uid on every node"));
         }
         let groups = unistd::getgrouplist(&c_name, found.gid).map_err(failed)?;
         Ok(Self { uid: *uid, gid: found.gid.as_raw(), groups: groups.into_iter().map(Gid::as_raw).collect() })
@@ -54,7 +56,7 @@ impl Account {
         if geteuid().is_root() {
             let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
             let groups: Vec<Gid> = self.groups.iter().copied().map(Gid::from_raw).collect();
-            // A user namespace may forbid changing groups, and root has nothing to shed.
+            // A user namespace may forbid changing groups, and root has no privileges to drop.
             unistd::setgroups(&groups).or_else(|error| if uid.is_root() { Ok(()) } else { Err(error) })?;
             unistd::setresgid(gid, gid, gid)?;
             unistd::setresuid(uid, uid, uid)?;

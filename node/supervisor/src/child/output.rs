@@ -7,7 +7,6 @@ use std::{
     path::Path,
 };
 
-use super::job::absolute;
 use crate::{protocol::Output, sys};
 
 /// How many earlier files of one name are kept beside it. Past that, the job appends to the last.
@@ -15,7 +14,7 @@ const MAX_EARLIER_FILES: u32 = 1000;
 
 /// The file is always in append mode, so that the supervisor's notes and the job never overwrite each other.
 pub fn redirect(output: &Output, fds: &[i32]) -> io::Result<()> {
-    let path = absolute(sys::path(&output.path))?;
+    let path = sys::absolute(sys::path(&output.path))?;
     if let Some(cutoff) = output.rename_older_than {
         // A file that cannot be renamed is appended to, which loses nothing either.
         drop(rename_earlier(path, cutoff));

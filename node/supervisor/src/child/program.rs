@@ -5,10 +5,7 @@ use std::{
     ffi::{CStr, CString},
     fs::{self, File},
     io::{self, Read, Write},
-    os::{
-        fd::FromRawFd,
-        unix::{ffi::OsStrExt, fs::PermissionsExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
     ptr,
     sync::atomic::{AtomicBool, Ordering},
@@ -20,8 +17,9 @@ use nix::{
     unistd::{AccessFlags, SysconfVar, access, sysconf},
 };
 
-use super::words;
-use crate::{protocol::Launch, spool, sys};
+use peerq_model::Error;
+
+use crate::{error::cannot, protocol::Launch, spool, sys};
 
 pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel reads this much of a `#!` line.
@@ -29,7 +27,7 @@ const MAX_SHEBANG_BYTES: usize = 256;
 /// The script's descriptor: clear of those that shell scripts pick by hand.
 const SCRIPT_FD: i32 = 237;
 
-/// Tells a nurse that its child stopped using their memory at a safe point.
+/// Tells a worker that its child stopped using their memory at a safe point.
 pub static IS_IN_EXECVE: AtomicBool = AtomicBool::new(false);
 
 pub struct Program {
@@ -40,7 +38,7 @@ pub struct Program {
 
 impl Program {
     /// Call it as the user, in the working folder. `added` are `NAME=value` entries that override the job's own.
-    pub fn prepare(launch: &Launch, spooled: Option<&Path>, added: &[Vec<u8>]) -> Result<Self, String> {
+    pub fn prepare(launch: &Launch, spooled: Option<&Path>, added: &[Vec<u8>]) -> Result<Self, Error> {
         let search = launch.env.iter().rev().find(|(name, _)| name.as_slice() == b"PATH");
         let search = search.map_or(STANDARD_PATH.as_bytes(), |(_, value)| value);
         let mut argv: Vec<Vec<u8>> = Vec::new();
@@ -49,9 +47,8 @@ impl Program {
             argv.push(reachable(spooled, script)?);
             argv[0].clone()
         } else {
-            let command = launch.argv.first().ok_or("the job has no command")?;
-            let path =
-                find(command, search).map_err(|why| format!("command {} {why}", sys::path(command).display()))?;
+            let command = launch.argv.first().ok_or_else(|| Error::invalid("the job has no command"))?;
+            let path = find(command, search).map_err(|why| why.of("command", command))?;
             // A program may be executable without being readable.
             let mut head = [0; MAX_SHEBANG_BYTES];
             let count = File::open(&path).and_then(|mut file| file.read(&mut head)).unwrap_or(0);
@@ -72,13 +69,14 @@ impl Program {
         env.retain(|_| is_last.pop() == Some(true));
         check_size(argv.iter().chain(&env))?;
 
-        let c_string = |bytes| CString::new(bytes).map_err(|_| "an argument or variable holds a NUL byte".to_owned());
+        let c_string =
+            |bytes| CString::new(bytes).map_err(|_| Error::invalid("an argument or variable holds a NUL byte"));
         let c_strings = |list: Vec<Vec<u8>>| list.into_iter().map(c_string).collect::<Result<Vec<_>, _>>();
         Ok(Self { path: c_string(path)?, argv: c_strings(argv)?, env: c_strings(env)? })
     }
 
     /// Returns only the reason why it could not.
-    pub fn execute(mut self) -> String {
+    pub fn execute(mut self) -> Error {
         let mut error = execve(&self.path, &self.argv, &self.env);
         if error == Errno::ENOEXEC
             && is_text(sys::path(self.path.as_bytes()))
@@ -87,7 +85,7 @@ impl Program {
             self.argv.splice(..1, [shell.clone(), self.path.clone()]);
             error = execve(&shell, &self.argv, &self.env);
         }
-        format!("cannot execute {}: {}", self.path.to_string_lossy(), error.desc())
+        cannot(format_args!("execute {}", self.path.to_string_lossy()))(error)
     }
 }
 
@@ -102,10 +100,10 @@ fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> Errno {
 }
 
 /// The path of the spooled copy or, where the user cannot read that, of one in memory.
-fn reachable(spooled: Option<&Path>, content: &[u8]) -> Result<Vec<u8>, String> {
+fn reachable(spooled: Option<&Path>, content: &[u8]) -> Result<Vec<u8>, Error> {
     match spooled.filter(|path| access(*path, AccessFlags::R_OK).is_ok()) {
         Some(path) => Ok(path.as_os_str().as_bytes().to_vec()),
-        None => store(content).map_err(|error| format!("cannot hold the script in memory: {}", words(error))),
+        None => store(content).map_err(cannot("hold the script in memory")),
     }
 }
 
@@ -114,16 +112,15 @@ fn is_text(path: &Path) -> bool {
     File::open(path).and_then(|mut file| file.read(&mut head)).is_ok_and(|count| !head[..count].contains(&0))
 }
 
-fn check_size<'a>(strings: impl Iterator<Item = &'a Vec<u8>>) -> Result<(), String> {
+fn check_size<'a>(strings: impl Iterator<Item = &'a Vec<u8>>) -> Result<(), Error> {
     let limit = |name| sysconf(name).ok().flatten().map_or(usize::MAX, |value| value as usize);
     let (max_each, most) = (limit(SysconfVar::PAGE_SIZE).saturating_mul(32), limit(SysconfVar::ARG_MAX));
     let (longest, total) = strings.fold((0, 0), |(longest, total), string| {
         (string.len().max(longest), total + string.len() + 1 + size_of::<usize>())
     });
     if longest >= max_each || total > most {
-        return Err(format!(
-            "the arguments and environment are over the limit of {max_each} bytes each or {most} in all"
-        ));
+        let limits = format!("{max_each} bytes each or {most} in all");
+        return Err(Error::invalid(format!("the arguments and environment are over the limit of {limits}")));
     }
     Ok(())
 }
@@ -146,11 +143,11 @@ fn shebang(script: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// The words of a script's `#!` line, once its interpreter is known to be there.
-fn interpreter(script: &[u8], search: &[u8]) -> Result<Option<Vec<Vec<u8>>>, String> {
+fn interpreter(script: &[u8], search: &[u8]) -> Result<Option<Vec<Vec<u8>>>, Error> {
     let Some((program, argument)) = shebang(script) else { return Ok(None) };
-    let missing = |name: &[u8], why: &str| match name.strip_suffix(b"\r") {
-        Some(_) => "the script has Windows line endings; convert it with dos2unix".to_owned(),
-        None => format!("the script's interpreter {} {why}", sys::path(name).display()),
+    let missing = |name: &[u8], why: Unusable| match name.strip_suffix(b"\r") {
+        Some(_) => Error::invalid("the script has Windows line endings").remedy("convert it with dos2unix"),
+        None => why.of("the script's interpreter", name),
     };
     check(sys::path(program)).map_err(|why| missing(program, why))?;
     let is_plain_word = !argument.is_empty() && argument[0] != b'-' && !argument.iter().any(|b| b" \t=".contains(b));
@@ -160,29 +157,43 @@ fn interpreter(script: &[u8], search: &[u8]) -> Result<Option<Vec<Vec<u8>>>, Str
     Ok(Some([program, argument].into_iter().filter(|word| !word.is_empty()).map(<[u8]>::to_vec).collect()))
 }
 
-const NOT_EXECUTABLE: &str = "is not executable";
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("is not executable")]
+    NotExecutable,
+    #[error("is in a folder that the user may not enter")]
+    Forbidden,
+    #[error("does not exist")]
+    Missing,
+    #[error("is not on the job's PATH")]
+    NotOnPath,
+}
 
-fn check(path: &Path) -> Result<(), &'static str> {
-    match fs::metadata(path) {
-        Ok(file) if file.is_file() && access(path, AccessFlags::X_OK).is_ok() => Ok(()),
-        Ok(_) => Err(NOT_EXECUTABLE),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            Err("is in a folder that is closed to the user")
-        }
-        Err(_) => Err("does not exist"),
+impl Unusable {
+    fn of(self, role: &str, name: &[u8]) -> Error {
+        Error::invalid(format!("{role} {} {self}", sys::path(name).display()))
     }
 }
 
-fn find(command: &[u8], search: &[u8]) -> Result<PathBuf, &'static str> {
+fn check(path: &Path) -> Result<(), Unusable> {
+    match fs::metadata(path) {
+        Ok(file) if file.is_file() && access(path, AccessFlags::X_OK).is_ok() => Ok(()),
+        Ok(_) => Err(Unusable::NotExecutable),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Unusable::Forbidden),
+        Err(_) => Err(Unusable::Missing),
+    }
+}
+
+fn find(command: &[u8], search: &[u8]) -> Result<PathBuf, Unusable> {
     if command.contains(&b'/') {
         return check(sys::path(command)).map(|()| sys::path(command).to_owned());
     }
-    let mut why = "is not on the job's PATH";
+    let mut why = Unusable::NotOnPath;
     for folder in search.split(|&byte| byte == b':') {
         let path = sys::path(folder).join(sys::path(command));
         match check(&path) {
             Ok(()) => return Ok(path),
-            Err(NOT_EXECUTABLE) => why = NOT_EXECUTABLE,
+            Err(Unusable::NotExecutable) => why = Unusable::NotExecutable,
             Err(_) => {}
         }
     }
@@ -192,11 +203,7 @@ fn find(command: &[u8], search: &[u8]) -> Result<PathBuf, &'static str> {
 /// Puts the script in a file in memory, and returns a path by which the job's processes can open it. That needs no
 /// folder that the user can reach or execute from, and it vanishes with the job.
 fn store(script: &[u8]) -> io::Result<Vec<u8>> {
-    // SAFETY: the name is a C string.
-    let fd =
-        Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, c"script".as_ptr(), libc::MFD_CLOEXEC) })? as i32;
-    // SAFETY: the descriptor is new.
-    let mut file = unsafe { File::from_raw_fd(fd) };
+    let mut file = sys::memfd(c"script")?;
     file.write_all(script)?;
     file.set_permissions(fs::Permissions::from_mode(0o500))?;
     let kept = fcntl(&file, FcntlArg::F_DUPFD(SCRIPT_FD)).or_else(|_| fcntl(&file, FcntlArg::F_DUPFD(0)))?;

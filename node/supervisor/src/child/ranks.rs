@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     hash::{BuildHasher, RandomState},
-    io::{self, Write},
+    io,
     net::{Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket},
     ops::Range,
 };
@@ -18,13 +18,14 @@ use nix::{
     unistd::{getppid, setpgid, setsid},
 };
 
+use peerq_model::Error;
+
 use super::{
-    job::absolute,
     program::Program,
-    routes::{self, Ends},
-    words,
+    routes::{self, RankPipes},
 };
 use crate::{
+    error::{cannot, one_line},
     protocol::Launch,
     step::{MAX_RANKS_PER_NODE, Ranks},
     sys::{self, Pid},
@@ -37,8 +38,9 @@ const PORT_TRIES: u32 = 256;
 /// What a shell returns for a command that it cannot run.
 const CANNOT_EXECUTE: i32 = 127;
 
-/// What a rank has from its job.
-pub struct Setting {
+/// What a rank inherits from its job.
+#[derive(Default)]
+pub struct JobSettings {
     /// `NAME=value` entries that override the client's.
     pub variables: Vec<Vec<u8>>,
     /// The soft and the hard limit.
@@ -60,18 +62,18 @@ pub struct Prepared {
 
 impl Prepared {
     /// Finds what would keep the ranks from starting, and enters their folder.
-    pub fn new(mut ranks: Ranks, setting: &Setting) -> Result<Self, String> {
+    pub fn new(mut ranks: Ranks, settings: &JobSettings) -> Result<Self, Error> {
         let fits = ranks.each.iter().all(|rank| rank.number < ranks.world_size);
         if !fits || !(1..=MAX_RANKS_PER_NODE as usize).contains(&ranks.each.len()) {
-            return Err(format!("a step has 1 to {MAX_RANKS_PER_NODE} ranks on a node"));
+            return Err(Error::invalid(format!("a step must have 1 to {MAX_RANKS_PER_NODE} ranks on each node")));
         }
         umask(Mode::from_bits_truncate(ranks.umask & 0o777));
         let workdir = sys::path(&ranks.workdir);
-        let entered = absolute(workdir).and_then(std::env::set_current_dir);
-        entered.map_err(|error| format!("cannot enter the folder {}: {}", workdir.display(), words(error)))?;
+        let entered = sys::absolute(workdir).and_then(std::env::set_current_dir);
+        entered.map_err(cannot(format_args!("enter the folder {}", workdir.display())))?;
         let (argv, env) = (std::mem::take(&mut ranks.argv), std::mem::take(&mut ranks.env));
         let command = Launch { argv, env, ..Launch::default() };
-        Program::prepare(&command, None, &setting.variables)?;
+        Program::prepare(&command, None, &settings.variables)?;
         routes::prepare_files(&ranks)?;
         let reservation = ranks.each.iter().any(|rank| rank.number == 0).then(reserve_port).transpose()?;
         Ok(Self { ranks, command, reservation })
@@ -82,18 +84,19 @@ impl Prepared {
     }
 
     /// Starts the rank that is number `local` on this node.
-    pub fn start(&self, local: usize, master_port: u16, setting: &Setting) -> io::Result<(Started, Ends)> {
+    pub fn start(&self, local: usize, master_port: u16, settings: &JobSettings) -> io::Result<(Started, RankPipes)> {
         let rank = &self.ranks.each[local];
-        let (streams, ends) = routes::connect(&self.ranks, rank)?;
+        let (streams, pipes) = routes::connect(&self.ranks, rank)?;
         let (has_terminal, step_runner) = (rank.terminal.is_some(), nix::unistd::getpid());
         let pid = sys::fork(None, |_| {
-            let parted = become_rank(&streams, has_terminal, setting).map_err(words);
-            let variables = self.variables(local, master_port, setting);
-            match parted.and_then(|()| Program::prepare(&self.command, None, &variables)) {
-                Ok(_) if getppid() != step_runner => {}
-                Ok(program) => drop(writeln!(io::stderr(), "peerq: {}", program.execute())),
-                Err(reason) => drop(writeln!(io::stderr(), "peerq: {reason}")),
-            }
+            let detached = become_rank(&streams, has_terminal, settings).map_err(cannot("start a rank"));
+            let variables = self.variables(local, master_port, settings);
+            let error = match detached.and_then(|()| Program::prepare(&self.command, None, &variables)) {
+                Ok(_) if getppid() != step_runner => return CANNOT_EXECUTE,
+                Ok(program) => program.execute(),
+                Err(error) => error,
+            };
+            sys::log(format_args!("{}", one_line(error)));
             CANNOT_EXECUTE
         })?;
         // Both sides do it, so that the group is there for a signal whichever runs first. But the leader of a group
@@ -101,11 +104,11 @@ impl Prepared {
         if !has_terminal {
             let _ = setpgid(nix::unistd::Pid::from_raw(pid), nix::unistd::Pid::from_raw(pid));
         }
-        Ok((Started { number: rank.number, pid, has_terminal }, ends))
+        Ok((Started { number: rank.number, pid, has_terminal }, pipes))
     }
 
     /// Of two equal names the later wins. Call it in the rank's own process.
-    fn variables(&self, local: usize, master_port: u16, setting: &Setting) -> Vec<Vec<u8>> {
+    fn variables(&self, local: usize, master_port: u16, settings: &JobSettings) -> Vec<Vec<u8>> {
         let (ranks, rank) = (&self.ranks, &self.ranks.each[local]);
         let own = [
             format!("RANK={}", rank.number),
@@ -120,8 +123,8 @@ impl Prepared {
         added.extend(own.into_iter().filter(|_| ranks.sets_plain_names));
         added.extend(ranks.variables.iter().chain(&rank.variables).map(|(name, value)| format!("{name}={value}")));
         added.extend(ranks.pid_variable.iter().map(|name| format!("{name}={}", std::process::id())));
-        added.extend(rank.gpus.iter().flat_map(|gpus| setting.variables.iter().filter_map(|it| narrow(it, gpus))));
-        setting.variables.iter().cloned().chain(added.into_iter().map(String::into_bytes)).collect()
+        added.extend(rank.gpus.iter().flat_map(|gpus| settings.variables.iter().filter_map(|it| narrow(it, gpus))));
+        settings.variables.iter().cloned().chain(added.into_iter().map(String::into_bytes)).collect()
     }
 }
 
@@ -140,18 +143,18 @@ fn narrow(entry: &[u8], places: &[u32]) -> Option<String> {
     Some(format!("{name}={}", own.join(",")))
 }
 
-fn become_rank(streams: &[File; 3], has_terminal: bool, setting: &Setting) -> io::Result<()> {
+fn become_rank(streams: &[File; 3], has_terminal: bool, settings: &JobSettings) -> io::Result<()> {
     (0..).zip(streams).try_for_each(|(fd, stream)| sys::copy_fd(stream, fd))?;
     // SAFETY: this is a forked child, which never returns to the values that own them.
     unsafe { sys::close_from(3) };
     let this = nix::unistd::Pid::from_raw(0);
     if has_terminal { setsid().and_then(|_| terminal::adopt()) } else { setpgid(this, this) }?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    setrlimit(Resource::RLIMIT_NOFILE, setting.open_files.0, setting.open_files.1)?;
+    setrlimit(Resource::RLIMIT_NOFILE, settings.open_files.0, settings.open_files.1)?;
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
-fn reserve_port() -> Result<UdpSocket, String> {
+fn reserve_port() -> Result<UdpSocket, Error> {
     // Every step runner inherits the same keys from the supervisor, so its own id must tell it apart.
     let random = RandomState::new();
     let reserve = |attempt| {
@@ -162,5 +165,6 @@ fn reserve_port() -> Result<UdpSocket, String> {
         let over_v6 = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port));
         (!over_v6.is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)).then_some(reservation)
     };
-    (0..PORT_TRIES).find_map(reserve).ok_or(format!("no port in {MASTER_PORTS:?} is free for MASTER_PORT"))
+    let none_free = || Error::unavailable(format!("no port in {MASTER_PORTS:?} is free for MASTER_PORT"));
+    (0..PORT_TRIES).find_map(reserve).ok_or_else(none_free)
 }

@@ -1,15 +1,7 @@
 //! The child that sends files as a user may read them. It writes to the client's socket itself, so a slow client or a
 //! hung mount holds up nothing else.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileExt, OpenOptionsExt},
-    },
-    path::Path,
-};
+use std::{fs::File, io, os::unix::prelude::*, path::Path};
 
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
@@ -20,12 +12,14 @@ use nix::{
     },
 };
 use peerq_gossip::codec;
+use peerq_model::Error;
 
-use super::{account::Account, job::absolute, luggage, or_die, part_ways, words};
+use super::{account::Account, bundle, setup};
 use crate::{
-    process::Inheritance,
+    error::{cannot, one_line},
+    process::ChildDefaults,
     protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User, Wanted},
-    sys::{self, Pid},
+    sys::{self, Pid, absolute},
 };
 
 /// A followed file is looked at this often, since network file systems do not announce writes.
@@ -35,10 +29,11 @@ const FOLLOW_MILLIS: u16 = 100;
 pub const STARTED: u8 = 0;
 pub const ENDED: u8 = 1;
 
-pub struct Reader<'a> {
-    pub user: &'a User,
-    pub account: Option<&'a Account>,
-    pub path: &'a Path,
+#[derive(Default)]
+pub struct Reader {
+    pub user: User,
+    pub account: Option<Account>,
+    pub path: ByteBuf,
     /// With this, `path` is a folder.
     pub wanted: Option<Wanted>,
     pub offset: u64,
@@ -46,42 +41,44 @@ pub struct Reader<'a> {
     pub progress: Option<File>,
 }
 
-impl Reader<'_> {
-    pub fn spawn(self, inheritance: Inheritance, socket: &File) -> io::Result<Pid> {
+impl Reader {
+    pub fn spawn(self, defaults: ChildDefaults, socket: &File) -> io::Result<Pid> {
         sys::fork(None, |_| {
-            let parted = part_ways(inheritance, &[self.progress.as_ref(), Some(socket)]);
-            let socket = parted.and_then(|()| io::stdout().as_fd().try_clone_to_owned());
+            let detached = setup::detach(defaults, &[self.progress.as_ref(), Some(socket)]);
+            let socket = detached.and_then(|()| io::stdout().as_fd().try_clone_to_owned());
             let Ok(mut socket) = socket.map(File::from) else { return 1 };
-            let sent = sys::set_blocking(&socket, true).map_err(words).and_then(|()| self.send(&mut socket));
-            let last = sent.map_or_else(FromFile::Failed, |()| FromFile::End);
+            let sent = self.send(&mut socket);
+            let last = sent.map_or_else(|error| FromFile::Failed(one_line(error)), |()| FromFile::End);
             codec::write_frame(&mut socket, &last).map_or(1, |()| 0)
         })
     }
 
-    fn send(&self, socket: &mut impl Write) -> Result<(), String> {
-        let failed = |error| format!("cannot read {}: {}", self.path.display(), words(error));
-        let account = self.account.cloned().map_or_else(|| or_die(|| Account::look_up(self.user)), Ok)?;
+    fn send(&self, socket: &mut File) -> Result<(), Error> {
+        let path = sys::path(&self.path);
+        let failed = |error| cannot(format_args!("read {}", path.display()))(error);
+        sys::set_blocking(&*socket, true).map_err(failed)?;
+        let account = self.account.clone().map_or_else(|| setup::with_timeout(|| Account::look_up(&self.user)), Ok)?;
         account.assume().map_err(failed)?;
         // A successor would not count this reader against its limit.
-        prctl::set_pdeathsig(Signal::SIGKILL).map_err(words)?;
+        prctl::set_pdeathsig(Signal::SIGKILL).map_err(io::Error::from).map_err(failed)?;
         if let Some(wanted) = &self.wanted {
-            return absolute(self.path).and_then(|folder| luggage::send(folder, wanted, socket)).map_err(failed);
+            return absolute(path).and_then(|folder| bundle::send(folder, wanted, socket)).map_err(failed);
         }
         // Before the start, the file may be missing or hold an earlier attempt's output.
         let mut live = self.progress.is_some() && !run_ends_within(PollTimeout::NONE)?;
-        let file = or_die(|| open(self.path)).map_err(failed)?;
+        let file = setup::with_timeout(|| open(path)).map_err(failed)?;
         let (mut offset, mut buffer) = (self.offset, vec![0; MAX_CHUNK_BYTES]);
         loop {
-            let count = or_die(|| file.read_at(&mut buffer, offset)).map_err(failed)?;
+            let count = setup::with_timeout(|| file.read_at(&mut buffer, offset)).map_err(failed)?;
             if count > 0 {
-                codec::write_frame(socket, &FromFile::Data(ByteBuf::from(&buffer[..count]))).map_err(words)?;
+                codec::write_frame(socket, &FromFile::Data(ByteBuf::from(&buffer[..count]))).map_err(failed)?;
                 offset += count as u64;
             } else if !live {
                 return Ok(());
             } else {
                 live = !run_ends_within(FOLLOW_MILLIS.into())?;
                 // A file that was cut short is read again from its start, as `tail -f` does.
-                if offset > self.offset && or_die(|| file.metadata()).map_err(failed)?.len() < offset {
+                if offset > self.offset && setup::with_timeout(|| file.metadata()).map_err(failed)?.len() < offset {
                     offset = 0;
                 }
             }
@@ -89,12 +86,12 @@ impl Reader<'_> {
     }
 }
 
-/// Waits for news of the run, and tells whether it is the end.
-fn run_ends_within(timeout: PollTimeout) -> Result<bool, String> {
+/// Waits for the run to start or end, and returns whether it has ended.
+fn run_ends_within(timeout: PollTimeout) -> Result<bool, Error> {
     let (progress, mut news) = (io::stdin(), [STARTED; 2]);
     let has_news = poll(&mut [PollFd::new(progress.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1);
     if has_news && nix::unistd::read(&progress, &mut news) == Ok(0) {
-        return Err("the job's supervisor has gone".into());
+        return Err(Error::unavailable("the job's supervisor has exited"));
     }
     Ok(news.contains(&ENDED))
 }

@@ -2,14 +2,17 @@
 
 use std::{collections::BTreeSet, fs::File, io, os::unix::fs::OpenOptionsExt};
 
-use super::{lines::Lines, words};
+use peerq_model::Error;
+
+use super::lines::Lines;
 use crate::{
+    error::cannot,
     protocol::Stream,
     step::{Rank, Ranks, Route},
     sys, terminal,
 };
 
-pub struct Outlet {
+pub struct OutputPipe {
     pub pipe: File,
     pub stream: Stream,
     pub lines: Lines,
@@ -17,53 +20,52 @@ pub struct Outlet {
 
 /// The step runner's ends of those streams that lead to the client. They never block.
 #[derive(Default)]
-pub struct Ends {
-    pub inlet: Option<File>,
-    pub outlets: Vec<Outlet>,
+pub struct RankPipes {
+    pub stdin: Option<File>,
+    pub outputs: Vec<OutputPipe>,
 }
 
 /// Opens each file once before any rank starts, since several may write to one.
-pub fn prepare_files(ranks: &Ranks) -> Result<(), String> {
+pub fn prepare_files(ranks: &Ranks) -> Result<(), Error> {
     let routes = ranks.each.iter().flat_map(|rank| rank.routes.iter().enumerate());
     let files =
         routes.filter_map(|(fd, route)| if let Route::File(path) = route { Some((fd > 0, path)) } else { None });
     for (is_written, path) in files.collect::<BTreeSet<_>>() {
         let flags = if is_written && !ranks.appends { libc::O_TRUNC } else { 0 };
-        let failed = |error| format!("cannot open {}: {}", sys::path(path).display(), words(error));
-        open(path, is_written, flags).map_err(failed)?;
+        open(path, is_written, flags).map_err(cannot(format_args!("open {}", sys::path(path).display())))?;
     }
     Ok(())
 }
 
 /// Returns the rank's own three streams too.
-pub fn connect(ranks: &Ranks, rank: &Rank) -> io::Result<([File; 3], Ends)> {
-    let outlet = |pipe: File, stream| {
+pub fn connect(ranks: &Ranks, rank: &Rank) -> io::Result<([File; 3], RankPipes)> {
+    let output_pipe = |pipe: File, stream| {
         let width = (ranks.world_size - 1).to_string().len();
         let mut lines = Lines::new(if ranks.label { format!("{:>width$}: ", rank.number) } else { String::new() });
         lines.is_eager = rank.terminal.is_some() || !(ranks.label || ranks.keeps_lines);
-        sys::set_blocking(&pipe, false).map(|()| Outlet { pipe, stream, lines })
+        sys::set_blocking(&pipe, false).map(|()| OutputPipe { pipe, stream, lines })
     };
     if let Some(size) = rank.terminal {
         let (ours, theirs) = terminal::open(size, nix::unistd::geteuid().as_raw())?;
-        let ends = Ends { inlet: Some(ours.try_clone()?), outlets: vec![outlet(ours, Stream::Stdout)?] };
-        return Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], ends));
+        let pipes = RankPipes { stdin: Some(ours.try_clone()?), outputs: vec![output_pipe(ours, Stream::Stdout)?] };
+        return Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], pipes));
     }
-    let mut ends = Ends::default();
+    let mut pipes = RankPipes::default();
     let mut stream = |route: &Route, output: Option<Stream>| match (route, output) {
         (Route::Nowhere, _) => open(b"/dev/null", output.is_some(), 0),
         (Route::File(path), _) => open(path, output.is_some(), 0),
         (Route::Client, None) => {
             let (theirs, ours) = sys::pipe()?;
-            sys::set_blocking(ends.inlet.insert(ours), false).map(|()| theirs)
+            sys::set_blocking(pipes.stdin.insert(ours), false).map(|()| theirs)
         }
         (Route::Client, Some(stream)) => {
             let (ours, theirs) = sys::pipe()?;
-            ends.outlets.push(outlet(ours, stream)?);
+            pipes.outputs.push(output_pipe(ours, stream)?);
             Ok(theirs)
         }
     };
     let [input, output, error] = &rank.routes;
-    Ok(([stream(input, None)?, stream(output, Some(Stream::Stdout))?, stream(error, Some(Stream::Stderr))?], ends))
+    Ok(([stream(input, None)?, stream(output, Some(Stream::Stdout))?, stream(error, Some(Stream::Stderr))?], pipes))
 }
 
 fn open(path: &[u8], is_written: bool, flags: i32) -> io::Result<File> {

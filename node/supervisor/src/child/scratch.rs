@@ -23,8 +23,8 @@ use nix::{
     unistd::{UnlinkatFlags, geteuid, unlinkat},
 };
 
-use super::{account::Account, job::absolute};
-use crate::protocol::RunId;
+use super::account::Account;
+use crate::{protocol::RunId, sys::absolute};
 
 /// Each level holds a descriptor and a stack frame. A deeper tree is left, and reported.
 const MAX_DEPTH: usize = 900;

@@ -1,14 +1,18 @@
-//! The device filter for cgroup v2, which has no file for it: a BPF program that denies the listed devices.
+//! Denies devices to a cgroup. v2 has no file for that, and cgroups-rs no call, so there it takes a small BPF program.
 
 use std::{
     fs::File,
     io,
-    os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
-        unix::fs::{FileTypeExt, MetadataExt},
-    },
-    path::Path,
+    os::unix::prelude::*,
+    path::{Path, PathBuf},
 };
+
+use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
+
+use super::files::io_error;
+use crate::error::context;
+
+const MAX_DENIED_DEVICES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Device {
@@ -17,23 +21,44 @@ pub struct Device {
     minor: u32,
 }
 
-impl Device {
-    pub fn at(path: &Path) -> io::Result<Option<Self>> {
+/// Sorted, and without those whose files do not exist.
+pub fn at(paths: &[PathBuf]) -> io::Result<Vec<Device>> {
+    if paths.len() > MAX_DENIED_DEVICES {
+        return Err(io::Error::other(format!("at most {MAX_DENIED_DEVICES} devices can be denied")));
+    }
+    let mut devices = Vec::new();
+    for path in paths {
+        let failed = |error| context(format_args!("cannot deny {}", path.display()), error);
         let metadata = match path.metadata() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            other => other.map_err(failed)?,
         };
         let block = metadata.file_type().is_block_device();
         if !block && !metadata.file_type().is_char_device() {
-            return Err(io::Error::other("it is not a device file"));
+            return Err(failed(io::Error::other("it is not a device file")));
         }
-        Ok(Some(Self { block, major: libc::major(metadata.rdev()), minor: libc::minor(metadata.rdev()) }))
+        devices.push(Device { block, major: libc::major(metadata.rdev()), minor: libc::minor(metadata.rdev()) });
     }
+    devices.sort_unstable();
+    Ok(devices)
+}
 
-    /// Its line for v1's `devices.deny`.
-    pub fn rule(self) -> String {
-        format!("{} {}:{} rwm", if self.block { 'b' } else { 'c' }, self.major, self.minor)
+pub fn deny(dir: &Path, v2: bool, denied: &[Device]) -> io::Result<()> {
+    if v2 && !denied.is_empty() {
+        return attach_filter(&File::open(dir)?, denied).map_err(|error| context("cannot deny devices", error));
     }
+    let controller = DevicesController::new(dir.into(), PathBuf::new());
+    denied.iter().try_for_each(|&Device { block, major, minor }| {
+        let kind = if block { DeviceType::Block } else { DeviceType::Char };
+        controller.deny_device(kind, major.into(), minor.into(), &DevicePermissions::all()).map_err(io_error)
+    })
+}
+
+/// Adds to `denied`. On v2 each call that denies something new adds a filter, of which the kernel allows a cgroup 64.
+pub fn deny_more(dir: &Path, v2: bool, denied: &mut Vec<Device>, paths: &[PathBuf]) -> io::Result<()> {
+    let mut more = at(paths)?;
+    more.retain(|device| !denied.contains(device));
+    deny(dir, v2, &more).map(|()| denied.extend(more))
 }
 
 #[repr(C)]
@@ -68,7 +93,7 @@ fn program(denied: &[Device]) -> Vec<Instruction> {
 }
 
 /// Attaches a filter to `cgroup` for the rest of its life. The filters of its ancestors still apply.
-pub fn deny(cgroup: &File, denied: &[Device]) -> io::Result<()> {
+pub fn attach_filter(cgroup: &File, denied: &[Device]) -> io::Result<()> {
     const PROG_LOAD: i32 = 5;
     const PROG_ATTACH: i32 = 8;
     const TYPE_CGROUP_DEVICE: u32 = 15;

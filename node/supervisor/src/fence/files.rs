@@ -1,56 +1,93 @@
 //! Reading, writing and walking cgroup files.
+//!
+//! The controllers of cgroups-rs are given their folders directly, since its hierarchies assume where v2 is mounted.
 
 use std::{
+    error::Error as _,
     fs::{self, File},
     io::{self, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use crate::sys::{self, Pid, context};
+use cgroups_rs::fs::{flat_keyed_to_vec, freezer::FreezerController, memory::MemController};
+use walkdir::WalkDir;
+
+use crate::{
+    error::context,
+    process::MemorySample,
+    sys::{self, Pid},
+};
 
 /// A job that nests cgroups deeper than this is not followed further.
 const MAX_DEPTH: usize = 32;
 
+/// For the files that cgroups-rs has no call for.
 pub fn write(path: &Path, value: impl ToString) -> io::Result<()> {
     let value = value.to_string();
     let written = File::options().write(true).open(path).and_then(|mut file| file.write_all(value.as_bytes()));
     written.map_err(|error| context(format_args!("cannot write {value:?} to {}", path.display()), error))
 }
 
-/// The number behind `key` in a file of `key number` lines, or with an empty key the file's only number.
-pub fn number(text: &str, key: &str) -> Option<u64> {
-    let line = |line: &str| line.split_once(' ').filter(|(name, _)| *name == key)?.1.parse().ok();
-    if key.is_empty() { text.trim().parse().ok() } else { text.lines().find_map(line) }
+/// Recovers the system's error, which cgroups-rs prints only in its debugging form.
+pub fn io_error(error: cgroups_rs::fs::error::Error) -> io::Error {
+    let code = error.source().and_then(|source| source.downcast_ref::<io::Error>()?.raw_os_error());
+    code.map_or_else(
+        || io::Error::other(error.to_string()),
+        |code| context(error.kind(), io::Error::from_raw_os_error(code)),
+    )
 }
 
-/// One number in a short file, which stays open because it is read after every run.
+/// The file and key of each of these counters, on v1 and on v2. With an empty key the file holds one number.
+pub type Location = [(&'static str, &'static str); 2];
+pub const OOM_KILLS: Location = [("memory.oom_control", "oom_kill"), ("memory.events", "oom_kill")];
+pub const CPU_TIME: Location = [("cpuacct.usage", ""), ("cpu.stat", "usage_usec")];
+pub const CHARGED_BYTES: Location = [("memory.usage_in_bytes", ""), ("memory.current", "")];
+pub const TASKS: Location = [("pids.current", ""); 2];
+
+/// One number in a short file, which can stay open because it is read after every run. cgroups-rs would open up to eleven
+/// files to get it, and report zero if it could not.
 pub struct Counter(Option<File>, &'static str);
 
 impl Counter {
-    pub fn open(dir: Option<&Path>, (name, key): (&str, &'static str)) -> Self {
+    pub fn open(dir: Option<&Path>, v2: bool, location: Location) -> Self {
+        let (name, key) = location[usize::from(v2)];
         Self(dir.and_then(|dir| File::open(dir.join(name)).ok()), key)
     }
 
     pub fn read(&self) -> Option<u64> {
         let mut buffer = [0; 256];
         let count = self.0.as_ref()?.read_at(&mut buffer, 0).ok()?;
-        number(str::from_utf8(&buffer[..count]).ok()?, self.1)
+        let mut lines = str::from_utf8(&buffer[..count]).ok()?.lines();
+        lines.find_map(|line| line.strip_prefix(self.1)?.trim().parse().ok())
     }
 }
 
+/// Converts a reading of [`CPU_TIME`].
+pub fn cpu_time(v2: bool, count: u64) -> Duration {
+    if v2 { Duration::from_micros(count) } else { Duration::from_nanos(count) }
+}
+
+pub fn sample_memory(dir: &Path, v2: bool) -> Option<MemorySample> {
+    let stat = flat_keyed_to_vec(File::open(dir.join("memory.stat")).ok()?).ok()?;
+    let keys = if v2 { ["anon", "shmem", "file_mapped"] } else { ["total_rss", "total_shmem", "total_mapped_file"] };
+    let [anonymous, shared, mapped] = keys.map(|key| stat.iter().find(|it| it.0 == key).map(|it| it.1.max(0) as u64));
+    Some(MemorySample { held_bytes: anonymous? + shared.unwrap_or(0), mapped_bytes: mapped.unwrap_or(0) })
+}
+
+/// The kernel's peak counts page cache and earlier runs. Neither matters once the limit has been hit.
+pub fn memory_limit_and_peak(dir: &Path, v2: bool) -> (Option<u64>, Option<u64>) {
+    let stat = MemController::new(dir.into(), PathBuf::new(), v2).memory_stat();
+    // cgroups-rs gives zero for what it cannot read.
+    let known = |bytes: u64| (bytes > 0).then_some(bytes);
+    (known(stat.limit_in_bytes.max(0) as u64), known(stat.max_usage_in_bytes))
+}
+
 /// A cgroup and all beneath it, parents first.
-pub fn subtree(dir: &Path) -> Vec<PathBuf> {
-    let mut found = Vec::new();
-    let mut waiting = vec![(dir.to_owned(), 0)];
-    while let Some((dir, depth)) = waiting.pop() {
-        let Ok(entries) = fs::read_dir(&dir) else { continue };
-        let children =
-            entries.flatten().filter(|entry| depth < MAX_DEPTH && entry.file_type().is_ok_and(|t| t.is_dir()));
-        waiting.extend(children.map(|entry| (entry.path(), depth + 1)));
-        found.push(dir);
-    }
-    found
+fn subtree(dir: &Path) -> Vec<PathBuf> {
+    let entries = WalkDir::new(dir).max_depth(MAX_DEPTH).into_iter().flatten();
+    entries.filter(|entry| entry.file_type().is_dir()).map(|entry| entry.into_path()).collect()
 }
 
 /// The processes directly in a cgroup.
@@ -67,9 +104,18 @@ pub fn members(dirs: &[PathBuf]) -> Vec<Pid> {
     pids
 }
 
-pub fn set_frozen(freezer: &Path, frozen: bool) -> io::Result<()> {
-    let words = if freezer.ends_with("freezer.state") { ["THAWED", "FROZEN"] } else { ["0", "1"] };
-    write(freezer, words[usize::from(frozen)])
+pub fn freezer_file(dir: &Path, v2: bool) -> PathBuf {
+    dir.join(if v2 { "cgroup.freeze" } else { "freezer.state" })
+}
+
+/// The reverse of [`freezer_file`].
+pub fn freezer_dir(file: &Path) -> (&Path, bool) {
+    (file.parent().unwrap_or(file), file.ends_with("cgroup.freeze"))
+}
+
+pub fn set_frozen(dir: &Path, v2: bool, frozen: bool) -> io::Result<()> {
+    let freezer = FreezerController::new(dir.into(), PathBuf::new(), v2);
+    if frozen { freezer.freeze() } else { freezer.thaw() }.map_err(io_error)
 }
 
 /// Sends KILL to all that is in or beneath `dirs`, and returns what was there. Call it until that is nothing.
@@ -77,17 +123,17 @@ pub fn kill(dirs: &[PathBuf]) -> Vec<Pid> {
     if members(dirs).is_empty() {
         return Vec::new();
     }
-    let freezer = dirs.iter().find(|dir| dir.join("freezer.state").exists());
+    let freezer = dirs.iter().find(|dir| freezer_file(dir, false).exists());
     // Both of these outrun a job that forks as fast as it is killed.
     let _ = match freezer {
-        Some(dir) => set_frozen(&dir.join("freezer.state"), true),
+        Some(dir) => set_frozen(dir, false, true),
         None => dirs.iter().try_for_each(|dir| write(&dir.join("cgroup.kill"), 1)),
     };
     let pids = members(dirs);
     pids.iter().for_each(|&pid| sys::kill(pid, libc::SIGKILL));
     // On v1 a frozen process dies only once thawed. With KILL pending it runs nothing more.
     for dir in freezer.into_iter().flat_map(|dir| subtree(dir)) {
-        let _ = set_frozen(&dir.join("freezer.state"), false);
+        let _ = set_frozen(&dir, false, false);
     }
     pids
 }

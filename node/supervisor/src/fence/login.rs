@@ -5,9 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cgroups_rs::fs::{cgroup::get_cgroups_relative_paths, hierarchies::mountinfo_self};
+use cgroups_rs::fs::cgroup::get_cgroups_relative_paths;
 
-use super::{cgroup, devices::Device, files, tree};
+use super::{
+    devices::{self, Device},
+    files, hierarchy,
+};
 
 pub struct LoginFence {
     dir: PathBuf,
@@ -21,15 +24,13 @@ impl LoginFence {
         let (base, v2) = own_cgroup().ok_or_else(|| io::Error::other("no cgroup that can deny devices is mounted"))?;
         let parent = std::os::unix::process::parent_id();
         let mut fence = Self { dir: base.join(format!("peerq-login-{}", std::process::id())), v2, denied: Vec::new() };
-        tree::make(&fence.dir)?;
+        hierarchy::make(&fence.dir)?;
         let entered = fence.deny_more(denied).and_then(|()| files::write(&fence.dir.join("cgroup.procs"), parent));
         entered.inspect_err(|_| files::remove(&fence.dir)).map(|()| fence)
     }
 
     pub fn deny_more(&mut self, paths: &[PathBuf]) -> io::Result<()> {
-        let mut more = cgroup::devices_at(paths)?;
-        more.retain(|device| !self.denied.contains(device));
-        cgroup::deny(&self.dir, self.v2, &more).map(|()| self.denied.extend(more))
+        devices::deny_more(&self.dir, self.v2, &mut self.denied, paths)
     }
 
     /// Returns whether it is gone. The kernel removes only a cgroup that has no process.
@@ -38,14 +39,11 @@ impl LoginFence {
     }
 }
 
-/// With whether it is v2.
+/// The folder of the cgroup that controls this process's devices, and whether it is v2.
 fn own_cgroup() -> Option<(PathBuf, bool)> {
     let own = get_cgroups_relative_paths().ok()?;
-    let v1 = mountinfo_self().into_iter().find(|mount| mount.super_opts.iter().any(|option| option == "devices"));
-    match v1 {
-        Some(mount) => {
-            Some((mount.mount_point.join(Path::new(own.get("devices")?).strip_prefix(&mount.mount_root).ok()?), false))
-        }
-        None => Some((tree::mounted_v2(Path::new(own.get("")?))?, true)),
-    }
+    let find = |controller| {
+        Some((hierarchy::locate(controller, Path::new(own.get(controller)?)).next()?.0, controller == hierarchy::V2))
+    };
+    find("devices").or_else(|| find(hierarchy::V2))
 }

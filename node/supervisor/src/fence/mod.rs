@@ -2,12 +2,11 @@
 
 mod cgroup;
 mod devices;
-mod files;
-mod gauge;
+pub mod files;
+mod hierarchy;
 mod login;
-mod outside;
-mod session;
-mod tree;
+pub mod process_tree;
+mod usage;
 
 use std::{
     collections::VecDeque,
@@ -19,38 +18,31 @@ use std::{
     time::Duration,
 };
 
-use cgroup::Shape;
-pub use cgroup::{Cgroup, Doorway};
-pub use gauge::{Gauge, Reading};
+use cgroup::CgroupLimits;
+pub use cgroup::{Cgroup, CgroupTarget};
+pub use hierarchy::CgroupRoots;
+use hierarchy::{Hierarchies, MissingController};
 pub use login::LoginFence;
 use nix::unistd::geteuid;
-pub use outside::{CgroupRoots, Processes, activity};
 use peerq_gossip::codec;
+use process_tree::Leader;
 use serde::{Deserialize, Serialize};
-pub use session::Leader;
-use session::Process;
-use tree::{Shortfall, Tree};
+pub use usage::{Gauge, Reading, activity};
 
 use crate::{
-    home::Home,
+    error::context,
+    process::MemorySample,
     protocol::{Gap, Handle, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
-    sys::{self, Pid, context},
+    state_dir::StateDir,
+    sys::{self, Pid},
 };
 
 /// Empty cgroups kept for later runs. Making one costs more than the rest of a start.
 const MAX_POOLED: usize = 32;
 /// How long killed processes get to die, before they count as unkillable. A large one takes a while to free its memory.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(3);
-/// Pids cannot come full circle within this time.
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(3);
+/// Pids cannot wrap around within this time.
 const BRIEF_RUN: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Copy, Default)]
-pub struct MemorySample {
-    /// Anonymous and shared memory.
-    pub held_bytes: u64,
-    /// Mapped files, which a process's own peak counts although they are page cache.
-    pub mapped_bytes: u64,
-}
 
 pub enum Fence {
     Cgroup(Box<Cgroup>),
@@ -58,11 +50,8 @@ pub enum Fence {
 }
 
 impl Fence {
-    pub fn cgroup(&mut self) -> Option<&mut Cgroup> {
-        match self {
-            Fence::Cgroup(cgroup) => Some(cgroup),
-            Fence::Session { .. } => None,
-        }
+    pub fn cgroup_target(&self) -> Option<CgroupTarget<'_>> {
+        if let Fence::Cgroup(cgroup) = self { Some(cgroup.cgroup_target()) } else { None }
     }
 
     pub fn tracking(&self) -> Tracking {
@@ -75,30 +64,23 @@ impl Fence {
         }
     }
 
-    /// The roots of its trees of processes, where it has no cgroup.
-    fn leaders(&self) -> Vec<Leader> {
+    pub fn members(&self) -> Vec<Pid> {
         match self {
-            Fence::Cgroup(_) => Vec::new(),
-            Fence::Session { leader, step_runners, .. } => [&[*leader], &step_runners[..]].concat(),
+            Fence::Cgroup(cgroup) => cgroup.members(),
+            Fence::Session { leader, step_runners, .. } => {
+                process_tree::members(&[&[*leader], &step_runners[..]].concat())
+            }
         }
     }
 
     pub fn signal(&self, signal: i32) {
-        self.signal_all_but(None, signal);
-    }
-
-    pub fn signal_all_but(&self, spared: Option<Pid>, signal: i32) {
-        let members = match self {
-            Fence::Cgroup(cgroup) => cgroup.members(),
-            Fence::Session { .. } => session::members(&self.leaders()),
-        };
-        members.into_iter().filter(|&pid| Some(pid) != spared).for_each(|pid| sys::kill_as_one_of_all(pid, signal));
+        self.members().into_iter().for_each(|pid| sys::kill_marked_for_all(pid, signal));
     }
 
     pub fn set_frozen(&mut self, frozen: bool) -> io::Result<()> {
         match self {
             Fence::Cgroup(cgroup) => return cgroup.set_frozen(frozen),
-            Fence::Session { .. } if frozen => drop(session::stop(|| session::members(&self.leaders()))),
+            Fence::Session { .. } if frozen => drop(process_tree::stop(|| self.members())),
             Fence::Session { .. } => self.signal(libc::SIGCONT),
         }
         Ok(())
@@ -108,10 +90,10 @@ impl Fence {
     pub fn kill(&mut self, known: impl Fn(Pid) -> bool) -> Vec<Pid> {
         match self {
             Fence::Cgroup(cgroup) => cgroup.kill(),
-            Fence::Session { leader, born, step_runners } => session::kill(|| {
-                let mut left = leader.remains(sys::now() < sys::after(*born, BRIEF_RUN), &known);
+            Fence::Session { leader, born, step_runners } => process_tree::kill(|| {
+                let mut left = leader.members_and_orphans(sys::now() < sys::after(*born, BRIEF_RUN), &known);
                 if !step_runners.is_empty() {
-                    left.extend(session::members(step_runners));
+                    left.extend(process_tree::members(step_runners));
                 }
                 left
             }),
@@ -120,8 +102,10 @@ impl Fence {
 
     pub fn sample_memory(&self, first: Pid) -> Option<MemorySample> {
         match self {
-            Fence::Cgroup(cgroup) => cgroup.sample_memory().or_else(|| session::sample_memory(&[Leader::of(first)])),
-            Fence::Session { .. } => session::sample_memory(&self.leaders()),
+            Fence::Cgroup(cgroup) => {
+                cgroup.sample_memory().or_else(|| process_tree::memory_of(Leader::of(first).members()))
+            }
+            Fence::Session { .. } => process_tree::memory_of(self.members()),
         }
     }
 }
@@ -137,12 +121,13 @@ struct Record {
 
 impl Record {
     /// Kills all that is recorded, removes its cgroups, and returns what did not die.
-    fn clear(&self, mark: &str) -> Vec<Pid> {
-        let give_up = sys::from_now(KILL_PATIENCE);
+    fn clear(&self, env_marker: &str) -> Vec<Pid> {
+        let give_up = sys::from_now(KILL_TIMEOUT);
         let mut left: Vec<Leader> = Vec::new();
         loop {
             let mut killed = files::kill(&self.cgroups);
-            killed.extend(self.leaders.iter().flat_map(|leader| session::kill(|| leader.leftovers(mark))));
+            killed
+                .extend(self.leaders.iter().flat_map(|leader| process_tree::kill(|| leader.left_by_crash(env_marker))));
             // A dying process may have lost its place in the tree, so each is followed by itself.
             killed.extend(left.iter().flat_map(|process| process.members()));
             killed.sort_unstable();
@@ -159,7 +144,7 @@ impl Record {
 
 /// Hands out fences, and takes them back.
 pub struct Fences {
-    tree: Option<Tree>,
+    hierarchies: Option<Hierarchies>,
     pool: VecDeque<Box<Cgroup>>,
     /// The last cgroup's label. Starting from the clock keeps clear of any that a predecessor could not remove.
     serial: u64,
@@ -168,28 +153,33 @@ pub struct Fences {
     record_file: File,
     survivors: Vec<Leader>,
     /// The entry in a job's environment that marks it as ours, where no cgroup does.
-    pub mark: String,
+    pub env_marker: String,
 }
 
 impl Fences {
     /// Kills what a predecessor left, and then finds out what can be enforced.
-    pub fn open(home: &Home) -> io::Result<Self> {
+    pub fn open(state_dir: &StateDir) -> io::Result<Self> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let (owner, mark) = (format!("{} {boot}", home.name), format!("PEERQ_SUPERVISOR={}", home.name));
+        let (owner, env_marker) =
+            (format!("{} {boot}", state_dir.name), format!("PEERQ_SUPERVISOR={}", state_dir.name));
         let mut record_file =
-            File::options().read(true).write(true).create(true).truncate(false).open(home.path("fences"))?;
+            File::options().read(true).write(true).create(true).truncate(false).open(state_dir.path("fences"))?;
         let earlier = codec::read_frame::<Record>(&mut record_file, MAX_CONTROL_FRAME_BYTES).ok();
-        let survivors = earlier.filter(|record| record.owner == owner).map(|record| record.clear(&mark));
-        let tree = Tree::plant(&home.name);
+        let survivors = earlier.filter(|record| record.owner == owner).map(|record| record.clear(&env_marker));
+        let hierarchies = Hierarchies::create(&state_dir.name);
         let fences = Self {
-            record: Record { owner, cgroups: tree.as_ref().map(Tree::dirs).unwrap_or_default(), leaders: Vec::new() },
-            tree,
+            record: Record {
+                owner,
+                cgroups: hierarchies.as_ref().map(Hierarchies::dirs).unwrap_or_default(),
+                leaders: Vec::new(),
+            },
+            hierarchies,
             pool: VecDeque::new(),
             serial: sys::now(),
             usable_cores: thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
             record_file,
             survivors: survivors.into_iter().flatten().map(Leader::of).collect(),
-            mark,
+            env_marker,
         };
         fences.write_record().inspect_err(|_| fences.close())?;
         Ok(fences)
@@ -206,24 +196,24 @@ impl Fences {
     }
 
     pub fn cgroup_roots(&self) -> Option<CgroupRoots> {
-        self.tree.as_ref().map(CgroupRoots::of)
+        self.hierarchies.as_ref().map(Hierarchies::cgroup_roots)
     }
 
     pub fn has(&self, controller: &str) -> bool {
-        self.tree.as_ref().is_some_and(|tree| tree.root(controller).is_some())
+        self.hierarchies.as_ref().is_some_and(|hierarchies| hierarchies.root(controller).is_some())
     }
 
     pub fn not_enforced(&self) -> Vec<Gap> {
         let is_root = geteuid().is_root();
-        let no_cgroup = Shortfall {
+        let no_cgroup = MissingController {
             cause: "no cgroup is writable",
             remedy: if is_root {
                 "mount /sys/fs/cgroup writable; a container needs a cgroup of its own for that"
             } else {
-                "run `peerq up` as root, or in a unit with Delegate=yes (which fences all but GPUs)"
+                "run `peerq up` as root, or in a unit with Delegate=yes (which enforces every limit except access to GPUs)"
             },
         };
-        let no_filter = Shortfall {
+        let no_filter = MissingController {
             cause: "the kernel refuses the device filter",
             remedy: if is_root {
                 "use a kernel with CONFIG_CGROUP_BPF, and allow the node bpf() and CAP_SYS_ADMIN"
@@ -240,10 +230,10 @@ impl Fences {
             ("freezer", "Jobs are followed through the process tree and frozen with STOP, which a job can undo."),
         ];
         let describe = |(controller, what): (&str, &str)| {
-            let Shortfall { cause, remedy } = match &self.tree {
+            let MissingController { cause, remedy } = match &self.hierarchies {
                 None => no_cgroup,
-                Some(tree) if tree.v2 && controller == "devices" => no_filter,
-                Some(tree) => tree.shortfall,
+                Some(hierarchies) if hierarchies.v2 && controller == "devices" => no_filter,
+                Some(hierarchies) => hierarchies.why_missing,
             };
             Gap { what: what.into(), cause: cause.into(), remedy: remedy.into(), in_cgroups: true }
         };
@@ -252,13 +242,13 @@ impl Fences {
 
     /// A cgroup with these limits, or `None` where there are no cgroups.
     pub fn cgroup_for(&mut self, limits: &Limits) -> io::Result<Option<Box<Cgroup>>> {
-        let Some(tree) = &self.tree else { return Ok(None) };
-        let shape = Shape::of(limits, self.usable_cores)?;
-        if let Some(index) = self.pool.iter().rposition(|cgroup| cgroup.shape == shape) {
+        let Some(hierarchies) = &self.hierarchies else { return Ok(None) };
+        let settings = CgroupLimits::of(limits, self.usable_cores)?;
+        if let Some(index) = self.pool.iter().rposition(|cgroup| cgroup.settings == settings) {
             return Ok(self.pool.remove(index));
         }
         self.serial += 1;
-        Ok(Some(Box::new(Cgroup::create(tree, self.serial, shape)?)))
+        Ok(Some(Box::new(Cgroup::create(hierarchies, self.serial, settings)?)))
     }
 
     /// Starts to follow a child that has no cgroup.
@@ -266,7 +256,7 @@ impl Fences {
         Fence::Session { leader: self.note_leader(pid), born: sys::now(), step_runners: Vec::new() }
     }
 
-    /// Makes `pids` the step runners of a fence. Returns false for a cgroup, which needs no telling.
+    /// Makes `pids` the step runners of a fence. Returns false for a cgroup, which tracks them by itself.
     pub fn follow(&mut self, fence: &mut Fence, pids: &[Pid]) -> bool {
         let Fence::Session { step_runners, .. } = fence else { return false };
         for gone in step_runners.extract_if(.., |step_runner| !pids.contains(&step_runner.pid)) {
@@ -306,45 +296,31 @@ impl Fences {
 
     /// Kills every job and removes every cgroup.
     pub fn close(&self) {
-        self.record.clear(&self.mark);
+        self.record.clear(&self.env_marker);
     }
 }
 
-/// The living processes that descend from this one, parents first.
-pub fn descendants() -> Vec<Pid> {
-    let this = std::process::id() as Pid;
-    Leader::of(this).members().into_iter().filter(|&pid| pid != this).collect()
+/// Freezes a run without the supervisor, for when that is stalled.
+///
+/// Call it only once the last deadline sent for the run has passed, and before sending `Forget`. The next `Extend`
+/// with a deadline ahead then thaws it.
+pub fn freeze(handle: &Handle) -> io::Result<()> {
+    let Tracking::Cgroup { freezer, .. } = &handle.tracking else {
+        process_tree::stop(|| process_tree::members(&Leader::all_of(handle)));
+        return Ok(());
+    };
+    let (dir, v2) = files::freezer_dir(freezer);
+    files::set_frozen(dir, v2, true)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-pub fn kill_descendants() {
-    session::kill(descendants);
-}
-
-fn leaders_of(handle: &Handle) -> Vec<Leader> {
-    let Tracking::Session { start_ticks, step_runners } = &handle.tracking else { return Vec::new() };
-    let all = step_runners.iter().copied().chain([(handle.pid, *start_ticks)]);
-    all.map(|(pid, start_ticks)| Leader { pid: pid as Pid, start_ticks }).collect()
-}
-
-pub fn freeze_from_outside(handle: &Handle) -> io::Result<()> {
-    match handle.tracking {
-        Tracking::Cgroup { ref freezer, .. } => match files::set_frozen(freezer, true) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other,
-        },
-        Tracking::Session { .. } => {
-            session::stop(|| session::members(&leaders_of(handle)));
-            Ok(())
-        }
-    }
-}
-
+/// Tells which of `runs` the process `pid` belongs to. A container started under `PEERQ_CGROUP` counts.
 pub fn run_of<'a>(pid: u32, runs: impl IntoIterator<Item = (RunId, &'a Handle)>) -> Option<RunId> {
     let cgroups = cgroups_rs::fs::cgroup::get_cgroups_relative_paths_by_pid(pid).unwrap_or_default();
-    let lineage = std::cell::LazyCell::new(|| Process::lineage(pid as Pid).collect::<Vec<_>>());
+    let ancestry = std::cell::LazyCell::new(|| process_tree::ancestry(pid as Pid).collect::<Vec<_>>());
     let holds = |handle: &Handle| match handle.tracking {
         Tracking::Cgroup { ref name, .. } => cgroups.values().any(|path| Path::new(path).starts_with(name)),
-        Tracking::Session { .. } => leaders_of(handle).iter().any(|leader| lineage.iter().any(|p| leader.is(p))),
+        Tracking::Session { .. } => Leader::all_of(handle).iter().any(|leader| ancestry.iter().any(|p| leader.is(p))),
     };
     runs.into_iter().find(|(_, handle)| holds(handle)).map(|(run, _)| run)
 }

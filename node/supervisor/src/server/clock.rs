@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
-    World,
+    context::Context,
     run::{Phase, Run},
 };
 use crate::{
@@ -50,7 +50,7 @@ impl Run {
 
     pub fn warn(&mut self) {
         self.clock.has_warned = true;
-        self.share(|slot| slot.has_warned.store(true, SeqCst));
+        self.update_slot(|slot| slot.has_warned.store(true, SeqCst));
         if let Some(warning) = self.launch.warning {
             self.signal(warning.signal, warning.reach);
         }
@@ -62,38 +62,38 @@ impl Run {
             let until = self.clock.suspended_since.unwrap_or_else(sys::now);
             let has_run = Duration::from_micros(until.saturating_sub(since)).saturating_sub(self.clock.paused);
             self.clock.has_warned &= self.time_before_warning().is_some_and(|time| time <= has_run);
-            self.share(|slot| slot.has_warned.store(self.clock.has_warned, SeqCst));
+            self.update_slot(|slot| slot.has_warned.store(self.clock.has_warned, SeqCst));
         }
     }
 
-    pub fn suspend(&mut self, world: &mut World) {
+    pub fn suspend(&mut self, ctx: &mut Context) {
         if !self.is_live() || self.cause.is_some() {
             return;
         }
         self.clock.suspended_since.get_or_insert_with(sys::now);
-        if self.started && self.apply_freeze(world) {
-            world.emit(&Event::Suspended { run: self.id });
+        if self.started && self.apply_freeze(ctx) {
+            ctx.emit(&Event::Suspended { run: self.id });
         }
     }
 
     /// Carries out a `Suspend` that came before the start.
-    pub fn suspend_if_told(&mut self, world: &mut World) {
+    pub fn apply_early_suspend(&mut self, ctx: &mut Context) {
         if self.clock.suspended_since.take().is_some() {
-            self.suspend(world);
+            self.suspend(ctx);
         }
     }
 
-    pub fn resume(&mut self, world: &mut World) {
+    pub fn resume(&mut self, ctx: &mut Context) {
         if !self.is_live() {
             return;
         }
         if let Some(since) = self.clock.suspended_since.take().filter(|_| self.started) {
             self.clock.paused += Duration::from_micros(sys::now() - since);
-            if !self.apply_freeze(world) {
+            if !self.apply_freeze(ctx) {
                 return;
             }
             self.deliver_signals();
         }
-        world.emit(&Event::Resumed { run: self.id });
+        ctx.emit(&Event::Resumed { run: self.id });
     }
 }

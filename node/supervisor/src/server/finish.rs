@@ -2,37 +2,42 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
+use peerq_model::Error;
+
 use super::{
-    World,
+    context::Context,
     run::{Phase, Run},
 };
 use crate::{
-    fence::{Fence, KILL_PATIENCE},
-    home::{RESULT, SCRATCH},
+    child::subprocess::Work,
+    error::one_line,
+    fence::KILL_TIMEOUT,
     protocol::{Ending, Event, Outcome, Status, Usage, Withheld},
-    spool, sys,
+    spool,
+    state_dir::{RESULT, SCRATCH},
+    sys,
 };
 
 /// Processes that are dying are looked for again after half their age, within these bounds.
 const FASTEST_SWEEP: Duration = Duration::from_millis(1);
 const SLOWEST_SWEEP: Duration = Duration::from_secs(1);
 /// `Ended` waits this long for a note, so that the log is whole when the job is seen to end.
-const NOTE_PATIENCE: Duration = Duration::from_secs(2);
+const NOTE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_LISTED_PIDS: usize = 16;
 
 impl Run {
     /// Kills what is left of the run. The timer calls it again until that is nothing.
-    pub fn clear(&mut self, world: &mut World) {
+    pub fn clear(&mut self, ctx: &mut Context) {
         let now = sys::now();
         let since = match &self.phase {
             Phase::Clearing { since, .. } => *since,
-            Phase::Prolog(chore) => {
-                chore.kill();
+            Phase::Prolog(subprocess) => {
+                subprocess.kill();
                 now
             }
             _ => now,
         };
-        let known = |pid| world.children.contains_key(&pid);
+        let known = |pid| ctx.children.contains_key(&pid);
         let mut left = self.fence.as_mut().map(|fence| fence.kill(known)).unwrap_or_default();
         // These may not have entered the cgroup yet.
         for &child in self.first.iter().filter(|_| self.status.is_none()).chain(&self.step_runners) {
@@ -46,129 +51,132 @@ impl Run {
             self.swept = left.iter().copied().collect();
         }
         if left.is_empty() {
-            return if self.ending.is_some() { self.clean(world, Ok(())) } else { self.conclude(world) };
+            return if self.ending.is_some() { self.clean(ctx, Ok(())) } else { self.conclude(ctx) };
         }
         let wait = Duration::from_micros((now - since) / 2).clamp(FASTEST_SWEEP, SLOWEST_SWEEP);
         self.phase = Phase::Clearing { since, next_sweep: sys::after(now, wait) };
-        if self.ending.is_none() && now >= sys::after(since, KILL_PATIENCE) {
-            self.settle(world);
+        if self.ending.is_none() && now >= sys::after(since, KILL_TIMEOUT) {
+            self.settle(ctx);
             let pids = left.iter().take(MAX_LISTED_PIDS).map(|&pid| pid as u32).collect();
-            self.publish(world, Some(Withheld::Unkillable { pids }));
+            self.publish(ctx, Some(Withheld::Unkillable { pids }));
         }
     }
 
-    fn conclude(&mut self, world: &mut World) {
-        self.settle(world);
+    fn conclude(&mut self, ctx: &mut Context) {
+        self.settle(ctx);
         if self.note_writer.is_some() {
-            self.phase = Phase::Noting { until: sys::from_now(NOTE_PATIENCE) };
+            self.phase = Phase::Noting { until: sys::from_now(NOTE_TIMEOUT) };
         } else {
-            self.announce(world);
+            self.announce(ctx);
         }
     }
 
     /// Decides the outcome, unless a failure to start already has.
-    fn settle(&mut self, world: &mut World) {
-        let cgroup = self.fence.as_mut().and_then(Fence::cgroup);
-        let starved_peak = cgroup.and_then(|cgroup| cgroup.ran_out_of_memory().then(|| cgroup.charged_peak_bytes()));
-        if let (Some(peak_bytes), None, None) = (starved_peak, &self.verdict, &self.cause) {
+    fn settle(&mut self, ctx: &mut Context) {
+        let cgroup = self.cgroup();
+        let oom_peak = cgroup.and_then(|cgroup| cgroup.ran_out_of_memory().then(|| cgroup.charged_peak_bytes()));
+        if let (Some(peak_bytes), None, None) = (oom_peak, &self.forced_outcome, &self.cause) {
             let limit_bytes = self.launch.limits.memory_bytes;
             let size = |bytes: Option<u64>, otherwise: &str| {
                 bytes.map_or(otherwise.into(), |bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)))
             };
             let (limit, peak) = (size(limit_bytes, "none"), size(peak_bytes, "unknown"));
-            self.note(world, &format!("peerq: the job ran out of memory (limit {limit}, peak {peak}); ask for more"));
-            self.verdict = Some(Outcome::OutOfMemory { limit_bytes, peak_bytes });
+            self.note(
+                ctx,
+                &format!("peerq: the job ran out of memory (limit {limit}, peak {peak}); ask for more with --mem"),
+            );
+            self.forced_outcome = Some(Outcome::OutOfMemory { limit_bytes, peak_bytes });
         }
     }
 
     fn usage(&mut self, counts_io: bool) -> Usage {
         // Taken even for a run that did not start, so that the cgroup's next run is not charged for it.
-        let cpu_time = self.fence.as_mut().and_then(Fence::cgroup).and_then(|cgroup| cgroup.take_cpu_time());
+        let cpu_time = self.cgroup().and_then(|cgroup| cgroup.take_cpu_time());
         if !self.started {
             return Usage::default();
         }
-        let spent = self.status.map(|_| self.spent);
-        let largest = spent.map_or(0, |spent| spent.largest_process_bytes.saturating_sub(self.memory.mapped_bytes));
+        let rusage = self.status.map(|_| self.rusage);
+        let largest = rusage.map_or(0, |rusage| rusage.largest_process_bytes.saturating_sub(self.memory.mapped_bytes));
         Usage {
-            cpu_time: cpu_time.or(spent.map(|spent| spent.cpu_time)),
+            cpu_time: cpu_time.or(rusage.map(|rusage| rusage.cpu_time)),
             peak_memory_bytes: Some(largest.max(self.memory.held_bytes)).filter(|&bytes| bytes > 0),
-            read_bytes: spent.filter(|_| counts_io).map(|spent| spent.read_bytes),
-            written_bytes: spent.filter(|_| counts_io).map(|spent| spent.written_bytes),
+            read_bytes: rusage.filter(|_| counts_io).map(|rusage| rusage.read_bytes),
+            written_bytes: rusage.filter(|_| counts_io).map(|rusage| rusage.written_bytes),
         }
     }
 
     /// Ends a run that has no process left.
-    pub fn announce(&mut self, world: &mut World) {
+    pub fn announce(&mut self, ctx: &mut Context) {
         self.phase = Phase::Idle;
-        let has_chores = self.launch.epilog.is_some() || self.scratch.is_some();
-        self.publish(world, has_chores.then_some(Withheld::Cleaning));
-        if has_chores {
-            self.clean(world, Ok(()));
+        let needs_cleanup = self.launch.epilog.is_some() || self.scratch.is_some();
+        self.publish(ctx, needs_cleanup.then_some(Withheld::Cleaning));
+        if needs_cleanup {
+            self.clean(ctx, Ok(()));
         }
     }
 
-    fn publish(&mut self, world: &mut World, withheld: Option<Withheld>) {
-        self.share(|slot| slot.has_ended.store(true, SeqCst));
+    fn publish(&mut self, ctx: &mut Context, withheld: Option<Withheld>) {
+        self.update_slot(|slot| slot.has_ended.store(true, SeqCst));
         let was_warned = self.clock.has_warned;
         let status = self.status.unwrap_or(Status::Signal(libc::SIGKILL));
-        let outcome = self.verdict.take().unwrap_or(Outcome::Exited { status, cause: self.cause.clone() });
-        let ending = Ending { outcome, usage: self.usage(world.counts_io), was_warned, withheld, trouble: None };
+        let outcome = self.forced_outcome.take().unwrap_or(Outcome::Exited { status, cause: self.cause.clone() });
+        let ending = Ending { outcome, usage: self.usage(ctx.counts_io), was_warned, withheld, trouble: None };
         if self.script.take().is_some() {
-            spool::remove(&world.home, self.id);
+            spool::remove(&ctx.state_dir, self.id);
         }
-        world.emit(&Event::Ended { run: self.id, ending: ending.clone() });
+        ctx.emit(&Event::Ended { run: self.id, ending: ending.clone() });
         self.ending = Some(ending);
         self.streams = Default::default();
-        self.save(world);
-        world.readers.run_ended(self.id);
-        if let Some(relay) = world.relays.get_mut(&self.id) {
+        self.save(ctx);
+        ctx.readers.run_ended(self.id);
+        if let Some(relay) = ctx.relays.get_mut(&self.id) {
             relay.end();
-            world.stirred.push(self.id);
+            ctx.ready_relays.push(self.id);
         }
     }
 
-    /// Starts the next chore after the run, or releases it. `last` is how the chore before went.
-    pub fn clean(&mut self, world: &mut World, last: Result<(), String>) {
+    /// Starts the next cleanup step, or releases the run. `last` is the result of the step before.
+    pub fn clean(&mut self, ctx: &mut Context, last: Result<(), Error>) {
         self.phase = Phase::Idle;
         let Some(ending) = &mut self.ending else { return };
-        if let Err(failure) = last {
+        if let Err(failure) = last.map_err(one_line) {
             ending.trouble = Some(ending.trouble.take().map_or(failure.clone(), |first| format!("{first}; {failure}")));
         }
         let next = if let Some(epilog) = self.launch.epilog.take() {
-            world.start_chore(self.id, |errand| errand.run_hook("epilog", &epilog))
+            ctx.start_subprocess(self.id, Work::Hook("epilog", epilog))
         } else if let Some(path) = self.scratch.take() {
-            world.start_chore(self.id, |errand| errand.remove_scratch(&path))
+            ctx.start_subprocess(self.id, Work::RemoveScratch(path))
         } else {
             if self.launch.scratch_parent.is_some() {
-                world.home.remove(SCRATCH, self.id);
+                ctx.state_dir.remove(SCRATCH, self.id);
             }
             ending.withheld = None;
-            world.emit(&Event::Released { run: self.id, trouble: ending.trouble.clone() });
+            ctx.emit(&Event::Released { run: self.id, trouble: ending.trouble.clone() });
             // A daemon that was away has yet to hear of the trouble.
-            self.forgotten &= world.control.is_some() || ending.trouble.is_none();
-            return self.save(world);
+            self.forgotten &= ctx.control.is_some() || ending.trouble.is_none();
+            return self.save(ctx);
         };
         match next {
-            Ok(chore) => {
+            Ok(subprocess) => {
                 ending.withheld = Some(Withheld::Cleaning);
-                self.phase = Phase::Cleaning(chore);
+                self.phase = Phase::Cleaning(subprocess);
             }
-            Err(failure) => self.clean(world, Err(failure)),
+            Err(failure) => self.clean(ctx, Err(failure)),
         }
     }
 
     /// Writes the ending to the folder, if there is no daemon to take it.
-    pub fn save(&mut self, world: &World) {
-        if let Some(ending) = self.ending.as_ref().filter(|_| world.control.is_none() && !self.forgotten) {
-            world.home.save(RESULT, self.id, ending);
+    pub fn save(&mut self, ctx: &Context) {
+        if let Some(ending) = self.ending.as_ref().filter(|_| ctx.control.is_none() && !self.forgotten) {
+            ctx.state_dir.save(RESULT, self.id, ending);
             self.saved = true;
         }
     }
 
-    pub fn forget(&mut self, world: &World) {
+    pub fn forget(&mut self, ctx: &Context) {
         self.forgotten = self.ending.is_some();
         if std::mem::take(&mut self.saved) {
-            world.home.remove(RESULT, self.id);
+            ctx.state_dir.remove(RESULT, self.id);
         }
     }
 
@@ -176,13 +184,11 @@ impl Run {
         self.forgotten && matches!(self.phase, Phase::Idle)
     }
 
-    pub fn retire(mut self, world: &mut World) {
-        self.slot.into_iter().for_each(|slot| world.slots.give_back(slot));
-        let Some(mut fence) = self.fence.take() else { return };
-        if let Some(cgroup) = fence.cgroup() {
-            // The daemon may have frozen it before it heard of the end.
-            cgroup.spoiled |= self.lease_is_over();
-        }
-        world.fences.give_back(fence);
+    pub fn retire(mut self, ctx: &mut Context) {
+        self.slot.into_iter().for_each(|slot| ctx.slots.give_back(slot));
+        // The daemon may have frozen it before it heard of the end.
+        let may_be_frozen = self.lease_is_over();
+        self.cgroup().into_iter().for_each(|cgroup| cgroup.is_dirty |= may_be_frozen);
+        self.fence.into_iter().for_each(|fence| ctx.fences.give_back(fence));
     }
 }

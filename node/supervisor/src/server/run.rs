@@ -1,23 +1,26 @@
-//! One run, from its launch until it is forgotten. This file has its state and its start; `steer` has what happens
+//! One run, from its launch until it is forgotten. This file has its state and its start; `control` has what happens
 //! while it runs, and `finish` has its end.
 
 use std::{collections::HashSet, fs::File, path::PathBuf, sync::atomic::Ordering::SeqCst, time::Duration};
 
-use super::{World, clock::Clock};
+use peerq_model::Error;
+
+use super::{clock::Clock, context::Context};
 use crate::{
     child::{
         account::Account,
-        chore::Chore,
-        job::{Job, MAX_REPORT_BYTES, Report, declined, explain_hang},
+        job::{Job, MAX_REPORT_BYTES, StartStatus, declined, explain_hang},
         scratch,
+        subprocess::{Subprocess, Work},
     },
-    fence::{Fence, MemorySample},
-    home::SCRATCH,
+    error::context,
+    fence::{Cgroup, Fence},
     link::Inbox,
     poller::{READ, Token, Watched},
-    process::Spent,
+    process::{ChildDefaults, MemorySample, Rusage},
     protocol::{Cause, Ending, Event, Fault, HANG_LIMIT, Handle, Launch, Micros, Outcome, Reach, RunId, State, Status},
     spool,
+    state_dir::SCRATCH,
     sys::{self, Pid},
     table::Entry,
 };
@@ -25,32 +28,26 @@ use crate::{
 /// Memory is first sampled after this long, and then ever less often.
 pub const FIRST_SAMPLE: Duration = Duration::from_millis(50);
 
+#[derive(Default)]
 pub enum Phase {
-    Prolog(Chore),
+    /// The site's prolog is running.
+    Prolog(Subprocess),
     /// The first process is preparing to exec.
-    Starting {
-        report: Watched,
-        inbox: Inbox,
-        until: Micros,
-    },
-    Running {
-        since: Micros,
-        next_sample: Micros,
-    },
+    Starting { report: Watched, inbox: Inbox, until: Micros },
+    /// The job itself is running.
+    Running { since: Micros, next_sample: Micros },
     /// Its processes are being killed. It stays here after `Ended` if one will not die.
-    Clearing {
-        since: Micros,
-        next_sweep: Micros,
-    },
+    Clearing { since: Micros, next_sweep: Micros },
     /// Its last notes are on their way to the output file.
-    Noting {
-        until: Micros,
-    },
+    Noting { until: Micros },
     /// The epilog, and after it the removal of the scratch folder.
-    Cleaning(Chore),
+    Cleaning(Subprocess),
+    /// It has no process and no timer.
+    #[default]
     Idle,
 }
 
+#[derive(Default)]
 pub struct Run {
     pub id: RunId,
     /// Its deadline is kept current, and its bulky parts are dropped once the first process has them.
@@ -72,23 +69,23 @@ pub struct Run {
     pub step_runners: Vec<Pid>,
     pub steps_numbered: u32,
     pub started: bool,
-    /// For want of a lease.
+    /// Because its lease has run out.
     pub frozen: bool,
     pub clock: Clock,
     pub cause: Option<Cause>,
     pub kill_at: Option<Micros>,
-    /// Signals, and whether they are for every process, that wait for a start or a thaw.
+    /// Signals that wait for a start or a thaw.
     pub signals: Vec<(i32, Reach)>,
     /// Lines that wait for the output file, and the child that is writing earlier ones.
     pub notes: String,
     pub note_writer: Option<Pid>,
     /// The processes that the last sweep found.
     pub swept: HashSet<Pid>,
-    pub spent: Spent,
+    pub rusage: Rusage,
     /// The largest of each reading.
     pub memory: MemorySample,
     /// An outcome that is settled whatever the first process returns.
-    pub verdict: Option<Outcome>,
+    pub forced_outcome: Option<Outcome>,
     pub ending: Option<Ending>,
     /// Whether the ending is in the supervisor's folder.
     pub saved: bool,
@@ -97,36 +94,7 @@ pub struct Run {
 
 impl Run {
     pub fn new(launch: Launch) -> Self {
-        Self {
-            id: launch.run,
-            launch,
-            phase: Phase::Idle,
-            slot: None,
-            streams: Default::default(),
-            account: None,
-            scratch: None,
-            script: None,
-            fence: None,
-            first: None,
-            status: None,
-            step_runners: Vec::new(),
-            steps_numbered: 0,
-            started: false,
-            frozen: false,
-            clock: Clock::default(),
-            cause: None,
-            kill_at: None,
-            signals: Vec::new(),
-            notes: String::new(),
-            note_writer: None,
-            swept: HashSet::new(),
-            spent: Spent::default(),
-            memory: MemorySample::default(),
-            verdict: None,
-            ending: None,
-            saved: false,
-            forgotten: false,
-        }
+        Self { id: launch.run, launch, ..Self::default() }
     }
 
     pub fn state(&self) -> State {
@@ -147,72 +115,81 @@ impl Run {
         self.launch.deadline.is_some_and(|deadline| deadline <= sys::now())
     }
 
-    pub fn begin(&mut self, world: &mut World) {
+    pub fn begin(&mut self, ctx: &mut Context) {
         if self.may_not_start() {
             self.launch.epilog = None;
-            return self.abandon(world, Outcome::Lost);
+            return self.abandon(ctx, Outcome::Lost);
         }
-        let Some(prolog) = self.launch.prolog.take() else { return self.spawn(world) };
-        match world.start_chore(self.id, |errand| errand.run_hook("prolog", &prolog)) {
-            Ok(chore) => self.phase = Phase::Prolog(chore),
-            Err(reason) => self.abandon(world, declined(Fault::Node, reason)),
+        let Some(prolog) = self.launch.prolog.take() else { return self.spawn(ctx) };
+        match ctx.start_subprocess(self.id, Work::Hook("prolog", prolog)) {
+            Ok(subprocess) => self.phase = Phase::Prolog(subprocess),
+            Err(error) => self.abandon(ctx, declined(Fault::Node, error)),
         }
     }
 
     /// Ends a run that has not started.
-    pub fn abandon(&mut self, world: &mut World, outcome: Outcome) {
-        self.verdict = Some(outcome);
-        self.clear(world);
+    pub fn abandon(&mut self, ctx: &mut Context, outcome: Outcome) {
+        self.forced_outcome = Some(outcome);
+        self.clear(ctx);
     }
 
-    fn spawn(&mut self, world: &mut World) {
+    fn spawn(&mut self, ctx: &mut Context) {
         if self.may_not_start() {
-            self.abandon(world, Outcome::Lost);
-        } else if let Err(error) = self.try_spawn(world) {
-            self.abandon(world, declined(Fault::Node, error.to_string()));
+            self.abandon(ctx, Outcome::Lost);
+        } else if let Err(error) = self.try_spawn(ctx) {
+            self.abandon(ctx, declined(Fault::Node, Error::failed(error)));
         }
     }
 
-    fn try_spawn(&mut self, world: &mut World) -> std::io::Result<()> {
-        let cgroup = world.fences.cgroup_for(&self.launch.limits)?;
-        self.share(|slot| slot.cgroup.store(cgroup.as_ref().map_or(0, |cgroup| cgroup.serial), SeqCst));
+    fn try_spawn(&mut self, ctx: &mut Context) -> std::io::Result<()> {
+        let cgroup = ctx.fences.cgroup_for(&self.launch.limits)?;
+        self.update_slot(|slot| slot.cgroup.store(cgroup.as_ref().map_or(0, |cgroup| cgroup.serial), SeqCst));
         self.fence = cgroup.map(Fence::Cgroup);
-        self.account = world.accounts.get(&self.launch.user).cloned();
+        self.account = ctx.accounts.get(&self.launch.user).cloned();
         self.scratch = self.launch.scratch_parent.as_ref().map(|parent| scratch::choose(parent, self.id));
         if let Some(path) = &self.scratch {
-            world.home.save(SCRATCH, self.id, &(&world.home.name, path.as_os_str()));
+            ctx.state_dir.save(SCRATCH, self.id, &(&ctx.state_dir.name, path.as_os_str()));
         }
-        self.script = spool::write(&world.home, &self.launch);
-        let (reader, writer) = sys::pipe().map_err(|error| sys::context("cannot make a pipe", error))?;
-        let report = world.poller.watch_pipe(reader, Token::Run(self.id), READ)?;
-        let job = Job {
-            launch: &self.launch,
-            slot: self.slot,
-            inheritance: world.inheritance,
-            account: self.account.as_ref(),
-            cgroup: self.fence.as_mut().and_then(Fence::cgroup).map(|cgroup| cgroup.doorway()),
-            mark: &world.fences.mark,
-            scratch: self.scratch.as_deref(),
-            script: self.script.as_deref(),
-            streams: std::mem::take(&mut self.streams),
-        };
-        let pid = world.nursery.start(&job, &writer).map_or_else(|| job.spawn(writer), Ok);
-        let pid = pid.map_err(|error| sys::context("cannot fork", error))?;
-        world.children.insert(pid, Some(self.id));
+        self.script = spool::write(&ctx.state_dir, &self.launch);
+        let (reader, writer) = sys::pipe().map_err(|error| context("cannot make a pipe", error))?;
+        let report = ctx.poller.watch_pipe(reader, Token::Run(self.id), READ)?;
+        let streams = std::mem::take(&mut self.streams);
+        let job = self.job(ctx.defaults, &ctx.fences.env_marker, streams);
+        let pid = ctx.prefork.start(&job, &writer).map_or_else(|| job.spawn(writer), Ok);
+        let pid = pid.map_err(|error| context("cannot fork", error))?;
+        ctx.children.insert(pid, Some(self.id));
         self.first = Some(pid);
-        self.share(|slot| slot.pid.store(pid, SeqCst));
-        self.fence.get_or_insert_with(|| world.fences.session_of(pid));
+        self.update_slot(|slot| slot.pid.store(pid, SeqCst));
+        self.fence.get_or_insert_with(|| ctx.fences.session_of(pid));
         self.phase = Phase::Starting { report, inbox: Inbox::default(), until: sys::from_now(HANG_LIMIT) };
         (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.bundle) =
             Default::default();
         Ok(())
     }
 
-    /// Reads what a chore or the starting child has written.
-    pub fn on_readable(&mut self, world: &mut World) {
+    pub fn job<'a>(&'a self, defaults: ChildDefaults, env_marker: &'a str, streams: [Option<File>; 3]) -> Job<'a> {
+        Job {
+            launch: &self.launch,
+            slot: self.slot,
+            defaults,
+            account: self.account.as_ref(),
+            cgroup: self.fence.as_ref().and_then(Fence::cgroup_target),
+            env_marker,
+            scratch: self.scratch.as_deref(),
+            script: self.script.as_deref(),
+            streams,
+        }
+    }
+
+    pub fn cgroup(&mut self) -> Option<&mut Cgroup> {
+        if let Some(Fence::Cgroup(cgroup)) = &mut self.fence { Some(cgroup) } else { None }
+    }
+
+    /// Reads what a subprocess or the starting child has written.
+    pub fn on_readable(&mut self, ctx: &mut Context) {
         let (report, inbox) = match &mut self.phase {
             Phase::Starting { report, inbox, .. } => (report, inbox),
-            Phase::Prolog(chore) | Phase::Cleaning(chore) => return chore.read_output(),
+            Phase::Prolog(subprocess) | Phase::Cleaning(subprocess) => return subprocess.read_output(),
             _ => return,
         };
         loop {
@@ -223,63 +200,64 @@ impl Run {
             }
             while let Ok(Some(message)) = inbox.take(MAX_REPORT_BYTES) {
                 match message {
-                    Report::LookedUp(account) => {
-                        world.accounts.insert(&self.launch.user, account.clone());
+                    StartStatus::LookedUp(account) => {
+                        ctx.accounts.insert(&self.launch.user, account.clone());
                         self.account = Some(account);
                     }
-                    Report::Failed(outcome) => self.verdict = Some(outcome),
+                    StartStatus::Failed(outcome) => self.forced_outcome = Some(outcome),
                 }
             }
         }
         // The daemon kills the first process of a launch that it withdraws, and so leaves no report.
         if self.is_withdrawn() {
-            self.verdict.get_or_insert(Outcome::Lost);
+            self.forced_outcome.get_or_insert(Outcome::Lost);
         }
-        if self.verdict.is_some() {
-            return self.clear(world);
+        if self.forced_outcome.is_some() {
+            return self.clear(ctx);
         }
         self.started = true;
         self.phase = Phase::Running { since: sys::now(), next_sample: sys::from_now(FIRST_SAMPLE) };
         if let Some(handle) = self.handle() {
-            world.emit(&Event::Started { run: self.id, handle });
+            ctx.emit(&Event::Started { run: self.id, handle });
         }
-        world.readers.run_started(self.id);
-        self.suspend_if_told(world);
+        ctx.readers.run_started(self.id);
+        self.apply_early_suspend(ctx);
         self.deliver_signals();
-        self.write_notes(world);
+        self.write_notes(ctx);
     }
 
-    pub fn on_child_exit(&mut self, world: &mut World, pid: Pid, status: Status, spent: Spent) {
+    pub fn on_child_exit(&mut self, ctx: &mut Context, pid: Pid, status: Status, rusage: Rusage) {
         if self.first == Some(pid) && self.status.is_none() {
             self.status = Some(status);
-            self.share(|slot| slot.set_status(status));
-            self.spent.add(spent);
-            self.on_readable(world);
+            self.update_slot(|slot| slot.set_status(status));
+            self.rusage.add(rusage);
+            self.on_readable(ctx);
             if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. } | Phase::Clearing { .. }) {
-                self.clear(world);
+                self.clear(ctx);
             }
         } else if self.step_runners.contains(&pid) {
-            self.spent.add(spent);
-            self.on_step_runner_exit(world, pid);
+            self.rusage.add(rusage);
+            self.on_step_runner_exit(ctx, pid);
         } else if self.note_writer == Some(pid) {
             self.note_writer = None;
-            self.write_notes(world);
+            self.write_notes(ctx);
             if self.note_writer.is_none() && matches!(self.phase, Phase::Noting { .. }) {
-                self.announce(world);
+                self.announce(ctx);
             }
-        } else if matches!(&self.phase, Phase::Prolog(chore) | Phase::Cleaning(chore) if chore.pid == pid) {
-            self.chore_ended(world, Some(status));
+        } else if matches!(&self.phase, Phase::Prolog(subprocess) | Phase::Cleaning(subprocess) if subprocess.pid == pid)
+        {
+            self.subprocess_ended(ctx, Some(status));
         }
     }
 
-    /// `status` is `None` if the chore's time is up.
-    fn chore_ended(&mut self, world: &mut World, status: Option<Status>) {
-        match std::mem::replace(&mut self.phase, Phase::Idle) {
-            Phase::Prolog(chore) => match chore.finish(status) {
-                Ok(()) => self.spawn(world),
-                Err(reason) => self.abandon(world, declined(Fault::Node, reason)),
+    /// `status` is `None` if the subprocess's time is up.
+    fn subprocess_ended(&mut self, ctx: &mut Context, status: Option<Status>) {
+        match std::mem::take(&mut self.phase) {
+            Phase::Prolog(subprocess) => match subprocess.finish(status) {
+                Ok(()) => self.spawn(ctx),
+                Err(error) => self.abandon(ctx, declined(Fault::Node, error)),
             },
-            Phase::Cleaning(chore) => self.clean(world, chore.finish(status)),
+            Phase::Cleaning(subprocess) => self.clean(ctx, subprocess.finish(status)),
             other => self.phase = other,
         }
     }
@@ -287,7 +265,7 @@ impl Run {
     pub fn next_wake(&self) -> Option<Micros> {
         let freeze_at = self.launch.deadline.filter(|_| !self.frozen);
         match &self.phase {
-            Phase::Prolog(chore) | Phase::Cleaning(chore) => Some(chore.until),
+            Phase::Prolog(subprocess) | Phase::Cleaning(subprocess) => Some(subprocess.until),
             Phase::Starting { until, .. } => freeze_at.into_iter().chain([*until]).min(),
             Phase::Running { since, next_sample } => {
                 let own = [self.time_is_up_at(*since), self.warn_at(*since)];
@@ -299,19 +277,19 @@ impl Run {
     }
 
     /// Called once `next_wake` has come.
-    pub fn on_timer(&mut self, world: &mut World, now: Micros) {
+    pub fn on_timer(&mut self, ctx: &mut Context, now: Micros) {
         if matches!(self.phase, Phase::Starting { .. }) {
-            self.on_readable(world);
+            self.on_readable(ctx);
         }
         match self.phase {
-            Phase::Prolog(_) | Phase::Cleaning(_) if self.next_wake() <= Some(now) => self.chore_ended(world, None),
+            Phase::Prolog(_) | Phase::Cleaning(_) if self.next_wake() <= Some(now) => self.subprocess_ended(ctx, None),
             Phase::Starting { until, .. } if until <= now => {
-                self.abandon(world, explain_hang(self.first.unwrap_or_default(), &self.launch));
+                self.abandon(ctx, explain_hang(self.first.unwrap_or_default(), &self.launch));
             }
-            Phase::Starting { .. } if self.lease_is_over() => self.abandon(world, Outcome::Lost),
-            Phase::Running { .. } => self.supervise(world, now),
-            Phase::Clearing { .. } => self.clear(world),
-            Phase::Noting { until } if until <= now => self.announce(world),
+            Phase::Starting { .. } if self.lease_is_over() => self.abandon(ctx, Outcome::Lost),
+            Phase::Running { .. } => self.supervise(ctx, now),
+            Phase::Clearing { .. } => self.clear(ctx),
+            Phase::Noting { until } if until <= now => self.announce(ctx),
             _ => {}
         }
     }

@@ -10,7 +10,7 @@ use peerq_supervisor::protocol::*;
 
 use crate::{fence::fenced, harness::*};
 
-/// The supervisor's children that are no job: nurses, and their blanks.
+/// The supervisor's children that are no job: the prefork workers, and their spares.
 fn spare_children(node: &Node) -> Vec<i32> {
     let pid = node.hello.pid;
     let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();

@@ -28,7 +28,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Tells whether a test must be skipped for want of `what`. In CI that is a failure.
 pub fn lacks(present: bool, what: &str) -> bool {
     if !present {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "this test needs {what}");
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}");
         // Unlike `eprintln!`, this is not captured.
         let _ = writeln!(std::io::stderr(), "skipping {}: it needs {what}", thread::current().name().unwrap());
     }

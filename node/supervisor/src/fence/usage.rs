@@ -4,27 +4,23 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::LazyLock,
     time::Duration,
 };
 
-use cgroups_rs::fs::{
-    cgroup::get_cgroups_relative_paths_by_pid,
-    hierarchies::{Mountinfo, mountinfo_self},
-};
-use nix::unistd::{SysconfVar, sysconf};
+use cgroups_rs::fs::cgroup::get_cgroups_relative_paths_by_pid;
+use procfs::process::{Io, Stat};
 
 use super::{
-    cgroup::sample_memory_in,
     files::{self, Counter},
-    leaders_of, session,
+    hierarchy,
+    process_tree::{self, Leader, parse_file},
 };
 use crate::{
     protocol::{Handle, Tracking},
     sys::{self, Pid},
 };
 
-/// Of a run with more threads, every so many is looked at, and stands for those between.
+/// A run with more threads has only every Nth one read, and each of those counts N times.
 const MAX_THREADS: usize = 512;
 
 /// Counters only rise, and count from the run's start.
@@ -43,14 +39,14 @@ pub struct Reading {
 
 #[derive(Default)]
 pub struct Gauge {
-    cgroup: Option<Places>,
+    cgroup: Option<CgroupDirs>,
     total: Reading,
     /// The sums over its processes at the last reading. They fall when one ends that no member waits for.
     last: Reading,
     last_cgroup_time: Option<Duration>,
 }
 
-struct Places {
+struct CgroupDirs {
     is_v2: bool,
     members: PathBuf,
     cpu: Option<PathBuf>,
@@ -62,24 +58,24 @@ impl Gauge {
     pub fn read(&mut self, handle: &Handle) -> Option<Reading> {
         let pids = match &handle.tracking {
             Tracking::Cgroup { freezer, .. } => {
-                let places = self.cgroup.get_or_insert_with(|| Places::of(freezer, handle.pid));
-                files::members(std::slice::from_ref(&places.members))
+                let dirs = self.cgroup.get_or_insert_with(|| CgroupDirs::of(freezer, handle.pid));
+                files::members(std::slice::from_ref(&dirs.members))
             }
-            Tracking::Session { .. } => session::glimpse(&leaders_of(handle)),
+            Tracking::Session { .. } => process_tree::members_fast(&Leader::all_of(handle)),
         };
         let now = (!pids.is_empty()).then(|| sum_over(&pids))?;
-        // A cgroup's counter misses nothing, but it may have served an earlier run. So only its steps are used.
-        let cgroup_time = self.cgroup.as_ref().and_then(Places::cpu_time);
+        // A cgroup's counter misses nothing, but it may have served an earlier run. So only its increases are used.
+        let cgroup_time = self.cgroup.as_ref().and_then(CgroupDirs::cpu_time);
         let (time, earlier) = cgroup_time.zip(self.last_cgroup_time).unwrap_or((now.cpu_time, self.last.cpu_time));
-        let memory = self.cgroup.as_ref().and_then(|it| sample_memory_in(it.memory.as_ref()?, it.is_v2));
+        let memory = self.cgroup.as_ref().and_then(|it| files::sample_memory(it.memory.as_ref()?, it.is_v2));
+        let grown = |count: fn(&Reading) -> u64| {
+            count(&self.total).saturating_add(count(&now).saturating_sub(count(&self.last)))
+        };
         self.total = Reading {
             cpu_time: self.total.cpu_time + time.saturating_sub(earlier),
-            read_bytes: self.total.read_bytes.saturating_add(now.read_bytes.saturating_sub(self.last.read_bytes)),
-            written_bytes: self
-                .total
-                .written_bytes
-                .saturating_add(now.written_bytes.saturating_sub(self.last.written_bytes)),
-            held_bytes: memory.or_else(|| session::memory_of(pids)).map_or(0, |sample| sample.held_bytes),
+            read_bytes: grown(|it| it.read_bytes),
+            written_bytes: grown(|it| it.written_bytes),
+            held_bytes: memory.or_else(|| process_tree::memory_of(pids)).map_or(0, |sample| sample.held_bytes),
             ..now
         };
         (self.last, self.last_cgroup_time) = (now, cgroup_time);
@@ -87,10 +83,9 @@ impl Gauge {
     }
 }
 
-impl Places {
+impl CgroupDirs {
     fn of(freezer: &Path, first: u32) -> Self {
-        static MOUNTS: LazyLock<Vec<Mountinfo>> = LazyLock::new(mountinfo_self);
-        let (dir, is_v2) = (freezer.parent().unwrap_or(freezer), freezer.ends_with("cgroup.freeze"));
+        let (dir, is_v2) = files::freezer_dir(freezer);
         let paths = get_cgroups_relative_paths_by_pid(first).unwrap_or_default();
         let find = |controller: &str| {
             if is_v2 {
@@ -99,18 +94,13 @@ impl Places {
             // Where the node has no cgroup of this kind, the process is in one that holds more than the run.
             let path = Path::new(paths.get(controller)?);
             let path = Some(path).filter(|path| path.file_name() == dir.file_name())?;
-            let mount = MOUNTS.iter().find(|mount| mount.super_opts.iter().any(|option| option == controller))?;
-            Some(mount.mount_point.join(path.strip_prefix(&mount.mount_root).ok()?))
+            hierarchy::locate(controller, path).next().map(|(dir, _)| dir)
         };
         Self { is_v2, members: dir.into(), cpu: find("cpuacct"), memory: find("memory") }
     }
 
     fn cpu_time(&self) -> Option<Duration> {
-        if self.is_v2 {
-            Counter::open(self.cpu.as_deref(), ("cpu.stat", "usage_usec")).read().map(Duration::from_micros)
-        } else {
-            Counter::open(self.cpu.as_deref(), ("cpuacct.usage", "")).read().map(Duration::from_nanos)
-        }
+        Some(files::cpu_time(self.is_v2, Counter::open(self.cpu.as_deref(), self.is_v2, files::CPU_TIME).read()?))
     }
 }
 
@@ -130,20 +120,18 @@ fn sum_over(pids: &[Pid]) -> Reading {
             _ => {}
         }
     }
-    for pid in pids {
-        ticks += stat_fields(&format!("/proc/{pid}/stat"), |fields| {
-            fields.skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum::<u64>()
-        });
-        let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
-        sum.read_bytes += files::number(&io, "read_bytes:").unwrap_or(0);
-        sum.written_bytes += files::number(&io, "write_bytes:").unwrap_or(0);
+    for &pid in pids {
+        ticks += process_tree::stat(pid).map_or(0, |it| it.utime + it.stime + (it.cutime + it.cstime).max(0) as u64);
+        if let Some(io) = parse_file::<Io>(&format!("/proc/{pid}/io")) {
+            sum.read_bytes += io.read_bytes;
+            sum.written_bytes += io.write_bytes;
+        }
     }
-    let ticks_per_s = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100).max(1) as u32;
-    Reading { cpu_time: Duration::from_secs(ticks) / ticks_per_s, ..sum }
+    Reading { cpu_time: Duration::from_secs(ticks) / procfs::ticks_per_second().max(1) as u32, ..sum }
 }
 
 fn state(thread_dir: &str) -> Option<char> {
-    stat_fields(&format!("{thread_dir}/stat"), |mut fields| fields.next()?.chars().next())
+    parse_file::<Stat>(&format!("{thread_dir}/stat")).map(|thread| thread.state)
 }
 
 /// A shell sleeps uninterruptibly too, each time that it starts a command with `vfork`.
@@ -155,9 +143,7 @@ fn waits_for_storage(thread_dir: &str) -> bool {
     }
 }
 
-/// The fields that follow the name, which may hold any bytes. A process that has gone has none.
-pub(super) fn stat_fields<T>(path: &str, take: impl FnOnce(std::str::SplitWhitespace) -> T) -> T {
-    let stat = fs::read(path).unwrap_or_default();
-    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
-    take(str::from_utf8(after_name).unwrap_or_default().split_whitespace())
+/// Whether a process is running or waiting for a core, and the CPU time that it has used, in ticks.
+pub fn activity(pid: u32) -> (bool, u64) {
+    process_tree::stat(pid as Pid).map_or((false, 0), |process| (process.state == 'R', process.utime + process.stime))
 }

@@ -1,4 +1,4 @@
-//! Turns a client's signals into bytes on a pipe, for as long as its [`Catcher`] lives.
+//! Turns a client's signals into bytes on a pipe, for as long as its [`SignalPipe`] lives.
 
 use std::{
     fs::File,
@@ -18,7 +18,7 @@ const CAUGHT: [i32; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SI
 /// The pipe into which the signal handler writes, or -1.
 static SIGNAL_PIPE: AtomicI32 = AtomicI32::new(-1);
 
-pub struct Catcher {
+pub struct SignalPipe {
     pub reader: File,
     _writer: File,
     earlier: Vec<(i32, libc::sigaction)>,
@@ -31,7 +31,7 @@ extern "C" fn on_signal(signal: i32) {
     Errno::set_raw(errno);
 }
 
-impl Catcher {
+impl SignalPipe {
     pub fn install() -> io::Result<Self> {
         let (reader, writer) = sys::pipe()?;
         sys::set_blocking(&reader, false)?;
@@ -57,7 +57,7 @@ impl Catcher {
     }
 }
 
-impl Drop for Catcher {
+impl Drop for SignalPipe {
     fn drop(&mut self) {
         for (signal, action) in &self.earlier {
             // SAFETY: this puts back what the process had.

@@ -1,6 +1,6 @@
 //! Numbers as a report writes them.
 
-use peerq_placement::policy::duration_text;
+use peerq_model::text::duration_text;
 
 /// A size that reads back as exactly the same.
 pub fn exact_size(mib: u64) -> String {

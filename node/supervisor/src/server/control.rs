@@ -3,12 +3,12 @@
 use std::{path::PathBuf, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
-    World,
+    context::Context,
     run::{FIRST_SAMPLE, Phase, Run},
 };
 use crate::{
-    child::chore::append_note,
-    fence::Fence,
+    child::subprocess::append_note,
+    process,
     protocol::{Cause, Event, GRACE, MAX_NOTE_BYTES, MAX_REASON_BYTES, Micros, Reach},
     sys,
 };
@@ -24,32 +24,32 @@ impl Run {
         matches!(self.phase, Phase::Prolog(_) | Phase::Starting { .. } | Phase::Running { .. })
     }
 
-    pub fn extend(&mut self, world: &mut World, deadline: Option<Micros>) {
+    pub fn extend(&mut self, ctx: &mut Context, deadline: Option<Micros>) {
         // Past the old deadline, the daemon may have frozen the run without our knowing.
         let may_be_frozen = self.frozen || self.lease_is_over();
-        if may_be_frozen && let Some(cgroup) = self.fence.as_mut().and_then(Fence::cgroup) {
-            cgroup.spoiled = true;
+        if may_be_frozen && let Some(cgroup) = self.cgroup() {
+            cgroup.is_dirty = true;
         }
         // An order that waited out a stall is older than what the daemon has put in the run table since.
         self.launch.deadline = self.slot.and_then(|slot| slot.renewal()).unwrap_or(deadline);
-        self.share(|slot| slot.set_deadline(self.launch.deadline));
+        self.update_slot(|slot| slot.set_deadline(self.launch.deadline));
         if may_be_frozen && matches!(self.phase, Phase::Running { .. }) && !self.lease_is_over() {
-            self.set_frozen(world, false);
+            self.set_frozen(ctx, false);
             self.deliver_signals();
         }
     }
 
-    pub fn unpin(&mut self, world: &mut World, deadline: Micros, token: [u64; 2]) {
-        self.extend(world, Some(deadline));
+    pub fn unpin(&mut self, ctx: &mut Context, deadline: Micros, token: [u64; 2]) {
+        self.extend(ctx, Some(deadline));
         if self.launch.deadline.is_some() {
-            world.emit(&Event::Unpinned { run: self.id, token });
+            ctx.emit(&Event::Unpinned { run: self.id, token });
         }
     }
 
-    fn set_frozen(&mut self, world: &mut World, frozen: bool) {
-        let is_news = std::mem::replace(&mut self.frozen, frozen) != frozen;
-        if self.apply_freeze(world) && is_news {
-            world.emit(&if frozen { Event::Frozen { run: self.id } } else { Event::Thawed { run: self.id } });
+    fn set_frozen(&mut self, ctx: &mut Context, frozen: bool) {
+        let is_change = std::mem::replace(&mut self.frozen, frozen) != frozen;
+        if self.apply_freeze(ctx) && is_change {
+            ctx.emit(&if frozen { Event::Frozen { run: self.id } } else { Event::Thawed { run: self.id } });
         }
     }
 
@@ -59,37 +59,37 @@ impl Run {
     }
 
     /// Freezes or thaws the fence to match. Returns false if the run had to be killed instead.
-    pub fn apply_freeze(&mut self, world: &mut World) -> bool {
+    pub fn apply_freeze(&mut self, ctx: &mut Context) -> bool {
         let frozen = !self.may_run();
-        self.share(|slot| {
+        self.update_slot(|slot| {
             slot.set_paused((!self.is_suspended()).then_some(self.clock.paused));
             slot.is_frozen.store(self.frozen || self.lease_is_over(), SeqCst);
         });
-        world.steps.wait_afresh(self.id);
+        ctx.steps.restart_wait(self.id);
         let Some(Err(error)) = self.fence.as_mut().map(|fence| fence.set_frozen(frozen)) else { return true };
         // It must not run on without a lease, and is no use frozen for ever.
         sys::log(format_args!("killing run {}: {error}", self.id));
-        self.kill(world, Cause::LeaseLost);
+        self.kill(ctx, Cause::LeaseLost);
         false
     }
 
-    pub fn stop(&mut self, world: &mut World, cause: Cause, line: Option<&str>) {
+    pub fn stop(&mut self, ctx: &mut Context, cause: Cause, line: Option<&str>) {
         if matches!(self.phase, Phase::Starting { .. }) {
-            self.on_readable(world);
+            self.on_readable(ctx);
         }
         if !self.is_live() || self.cause.is_some() {
             return;
         }
         if let Some(line) = line {
-            self.note(world, line);
+            self.note(ctx, line);
         }
         let has_work = !self.launch.is_placeholder || !self.step_runners.is_empty();
         match &self.fence {
             Some(fence) if self.started && self.may_run() && has_work => {
                 let kill_at = sys::from_now(GRACE);
-                self.share(|slot| slot.stop(&cause, kill_at));
+                self.update_slot(|slot| slot.stop(&cause, kill_at));
                 // An interactive shell ignores TERM.
-                if world.relays.get(&self.id).is_some_and(|relay| relay.is_hung_up()) {
+                if ctx.relays.get(&self.id).is_some_and(|relay| relay.is_hung_up()) {
                     fence.signal(libc::SIGHUP);
                 }
                 fence.signal(libc::SIGTERM);
@@ -97,18 +97,18 @@ impl Run {
                 fence.signal(libc::SIGCONT);
                 (self.cause, self.kill_at) = (Some(bounded(cause)), Some(kill_at));
             }
-            _ => self.kill(world, cause),
+            _ => self.kill(ctx, cause),
         }
     }
 
-    pub fn kill(&mut self, world: &mut World, cause: Cause) {
+    pub fn kill(&mut self, ctx: &mut Context, cause: Cause) {
         if matches!(self.phase, Phase::Starting { .. }) {
-            self.on_readable(world);
+            self.on_readable(ctx);
         }
         if self.is_live() {
-            self.share(|slot| slot.stop(&cause, sys::now()));
+            self.update_slot(|slot| slot.stop(&cause, sys::now()));
             self.cause.get_or_insert(bounded(cause));
-            self.clear(world);
+            self.clear(ctx);
         }
     }
 
@@ -119,9 +119,9 @@ impl Run {
             denied.sort_unstable();
             denied.dedup();
         } else if self.is_live()
-            && let Some(Err(error)) = self.fence.as_mut().and_then(Fence::cgroup).map(|it| it.deny_more(&devices))
+            && let Some(Err(error)) = self.cgroup().map(|it| it.deny_more(&devices))
         {
-            sys::log(format_args!("run {} is not fenced from a new device: {error}", self.id));
+            sys::log(format_args!("cannot deny a new device to run {}: {error}", self.id));
         }
     }
 
@@ -150,28 +150,22 @@ impl Run {
 
     pub fn deliver_signals(&mut self) {
         if let (true, Some(fence), Some(first)) = (self.takes_signals(), &self.fence, self.first) {
-            let deaf = self.launch.is_placeholder.then_some(first);
             for (signal, reach) in self.signals.drain(..) {
-                match reach {
-                    Reach::All => fence.signal_all_but(deaf, signal),
-                    Reach::AllButFirst => fence.signal_all_but(Some(first), signal),
-                    Reach::First if deaf.is_none() => sys::kill(first, signal),
-                    Reach::First => {}
-                }
+                process::signal_run(first, self.launch.is_placeholder, signal, reach, || fence.members());
             }
         }
     }
 
-    pub fn note(&mut self, world: &mut World, text: &str) {
+    pub fn note(&mut self, ctx: &mut Context, text: &str) {
         if self.ending.is_none() && self.notes.len() < MAX_WAITING_NOTE_BYTES {
             self.notes.push_str(&text[..text.floor_char_boundary(MAX_NOTE_BYTES)]);
             self.notes.push('\n');
-            self.write_notes(world);
+            self.write_notes(ctx);
         }
     }
 
     /// One child writes at a time, which keeps the lines in order. Before the start the file is not the job's yet.
-    pub fn write_notes(&mut self, world: &mut World) {
+    pub fn write_notes(&mut self, ctx: &mut Context) {
         if !self.started || self.notes.is_empty() || self.note_writer.is_some() {
             return;
         }
@@ -179,31 +173,31 @@ impl Run {
         if let Some((output, account)) =
             self.launch.error.as_ref().or(self.launch.output.as_ref()).zip(self.account.as_ref())
         {
-            self.note_writer = append_note(world.inheritance, account, sys::path(&output.path), &notes).ok();
-            world.children.extend(self.note_writer.map(|pid| (pid, Some(self.id))));
-        } else if let Some(relay) = world.relays.get_mut(&self.id) {
+            self.note_writer = append_note(ctx.defaults, account, sys::path(&output.path), &notes).ok();
+            ctx.children.extend(self.note_writer.map(|pid| (pid, Some(self.id))));
+        } else if let Some(relay) = ctx.relays.get_mut(&self.id) {
             notes.split_inclusive('\n').for_each(|line| relay.note(line));
-            world.stirred.push(self.id);
+            ctx.ready_relays.push(self.id);
         }
     }
 
     /// Does the most urgent thing that is due. The timer fires again at once if there is more.
-    pub fn supervise(&mut self, world: &mut World, now: Micros) {
+    pub fn supervise(&mut self, ctx: &mut Context, now: Micros) {
         let Phase::Running { since, next_sample } = self.phase else { return };
         let is_due = |time: Option<Micros>| time.is_some_and(|time| time <= now);
         if is_due(self.kill_at) {
-            self.clear(world);
+            self.clear(ctx);
         } else if !self.frozen && self.lease_is_over() {
             // One that is being stopped would only wait, frozen, for its KILL.
-            if self.cause.is_some() { self.clear(world) } else { self.set_frozen(world, true) }
+            if self.cause.is_some() { self.clear(ctx) } else { self.set_frozen(ctx, true) }
         } else if is_due(self.time_is_up_at(since)) {
-            self.stop(world, Cause::TimeLimit, Some(&self.time_limit_line()));
+            self.stop(ctx, Cause::TimeLimit, Some(&self.time_limit_line()));
         } else if is_due(self.warn_at(since)) {
             self.warn();
         } else if next_sample <= now {
             let wait = Duration::from_micros(now.saturating_sub(since) / 2).clamp(FIRST_SAMPLE, SLOWEST_SAMPLE);
             self.phase = Phase::Running { since, next_sample: sys::after(now, wait) };
-            self.sample_memory(world);
+            self.sample_memory(ctx);
         }
     }
 
@@ -212,22 +206,22 @@ impl Run {
         format!("peerq: stopping the job: its time limit of {limit} is up")
     }
 
-    pub fn weigh(&mut self, world: &mut World) {
+    pub fn report_memory(&mut self, ctx: &mut Context) {
         if let Some((fence, first)) = self.fence.as_ref().zip(self.first).filter(|_| self.is_live()) {
             let held_bytes = fence.sample_memory(first).map_or(0, |sample| sample.held_bytes);
-            world.emit(&Event::Weighed { run: self.id, held_bytes });
+            ctx.emit(&Event::Weighed { run: self.id, held_bytes });
         }
     }
 
-    fn sample_memory(&mut self, world: &mut World) {
-        let Some((fence, first)) = self.fence.as_mut().zip(self.first) else { return };
+    fn sample_memory(&mut self, ctx: &mut Context) {
+        let Some((fence, first)) = self.fence.as_ref().zip(self.first) else { return };
         if let Some(sample) = fence.sample_memory(first) {
             self.memory.held_bytes = self.memory.held_bytes.max(sample.held_bytes);
             self.memory.mapped_bytes = self.memory.mapped_bytes.max(sample.mapped_bytes);
         }
         // The rest of a job that has lost a worker would mostly wait for it, holding its GPUs.
-        if fence.cgroup().is_some_and(|cgroup| cgroup.ran_out_of_memory()) {
-            self.clear(world);
+        if self.cgroup().is_some_and(|cgroup| cgroup.ran_out_of_memory()) {
+            self.clear(ctx);
         }
     }
 }

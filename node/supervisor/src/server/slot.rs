@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::{World, run::Run};
+use super::{context::Context, run::Run};
 use crate::{protocol::Cause, table::Slot};
 
 impl Run {
-    pub fn share(&self, write: impl FnOnce(&Slot)) {
+    pub fn update_slot(&self, write: impl FnOnce(&Slot)) {
         if let Some(slot) = &self.slot {
             write(slot);
         }
@@ -22,15 +22,15 @@ impl Run {
     }
 
     /// Comes before anything else is done to the run, since the supervisor cannot tell that it has been stalled.
-    pub fn catch_up(&mut self, world: &mut World) {
+    pub fn sync_from_slot(&mut self, ctx: &mut Context) {
         let Some(slot) = self.slot.filter(|_| self.is_live()) else { return };
         if let Some(deadline) = slot.renewal().filter(|deadline| *deadline != self.launch.deadline) {
-            self.extend(world, deadline);
+            self.extend(ctx, deadline);
         }
         self.clock.has_warned |= slot.has_warned.load(SeqCst);
         if let Some((cause, kill_at)) = slot.stopping().filter(|_| self.cause.is_none()) {
             if cause == Cause::TimeLimit {
-                self.note(world, &self.time_limit_line());
+                self.note(ctx, &self.time_limit_line());
             }
             (self.cause, self.kill_at) = (Some(cause), Some(kill_at));
         }

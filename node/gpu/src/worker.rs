@@ -1,26 +1,26 @@
 //! Runs work that may never return.
 //!
-//! A thread stuck in a driver cannot be cancelled. A [`Slot`] starts nothing new until its last job has returned,
+//! A thread stuck in a driver cannot be cancelled. A [`Worker`] starts nothing new until its last job has returned,
 //! so a hang costs one thread however long it lasts.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::thread;
 use std::time::Instant;
 
-pub struct Slot<T> {
+pub struct Worker<T> {
     running: Option<Receiver<T>>,
     /// The running job has missed its deadline, so nobody waits for it again.
     overdue: bool,
     late: Option<T>,
 }
 
-impl<T> Default for Slot<T> {
+impl<T> Default for Worker<T> {
     fn default() -> Self {
         Self { running: None, overdue: false, late: None }
     }
 }
 
-impl<T: Send + 'static> Slot<T> {
+impl<T: Send + 'static> Worker<T> {
     pub fn is_busy(&mut self) -> bool {
         match self.running.as_ref().map(Receiver::try_recv) {
             Some(Err(TryRecvError::Empty)) => return true,
@@ -75,19 +75,19 @@ mod tests {
     fn a_stuck_job_admits_no_other_and_its_answer_is_never_fresh() {
         let far = Instant::now() + Duration::from_secs(600);
         let (release, held) = mpsc::channel();
-        let mut slot = Slot::default();
-        slot.start(move || held.recv().unwrap());
-        assert_eq!(slot.wait(Instant::now()), None);
+        let mut worker = Worker::default();
+        worker.start(move || held.recv().unwrap());
+        assert_eq!(worker.wait(Instant::now()), None);
 
-        slot.start(|| "refused");
+        worker.start(|| "refused");
         release.send("late").unwrap();
-        assert_eq!(slot.wait(far), None);
-        while slot.is_busy() {
+        assert_eq!(worker.wait(far), None);
+        while worker.is_busy() {
             thread::yield_now();
         }
-        assert_eq!(slot.take_late(), Some("late"));
+        assert_eq!(worker.take_late(), Some("late"));
 
-        slot.start(|| "fresh");
-        assert_eq!(slot.wait(far), Some("fresh"));
+        worker.start(|| "fresh");
+        assert_eq!(worker.wait(far), Some("fresh"));
     }
 }

@@ -6,16 +6,21 @@ use std::{
     io,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
-use cgroups_rs::fs::{cgroup::get_cgroups_relative_paths, hierarchies::mountinfo_self};
+use cgroups_rs::fs::cgroup::get_cgroups_relative_paths;
 use nix::unistd::{AccessFlags, access};
+use procfs::process::MountInfo;
+use serde::{Deserialize, Serialize};
 
-use super::{devices, files, session::Process};
-use crate::sys::{Pid, context};
+use super::{devices, files, process_tree};
+use crate::{error::context, sys::Pid};
 
 /// The v1 controllers in use. On v2 the first three are part of every cgroup.
 const CONTROLLERS: [&str; 7] = ["freezer", "cpuacct", "devices", "memory", "pids", "cpu", "cpuset"];
+/// What `/proc/<pid>/cgroup` gives as the controller of v2.
+pub const V2: &str = "";
 /// Where the daemon and the supervisor go on v2, so that their cgroup can hand out controllers.
 const DAEMON_LEAF: &str = "peerq-daemon";
 
@@ -27,30 +32,39 @@ pub struct Root {
     pub controllers: Vec<&'static str>,
 }
 
-pub struct Tree {
+pub struct Hierarchies {
     pub v2: bool,
     pub roots: Vec<Root>,
-    pub shortfall: Shortfall,
+    pub why_missing: MissingController,
+}
+
+/// What turns the label of a run's cgroup into its paths.
+#[derive(Serialize, Deserialize)]
+pub struct CgroupRoots {
+    pub v2: bool,
+    pub name: PathBuf,
+    pub freezer: PathBuf,
+    pub memory: Option<PathBuf>,
 }
 
 /// Why a controller may be missing, and what to do about it.
 #[derive(Clone, Copy)]
-pub struct Shortfall {
+pub struct MissingController {
     pub cause: &'static str,
     pub remedy: &'static str,
 }
 
-impl Tree {
+impl Hierarchies {
     /// Prefers v1, since a hybrid machine keeps its controllers there.
-    pub fn plant(name: &str) -> Option<Self> {
+    pub fn create(name: &str) -> Option<Self> {
         let own = get_cgroups_relative_paths().ok()?;
-        let mut tree = Self::plant_v1(name, &own).or_else(|| Self::plant_v2(name, Path::new(own.get("")?)))?;
+        let mut hierarchies = Self::create_v1(name, &own).or_else(|| Self::create_v2(name, Path::new(own.get(V2)?)))?;
         // A kernel may have the controller and no quotas.
-        for root in &mut tree.roots {
+        for root in &mut hierarchies.roots {
             let has_quota = ["cpu.max", "cpu.cfs_quota_us"].iter().any(|file| root.dir.join(file).exists());
             root.controllers.retain(|&controller| controller != "cpu" || has_quota);
         }
-        Some(tree)
+        Some(hierarchies)
     }
 
     pub fn root(&self, controller: &str) -> Option<&Root> {
@@ -66,39 +80,38 @@ impl Tree {
         self.roots.iter().map(|root| root.dir.clone()).collect()
     }
 
-    fn plant_v1(name: &str, own: &HashMap<String, String>) -> Option<Self> {
-        let mounts = mountinfo_self();
-        let shortfall = Shortfall {
+    pub fn cgroup_roots(&self) -> CgroupRoots {
+        let memory = self.root("memory").map(|root| root.dir.clone());
+        CgroupRoots { v2: self.v2, name: self.named().name.clone(), freezer: self.roots[0].dir.clone(), memory }
+    }
+
+    fn create_v1(name: &str, own: &HashMap<String, String>) -> Option<Self> {
+        let why_missing = MissingController {
             cause: "a v1 controller is not mounted, or not writable",
             remedy: "mount the devices, memory, pids, cpu and cpuset controllers where the node's user may write them",
         };
-        let mut tree = Self { v2: false, roots: Vec::new(), shortfall };
+        let mut hierarchies = Self { v2: false, roots: Vec::new(), why_missing };
         for controller in CONTROLLERS {
-            let root = mounts.iter().find_map(|mount| {
-                let has = |controller: &&str| mount.super_opts.iter().any(|option| option == controller);
-                if !has(&controller) || tree.root(controller).is_some() {
-                    return None;
-                }
-                let own = Path::new(own.get(controller)?);
-                let dir = mount.mount_point.join(own.strip_prefix(&mount.mount_root).ok()?).join(name);
-                make(&dir).ok()?;
-                Some(Root { dir, name: own.join(name), controllers: CONTROLLERS.into_iter().filter(has).collect() })
-            });
-            tree.roots.extend(root);
+            if let Some(own) = own.get(controller).map(Path::new).filter(|_| hierarchies.root(controller).is_none())
+                && let Some((base, mount)) = locate(controller, own).find(|(base, _)| make(&base.join(name)).is_ok())
+            {
+                let controllers = CONTROLLERS.into_iter().filter(|it| mount.super_options.contains_key(*it)).collect();
+                hierarchies.roots.push(Root { dir: base.join(name), name: own.join(name), controllers });
+            }
             // The freezer comes first, so nothing is left behind when there is none.
-            tree.root("freezer")?;
+            hierarchies.root("freezer")?;
         }
-        if let Some(root) = tree.root("memory") {
+        if let Some(root) = hierarchies.root("memory") {
             // Both are inherited. The first would hang a job at its limit, and the second is off on old kernels.
             let _ = files::write(&root.dir.join("memory.oom_control"), 0);
             let _ = files::write(&root.dir.join("memory.use_hierarchy"), 1);
         }
-        Some(tree)
+        Some(hierarchies)
     }
 
-    fn plant_v2(name: &str, own: &Path) -> Option<Self> {
+    fn create_v2(name: &str, own: &Path) -> Option<Self> {
         let own = if own.ends_with(DAEMON_LEAF) { own.parent()? } else { own };
-        let base = mounted_v2(own)?;
+        let (base, _) = locate(V2, own).next()?;
         access(&base.join("cgroup.procs"), AccessFlags::W_OK).ok()?;
         let dir = base.join(name);
         make(&dir).ok()?;
@@ -107,30 +120,37 @@ impl Tree {
             return None;
         }
         let mut controllers = vec!["freezer", "cpuacct"];
-        if File::open(&dir).and_then(|dir| devices::deny(&dir, &[])).is_ok() {
+        if File::open(&dir).and_then(|dir| devices::attach_filter(&dir, &[])).is_ok() {
             controllers.push("devices");
         }
         let offered = fs::read_to_string(base.join("cgroup.controllers")).unwrap_or_default();
         let offered: Vec<_> = CONTROLLERS.into_iter().filter(|c| offered.split_whitespace().any(|o| o == *c)).collect();
         let remedy = "start the node in a unit of its own: `sudo peerq install`";
-        let mut shortfall = Shortfall { cause: "a controller is not delegated to the node's cgroup", remedy };
-        if !offered.is_empty() && !vacate(&base) {
-            shortfall.cause = "other processes share the node's cgroup";
+        let mut why_missing = MissingController { cause: "a controller is not delegated to the node's cgroup", remedy };
+        if !offered.is_empty() && !move_to_leaf(&base) {
+            why_missing.cause = "other processes share the node's cgroup";
         } else {
             let enable =
                 |dir: &Path, name| files::write(&dir.join("cgroup.subtree_control"), format!("+{name}")).is_ok();
             controllers.extend(offered.into_iter().filter(|&name| enable(&base, name) && enable(&dir, name)));
         }
-        Some(Self { v2: true, roots: vec![Root { dir, name: own.join(name), controllers }], shortfall })
+        Some(Self { v2: true, roots: vec![Root { dir, name: own.join(name), controllers }], why_missing })
     }
 }
 
-/// The folder of a v2 cgroup. cgroups-rs lists only v1 mounts.
-pub fn mounted_v2(name: &Path) -> Option<PathBuf> {
-    fs::read_to_string("/proc/self/mountinfo").ok()?.lines().find_map(|line| {
-        let mut fields = line.split_once(" - cgroup2 ")?.0.split(' ').skip(3);
-        let (mount_root, mount_point) = (fields.next()?, fields.next()?);
-        Some(Path::new(mount_point).join(name.strip_prefix(mount_root).ok()?)).filter(|dir| dir.exists())
+/// The folders of the cgroup `name`, one in each mount of this controller. cgroups-rs lists only v1 mounts.
+pub fn locate(controller: &str, name: &Path) -> impl Iterator<Item = (PathBuf, &'static MountInfo)> {
+    static MOUNTS: LazyLock<Vec<MountInfo>> = LazyLock::new(|| {
+        // Line by line, so that one oddly named mount hides no other.
+        let bytes = fs::read("/proc/self/mountinfo").unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        text.lines().flat_map(MountInfo::from_line).filter(|mount| mount.fs_type.starts_with("cgroup")).collect()
+    });
+    MOUNTS.iter().filter_map(move |mount| {
+        let fits =
+            if controller == V2 { mount.fs_type == "cgroup2" } else { mount.super_options.contains_key(controller) };
+        let dir = mount.mount_point.join(name.strip_prefix(&mount.root).ok()?);
+        (fits && dir.exists()).then_some((dir, mount))
     })
 }
 
@@ -151,15 +171,16 @@ pub fn make(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Empties a v2 cgroup into its leaf, if all that is in it is this process and the forebears that run the same program.
-fn vacate(base: &Path) -> bool {
+/// Empties a v2 cgroup into its leaf, if all that is in it is this process and the ancestors that run the same program.
+fn move_to_leaf(base: &Path) -> bool {
     // The machine's root cgroup has no type, and is exempt from the rule.
     if !base.join("cgroup.type").exists() {
         return true;
     }
     let program = |pid: Pid| fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()));
     let me = std::process::id() as Pid;
-    let ours: Vec<Pid> = Process::lineage(me).map(|p| p.pid).take_while(|&pid| program(pid) == program(me)).collect();
+    let ours: Vec<Pid> =
+        process_tree::ancestry(me).map(|p| p.pid).take_while(|&pid| program(pid) == program(me)).collect();
     let present = files::processes(base);
     let leaf = base.join(DAEMON_LEAF);
     present.iter().all(|pid| ours.contains(pid))

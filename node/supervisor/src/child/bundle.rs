@@ -16,8 +16,9 @@ use walkdir::WalkDir;
 use super::scratch;
 use crate::{
     bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES},
+    error::context,
     protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, Wanted},
-    sys::{self, context},
+    sys,
 };
 
 /// Whatever has changed since this file is a result.
@@ -27,7 +28,7 @@ const BYTES_PER_FILE: u64 = 4096;
 /// File times move in ticks of a few milliseconds, or on old file systems of a second.
 const STAMP_TRIES: u32 = 1100;
 
-/// The tasks of an array share the folder on their node, so it is made aside and the first to finish wins.
+/// The tasks of an array share the folder on their node, so it is filled under another name, and the first rename wins.
 pub fn unpack(bundle: &[u8], folder: &Path) -> io::Result<()> {
     if folder.symlink_metadata().is_err() {
         let aside = folder.with_extension(std::process::id().to_string());
@@ -54,18 +55,18 @@ fn fill(bundle: &[u8], folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Its name is no secret, and its parent is open to all.
+/// Another user could have made it first, as its name is known and its parent is writable by all.
 fn require_own(folder: &Path) -> io::Result<()> {
     let metadata = folder.symlink_metadata()?;
     let is_own = metadata.is_dir() && metadata.uid() == nix::unistd::geteuid().as_raw();
-    if is_own { Ok(()) } else { Err(io::Error::other("someone else has made it")) }
+    if is_own { Ok(()) } else { Err(io::Error::other("the folder belongs to another user")) }
 }
 
 fn changed_at(metadata: &Metadata) -> (i64, i64) {
     (metadata.ctime(), metadata.ctime_nsec())
 }
 
-/// Sends the size in all, and then a tar.
+/// Sends the total size, and then a tar.
 pub fn send(folder: &Path, wanted: &Wanted, socket: &mut impl Write) -> io::Result<()> {
     let paths = match wanted {
         Wanted::Removal => return require_own(folder).and_then(|()| scratch::remove(folder)),
@@ -76,7 +77,7 @@ pub fn send(folder: &Path, wanted: &Wanted, socket: &mut impl Write) -> io::Resu
         Wanted::Paths(paths) => {
             let listed = paths.iter().map(|path| {
                 let path = bundle::inner_path(sys::path(path)).filter(|path| !bundle::is_behind_link(folder, path));
-                list(folder, &path.ok_or(io::Error::other("a path leads out of it"))?, |_, _| true)
+                list(folder, &path.ok_or(io::Error::other("a path leads outside the folder"))?, |_, _| true)
             });
             listed.collect::<io::Result<Vec<_>>>()?.concat()
         }

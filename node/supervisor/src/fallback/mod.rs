@@ -3,10 +3,15 @@
 //! It works through the [run table](crate::table), and writes there what it has done. So the supervisor, when it wakes,
 //! starts nothing that was withdrawn, and gives each ending the cause that the daemon gave it.
 
+mod processes;
+
 use std::{collections::BTreeMap, io, sync::atomic::Ordering::SeqCst, time::Duration};
 
+use processes::Processes;
+
 use crate::{
-    fence::{CgroupRoots, Leader, Processes},
+    fence::{CgroupRoots, process_tree::Leader},
+    process,
     protocol::{Cause, Command, Ending, Event, GRACE, Micros, Outcome, Reach, RunId, Status, Usage, Warning, Withheld},
     server::{MAX_WAITING_SIGNALS, time_before_warning},
     sys::{self, Pid},
@@ -24,7 +29,7 @@ pub struct Launched {
 #[derive(Default)]
 pub struct Fallback {
     supervisor: Option<Supervisor>,
-    orders: BTreeMap<RunId, Orders>,
+    requests: BTreeMap<RunId, Requests>,
 }
 
 struct Supervisor {
@@ -35,7 +40,7 @@ struct Supervisor {
 
 /// What was asked for a run. The supervisor may have read any part of it before it stalled.
 #[derive(Default)]
-struct Orders {
+struct Requests {
     deadline: Option<Option<Micros>>,
     stop: Option<Cause>,
     is_to_kill: bool,
@@ -48,21 +53,21 @@ impl Fallback {
     /// Call it with every command, and with whether that is on its way to the supervisor.
     pub fn note(&mut self, command: &Command, is_sent: bool) {
         match command {
-            Command::Launch(launch) => self.orders.entry(launch.run).or_default().deadline = Some(launch.deadline),
-            Command::Extend { run, deadline } => self.orders.entry(*run).or_default().deadline = Some(*deadline),
+            Command::Launch(launch) => self.requests.entry(launch.run).or_default().deadline = Some(launch.deadline),
+            Command::Extend { run, deadline } => self.requests.entry(*run).or_default().deadline = Some(*deadline),
             Command::Unpin { run, deadline, .. } => {
-                self.orders.entry(*run).or_default().deadline = Some(Some(*deadline))
+                self.requests.entry(*run).or_default().deadline = Some(Some(*deadline))
             }
             Command::Stop { run, cause, .. } | Command::Kill { run, cause } => {
-                let orders = self.orders.entry(*run).or_default();
-                orders.stop.get_or_insert_with(|| cause.clone());
-                orders.is_to_kill |= matches!(command, Command::Kill { .. });
+                let requests = self.requests.entry(*run).or_default();
+                requests.stop.get_or_insert_with(|| cause.clone());
+                requests.is_to_kill |= matches!(command, Command::Kill { .. });
             }
             Command::Signal { run, signal, reach } if !is_sent => {
-                let signals = &mut self.orders.entry(*run).or_default().signals;
+                let signals = &mut self.requests.entry(*run).or_default().signals;
                 signals.extend((signals.len() < MAX_WAITING_SIGNALS).then_some((*signal, *reach)));
             }
-            Command::Forget { run } => drop(self.orders.remove(run)),
+            Command::Forget { run } => drop(self.requests.remove(run)),
             _ => {}
         }
     }
@@ -89,10 +94,10 @@ impl Fallback {
         let Some(Supervisor { table, .. }) = &self.supervisor else { return commands };
         let _ = table.first_run.compare_exchange(0, next_run.max(1), SeqCst, SeqCst);
         for (run, slot) in table.runs() {
-            let (renewal, orders) = (slot.take_renewal(), self.orders.get_mut(&run));
-            let deadline = orders.as_ref().and_then(|orders| orders.deadline).or(renewal);
+            let (renewal, requests) = (slot.take_renewal(), self.requests.get_mut(&run));
+            let deadline = requests.as_ref().and_then(|requests| requests.deadline).or(renewal);
             commands.extend(deadline.map(|deadline| Command::Extend { run, deadline }));
-            let signals = orders.into_iter().flat_map(|orders| orders.signals.drain(..));
+            let signals = requests.into_iter().flat_map(|requests| requests.signals.drain(..));
             commands.extend(signals.map(|(signal, reach)| Command::Signal { run, signal, reach }));
         }
         commands
@@ -104,7 +109,7 @@ impl Fallback {
         runs.any(|(id, slot)| id == run && !slot.has_started())
     }
 
-    /// Freezes a run whose lease is over, even one whose start the supervisor never told.
+    /// Freezes a run whose lease is over, even one whose start the supervisor never reported.
     pub fn freeze(&mut self, run: RunId) -> io::Result<()> {
         let Some(supervisor) = &self.supervisor else { return Ok(()) };
         let slot = supervisor.table.runs().find(|(id, slot)| *id == run && is_live(slot));
@@ -115,7 +120,7 @@ impl Fallback {
     pub fn enforce_leases(&mut self) -> io::Result<()> {
         let (Some(supervisor), mut result) = (&self.supervisor, Ok(())) else { return Ok(()) };
         for (run, slot) in supervisor.table.runs() {
-            self.orders.get(&run).and_then(|orders| orders.deadline).into_iter().for_each(|it| slot.renew(it));
+            self.requests.get(&run).and_then(|requests| requests.deadline).into_iter().for_each(|it| slot.renew(it));
             let is_over = slot.deadline().is_some_and(|deadline| deadline <= sys::now());
             if is_live(slot) && is_over != slot.is_frozen.load(SeqCst) {
                 result = result.and(set_frozen(&mut supervisor.processes(slot, &mut Vec::new()), is_over));
@@ -138,8 +143,8 @@ impl Fallback {
                 events.extend((first_run != 0 && run >= first_run).then(|| ended(run, Outcome::Lost, false)));
                 continue;
             };
-            let orders = self.orders.entry(run).or_default();
-            let mut seen = std::mem::take(&mut orders.seen);
+            let requests = self.requests.entry(run).or_default();
+            let mut seen = std::mem::take(&mut requests.seen);
             let mut processes = supervisor.processes(slot, &mut seen);
             if slot.withdraw() {
                 // It may be about to open the output file, which the next node's attempt will write.
@@ -147,13 +152,13 @@ impl Fallback {
                 events.push(ended(run, Outcome::Lost, false));
             } else if processes.is_first_alive() {
                 events.push(Event::Started { run, handle: processes.handle() });
-                steer(&mut processes, launched, orders);
+                enforce(&mut processes, launched, requests);
             } else if slot.has_ended.load(SeqCst) || !processes.kill() {
                 // One whose `execve` failed has withdrawn itself by now.
-                let outcome = if slot.withdraw() { Some(Outcome::Lost) } else { outcome(&processes, orders) };
+                let outcome = if slot.withdraw() { Some(Outcome::Lost) } else { outcome(&processes, requests) };
                 events.extend(outcome.map(|outcome| ended(run, outcome, slot.has_warned.load(SeqCst))));
             }
-            orders.seen = seen;
+            requests.seen = seen;
         }
         events
     }
@@ -179,44 +184,35 @@ fn set_frozen(processes: &mut Processes, frozen: bool) -> io::Result<()> {
 }
 
 /// Follows the same rules as the supervisor's own `stop`, `kill` and `supervise`.
-fn steer(processes: &mut Processes, launched: &Launched, orders: &mut Orders) {
+fn enforce(processes: &mut Processes, launched: &Launched, requests: &mut Requests) {
     let (slot, now) = (processes.slot, sys::now());
     let has_run_for = |time: Option<Duration>| time.zip(slot.run_time()).is_some_and(|(time, ran)| ran >= time);
     let may_run = slot.run_time().is_some() && !slot.is_frozen.load(SeqCst);
-    let cause = orders.stop.clone().or_else(|| has_run_for(launched.time_limit).then_some(Cause::TimeLimit));
+    let cause = requests.stop.clone().or_else(|| has_run_for(launched.time_limit).then_some(Cause::TimeLimit));
     if let Some(cause) = cause {
         let has_work = !launched.is_placeholder || slot.step_runners().next().is_some();
-        let (gets_grace, is_news) = (may_run && has_work && !orders.is_to_kill, slot.stopping().is_none());
+        let (gets_grace, is_change) = (may_run && has_work && !requests.is_to_kill, slot.stopping().is_none());
         slot.stop(&cause, if gets_grace { sys::after(now, GRACE) } else { now });
-        if gets_grace && is_news {
-            orders.signals.extend([(libc::SIGTERM, Reach::All), (libc::SIGCONT, Reach::All)]);
+        if gets_grace && is_change {
+            requests.signals.extend([(libc::SIGTERM, Reach::All), (libc::SIGCONT, Reach::All)]);
         }
     } else if has_run_for(time_before_warning(launched.time_limit, launched.warning))
         && !slot.has_warned.swap(true, SeqCst)
     {
-        orders.signals.extend(launched.warning.map(|warning| (warning.signal, warning.reach)));
+        requests.signals.extend(launched.warning.map(|warning| (warning.signal, warning.reach)));
     }
     if slot.stopping().is_some_and(|(_, kill_at)| kill_at <= now || !may_run) || processes.ran_out_of_memory() {
         processes.kill();
     } else if may_run {
-        for (signal, reach) in orders.signals.drain(..) {
-            let first = processes.first();
-            let is_spared = |pid| pid == first && (launched.is_placeholder || reach == Reach::AllButFirst);
-            match reach {
-                Reach::First if is_spared(first) => {}
-                Reach::First => sys::kill(first, signal),
-                Reach::All | Reach::AllButFirst => {
-                    let pids = processes.members().into_iter().filter(|&pid| !is_spared(pid));
-                    pids.for_each(|pid| sys::kill_as_one_of_all(pid, signal));
-                }
-            }
+        for (signal, reach) in requests.signals.drain(..) {
+            process::signal_run(processes.first(), launched.is_placeholder, signal, reach, || processes.members());
         }
     }
 }
 
 /// `None` if only the supervisor can learn it.
-fn outcome(processes: &Processes, orders: &Orders) -> Option<Outcome> {
-    let cause = match (processes.slot.stopping(), &orders.stop) {
+fn outcome(processes: &Processes, requests: &Requests) -> Option<Outcome> {
+    let cause = match (processes.slot.stopping(), &requests.stop) {
         (Some((Cause::Policy(_), _)), Some(policy @ Cause::Policy(_))) => Some(policy.clone()),
         (stopping, _) => stopping.map(|(cause, _)| cause),
     };

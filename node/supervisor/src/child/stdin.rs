@@ -9,13 +9,13 @@ use std::{
 use crate::sys;
 
 #[derive(Default)]
-pub struct Inlets {
+pub struct StdinFanout {
     /// Each with how much of `piece` it has had.
     pipes: Vec<(File, usize)>,
     piece: Option<Vec<u8>>,
 }
 
-impl Inlets {
+impl StdinFanout {
     pub fn extend(&mut self, pipe: Option<File>) {
         self.pipes.extend(pipe.map(|pipe| (pipe, 0)));
     }
@@ -25,8 +25,8 @@ impl Inlets {
         self.piece.get_or_insert(piece);
     }
 
-    /// Those that have yet to take the piece.
-    pub fn behind(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    /// The pipes that have yet to take the piece.
+    pub fn pending(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let length = self.piece.as_ref().map_or(0, Vec::len);
         self.pipes.iter().filter(move |(_, had)| *had < length).map(|(pipe, _)| pipe.as_fd())
     }
@@ -41,7 +41,7 @@ impl Inlets {
             }
             Err(error) => sys::would_block(&error),
         });
-        if self.behind().next().is_some() {
+        if self.pending().next().is_some() {
             return None;
         }
         self.piece = None;

@@ -1,4 +1,4 @@
-//! The supervisor's folder: its lock, its socket, and the notes that it leaves for a successor.
+//! The supervisor's folder: its lock, its socket, and the records that it leaves for the next supervisor.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},
@@ -27,10 +27,7 @@ use nix::{
 use peerq_gossip::codec;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{
-    protocol::RunId,
-    sys::{self, context},
-};
+use crate::{error::context, protocol::RunId, sys};
 
 /// The prefixes of the files that are kept per run.
 pub const RESULT: &str = "result";
@@ -38,10 +35,10 @@ pub const SCRATCH: &str = "scratch";
 
 const LOCK: &str = "lock";
 const SOCKET: &str = "socket";
-/// How long a predecessor that no longer listens may take to leave.
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a predecessor that no longer listens may take to exit.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Home {
+pub struct StateDir {
     /// Unique on this machine, even against a deleted or copied folder of the same path. It names the cgroups.
     pub name: String,
     pub dir: PathBuf,
@@ -49,6 +46,9 @@ pub struct Home {
     lock: File,
 }
 
+/// Connects to the supervisor of `dir`, however long that path is. `NotFound` and `ConnectionRefused` mean that none is
+/// listening. A supervisor that is exiting closes the connection before `Hello`. This never waits: `WouldBlock` means
+/// that the supervisor has left too many connections unaccepted.
 pub fn connect(dir: &Path) -> io::Result<UnixStream> {
     let folder = open_folder(dir)?;
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -58,7 +58,8 @@ pub fn connect(dir: &Path) -> io::Result<UnixStream> {
     Ok(stream)
 }
 
-pub fn lock_holder(dir: &Path) -> Option<u32> {
+/// The process id of the supervisor of `dir`, if there is one. It need not answer.
+pub fn pid(dir: &Path) -> Option<u32> {
     let mut lock = whole_file();
     fcntl(File::open(dir.join(LOCK)).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
     u32::try_from(lock.l_pid).ok().filter(|&pid| pid != 0 && i32::from(lock.l_type) != libc::F_UNLCK)
@@ -78,9 +79,9 @@ fn inside(folder: &File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into()
 }
 
-impl Home {
+impl StateDir {
     /// Returns `None` if another supervisor is serving `dir`.
-    pub fn take(dir: &Path) -> io::Result<Option<Self>> {
+    pub fn acquire(dir: &Path) -> io::Result<Option<Self>> {
         match DirBuilder::new().mode(0o700).create(dir) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
                 return Err(context("cannot create its folder", error));
@@ -93,7 +94,7 @@ impl Home {
             return Err(io::Error::other(format!("its folder belongs to uid {}; run it as that user", metadata.uid())));
         }
         let lock = File::create(inside(&folder, LOCK)).map_err(|error| context("cannot create its lock", error))?;
-        let give_up = sys::from_now(LOCK_PATIENCE);
+        let give_up = sys::from_now(LOCK_TIMEOUT);
         while let Err(error) = fcntl(&lock, FcntlArg::F_SETLK(&whole_file())) {
             if connect(dir).err().is_none_or(|error| sys::would_block(&error)) {
                 return Ok(None);
@@ -142,7 +143,7 @@ impl Home {
         self.lock.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
-    /// Writes a note on a run. A failure costs only a successor's knowledge, so it is logged and borne.
+    /// Writes a record of a run. Only the next supervisor would miss it, so a failure is just logged.
     pub fn save(&self, kind: &str, run: RunId, value: &impl Serialize) {
         // A new file would make the folder's deletion fail.
         if !self.is_deleted()
@@ -156,7 +157,7 @@ impl Home {
         let _ = fs::remove_file(self.path(&format!("{kind}-{run}")));
     }
 
-    /// Reads the notes of one kind, and deletes any that a crash cut short.
+    /// Reads the records of one kind, and deletes any that a crash cut short.
     pub fn load<T: DeserializeOwned>(&self, kind: &str) -> Vec<(RunId, T)> {
         let load = |entry: fs::DirEntry| {
             let run = entry.file_name().to_str()?.strip_prefix(kind)?.strip_prefix('-')?.parse().ok()?;
