@@ -16,7 +16,7 @@ use std::{
 use nix::errno::Errno;
 use procfs::{
     FromRead, LoadAverage,
-    process::{Process, Stat, Status},
+    process::{Process, Stat},
 };
 use serde::{Deserialize, Serialize};
 
@@ -144,10 +144,12 @@ pub fn own_descendants() -> Vec<Pid> {
 
 pub fn memory_of(pids: Vec<Pid>) -> Option<MemorySample> {
     let samples = pids.into_iter().filter_map(|pid| {
-        // A process may put any bytes in its name, and procfs rejects a file that is not UTF-8.
-        let bytes = fs::read(format!("/proc/{pid}/status")).ok()?;
-        let status = Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()?;
-        Some((status.rssanon? + status.rssshmem?, status.rssfile?))
+        // procfs would parse some fifty fields at each sample, and fail for a process whose name is not UTF-8.
+        let status = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into_owned();
+        let kib = |key| {
+            status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB")?.trim().parse::<u64>().ok())
+        };
+        Some((kib("RssAnon:")? + kib("RssShmem:")?, kib("RssFile:")?))
     });
     let (held_kib, mapped_kib) = samples.reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
     Some(MemorySample { held_bytes: held_kib << 10, mapped_bytes: mapped_kib << 10 })

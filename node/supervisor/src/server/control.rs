@@ -30,7 +30,7 @@ impl Run {
         if may_be_frozen && let Some(cgroup) = self.cgroup() {
             cgroup.is_dirty = true;
         }
-        // An order that waited out a stall is older than what the daemon has put in the run table since.
+        // A command that was queued during a stall is older than what the daemon has put in the run table since.
         self.launch.deadline = self.slot.and_then(|slot| slot.renewal()).unwrap_or(deadline);
         self.update_slot(|slot| slot.set_deadline(self.launch.deadline));
         if may_be_frozen && matches!(self.phase, Phase::Running { .. }) && !self.lease_is_over() {
