@@ -1,7 +1,7 @@
 //! What ran and what it used. Each runner keeps its own share, and any node gathers the shares when it is asked.
 
 use peerq_gossip::WallTime;
-use peerq_placement::model::{JobKey, JobState};
+use peerq_model::{JobKey, JobState};
 use peerq_sizing::{Evidence, GpuUse, Report};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ pub struct Entry {
     pub account: Option<String>,
     pub partition: Option<String>,
     pub node_count: u32,
-    /// It held a later node of a multi-node job.
+    /// It only reserved one of the other nodes of a multi-node job, whose script ran on the first.
     pub is_placeholder: bool,
     pub state: JobState,
     /// It was stopped so as to go on later.
@@ -43,8 +43,8 @@ pub struct Entry {
     pub gpus: Vec<(String, GpuUse)>,
 }
 
-/// An entry's place in the order of history.
-pub type Mark = (WallTime, u64);
+/// An entry's place in the order of history, from which a page goes on.
+pub type Cursor = (WallTime, u64);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
@@ -57,13 +57,13 @@ pub struct Filter {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HistoryPage {
-    /// The latest first, each with the name of its node. Fewer than were asked for are the last.
+    /// The latest first, each with the name of its node. A page that is not full is the last one.
     pub entries: Vec<(Option<String>, Entry)>,
     /// The nodes whose shares are left out.
     pub missing: Vec<String>,
 }
 
-/// Whom time is counted to. Cores are counted with the type of GPU that they came with.
+/// Who is charged for the time. Cores are counted with the type of GPU that they came with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct UsageKey {
     pub user: String,
@@ -100,6 +100,7 @@ pub struct Subject {
     pub nodes: Vec<String>,
     /// Nodes that ran some of it, and did not answer.
     pub missing_nodes: Vec<String>,
+    /// The types that it asked for, as `--gpus` takes them.
     pub gpu_type: Option<String>,
 }
 
@@ -122,7 +123,7 @@ pub struct ReportView {
 }
 
 impl Entry {
-    pub fn mark(&self) -> Mark {
+    pub fn cursor(&self) -> Cursor {
         (self.ended, self.serial)
     }
 }

@@ -1,9 +1,10 @@
 //! When a job's owner wants mail about it, and where.
 
+use peerq_model::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 const MAX_ADDRESSES: usize = 16;
-const ADDRESS_BYTES: usize = 254;
+const MAX_ADDRESS_BYTES: usize = 254;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Mail {
@@ -11,7 +12,7 @@ pub struct Mail {
     pub on_end: bool,
     /// Any ending but `completed`.
     pub on_failure: bool,
-    /// Empty is the job's user.
+    /// If it is empty, mail goes to the job's user.
     pub to: Vec<String>,
 }
 
@@ -20,16 +21,18 @@ impl Mail {
         self.on_start || self.on_end || self.on_failure
     }
 
-    /// A mail program takes other words for options, files or pipes.
-    pub fn check(&self) -> Result<(), String> {
+    /// Allows only plain addresses, since a mail program would take anything else for an option, a file or a pipe.
+    pub fn check(&self) -> Result<()> {
         let is_plain = |address: &&String| {
-            address.len() <= ADDRESS_BYTES
+            address.len() <= MAX_ADDRESS_BYTES
                 && address.starts_with(char::is_alphanumeric)
                 && address.chars().all(|letter| letter.is_alphanumeric() || "@._+-=".contains(letter))
         };
         match self.to.iter().find(|address| !is_plain(address)) {
-            Some(address) => Err(format!("{address:?} is no mail address")),
-            None if self.to.len() > MAX_ADDRESSES => Err(format!("mail goes to at most {MAX_ADDRESSES} addresses")),
+            Some(address) => Err(Error::invalid(format!("{address:?} is not a mail address"))),
+            None if self.to.len() > MAX_ADDRESSES => {
+                Err(Error::invalid(format!("mail goes to at most {MAX_ADDRESSES} addresses")))
+            }
             None => Ok(()),
         }
     }

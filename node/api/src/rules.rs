@@ -1,10 +1,10 @@
 //! Rules as admins write them: `key=value` words on a command line, or the tables of a TOML file.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use peerq_placement::{
-    model::{EVERY, Rule, RuleKind, limits},
-    policy::{listed, size_text},
+use peerq_model::{
+    EVERY, Error, Result, Rule, RuleKind, limits,
+    text::{listed, size_text},
 };
 
 use crate::units::{expand_hosts, parse_size_mib, parse_time_limit};
@@ -36,7 +36,7 @@ pub fn keys(kind: RuleKind) -> &'static [&'static str] {
 }
 
 /// The rules that one written name stands for: a node's may be a range, as in `gpu[1-4]`.
-pub fn names(kind: RuleKind, name: &str) -> Result<Vec<String>, String> {
+pub fn names(kind: RuleKind, name: &str) -> Result<Vec<String>> {
     let names = match kind {
         RuleKind::Node => expand_hosts(&name.to_lowercase())?,
         RuleKind::User => vec![name.into()],
@@ -46,19 +46,19 @@ pub fn names(kind: RuleKind, name: &str) -> Result<Vec<String>, String> {
 }
 
 /// An empty value, or `none`, clears the key.
-pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<(), String> {
+pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()> {
     let (key, value) = (key.trim().to_lowercase().replace('-', "_"), value.trim());
     if !keys(kind).contains(&key.as_str()) {
-        return Err(format!("{} has no key {key:?}; its keys are {}", kind.word(), listed(keys(kind))));
+        return Err(Error::invalid(format!("{} has no key {key:?}; its keys are {}", kind.word(), listed(keys(kind)))));
     }
     let given = Some(value).filter(|value| !value.is_empty() && !value.eq_ignore_ascii_case("none"));
-    let mut assign = || -> Result<(), String> {
+    let mut assign = || -> Result<()> {
         let words = || {
             given.unwrap_or_default().split(',').map(str::trim).filter(|it| !it.is_empty()).map(Into::into).collect()
         };
         let (time, flag) = (|| given.map(parse_time_limit).transpose(), || given.map_or(Ok(false), parse_flag));
         let count =
-            |least: u32| given.map(|text| parse_within(text, least.into(), 1_000_000).map(|it| it as u32)).transpose();
+            |min: u32| given.map(|text| parse_within(text, min.into(), 1_000_000).map(|it| it as u32)).transpose();
         match key.as_str() {
             "nodes" => rule.nodes = given.map_or(Ok(Vec::new()), expand_hosts)?,
             "users" => rule.users = words(),
@@ -79,16 +79,14 @@ pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()
         }
         Ok(())
     };
-    assign().map_err(|cause| format!("{key} cannot be {value:?}: {cause}"))
+    assign().map_err(|error| error.within(format_args!("{key} cannot be {value:?}")))
 }
 
 /// The keys that are set, with values that [`set`] reads back.
 pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
     let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
-    let (time, number) = (
-        |it: Option<std::time::Duration>| it.map(|it| exact_time(it.as_secs())),
-        |it: Option<u32>| it.map(|it| it.to_string()),
-    );
+    let time = |time: Option<Duration>| time.map(|time| exact_time(time.as_secs()));
+    let number = |number: Option<u32>| number.map(|number| number.to_string());
     let all = [
         ("nodes", list(&rule.nodes)),
         ("users", list(&rule.users)),
@@ -110,7 +108,7 @@ pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
     all.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
 }
 
-/// The usual ways to show these two round them.
+/// Unlike `duration_text`, this does not round.
 fn exact_time(seconds: u64) -> String {
     let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
     parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect()
@@ -120,48 +118,49 @@ fn exact_size(mib: u64) -> String {
     Some(size_text(mib)).filter(|text| parse_size_mib(text) == Ok(mib)).unwrap_or(format!("{mib}M"))
 }
 
-/// What holds between a rule's keys, and the limits on its size.
-pub fn check(kind: RuleKind, name: &str, rule: &Rule) -> Result<(), String> {
+/// Checks that a rule's keys agree with each other, and that it is not too large.
+pub fn check(kind: RuleKind, name: &str, rule: &Rule) -> Result<()> {
     check_name(kind, name)?;
     let names = || rule.nodes.iter().chain(&rule.users).chain(&rule.features);
-    if names().count() > limits::RULE_NAMES || names().any(|name| name.len() > limits::NODE_NAME_BYTES) {
-        return Err(format!(
-            "a rule lists at most {} names, of {} bytes each",
-            limits::RULE_NAMES,
-            limits::NODE_NAME_BYTES
-        ));
+    let cause = if names().count() > limits::RULE_NAMES || names().any(|name| name.len() > limits::NODE_NAME_BYTES) {
+        format!("a rule lists at most {} names, of {} bytes each", limits::RULE_NAMES, limits::NODE_NAME_BYTES)
     } else if rule.features.iter().any(|feature| feature.contains(['&', '|'])) {
-        return Err("a feature's name cannot hold & or |".into());
-    } else if rule.default_time.zip(rule.max_time).is_some_and(|(usual, most)| usual > most) {
-        return Err("default_time is over max_time".into());
+        "a feature's name cannot contain & or |".into()
+    } else if rule.default_time.zip(rule.max_time).is_some_and(|(default, max)| default > max) {
+        "default_time is over max_time".into()
     } else if rule.default_cpus.is_some_and(|cpus| cpus > limits::CPUS) {
-        return Err(format!("default_cpus is over {}", limits::CPUS));
-    }
-    Ok(())
+        format!("default_cpus is over {}", limits::CPUS)
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(cause))
 }
 
-fn check_name(kind: RuleKind, name: &str) -> Result<(), String> {
+fn check_name(kind: RuleKind, name: &str) -> Result<()> {
     let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
     let may_be_every = matches!(kind, RuleKind::User | RuleKind::Gpu | RuleKind::FairShare);
     if (is_plain && (1..=limits::NODE_NAME_BYTES).contains(&name.len())) || (may_be_every && name == EVERY) {
         return Ok(());
     }
-    Err(format!("{name:?} is no name; use up to {} letters, digits, '-', '_' and '.'", limits::NODE_NAME_BYTES))
+    Err(Error::invalid(format!(
+        "{name:?} is not a valid name; use up to {} letters, digits, '-', '_' and '.'",
+        limits::NODE_NAME_BYTES
+    )))
 }
 
-fn parse_flag(text: &str) -> Result<bool, String> {
+fn parse_flag(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "true" | "yes" => Ok(true),
         "false" | "no" => Ok(false),
-        _ => Err("give true or false".into()),
+        _ => Err(Error::invalid("give true or false")),
     }
 }
 
-fn parse_within(text: &str, least: i64, most: i64) -> Result<i64, String> {
+fn parse_within(text: &str, min: i64, max: i64) -> Result<i64> {
     text.parse()
         .ok()
-        .filter(|number| (least..=most).contains(number))
-        .ok_or(format!("give a whole number from {least} to {most}"))
+        .filter(|number| (min..=max).contains(number))
+        .ok_or_else(|| Error::invalid(format!("give a whole number from {min} to {max}")))
 }
 
 #[cfg(test)]

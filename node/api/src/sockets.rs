@@ -1,11 +1,8 @@
 //! Who owns this machine's TCP sockets, which is all that keeps one user out of another's forwarded port.
 
-use std::{
-    fs,
-    net::{IpAddr, SocketAddr},
-};
+use std::net::SocketAddr;
 
-const LISTENING: &str = "0A";
+use procfs::net::{TcpNetEntry, TcpState};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Socket {
@@ -17,25 +14,15 @@ pub struct Socket {
 
 /// Leaves out those that no process holds any more, since the kernel lists them as root's.
 pub fn all() -> Vec<Socket> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
-    tables.iter().flat_map(|table| table.lines()).filter_map(parse).collect()
-}
-
-fn parse(line: &str) -> Option<Socket> {
-    let fields: Vec<&str> = line.split_whitespace().collect();
-    let [_, local, remote, state, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
-    let (local, remote) = (address(local)?, address(remote)?);
-    (inode != "0").then_some(Socket { local, remote, is_listening: state == LISTENING, uid: uid.parse().ok()? })
-}
-
-/// The kernel prints each four bytes of an address as a number in this machine's byte order.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (words, port) = text.split_once(':')?;
-    let word = |at| Some(u32::from_str_radix(words.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
-    let bytes = (0..words.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-    let ip = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?;
-    Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+    let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let socket = |entry: TcpNetEntry| Socket {
+        local: canonical(entry.local_address),
+        remote: canonical(entry.remote_address),
+        is_listening: entry.state == TcpState::Listen,
+        uid: entry.uid,
+    };
+    let tables = [procfs::net::tcp(), procfs::net::tcp6()].map(Result::unwrap_or_default);
+    tables.into_iter().flatten().filter(|entry| entry.inode != 0).map(socket).collect()
 }
 
 #[cfg(test)]

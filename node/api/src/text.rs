@@ -2,18 +2,18 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::{Encoding, UTF_8};
+
 /// Takes a byte order mark off, turns UTF-16 into UTF-8, and makes Windows line ends plain.
 ///
 /// Line ends change only if the first line has them, so a Unix script keeps any CRLF in its data.
 pub fn normalize(bytes: Vec<u8>) -> Vec<u8> {
-    let from_utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).into_bytes()
-    };
-    let mut bytes = match bytes.as_slice() {
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.to_vec(),
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => bytes,
+    let mut bytes = match Encoding::for_bom(&bytes) {
+        None => bytes,
+        // Decoding would replace the bytes that are not UTF-8, and a script may need them.
+        Some((encoding, bom_length)) if encoding == UTF_8 => bytes[bom_length..].to_vec(),
+        // An odd last byte, such as a newline that a Unix tool appended, is dropped.
+        Some((utf16, _)) => utf16.decode_with_bom_removal(&bytes[..bytes.len() / 2 * 2]).0.into_owned().into_bytes(),
     };
     if !bytes.contains(&b'\n') {
         bytes.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
@@ -49,6 +49,17 @@ mod tests {
     fn a_unix_script_keeps_the_crlf_in_its_data() {
         let script = b"#!/bin/sh\nprintf 'a\r\n'\n".to_vec();
         assert_eq!(normalize(script.clone()), script);
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_stay_with_or_without_a_byte_order_mark() {
+        assert_eq!(normalize(b"echo \xe9\xff\n".to_vec()), b"echo \xe9\xff\n");
+        assert_eq!(normalize(b"\xef\xbb\xbfecho \xe9\xff\n".to_vec()), b"echo \xe9\xff\n");
+    }
+
+    #[test]
+    fn big_endian_utf16_is_read_up_to_its_last_whole_unit() {
+        assert_eq!(normalize(b"\xfe\xff\0l\0s\0\n\n".to_vec()), b"ls\n");
     }
 
     #[test]

@@ -2,32 +2,33 @@
 
 use std::time::Duration;
 
-use peerq_placement::model::{Array, Span, limits};
-pub use peerq_placement::policy::duration_text;
+use peerq_model::{Array, Error, Result, Span, limits};
 
 /// `512M`, `40G`, `1.5TB` or `4GiB`, all in steps of 1,024. A bare number is MiB, as in Slurm.
-pub fn parse_size_mib(text: &str) -> Result<u64, String> {
-    let (number, unit) = split_number(text.trim()).ok_or("give a positive size, such as 512M or 40G")?;
+pub fn parse_size_mib(text: &str) -> Result<u64> {
+    let (number, unit) =
+        split_number(text.trim()).ok_or_else(|| Error::invalid("give a positive size, such as 512M or 40G"))?;
     let mib_each = match unit.trim().to_lowercase().as_str() {
         "k" | "kb" | "kib" => 1.0 / 1024.0,
         "" | "m" | "mb" | "mib" => 1.0,
         "g" | "gb" | "gib" => 1024.0,
         "t" | "tb" | "tib" => 1024.0 * 1024.0,
-        _ => return Err(format!("{unit:?} is no unit of size; use K, M, G or T")),
+        _ => return Err(Error::invalid(format!("{unit:?} is not a unit of size; use K, M, G or T"))),
     };
     let mib = (number * mib_each).ceil();
     if (1.0..=limits::MEMORY_MIB as f64).contains(&mib) {
         Ok(mib as u64)
     } else {
-        Err("a size runs from 1M to 1024T".into())
+        Err(Error::invalid("a size must be between 1M and 1024T"))
     }
 }
 
 /// `90s`, `10m`, `1.5h`, `2d` or `1h30m`, to the second.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration> {
     let (mut rest, mut seconds) = (text.trim(), 0.0);
     while !rest.is_empty() {
-        let (number, after) = split_number(rest).ok_or("give a positive time, such as 90s, 10m, 2h or 1d")?;
+        let (number, after) =
+            split_number(rest).ok_or_else(|| Error::invalid("give a positive time, such as 90s, 10m, 2h or 1d"))?;
         let after = after.trim_start();
         let (unit, after) = after.split_at(after.find(|letter: char| !letter.is_alphabetic()).unwrap_or(after.len()));
         seconds += number
@@ -36,8 +37,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
                 "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
                 "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
                 "d" | "day" | "days" => 86_400.0,
-                "" => return Err(format!("{number} needs a unit: s, m, h or d")),
-                _ => return Err(format!("{unit:?} is no unit of time; use s, m, h or d")),
+                "" => return Err(Error::invalid(format!("{number} needs a unit: s, m, h or d"))),
+                _ => return Err(Error::invalid(format!("{unit:?} is not a unit of time; use s, m, h or d"))),
             };
         rest = after.trim_start();
     }
@@ -45,12 +46,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// As [`parse_duration`], or Slurm's forms: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`.
-pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
+pub fn parse_time_limit(text: &str) -> Result<Duration> {
     let text = text.trim();
     if text.contains(char::is_alphabetic) {
         return parse_duration(text);
     }
-    let unreadable = || "give a positive time, such as 90s, 10m, 2h or 1-12:00:00".to_string();
+    let unreadable = || Error::invalid("give a positive time, such as 90s, 10m, 2h or 1-12:00:00");
     let whole = |field: &str| field.parse::<u64>().ok().filter(|_| !field.starts_with('+')).map(|number| number as f64);
     let (days, clock) = text.split_once('-').map_or((None, text), |(days, clock)| (Some(days), clock));
     let fields: Vec<f64> = clock.split(':').map(whole).collect::<Option<_>>().ok_or_else(unreadable)?;
@@ -64,11 +65,11 @@ pub fn parse_time_limit(text: &str) -> Result<Duration, String> {
 }
 
 /// `1-100`, `0-90:10`, `1,5,9-12`, each with an optional `%N`.
-pub fn parse_array(text: &str) -> Result<Array, String> {
+pub fn parse_array(text: &str) -> Result<Array> {
     let number = |field: &str| {
-        let too_odd =
-            format!("{field:?} is no whole number from 0 to {}; write a range such as 1-100 or 1-100%8", u32::MAX);
-        field.trim().parse::<u32>().map_err(|_| too_odd)
+        let hint = "write a range such as 1-100 or 1-100%8";
+        let unreadable = |_| Error::invalid(format!("{field:?} is not a whole number from 0 to {}; {hint}", u32::MAX));
+        field.trim().parse::<u32>().map_err(unreadable)
     };
     let (ranges, limit) = text.split_once('%').map_or((text, None), |(ranges, limit)| (ranges, Some(limit)));
     let mut spans = Vec::new();
@@ -77,7 +78,7 @@ pub fn parse_array(text: &str) -> Result<Array, String> {
         let (first, last) = ends.split_once('-').unwrap_or((ends, ends));
         let span = Span { first: number(first)?, last: number(last)?, step: number(step)? };
         if span.last < span.first || span.step == 0 {
-            return Err(format!("the range {range} must rise, by a step of at least 1"));
+            return Err(Error::invalid(format!("the range {range} must rise, by a step of at least 1")));
         }
         spans.push(span);
     }
@@ -86,7 +87,7 @@ pub fn parse_array(text: &str) -> Result<Array, String> {
 }
 
 /// `a,gpu[01-03,7]` is a, gpu01, gpu02, gpu03 and gpu7.
-pub fn expand_hosts(text: &str) -> Result<Vec<String>, String> {
+pub fn expand_hosts(text: &str) -> Result<Vec<String>> {
     let (mut names, mut is_inside) = (Vec::new(), false);
     let ends_name = |letter: char| {
         is_inside = letter == '[' || (is_inside && letter != ']');
@@ -94,14 +95,15 @@ pub fn expand_hosts(text: &str) -> Result<Vec<String>, String> {
     };
     for pattern in text.split(ends_name).map(str::trim).filter(|pattern| !pattern.is_empty()) {
         let room = limits::RULE_NAMES.saturating_sub(names.len());
-        let unreadable = || format!("write names as in a,gpu[01-08], and no more than {}", limits::RULE_NAMES);
+        let unreadable =
+            || Error::invalid(format!("write names as in a,gpu[01-08], and no more than {}", limits::RULE_NAMES));
         names.extend(expand_host(pattern, room).ok_or_else(unreadable)?);
     }
     Ok(names)
 }
 
 /// One name with any number of ranges, as in `rack[1-2]gpu[01-08]`.
-fn expand_host(pattern: &str, most: usize) -> Option<Vec<String>> {
+fn expand_host(pattern: &str, max: usize) -> Option<Vec<String>> {
     let mut parts = pattern.split('[');
     let mut names = vec![parts.next()?.trim().to_string()];
     for part in parts {
@@ -110,7 +112,7 @@ fn expand_host(pattern: &str, most: usize) -> Option<Vec<String>> {
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (from, to, width) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len().min(10));
-            if (numbers.len() + to.checked_sub(from)? as usize + 1) * names.len() > most {
+            if (numbers.len() + to.checked_sub(from)? as usize + 1) * names.len() > max {
                 return None;
             }
             numbers.extend((from..=to).map(|number| format!("{number:0width$}{}", suffix.trim())));
@@ -145,10 +147,11 @@ fn split_number(text: &str) -> Option<(f64, &str)> {
     Some((number.parse().ok()?, rest))
 }
 
-fn in_range(seconds: f64) -> Result<Duration, String> {
-    // The nudge keeps 1.1h, which is a hair over 3,960 s in binary, from becoming 3,961.
+fn in_range(seconds: f64) -> Result<Duration> {
+    // Taking off a microsecond keeps 1.1h, which is a hair over 3,960 s in binary, from becoming 3,961.
     let span = Duration::try_from_secs_f64((seconds - 1e-6).ceil().max(0.0)).ok();
-    span.filter(|span| limits::TIME_LIMIT.contains(span)).ok_or_else(|| "a time runs from 1s to 3650d".into())
+    span.filter(|span| limits::TIME_LIMIT.contains(span))
+        .ok_or_else(|| Error::invalid("a time must be between 1s and 3650d"))
 }
 
 /// 2, 2, 2 and 1 are `2(x3),1`.
@@ -160,7 +163,7 @@ pub fn fold_counts(counts: impl Iterator<Item = u32>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use peerq_placement::policy::size_text;
+    use peerq_model::text::{duration_text, size_text};
     use proptest::prelude::*;
 
     use super::*;

@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use peerq_placement::model::{After, Array, Dialect, JobState, Layout, MemRate, RuleKind};
-use serde::{Deserialize, Serialize};
+use peerq_model::{After, Array, Dialect, GpuUsage, JobState, Layout, MemRate, Rule, RuleKind};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::rules;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobView {
@@ -15,7 +17,7 @@ pub struct JobView {
     pub state: JobState,
     pub exit_code: Option<i32>,
     pub nodes: Vec<String>,
-    /// Why it waits, why it ended other than well, or what is amiss while it runs.
+    /// Why it waits, why it did not complete, or what is wrong while it runs.
     pub reason: Option<String>,
     pub attempt: u32,
     pub priority: i16,
@@ -64,10 +66,10 @@ pub struct JobView {
     /// The signal that killed it.
     pub signal: Option<i32>,
     /// The kind of thing that keeps its next task waiting.
-    pub awaits: Option<Awaited>,
+    pub awaits: Option<PendingReason>,
     pub begins_ms: Option<u64>,
     pub after: Vec<(After, u64)>,
-    /// Its owner or an admin suspended it, and no other job.
+    /// It was suspended by its owner or an admin, rather than preempted.
     pub is_stopped: bool,
     /// What it has on a node, while it runs.
     pub given_cpus: Option<u32>,
@@ -76,7 +78,7 @@ pub struct JobView {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Awaited {
+pub enum PendingReason {
     Owner,
     Admin,
     Time,
@@ -85,7 +87,7 @@ pub enum Awaited {
     Cap,
     Nodes,
     Room,
-    /// Another job's start, for which the room is kept.
+    /// The free resources are reserved for a job that is ahead of it.
     Turn,
     Nothing,
 }
@@ -106,7 +108,7 @@ pub struct ArrayView {
     pub unsuccessful: Vec<(u32, u32)>,
 }
 
-/// Tasks of an array that follow each other and stand alike.
+/// Consecutive tasks of an array that are in the same state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TasksView {
     pub indices: Array,
@@ -122,7 +124,7 @@ pub struct UsageView {
     pub peak_mem_mib: Option<u64>,
     pub read_bytes: Option<u64>,
     pub written_bytes: Option<u64>,
-    pub gpus: Vec<peerq_placement::model::GpuUsage>,
+    pub gpus: Vec<GpuUsage>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -257,14 +259,26 @@ pub struct SettingsView {
     pub lease_s: Option<u64>,
     pub on_lost: String,
     pub admins: Vec<String>,
-    /// By kind and name, with values as they are typed.
-    pub rules: BTreeMap<RuleKind, BTreeMap<String, BTreeMap<String, String>>>,
+    #[serde(serialize_with = "serialize_rules")]
+    pub rules: BTreeMap<RuleKind, NamedRules>,
     pub retention_s: u64,
     pub idle_gpus_warn_s: Option<u64>,
     pub idle_gpus_end_s: Option<u64>,
     pub root_jobs: bool,
     /// Each guest's name, and its user's.
     pub guests: BTreeMap<String, String>,
+}
+
+pub type NamedRules = BTreeMap<String, Rule>;
+
+/// JSON has each value as an admin would type it.
+fn serialize_rules<S: Serializer>(all: &BTreeMap<RuleKind, NamedRules>, serializer: S) -> Result<S::Ok, S::Error> {
+    if !serializer.is_human_readable() {
+        return all.serialize(serializer);
+    }
+    serializer.collect_map(all.iter().map(|(kind, named)| {
+        (kind, named.iter().map(|(name, rule)| (name, rules::fields(rule))).collect::<BTreeMap<_, _>>())
+    }))
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -277,7 +291,7 @@ pub struct WhyView {
     pub ahead: Vec<String>,
     pub ahead_count: usize,
     pub start_ms: Option<u64>,
-    /// The least change with which it would start now.
+    /// The smallest change with which it would start now.
     pub remedy: Option<String>,
 }
 
@@ -287,7 +301,7 @@ pub struct ShareView {
     pub account: Option<String>,
     /// Decayed, with each GPU counted by its weight.
     pub core_hours: f64,
-    /// If everyone listed had a job waiting.
+    /// The head start that it would get if everyone listed had a job waiting.
     pub head_start_s: u64,
 }
 
