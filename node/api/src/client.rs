@@ -1,8 +1,10 @@
 //! A blocking client for a node's socket. It starts no runtime, so a command costs little more than its process.
 
 use std::{
+    fmt,
     fs::File,
-    io::{self, ErrorKind},
+    io::{self, Write},
+    marker::PhantomData,
     os::{
         fd::{AsFd, AsRawFd},
         unix::{fs::OpenOptionsExt, net::UnixStream},
@@ -13,81 +15,139 @@ use std::{
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
+use peerq_model::{Error, ErrorKind, Submitted};
 
-use crate::{Reply, Request};
+use crate::{
+    protocol::{Frame, HandsOver, Request, Response},
+    request::Wait,
+};
 
 pub const SOCKET_NAME: &str = "peerq.sock";
+/// A folder that holds this file has had a node.
+pub const STORE_NAME: &str = "store.db";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 pub enum ClientError {
-    #[error("no node is running in {0}\ntry: `peerq up`, or set PEERQ_DIR to a running node's folder")]
     NotRunning(PathBuf),
-    #[error(
-        "no node is running on this machine\ntry: `peerq up` to start one, or `peerq run -- COMMAND` for a private one"
-    )]
+    /// As `NotRunning`, where the user named no folder.
     NoNode,
-    #[error("cannot reach the node in {0}: {1}\ntry: check that you may enter that folder and those above it")]
     Unreachable(PathBuf, io::Error),
-    #[error("the node closed the connection before it answered\ntry: `peerq status`, to see whether it is running")]
     Interrupted,
-    #[error("the node has not answered in {} s\ntry: see whether it is stopped, or its disk hangs", .0.as_secs())]
     Stalled(Duration),
-    #[error("cannot understand the node: {0}\ntry: use the `peerq` of the node's own release")]
     Garbled(io::Error),
-    #[error("{0}")]
-    Refused(String),
-    #[error("{0}")]
-    Unavailable(String),
+    /// The node's own answer.
+    Refused(Error),
 }
 
-pub struct Client(UnixStream);
+/// A connection on which an `R` has been sent.
+pub struct Client<R>(UnixStream, PhantomData<fn() -> R>);
 
 impl ClientError {
     /// Whether the same request may succeed once a node is back.
-    pub fn is_passing(&self) -> bool {
-        matches!(self, Self::NotRunning(_) | Self::NoNode | Self::Interrupted | Self::Unavailable(_))
+    pub fn is_transient(&self) -> bool {
+        self.to_error().kind == ErrorKind::Unavailable
+    }
+
+    pub fn to_error(&self) -> Error {
+        match self {
+            Self::NotRunning(dir) => Error::unavailable(format!("no node is running in {}", dir.display()))
+                .remedy("`peerq up`, or set PEERQ_DIR to a running node's folder"),
+            Self::NoNode => Error::unavailable("no node is running on this machine")
+                .remedy("`peerq up` to start one, or `peerq run -- COMMAND` for a private one"),
+            Self::Unreachable(dir, error) => {
+                Error::failed(format!("cannot reach the node in {}: {error}", dir.display()))
+                    .remedy("check that you may enter that folder and those above it")
+            }
+            Self::Interrupted => Error::unavailable("the node closed the connection before it answered")
+                .remedy("`peerq status`, to see whether it is running"),
+            Self::Stalled(limit) => Error::failed(format!("the node has not answered in {} s", limit.as_secs()))
+                .remedy("see whether it is stopped, or its disk hangs"),
+            Self::Garbled(error) => Error::new(ErrorKind::Unsupported, format!("cannot understand the node: {error}"))
+                .remedy("use the `peerq` of the node's own release"),
+            Self::Refused(error) => error.clone(),
+        }
     }
 }
 
-impl Client {
-    pub fn send(dir: &Path, request: &Request) -> Result<Self, ClientError> {
-        let mut stream =
-            with_socket_path(dir, |path| UnixStream::connect(path)).map_err(|error| match error.kind() {
-                ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::NotRunning(dir.into()),
-                _ => ClientError::Unreachable(dir.into(), error),
-            })?;
-        // A node that refuses may close before it has read everything. Its reply then says why.
-        drop(codec::write_frame(&mut stream, request));
-        Ok(Self(stream))
+impl fmt::Display for ClientError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_error().fmt(f)
+    }
+}
+
+impl std::error::Error for ClientError {}
+
+impl From<ClientError> for Error {
+    fn from(error: ClientError) -> Self {
+        error.to_error()
+    }
+}
+
+impl<R: Request> Client<R> {
+    pub fn send(dir: &Path, request: &R) -> Result<Self, ClientError> {
+        let stream = with_socket_path(dir, |path| UnixStream::connect(path)).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => ClientError::NotRunning(dir.into()),
+            _ => ClientError::Unreachable(dir.into(), error),
+        })?;
+        Ok(Self::send_on(stream, request))
     }
 
-    /// Whether a reply, or the end of the connection, has come within `limit`. A signal also ends the wait.
+    pub fn send_on(mut stream: UnixStream, request: &R) -> Self {
+        // A node that refuses may close before it has read everything. Its reply then says why.
+        drop(stream.write_all(&request.frame()));
+        Self(stream, PhantomData)
+    }
+
+    /// Whether a frame, or the end of the connection, has come within `limit`. A signal also ends the wait.
     pub fn has_reply(&self, limit: Duration) -> bool {
         let limit = PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX);
         poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], limit).is_ok_and(|ready| ready > 0)
     }
 
-    pub fn receive_within(&mut self, limit: Duration) -> Result<Reply, ClientError> {
-        if self.has_reply(limit) { self.receive() } else { Err(ClientError::Stalled(limit)) }
+    /// Waits for the reply without a limit, and skips any items.
+    pub fn receive(&mut self) -> Result<R::Reply, ClientError> {
+        self.receive_each(None, drop)
     }
 
-    pub fn receive(&mut self) -> Result<Reply, ClientError> {
-        match codec::read_frame(&mut self.0, MAX_FRAME_BYTES) {
-            Ok(Reply::Refused(cause)) => Err(ClientError::Refused(cause)),
-            Ok(Reply::Unavailable(cause)) => Err(ClientError::Unavailable(cause)),
-            Ok(reply) => Ok(reply),
-            Err(error) if error.kind() == ErrorKind::InvalidData => Err(ClientError::Garbled(error)),
-            Err(_) => Err(ClientError::Interrupted),
+    pub fn receive_within(&mut self, limit: Duration) -> Result<R::Reply, ClientError> {
+        self.receive_each(Some(limit), drop)
+    }
+
+    /// Passes on each item as it comes, and returns the reply. The limit is for each frame.
+    pub fn receive_each(
+        &mut self,
+        limit: Option<Duration>,
+        mut on_item: impl FnMut(R::Item),
+    ) -> Result<R::Reply, ClientError> {
+        loop {
+            if let Some(limit) = limit.filter(|&limit| !self.has_reply(limit)) {
+                return Err(ClientError::Stalled(limit));
+            }
+            match codec::read_frame::<Frame<R>>(&mut self.0, MAX_FRAME_BYTES) {
+                Ok(Ok(Response::Item(item))) => on_item(item),
+                Ok(Ok(Response::Reply(reply))) => return Ok(reply),
+                Ok(Err(error)) => return Err(ClientError::Refused(error)),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(ClientError::Garbled(error)),
+                Err(_) => return Err(ClientError::Interrupted),
+            }
         }
     }
+}
 
-    /// These two are for what follows [`Reply::Stream`].
+impl<R: HandsOver> Client<R> {
     pub fn stream(&self) -> &UnixStream {
         &self.0
     }
 
     pub fn into_stream(self) -> UnixStream {
         self.0
+    }
+}
+
+impl<R: Request<Reply = Submitted>> Client<R> {
+    /// What the connection is after its reply. Unless an attached job was accepted, the node has closed it.
+    pub fn into_wait(self) -> Client<Wait> {
+        Client(self.0, PhantomData)
     }
 }
 

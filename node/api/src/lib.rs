@@ -6,6 +6,7 @@ mod client;
 pub mod history;
 mod mail;
 mod protocol;
+pub mod request;
 pub mod rules;
 pub mod sockets;
 mod steps;
@@ -13,10 +14,11 @@ pub mod text;
 pub mod units;
 mod views;
 
-pub use client::{Client, ClientError, SOCKET_NAME, with_socket_path};
+pub use client::{Client, ClientError, SOCKET_NAME, STORE_NAME, with_socket_path};
 pub use mail::Mail;
-pub use protocol::{
-    DrainChange, DrainTarget, Fetching, JobChange, JobResult, MAX_REQUEST_BYTES, Place, Reply, Request, RuleEdit,
+pub use protocol::{Frame, HandsOver, MAX_REQUEST_BYTES, NoItems, Request, Response};
+pub use request::{
+    DrainChange, DrainTarget, FetchTarget, Invitation, JobChange, JobOutput, JobResult, RuleEdit, StreamSource,
 };
-pub use steps::{SlotReply, SlotRequest, StepContext, StepSlot, Within};
+pub use steps::{AttemptRef, SlotReply, SlotRequest, StepContext, StepSlot};
 pub use views::*;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use peerq_placement::model::{ClaimId, JobInfo, JobNumber};
+use peerq_model::{ClaimId, Error, JobInfo, JobNumber};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// Names the running attempt that a step belongs to.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Within {
-    /// Of this node.
+pub enum AttemptRef {
+    /// An attempt on this node.
     Claim(ClaimId),
-    /// Of any node. One that runs here is found without asking another.
+    /// An attempt on any node. One that runs here is found without asking another.
     Job(JobNumber, Option<u32>),
 }
 
@@ -20,14 +20,14 @@ pub struct StepContext {
     pub info: Arc<JobInfo>,
     pub task: Option<u32>,
     pub nodes: Vec<String>,
-    /// These two are of each node.
+    /// `cpus` and `gpus` are what the job has on each node.
     pub cpus: u32,
     pub gpus: u32,
-    /// Those of its dialect that are the same on every node. One without a value is not to be inherited.
+    /// The dialect's variables that are the same on every node. One without a value is not to be inherited.
     pub variables: Vec<(String, Option<ByteBuf>)>,
 }
 
-/// A step's share of one of its job's nodes. Nodes and GPUs are named by their places in the job.
+/// A step's share of one of its job's nodes. Nodes and GPUs are named by their indexes in the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepSlot {
     pub node: u32,
@@ -53,5 +53,5 @@ pub enum SlotRequest {
 pub enum SlotReply {
     Waiting,
     Granted { step: u32, slots: Vec<StepSlot> },
-    Refused(String),
+    Refused(Error),
 }
