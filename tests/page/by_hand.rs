@@ -10,11 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use peerq_api::{Client, Reply, Request};
-use peerq_placement::{
-    Submission, Submitted,
-    model::{self, Class, Command, GpuNeeds, Needs, Payload, Token},
-};
+use peerq_api::{Client, Mail, request::Submit};
+use peerq_model::{Class, Command, GpuNeeds, Needs, Payload, Request, Submission, Submitted, Token};
 use serde_json::json;
 
 use super::*;
@@ -85,7 +82,7 @@ fn submit_directly(dir: &Path, count: usize) {
         Needs { gpus: Some(GpuNeeds { count: 1 + count as u32 % 4, ..GpuNeeds::default() }), ..Needs::default() };
     let class =
         Class { needs, time_limit: Some(Duration::from_secs(3600 * (1 + count as u64 / 4 % 25))), ..Class::default() };
-    let request = model::Request {
+    let request = Request {
         name: format!("sweep-{count}"),
         class: class.into(),
         workdir: b"/".to_vec().into(),
@@ -93,10 +90,9 @@ fn submit_directly(dir: &Path, count: usize) {
     };
     let command = Command::Program(vec![b"true".to_vec().into()]);
     let payload = Arc::new(Payload { command, open_files: 1024, ..Payload::default() });
-    let submit =
-        Request::Submit(Submission { token: Token(count as u128), request, payload }.into(), Default::default());
-    let reply = Client::send(dir, &submit).unwrap().receive().unwrap();
-    assert!(matches!(reply, Reply::Submitted(Submitted::Accepted { .. })), "{reply:?}");
+    let submission = Submission { token: Token(count as u128), request, payload }.into();
+    let reply = Client::send(dir, &Submit { submission, mail: Mail::default() }).unwrap().receive().unwrap();
+    assert!(matches!(reply, Submitted::Accepted { .. }), "{reply:?}");
 }
 
 fn relay(mut visitor: TcpStream, real: &str, nodes: &str) -> Option<()> {

@@ -39,7 +39,7 @@ fn the_page_follows_the_cluster_on_a_desk_and_on_a_phone() {
     browser.value("{ const box = document.getElementById('filter'); box.value = 'NEXT-in'; box.oninput() }");
     assert_eq!([browser.count("#waiting a"), browser.count("#running a")], [1, 0]);
     cluster[1].kill();
-    browser.await_text("#health", "Down: b");
+    browser.await_text("#health", "Node b is down");
     cluster[0].kill();
     browser.await_text("#live", "No answer since");
     cluster[0].start();

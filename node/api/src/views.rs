@@ -322,6 +322,12 @@ pub struct Check {
     pub remedy: Option<String>,
 }
 
+impl Problem {
+    pub fn new(what: String, risk: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { what, risk: risk.into(), remedy: remedy.into() }
+    }
+}
+
 impl Check {
     pub fn ok(subject: &str, finding: impl Into<String>) -> Self {
         Self { subject: subject.into(), verdict: Verdict::Ok, finding: finding.into(), remedy: None }

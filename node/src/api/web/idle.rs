@@ -6,15 +6,13 @@ use std::{
 };
 
 use peerq_api::GpuView;
-use peerq_placement::{
-    Peer,
-    model::{GpuId, JobKey, Tenancy},
-};
+use peerq_model::{GpuId, JobKey, Tenancy};
+use peerq_placement::Peer;
 use peerq_sizing::IDLE_PERCENT;
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
 /// Every job starts with its GPUs idle, and pauses between steps.
-const LEAST_IDLE: Duration = Duration::from_secs(10);
+const MIN_IDLE: Duration = Duration::from_secs(10);
 
 type Holder = (Option<JobKey>, Option<u32>);
 
@@ -23,7 +21,7 @@ type Holder = (Option<JobKey>, Option<u32>);
 pub struct IdleGpus(HashMap<(String, u64), (Holder, Instant)>);
 
 impl IdleGpus {
-    pub fn look(&mut self, peer: &Peer) {
+    pub fn update(&mut self, peer: &Peer) {
         let (gossip, earlier) = (peer.gossip(), std::mem::take(&mut self.0));
         for member in gossip.members().current().filter(|member| gossip.is_up(member.id())) {
             let Some(load) = gossip.state().load(member.id()) else { continue };
@@ -42,6 +40,6 @@ impl IdleGpus {
     pub fn seconds(&self, gpu: &GpuView) -> Option<u64> {
         let (_, since) = self.0.get(&(gpu.node.clone(), GpuId::of(&gpu.uuid).0))?;
         let is_still_idle = !gpu.holders.is_empty() && gpu.use_percent.is_some_and(|it| it < IDLE_PERCENT);
-        Some(since.elapsed()).filter(|idle| is_still_idle && *idle >= LEAST_IDLE).map(|idle| idle.as_secs())
+        Some(since.elapsed()).filter(|idle| is_still_idle && *idle >= MIN_IDLE).map(|idle| idle.as_secs())
     }
 }

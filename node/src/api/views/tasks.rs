@@ -1,18 +1,16 @@
-//! How each task of an array stands, as far as gossip can tell.
+//! The state of each task of an array, as far as gossip can tell.
 
 use std::{collections::BTreeMap, ops::Range};
 
 use peerq_api::TasksView;
-use peerq_placement::{
-    Peer,
-    model::{Array, JobState, Summary},
-};
+use peerq_model::{Array, JobState, Summary};
+use peerq_placement::Peer;
 
-use super::JobViewer;
+use super::jobs::job_state;
 
 pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
     let Some(array) = &job.info.request.array else { return Vec::new() };
-    let (gossip, whole) = (peer.gossip(), JobViewer::new(peer).state(job));
+    let (gossip, whole) = (peer.gossip(), job_state(peer, job));
     let mut running: BTreeMap<Option<u32>, (Vec<String>, u64)> = BTreeMap::new();
     for &node in &job.nodes {
         let tenants = gossip.state().load(node).into_iter().flat_map(|load| &load.tenants);
@@ -32,9 +30,9 @@ pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
         started_ms: None,
     };
     let (count, mut views, mut next) = (job.info.task_count(), Vec::new(), 0);
-    let untold = if whole.is_final() { whole } else { JobState::Pending };
-    for (places, state) in gossip.state().queue.task_states(job.key, 0..count).chain([(count..count, untold)]) {
-        views.extend((next < places.start).then(|| view(next..places.start, untold)));
+    let default_state = if whole.is_final() { whole } else { JobState::Pending };
+    for (places, state) in gossip.state().queue.task_states(job.key, 0..count).chain([(count..count, default_state)]) {
+        views.extend((next < places.start).then(|| view(next..places.start, default_state)));
         next = places.end;
         match state {
             _ if places.is_empty() => {}
@@ -43,7 +41,7 @@ pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
                 let state = if whole == JobState::Suspended { whole } else { state };
                 TasksView { nodes: nodes.unwrap_or_default(), started_ms: since, ..view(place..place + 1, state) }
             })),
-            _ => views.push(view(places, if state.is_final() { state } else { untold })),
+            _ => views.push(view(places, if state.is_final() { state } else { default_state })),
         }
     }
     views

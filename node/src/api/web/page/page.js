@@ -1,9 +1,9 @@
 // Draws /api/cluster, and a job's /api/report. Other people's text only ever becomes text nodes.
 
-const LEAST_PAUSE_MS = 2000;
+const MIN_PAUSE_MS = 2000;
 // A large cluster is asked for less often, so that one open tab stays under this rate.
-const MOST_BYTES_PER_MS = 500;
-const PATIENCE_MS = 20000;
+const MAX_BYTES_PER_MS = 500;
+const TIMEOUT_MS = 20000;
 const FIRST_ROWS = { waiting: 15, running: 15, recent: 5, idle: 5, health: 3 };
 const MORE_ROWS = 200;
 const FIRST_CARDS = 48;
@@ -149,10 +149,10 @@ function drawNode(card) {
   ]);
 }
 
-// Past the first screenful a card is drawn only while it is in sight, which is what makes a thousand of them quick.
-const sight = new IntersectionObserver((changes) => {
+// Past the first screenful a card is drawn only while it is visible, which is what makes a thousand of them quick.
+const observer = new IntersectionObserver((changes) => {
   for (const { target, isIntersecting } of changes) {
-    target.isInSight = isIntersecting;
+    target.isVisible = isIntersecting;
     if (isIntersecting) drawNode(target);
   }
 });
@@ -162,14 +162,14 @@ function drawMap(matches, jobs) {
   const nodes = cluster.nodes.filter((node) => hosts.has(node.name) || matches(node.name, node.state, ...node.gpus.map((gpu) => gpu.type)));
   nodeCards = new Map(nodes.map((node) => [node.name, Object.assign(earlier.get(node.name) ?? el("div", "card node"), { node })]));
   for (const [, card] of [...earlier].filter(([name]) => !nodeCards.has(name))) {
-    sight.unobserve(card);
+    observer.unobserve(card);
     card.remove();
   }
   let next = map.firstChild;
   [...nodeCards.values()].forEach((card, place) => {
-    if (place < FIRST_CARDS || card.isInSight) drawNode(card);
+    if (place < FIRST_CARDS || card.isVisible) drawNode(card);
     if (card === next) next = next.nextSibling;
-    else sight.observe(map.insertBefore(card, next));
+    else observer.observe(map.insertBefore(card, next));
   });
 }
 
@@ -177,7 +177,7 @@ function drawHealth() {
   const problems = cluster.problems.slice(0, shown.health).map((problem) => el("details", "card faulty",
     el("summary", "", problem.what), el("p", "faint", `Risk: ${problem.risk}`), el("p", "faint", `Try: ${problem.remedy}`)));
   const answering = cluster.nodes.filter((node) => node.state !== "down").length;
-  const verdict = problems.length ? counted(cluster.problems.length, "problem") : "all is well";
+  const verdict = problems.length ? counted(cluster.problems.length, "problem") : "no problems";
   const summary = el("p", `card ${problems.length ? "" : "free"}`, `${answering} of ${counted(cluster.nodes.length, "node")} up, ${verdict}`);
   fill(byId("health"), [summary, ...problems, moreButton("health", cluster.problems.length)]);
 }
@@ -201,7 +201,7 @@ function drawIdle(jobs) {
       el("div", "bar", jobLink(job.id, "clip", `${job.id} ${job.name}`), el("span", "faint clip", job.user)),
       el("p", "faint clip", `${count} of ${counted(held, "GPU")} for ${timeText(seconds)}, on ${[...nodes].join(", ")}`));
   });
-  fill(byId("idle"), cards.length ? [...cards, moreButton("idle", holders.length)] : [el("p", "faint", "No held GPU is seen to be idle.")]);
+  fill(byId("idle"), cards.length ? [...cards, moreButton("idle", holders.length)] : [el("p", "faint", "No job is known to be holding an idle GPU.")]);
 }
 
 function jobRow(job) {
@@ -240,10 +240,10 @@ function draw() {
   drawHealth();
   drawIdle(jobs);
   drawJobs("waiting", "Waiting", jobs.filter((job) => job.state === "pending"),
-    joined(totals(cluster.pending_jobs, cluster.pending_tasks, ", counting those of arrays that have begun"), unlisted > 0 && `${unlisted} not listed`), ["Waited", "Why"]);
+    joined(totals(cluster.pending_jobs, cluster.pending_tasks, ", counting those of arrays that are already running"), unlisted > 0 && `${unlisted} not listed`), ["Waited", "Why"]);
   drawJobs("running", "Running", jobs.filter((job) => job.state !== "pending"),
     totals(cluster.running_jobs, cluster.running_tasks), ["Time", "Where"]);
-  drawJobs("recent", "Ended lately", cluster.recent.filter(isWanted), "", ["Time", "Where"]);
+  drawJobs("recent", "Recently ended", cluster.recent.filter(isWanted), "", ["Time", "Where"]);
   byId("release").textContent = `Peerq ${cluster.release}`;
 }
 
@@ -287,7 +287,7 @@ function reportParts(report) {
   return [
     el("p", "faint", joined(report.user, report.state.replaceAll("_", " "), report.nodes.join(", "), time)),
     job?.reason && el("p", "", job.reason),
-    report.missing_nodes.length && el("p", "faulty toned", `No answer from ${report.missing_nodes.join(", ")}, so samples are missing.`),
+    report.missing_nodes.length && el("p", "faulty toned", `Some samples are missing, because ${report.missing_nodes.join(", ")} did not answer.`),
     report.samples.length && plots(report),
     report.state !== "pending" && el("p", "", el("b", "", `Bottleneck: ${BOTTLENECKS[report.bottleneck]}`), ` (${report.evidence})`),
     report.findings.length && el("ul", "", report.findings.map((finding) => el("li", "", finding))),
@@ -320,7 +320,7 @@ async function drawJob() {
 // Staying live
 
 async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   const text = await response.text();
   if (!response.ok) throw new Error(text.split("\n")[0]);
   return text;
@@ -335,7 +335,7 @@ async function refresh() {
     return 0;
   }
   cluster = JSON.parse(text);
-  const status = `Live, as ${cluster.node} sees it`;
+  const status = `Live, as seen from ${cluster.node}`;
   if (byId("live").textContent !== status) byId("live").textContent = status;
   draw();
   await drawJob();
@@ -345,7 +345,7 @@ async function refresh() {
 async function keepRefreshing() {
   for (;;) {
     const bytes = await refresh().catch(reportError);
-    await new Promise((resume) => setTimeout(resume, Math.max(LEAST_PAUSE_MS, (bytes ?? 0) / MOST_BYTES_PER_MS)));
+    await new Promise((resume) => setTimeout(resume, Math.max(MIN_PAUSE_MS, (bytes ?? 0) / MAX_BYTES_PER_MS)));
     while (document.hidden) await new Promise((resume) => document.addEventListener("visibilitychange", resume, { once: true }));
   }
 }

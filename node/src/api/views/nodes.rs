@@ -2,13 +2,23 @@
 
 use peerq_api::{GpuState, GpuView, HolderView, NodeState, NodeView};
 use peerq_gossip::{Gossip, Member, NodeId};
-use peerq_placement::{
-    Peer, Shared,
-    model::{Closed, Gpu, GpuNeeds, Load, Machine, Needs, RuleKind, Tenant, Trouble},
-    policy::{Room, size_text},
-};
+use peerq_model::{Closed, Gpu, GpuNeeds, Load, Machine, Needs, RuleKind, Tenant, Trouble, text::size_text};
+use peerq_placement::{Peer, Shared, policy::Room};
 
-use crate::clock;
+use crate::{cluster::addresses, core::clock};
+
+/// Shares are rounded down, so a full node can have a few MiB left over.
+const MIN_USEFUL_MIB: u64 = 16;
+
+/// A revoked node is in no list of nodes, and its machine may have joined again under the same name.
+pub fn name_in_full(gossip: &Gossip<Shared>, node: NodeId) -> String {
+    let members = gossip.members();
+    match members.name(node) {
+        name if members.is_current(node) => name,
+        name if members.current().any(|member| member.profile.name == name) => format!("the former {name}"),
+        name => format!("{name} (revoked)"),
+    }
+}
 
 pub fn node_state(gossip: &Gossip<Shared>, node: NodeId) -> (NodeState, Option<String>) {
     let shared = gossip.state();
@@ -22,15 +32,17 @@ pub fn node_state(gossip: &Gossip<Shared>, node: NodeId) -> (NodeState, Option<S
         _ if !gossip.is_up(node) => (NodeState::Down, None),
         Some(Closed::Stopping) => (NodeState::Stopping, None),
         Some(Closed::DiskFailing(cause)) => {
-            (NodeState::DiskFailing, Some(format!("it cannot write its store ({cause})")))
+            (NodeState::DiskFailing, Some(format!("it cannot write to its state folder ({cause})")))
         }
-        _ if gossip.cannot_write(node) => (NodeState::DiskFailing, Some("it cannot write its store".into())),
+        _ if gossip.cannot_write(node) => (NodeState::DiskFailing, Some("it cannot write to its state folder".into())),
         Some(Closed::Stalled) => (NodeState::Stalled, Some("its supervisor does not answer".into())),
         _ if drained.is_some() => (NodeState::Draining, drained.map(Into::into)),
         _ if shared.settings.window(node).is_some_and(|begins| begins <= clock::wall()) => {
             (NodeState::Draining, Some("its maintenance has begun".into()))
         }
-        Some(Closed::SetAside(cause)) => (NodeState::SetAside, Some(format!("its launches keep failing: {cause}"))),
+        Some(Closed::SetAside(cause)) => {
+            (NodeState::SetAside, Some(format!("jobs keep failing to start there: {cause}")))
+        }
         Some(Closed::Starting) => (NodeState::Starting, None),
         Some(Closed::Drained(_)) | None => (NodeState::Up, None),
     }
@@ -58,7 +70,7 @@ pub fn nodes(peer: &Peer) -> Vec<NodeView> {
             state,
             reason,
             id: node.to_string(),
-            addresses: crate::addresses::contact(gossip.members(), member).texts().collect(),
+            addresses: addresses::contact(gossip.members(), member).texts().collect(),
             release: profile.release,
             zone: profile.zone,
             part_time: profile.part_time,
@@ -128,42 +140,41 @@ fn gpu_state(gpu: &Gpu, load: &Load, room: &Room, node: NodeState) -> (GpuState,
     let quarantine = load.holders(gpu.id()).find_map(|holder| holder.quarantine().map(Into::into));
     let held =
         load.holders(gpu.id()).next().map(|it| if it.share_mib.is_some() { GpuState::Shared } else { GpuState::Busy });
-    let foreign = |holder: &str| Some(format!("held by {holder}, outside any job"));
+    let foreign = |holder: &str| Some(format!("it is held by {holder}, outside any job"));
     match (&gpu.trouble, held) {
         _ if node == NodeState::Down => (GpuState::Down, Some("its node is down".into())),
-        (Some(Trouble::Missing), _) => (GpuState::Missing, Some("it was here, and is no longer found".into())),
+        (Some(Trouble::Missing), _) => {
+            (GpuState::Missing, Some("it was here before, but can no longer be found".into()))
+        }
         (Some(Trouble::Fault(cause)), _) => (GpuState::Faulty, Some(cause.clone())),
         _ if quarantine.is_some() => (GpuState::Quarantined, quarantine),
-        (Some(Trouble::KeptForOwner), _) => (GpuState::Kept, Some("kept back for the machine's owner".into())),
+        (Some(Trouble::KeptForOwner), _) => (GpuState::Kept, Some("it is kept back for the machine's owner".into())),
         (Some(Trouble::Drained(reason)), _) => (GpuState::Drained, Some(reason.clone())),
         (Some(Trouble::Foreign(holder)), held) => (held.unwrap_or(GpuState::Foreign), foreign(holder)),
-        (None, Some(GpuState::Shared)) => (GpuState::Shared, blockage(room, node)),
+        (None, Some(GpuState::Shared)) => (GpuState::Shared, why_blocked(room, node)),
         (None, Some(held)) => (held, None),
         (None, None) => {
-            blockage(room, node).map_or((GpuState::Free, squeeze(room)), |it| (GpuState::Blocked, Some(it)))
+            why_blocked(room, node).map_or((GpuState::Free, size_hint(room)), |it| (GpuState::Blocked, Some(it)))
         }
     }
 }
 
-fn blockage(room: &Room, node: NodeState) -> Option<String> {
+fn why_blocked(room: &Room, node: NodeState) -> Option<String> {
     match node {
         NodeState::Up if room.cpus == 0 => Some("its node has no core to spare".into()),
-        NodeState::Up if room.mem_mib < LEAST_USEFUL_MIB => Some("its node has no memory to spare".into()),
+        NodeState::Up if room.mem_mib < MIN_USEFUL_MIB => Some("its node has no memory to spare".into()),
         NodeState::Up => None,
         _ => Some(format!("its node is {node}")),
     }
 }
 
 /// A plain `--gpus 1` takes a GPU's share of the node's cores and memory, and waits where less than that is left.
-fn squeeze(room: &Room) -> Option<String> {
+fn size_hint(room: &Room) -> Option<String> {
     let one = Needs { gpus: Some(GpuNeeds { count: 1, ..GpuNeeds::default() }), ..Needs::default() };
     let (cpus, mem_mib) = room.size(&one);
     (room.cpus < cpus || room.mem_mib < mem_mib)
-        .then(|| format!("with at most --cpus {} --mem {}", room.cpus, size_text(room.mem_mib)))
+        .then(|| format!("it is free for a job with at most --cpus {} --mem {}", room.cpus, size_text(room.mem_mib)))
 }
-
-/// Shares are rounded down, so a full node can have a few MiB left over.
-const LEAST_USEFUL_MIB: u64 = 16;
 
 fn holder_view(gossip: &Gossip<Shared>, holder: &Tenant) -> Option<HolderView> {
     let info = &gossip.state().queue.get(holder.job?)?.info;

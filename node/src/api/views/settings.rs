@@ -1,34 +1,18 @@
-//! The replicated state, put as people and scripts read it.
+//! The cluster's settings, and the fair share that follows from them.
 
-mod degradations;
-mod jobs;
-mod nodes;
-mod starts;
-mod status;
-mod tasks;
-mod why;
-
-use peerq_api::{SettingsView, ShareView, rules};
+use peerq_api::{SettingsView, ShareView};
+use peerq_model::RuleKind;
 use peerq_placement::{
     Peer,
-    model::RuleKind,
     policy::{self, Meter},
 };
 
-pub use self::{
-    jobs::{JobViewer, Obstacles},
-    nodes::{gpus, nodes},
-    status::status,
-    tasks::tasks,
-    why::why,
-};
-use crate::clock;
+use crate::core::clock;
 
 pub fn settings(peer: &Peer) -> SettingsView {
     let settings = &peer.gossip().state().settings;
-    let of_kind = |kind| settings.rules(kind).iter().map(|(name, rule)| (name.clone(), rules::fields(rule))).collect();
     SettingsView {
-        rules: RuleKind::ALL.into_iter().map(|kind| (kind, of_kind(kind))).collect(),
+        rules: RuleKind::ALL.into_iter().map(|kind| (kind, settings.rules(kind).clone())).collect(),
         lease_s: settings.default_lease().map(|lease| lease.as_secs()),
         on_lost: settings.default_on_lost().to_string(),
         admins: settings.admins().map(Into::into).collect(),

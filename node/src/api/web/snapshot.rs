@@ -9,16 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use peerq_api::{GpuState, GpuView, HolderView, NodeState, NodeView, Problem};
-use peerq_placement::model::{Cause, JobState, Summary};
+use peerq_api::{GpuState, GpuView, HolderView, JobView, NodeState, NodeView, Problem};
+use peerq_model::{JobState, Summary};
 use serde::Serialize;
 use tokio::task::yield_now;
 
 use super::idle::IdleGpus;
 use crate::{
-    clock,
-    node::Node,
-    views::{self, JobViewer},
+    api::views::{self, JobViewer, LocalStatus},
+    cluster::DataLoss,
+    core::{Core, clock},
 };
 
 const MAX_JOBS: usize = 20_000;
@@ -96,33 +96,30 @@ pub struct JobRow {
 }
 
 impl Snapshot {
-    pub async fn take(node: &Node, idle: &RefCell<IdleGpus>) -> Self {
-        let status = views::status(node);
+    pub async fn take(core: &Core, data_loss: Option<&DataLoss>, idle: &RefCell<IdleGpus>) -> Self {
+        let status = core.read(|peer| views::status(peer, data_loss, LocalStatus::default()));
         yield_now().await;
         let mut gpus: HashMap<String, Vec<GpuRow>> = HashMap::new();
-        for gpu in views::gpus(&node.peer.borrow()) {
+        for gpu in core.read(views::gpus) {
             gpus.entry(gpu.node.clone()).or_default().push(GpuRow::of(idle.borrow().seconds(&gpu), gpu));
         }
         yield_now().await;
-        let mut jobs: Vec<Arc<Summary>> = node.peer.borrow().gossip().state().queue.unfinished().cloned().collect();
+        let mut jobs: Vec<Arc<Summary>> = core.read(|peer| peer.gossip().state().queue.unfinished().cloned().collect());
         let running_jobs = jobs.iter().filter(|job| job.running > 0).count();
         let pending_jobs = jobs.len() - running_jobs;
         keep_first(&mut jobs, MAX_JOBS, |job| (job.running == 0, job.info.submitted, job.key));
-        let jobs = rows(node, &jobs).await;
-        let mut recent: Vec<Arc<Summary>> =
-            node.peer.borrow().gossip().state().queue.all().filter(|job| job.state().is_final()).cloned().collect();
+        let jobs = rows(core, &jobs).await;
+        let mut recent =
+            core.read(|peer| peer.gossip().state().queue.all().filter(|job| job.state().is_final()).cloned().collect());
         keep_first(&mut recent, MAX_RECENT, |job| Reverse((job.ended, job.key)));
+        let node_row = |node: NodeView| NodeRow::of(gpus.remove(&node.name).unwrap_or_default(), node);
         Self {
             node: status.node,
             release: status.release,
             now_ms: clock::wall().0,
-            nodes: status
-                .nodes
-                .into_iter()
-                .map(|it| NodeRow::of(gpus.remove(&it.name).unwrap_or_default(), it))
-                .collect(),
+            nodes: status.nodes.into_iter().map(node_row).collect(),
             jobs,
-            recent: rows(node, &recent).await,
+            recent: rows(core, &recent).await,
             running_jobs,
             pending_jobs,
             running_tasks: status.running_tasks,
@@ -141,20 +138,19 @@ fn keep_first<K: Ord>(jobs: &mut Vec<Arc<Summary>>, count: usize, key: impl Fn(&
     jobs.sort_unstable_by_key(key);
 }
 
-async fn rows(node: &Node, jobs: &[Arc<Summary>]) -> Vec<JobRow> {
+async fn rows(core: &Core, jobs: &[Arc<Summary>]) -> Vec<JobRow> {
     let mut rows = Vec::with_capacity(jobs.len());
     while rows.len() < jobs.len() {
-        {
-            let peer = node.peer.borrow();
+        core.read(|peer| {
             // The first job pays for the viewer's look at the cluster, so the slice is counted from after it.
-            let (mut viewer, mut began) = (JobViewer::new(&peer), None);
+            let (mut viewer, mut began) = (JobViewer::public(peer), None);
             for job in &jobs[rows.len()..] {
-                rows.push(JobRow::of(job, &mut viewer));
+                rows.push(JobRow::of(viewer.view(job)));
                 if began.get_or_insert_with(Instant::now).elapsed() >= SLICE {
                     break;
                 }
             }
-        }
+        });
         yield_now().await;
     }
     rows
@@ -176,26 +172,13 @@ impl GpuRow {
 }
 
 impl JobRow {
-    fn of(job: &Summary, viewer: &mut JobViewer) -> Self {
-        let view = viewer.view(job);
-        // A node's reason for declining a job quotes its command, its paths or a hook's output.
-        let failed_start = job.outcome.as_ref().and_then(|outcome| match &outcome.cause {
-            Cause::Declined(cause) | Cause::NodeFault(cause) => Some(cause),
-            _ => None,
-        });
-        let quotes = job.last_decline.iter().map(|(_, cause)| cause).chain(failed_start);
-        let reason = view.reason.map(|reason| {
-            let start = quotes.filter_map(|quote| reason.find(quote.as_str())).min();
-            start.map_or(reason.clone(), |start| {
-                format!("{}it could not start; `peerq why {}` says why", &reason[..start], view.id)
-            })
-        });
+    fn of(view: JobView) -> Self {
         Self {
             id: view.id,
             name: view.name,
             user: view.user,
             state: view.state,
-            reason,
+            reason: view.reason,
             nodes: view.nodes,
             node_count: view.node_count,
             cpus: view.given_cpus.or(view.cpus),

@@ -1,0 +1,250 @@
+//! The view of a job, or of one task of an array.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use peerq_api::{ArrayView, Cancel, JobView, PendingReason, UsageView};
+use peerq_gossip::{Gossip, NodeId};
+use peerq_model::{Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Tenant, Topic};
+use peerq_placement::{
+    Peer, Shared,
+    policy::{Gate, Inquiry, Obstacle, own_obstacle},
+};
+
+use super::reasons::{self, Audience};
+use crate::{cluster::calls::FoundAttempt, core::clock};
+
+/// Finding out why a job waits visits every node, and most waiting jobs ask for the same thing.
+pub type ReasonCache = BTreeMap<Arc<Class>, (PendingReason, String)>;
+
+/// Makes the views of many jobs from one plan of the cluster.
+pub struct JobViewer<'a> {
+    peer: &'a Peer,
+    audience: Audience,
+    cache: ReasonCache,
+    inquiry: Option<Inquiry<'a>>,
+}
+
+pub fn job(peer: &Peer, job: &Summary) -> JobView {
+    JobViewer::new(peer).view(job)
+}
+
+/// One page of a list. The cache is kept from one page to the next.
+pub fn jobs(peer: &Peer, jobs: &[Arc<Summary>], cache: &mut ReasonCache) -> Vec<JobView> {
+    let mut viewer = JobViewer { cache: std::mem::take(cache), ..JobViewer::new(peer) };
+    let views = jobs.iter().map(|job| viewer.view(job)).collect();
+    *cache = viewer.cache;
+    views
+}
+
+impl<'a> JobViewer<'a> {
+    fn new(peer: &'a Peer) -> Self {
+        Self { peer, audience: Audience::User, cache: ReasonCache::new(), inquiry: None }
+    }
+
+    /// For readers who have not logged in.
+    pub fn public(peer: &'a Peer) -> Self {
+        Self { audience: Audience::Public, ..Self::new(peer) }
+    }
+
+    pub fn view(&mut self, job: &Summary) -> JobView {
+        let (info, request, needs, state) = (&job.info, &job.info.request, job.info.needs(), job_state(self.peer, job));
+        let (gossip, class) = (self.peer.gossip(), job.class());
+        let (queue, name) = (&gossip.state().queue, |&node: &NodeId| gossip.members().name(node));
+        let outcome = job.outcome.as_ref().filter(|_| state.is_final());
+        let nodes = match (&request.array, state) {
+            (Some(_), _) => &job.nodes[..],
+            (None, JobState::Pending) => &[],
+            (None, _) if class.is_gang() => &job.nodes[..],
+            (None, _) => &job.nodes[job.nodes.len().saturating_sub(1)..],
+        };
+        let runner = nodes.first().map_or("%N".into(), name);
+        let output = match &request.array {
+            Some(_) => request.output.as_deref().map(|pattern| text(pattern)).or(Some("slurm-%A_%a.out".into())),
+            None => info.output_path(None, &runner).map(|path| text(&path)),
+        };
+        let error = match &request.array {
+            Some(_) => request.error.as_deref().map(|pattern| text(pattern)),
+            None => info.error_path(None, &runner).map(|path| text(&path)),
+        };
+        let is_requested = !state.is_final() && queue.is_cancel_requested(job.key);
+        let (awaits, obstacle) =
+            (job.waiting > 0 || state == JobState::Pending).then(|| self.why_it_waits(job)).unzip();
+        let tenant = tenants(gossip, job).find(|tenant| tenant.count == 1);
+        JobView {
+            id: info.number.0,
+            task: None,
+            name: request.name.clone(),
+            user: info.user.name.clone(),
+            state,
+            exit_code: outcome.and_then(|outcome| outcome.exit_code),
+            nodes: nodes.iter().map(name).collect(),
+            reason: match outcome {
+                Some(outcome) => reasons::ended(job, outcome, self.audience),
+                None if state == JobState::Suspended => {
+                    tenants(gossip, job).next().map(|tenant| reasons::suspended(gossip, job, tenant))
+                }
+                None => reasons::trouble(self.peer, job).or_else(|| obstacle.filter(|_| state == JobState::Pending)),
+            },
+            attempt: job.attempt,
+            priority: class.priority,
+            node_count: class.nodes,
+            partition: class.partition.clone(),
+            qos: class.qos.clone(),
+            account: class.payer.account.clone(),
+            preemptible: class.preemptible,
+            held: job.held.is_some(),
+            cpus: needs.cpus,
+            mem_mib: needs.mem_mib,
+            mem_rate: needs.mem_rate.filter(|_| needs.mem_mib.is_none()),
+            layout: request.layout,
+            exclusive: needs.exclusive,
+            on: needs.on.clone(),
+            not_on: needs.not_on.clone(),
+            gpus: needs.gpus.as_ref().map_or(0, |gpus| gpus.count),
+            gpu_type: needs.gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
+            gpu_mem_mib: needs.gpus.as_ref().map(|gpus| gpus.min_mem_mib).filter(|mib| *mib > 0),
+            gpu_share_mib: needs.gpus.as_ref().and_then(|gpus| gpus.share_mib),
+            tmp_mib: Some(needs.tmp_mib).filter(|mib| *mib > 0),
+            time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
+            submitted_ms: info.submitted.0,
+            started_ms: job.started.filter(|_| !nodes.is_empty()).map(|time| time.0),
+            ended_ms: job.ended.map(|time| time.0),
+            origin: name(&info.origin),
+            workdir: text(&request.workdir),
+            submit_dir: text(request.submit_dir()),
+            output,
+            error,
+            input: request.input.as_deref().map(|pattern| text(pattern)),
+            comment: request.comment.clone(),
+            dialect: request.dialect,
+            on_lost: info.on_lost.to_string(),
+            lease_s: info.lease.as_secs(),
+            may_rerun: info.may_rerun(),
+            has_terminal: request.terminal.is_some(),
+            keep_s: request.keep.map(|keep| keep.as_secs()),
+            pinned: job.live.iter().any(|attempt| attempt.pinned),
+            cancel: job.cancelled.then_some(Cancel::Confirmed).or(is_requested.then_some(Cancel::Requested)),
+            array: array_view(job),
+            usage: outcome.filter(|_| request.array.is_none()).and_then(usage_view),
+            uid: info.user.uid,
+            signal: outcome.and_then(fatal_signal),
+            awaits,
+            begins_ms: request.begin.map(|time| time.0),
+            after: request.after.iter().map(|dependency| (dependency.after, dependency.number.0)).collect(),
+            is_stopped: state == JobState::Suspended && queue.is_suspend_requested(job.key),
+            given_cpus: tenant.map(|tenant| tenant.cpus),
+            given_mem_mib: tenant.map(|tenant| tenant.mem_mib),
+        }
+    }
+
+    fn why_it_waits(&mut self, job: &Summary) -> (PendingReason, String) {
+        let (gossip, now) = (self.peer.gossip(), clock::wall());
+        let mut find = || {
+            // A job's own obstacles need no plan, and a list would otherwise make one for each page.
+            let obstacle = own_obstacle(job, &gossip.state().queue, now)
+                .unwrap_or_else(|| self.inquiry.get_or_insert_with(|| Inquiry::new(gossip, now, None)).obstacle(job));
+            (pending_reason(&obstacle), reasons::pending(gossip, job, &obstacle, now, self.audience))
+        };
+        if job.last_decline.is_some() || job.claimable == 0 {
+            return find();
+        }
+        self.cache.entry(job.class().clone()).or_insert_with(find).clone()
+    }
+}
+
+/// Only the runners know of a suspension, so it shows in their loads and not in the ledger.
+pub fn job_state(peer: &Peer, job: &Summary) -> JobState {
+    let gossip = peer.gossip();
+    let may_be_suspended = job.class().preemptible || gossip.state().queue.amendment(job.key, Topic::Suspend).is_some();
+    let mut tenants = tenants(gossip, job).filter(|_| may_be_suspended).peekable();
+    let is_suspended = tenants.peek().is_some() && tenants.all(|it| matches!(it.tenancy, Tenancy::Suspended(_)));
+    if is_suspended { JobState::Suspended } else { job.state() }
+}
+
+fn tenants<'a>(gossip: &'a Gossip<Shared>, job: &'a Summary) -> impl Iterator<Item = &'a Tenant> {
+    let nodes = if job.running > 0 { &job.nodes[..] } else { &[] };
+    let loads = nodes.iter().filter(|&&node| gossip.is_up(node)).filter_map(|&node| gossip.state().load(node));
+    loads.flat_map(|load| &load.tenants).filter(|tenant| tenant.job == Some(job.key))
+}
+
+/// `found` is the task's last attempt, as its runner has it.
+pub fn task(peer: &Peer, job: &Summary, task: u32, state: JobState, found: Option<(NodeId, FoundAttempt)>) -> JobView {
+    let mut viewer = JobViewer::new(peer);
+    let whole = viewer.view(job);
+    let found = found.filter(|(_, found)| state != JobState::Pending && (state.is_final() || found.ending.is_none()));
+    let (runner, found) = found.map(|(node, found)| (peer.gossip().members().name(node), found)).unzip();
+    let ending = found.as_ref().and_then(|found| found.ending.as_ref()).filter(|(_, outcome)| outcome.state() == state);
+    let (ended, outcome) = ending.map(|(ended, outcome)| (ended.0, outcome)).unzip();
+    let runner_name = runner.as_deref().unwrap_or("%N");
+    JobView {
+        task: Some(task),
+        state: if (state, whole.state) == (JobState::Running, JobState::Suspended) { whole.state } else { state },
+        exit_code: outcome.and_then(|outcome| outcome.exit_code),
+        signal: outcome.and_then(fatal_signal),
+        reason: match outcome {
+            Some(outcome) => reasons::task_ended(job, outcome, Audience::User),
+            None => (state == JobState::Pending).then(|| viewer.why_it_waits(job).1),
+        },
+        attempt: found.as_ref().map_or(0, |found| found.attempt),
+        started_ms: found.as_ref().map(|found| found.started.0),
+        ended_ms: ended,
+        output: job.info.output_path(Some(task), runner_name).map(|path| text(&path)),
+        error: job.info.error_path(Some(task), runner_name).map(|path| text(&path)),
+        nodes: runner.into_iter().collect(),
+        array: None,
+        usage: outcome.and_then(usage_view),
+        ..whole
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+fn pending_reason(obstacle: &Obstacle) -> PendingReason {
+    match obstacle {
+        Obstacle::Held(Held::ByOwner | Held::Declined) => PendingReason::Owner,
+        Obstacle::Held(Held::ByAdmin) => PendingReason::Admin,
+        Obstacle::Gate(Gate::Begins(_)) => PendingReason::Time,
+        Obstacle::Gate(Gate::Open) | Obstacle::None => PendingReason::Nothing,
+        Obstacle::Gate(_) => PendingReason::Dependency,
+        Obstacle::OwnTasks => PendingReason::OwnTasks,
+        Obstacle::Cap(_) => PendingReason::Cap,
+        Obstacle::NoAbleNode | Obstacle::Declined | Obstacle::Unavailable(_) | Obstacle::Window(..) => {
+            PendingReason::Nodes
+        }
+        Obstacle::Short(..) | Obstacle::MixedGpus => PendingReason::Room,
+        Obstacle::Booked(..) => PendingReason::Turn,
+    }
+}
+
+fn fatal_signal(outcome: &Outcome) -> Option<i32> {
+    match outcome.cause {
+        Cause::Signal(number) => Some(number),
+        Cause::Exited => None,
+        _ => outcome.exit_code.filter(|code| *code > 128).map(|code| code - 128),
+    }
+}
+
+fn usage_view(outcome: &Outcome) -> Option<UsageView> {
+    outcome.usage.clone().map(|used| UsageView {
+        cpu_time_ms: used.cpu_time.map(|time| time.as_millis() as u64),
+        peak_mem_mib: used.peak_mem_mib,
+        read_bytes: used.read_bytes,
+        written_bytes: used.written_bytes,
+        gpus: used.gpus,
+    })
+}
+
+fn array_view(job: &Summary) -> Option<ArrayView> {
+    let indices = job.info.request.array.clone()?;
+    let mut states = job.finished.clone();
+    states.extend(
+        [(JobState::Pending, job.waiting), (JobState::Running, job.running)]
+            .into_iter()
+            .filter(|(_, count)| *count > 0),
+    );
+    let unsuccessful =
+        job.unsuccessful.iter().filter_map(|&(first, last)| indices.index_at(first).zip(indices.index_at(last)));
+    Some(ArrayView { count: job.info.task_count(), states, unsuccessful: unsuccessful.collect(), indices })
+}

@@ -1,0 +1,153 @@
+//! The problems that `status` lists: what is wrong, what that risks, and what to do.
+
+use std::collections::BTreeSet;
+
+use peerq_api::{GpuState, GpuView, NodeState, NodeView, Problem};
+use peerq_gossip::Gossip;
+use peerq_model::{
+    Held, Summary, limits,
+    text::{counted, duration_text, listed},
+};
+use peerq_placement::{Peer, Shared, health, policy::willing_nodes};
+
+use super::{degradations::describe, nodes::gpus};
+use crate::cluster::addresses::IF_ALL_MOVED;
+
+pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem> {
+    let gossip = peer.gossip();
+    (peer.degradations().into_iter().map(|degradation| describe(gossip, degradation)))
+        .chain(down_nodes(nodes, health::full_voters(gossip) > 1))
+        .chain(nodes.iter().filter_map(unhealthy_node))
+        .chain(declined_jobs(gossip))
+        .chain(gpus(peer).into_iter().filter_map(faulty_gpu))
+        .chain(machine_problems(gossip))
+        .chain(local_problems(peer))
+}
+
+fn down_nodes(nodes: &[NodeView], has_failover: bool) -> Option<Problem> {
+    let down: Vec<_> = nodes.iter().filter(|node| node.state == NodeState::Down).map(|node| &node.name).collect();
+    let what = match down[..] {
+        [] => return None,
+        [name] => format!("Node {name} is down"),
+        _ => format!("{} nodes are down: {}", down.len(), listed(&down)),
+    };
+    let risk = match has_failover {
+        true => "no job starts there, and the jobs that ran there are retried when their leases run out",
+        false => "no job starts there, and the jobs that ran there wait until their node is back",
+    };
+    let if_all_moved = if nodes.len() - down.len() == 1 { format!("{IF_ALL_MOVED}; ") } else { String::new() };
+    let remedy = format!(
+        "run `systemctl start peerq` or `peerq up` there, and the node rejoins by itself; {if_all_moved}if a machine \
+         is gone for good, run `peerq forget NODE`"
+    );
+    Some(Problem::new(what, risk, remedy))
+}
+
+fn unhealthy_node(node: &NodeView) -> Option<Problem> {
+    let (name, reason) = (&node.name, node.reason.as_ref()?);
+    let what = format!("Node {name} is {}, because {reason}", node.state);
+    Some(match node.state {
+        NodeState::DiskFailing => Problem::new(
+            what,
+            "it cannot start, accept or store any more jobs, though its running jobs continue",
+            "make room on the disk of its state folder, or repair it; the node then recovers by itself",
+        ),
+        NodeState::SetAside => Problem::new(
+            what,
+            "it starts no job for ten minutes",
+            format!("fix the cause, then run `peerq undrain {name}`"),
+        ),
+        NodeState::Stalled => Problem::new(
+            format!("The supervisor of {name} does not answer"),
+            "the node starts no job and serves no logs, though its running jobs continue within their time limits",
+            format!(
+                "run `peerq doctor` on {name} to find the process; if it is stopped, send it CONT, and the node \
+                 recovers by itself; killing it also kills its jobs, which are then retried"
+            ),
+        ),
+        _ => return None,
+    })
+}
+
+/// A node's reason quotes a job's paths and command, and so is left to `why`.
+fn declined_jobs(gossip: &Gossip<Shared>) -> impl Iterator<Item = Problem> {
+    let hour = duration_text(limits::HOLD_DECLINED_AFTER.as_secs());
+    let waiting = || gossip.state().queue.unfinished().filter(|job| job.waiting > 0).map(|job| &**job);
+    let ids = |jobs: &[&Summary]| listed(jobs.iter().map(|job| job.info.number.to_string()));
+    // An array that runs on the other nodes is not held up.
+    let is_held_up =
+        |job: &&Summary| job.running == 0 || willing_nodes(gossip, job.class(), &job.declined_by).next().is_none();
+    let retried: Vec<&Summary> =
+        waiting().filter(|job| job.claimable > 0 && !job.declined_by.is_empty()).filter(is_held_up).collect();
+    let held: Vec<&Summary> = waiting().filter(|job| job.held == Some(Held::Declined)).collect();
+    let nodes: BTreeSet<_> = retried.iter().flat_map(|job| &job.declined_by).collect();
+    let retried = retried.first().map(|first| {
+        let nodes = listed(nodes.into_iter().map(|&node| gossip.members().name(node)));
+        let (count, first) = (counted(retried.len(), "job"), first.info.number);
+        Problem::new(
+            format!("{count} could not start on {nodes}, and will be tried again: {}", ids(&retried)),
+            format!("a job is held once every node has declined it for {hour}"),
+            format!("run `peerq why {first}` for the reason; a file server or the user directory may be down"),
+        )
+    });
+    let held = held.first().map(|first| {
+        Problem::new(
+            format!("Every node declined {} for {hour}: {}", counted(held.len(), "job"), ids(&held)),
+            "these jobs are held, and are not tried again until they are released",
+            format!("fix the cause that `peerq why {}` gives, then run `peerq release` on them", first.info.number),
+        )
+    });
+    retried.into_iter().chain(held)
+}
+
+fn faulty_gpu(GpuView { node, index, kind, uuid, state, reason, .. }: GpuView) -> Option<Problem> {
+    matches!(state, GpuState::Faulty | GpuState::Missing).then(|| {
+        Problem::new(
+            format!("GPU {index} of {node} ({kind}, {uuid}) is {state}: {}", reason.unwrap_or_default()),
+            "it gets no new job, though the node's other GPUs still do",
+            format!(
+                "run `peerq down` there (its jobs continue), reset or replace the GPU, then run `peerq up` and \
+                 `peerq undrain {node} --gpu {uuid}`"
+            ),
+        )
+    })
+}
+
+fn machine_problems(gossip: &Gossip<Shared>) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for member in gossip.members().current().filter(|member| gossip.is_up(member.id())) {
+        let (name, shared) = (&member.profile.name, gossip.state());
+        for cause in shared.machine(member.id()).iter().flat_map(|machine| &machine.problems) {
+            let risk = "jobs may be unable to use some of that node's hardware";
+            problems.push(Problem::new(format!("On {name}: {cause}"), risk, format!("run `peerq doctor` on {name}")));
+        }
+        for cause in shared.load(member.id()).iter().flat_map(|load| load.quarantines()) {
+            let risk = "no other job can have its cores, memory and GPUs until its processes have ended";
+            let remedy = "fix what it is stuck on, which is often a hung mount or driver, or reboot the node";
+            problems.push(Problem::new(format!("On {name}: {cause}"), risk, remedy));
+        }
+    }
+    problems
+}
+
+fn local_problems(peer: &Peer) -> impl Iterator<Item = Problem> {
+    let upgrade = "upgrade this node to the newest release that `peerq nodes` shows";
+    let frozen = peer.runner().running().filter(|attempt| attempt.is_frozen).count();
+    let frozen = (frozen > 0).then(|| {
+        Problem::new(
+            format!("This node has frozen {}, because it cannot renew leases", counted(frozen, "job")),
+            "a frozen job continues once its lease is renewed, or is killed if it was retried on another node",
+            "reconnect this node to the others",
+        )
+    });
+    let unreadable = peer.gossip().set_aside();
+    let unreadable = (unreadable > 0).then(|| {
+        let what = format!("This node cannot read {} from the other nodes", counted(unreadable, "record"));
+        Problem::new(what, "what it shows of the cluster may be incomplete", upgrade)
+    });
+    let halted = peer.ledgers().halted().map(move |cause| {
+        let what = format!("This node has stopped storing the records of some jobs: {cause}");
+        Problem::new(what, "those records have one copy fewer than they should", upgrade)
+    });
+    frozen.into_iter().chain(unreadable).chain(halted)
+}

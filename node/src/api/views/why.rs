@@ -1,0 +1,82 @@
+//! What keeps a job waiting, who is in its way, and what would let it start.
+
+use peerq_api::WhyView;
+use peerq_gossip::{Gossip, WallTime};
+use peerq_model::{
+    Summary, Tenancy, Tenant,
+    text::{duration_text, size_text},
+};
+use peerq_placement::{
+    Peer, Shared,
+    policy::{Gate, Inquiry, Obstacle, Remedy},
+};
+
+use super::{
+    jobs,
+    reasons::{self, Audience, job_and_owner},
+};
+use crate::core::clock;
+
+const MAX_LISTED: usize = 5;
+
+pub fn why(peer: &Peer, job: &Summary) -> WhyView {
+    let (gossip, now) = (peer.gossip(), clock::wall());
+    let mut why = WhyView { job: jobs::job(peer, job), ..WhyView::default() };
+    if job.waiting == 0 {
+        return why;
+    }
+    let inquiry = Inquiry::new(gossip, now, Some(job));
+    let obstacle = inquiry.obstacle(job);
+    why.obstacle =
+        reasons::trouble(peer, job).or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
+    why.ahead_count = inquiry.ahead.len();
+    why.ahead = inquiry.ahead.iter().take(MAX_LISTED).map(|other| job_and_owner(gossip, other.key)).collect();
+    if let Obstacle::Short(_, _, holders) = &obstacle {
+        why.holders = holders.iter().take(MAX_LISTED).map(|tenant| holder(gossip, tenant, now)).collect();
+    }
+    why.start_ms = match obstacle {
+        Obstacle::None => Some(now),
+        Obstacle::Gate(Gate::Begins(at)) => Some(at),
+        Obstacle::Short(..) | Obstacle::Booked(..) | Obstacle::MixedGpus => inquiry.start(job),
+        _ => None,
+    }
+    .map(|at| at.0);
+    why.remedy = match obstacle {
+        Obstacle::None | Obstacle::Declined => None,
+        Obstacle::Held(_) => Some(format!("`peerq release {}`", job.info.number)),
+        _ => inquiry.remedy(job).map(|remedy| remedy_text(job, remedy)),
+    };
+    why
+}
+
+fn holder(gossip: &Gossip<Shared>, tenant: &Tenant, now: WallTime) -> String {
+    let who = tenant.job.map_or("a job that is starting".into(), |job| job_and_owner(gossip, job));
+    let task = tenant.task.filter(|_| tenant.count == 1).map(|task| format!(", task {task}")).unwrap_or_default();
+    let until = match (&tenant.tenancy, tenant.ends) {
+        (Tenancy::Quarantined(reason), _) => reason.clone(),
+        (Tenancy::Suspended(_), _) => "suspended".into(),
+        (Tenancy::Cleaning, _) => "ending".into(),
+        (_, Some(ends)) => format!("at most {} left", duration_text(ends.since(now).as_secs())),
+        (_, None) => {
+            format!("it has no time limit, and has run for {}", duration_text(now.since(tenant.since).as_secs()))
+        }
+    };
+    format!("{who}{task} ({until})")
+}
+
+fn remedy_text(job: &Summary, remedy: Remedy) -> String {
+    let gpus = job.class().needs.gpus.as_ref();
+    let types = gpus.filter(|gpus| !gpus.kinds.is_empty()).map(|gpus| gpus.kinds.join("|") + ":").unwrap_or_default();
+    match remedy {
+        Remedy::TimeLimit(limit) => {
+            format!("`peerq update {} --time {}`", job.info.number, duration_text(limit.as_secs()))
+        }
+        Remedy::AnyNode => "no --on or --constraint".into(),
+        Remedy::MixGpus => "--mixed-gpus".into(),
+        Remedy::GpuKind(kind) => format!("--gpus {kind}:{}", gpus.map_or(1, |gpus| gpus.count)),
+        Remedy::Gpus(count) => format!("--gpus {types}{count}"),
+        Remedy::Memory(mib) => format!("--mem {}", size_text(mib)),
+        Remedy::Cpus(cpus) => format!("--cpus {cpus}"),
+        Remedy::Nodes(nodes) => format!("--nodes {nodes}"),
+    }
+}
