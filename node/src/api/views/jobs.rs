@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_api::{ArrayView, Cancel, JobView, PendingReason, UsageView};
-use peerq_gossip::{Gossip, NodeId};
-use peerq_model::{Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Tenant, Topic};
+use peerq_gossip::NodeId;
+use peerq_model::{Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
-    Peer, Shared,
+    Peer,
     policy::{Gate, Inquiry, Obstacle, own_obstacle},
 };
 
-use super::reasons::{self, Audience};
+use super::reasons::{self, Audience, tenants};
 use crate::{cluster::calls::FoundAttempt, core::clock};
 
 /// Finding out why a job waits visits every node, and most waiting jobs ask for the same thing.
@@ -25,25 +25,20 @@ pub struct JobViewer<'a> {
 }
 
 pub fn job(peer: &Peer, job: &Summary) -> JobView {
-    JobViewer::new(peer).view(job)
+    JobViewer::new(peer, Audience::User).view(job)
 }
 
 /// One page of a list. The cache is kept from one page to the next.
 pub fn jobs(peer: &Peer, jobs: &[Arc<Summary>], cache: &mut ReasonCache) -> Vec<JobView> {
-    let mut viewer = JobViewer { cache: std::mem::take(cache), ..JobViewer::new(peer) };
+    let mut viewer = JobViewer { cache: std::mem::take(cache), ..JobViewer::new(peer, Audience::User) };
     let views = jobs.iter().map(|job| viewer.view(job)).collect();
     *cache = viewer.cache;
     views
 }
 
 impl<'a> JobViewer<'a> {
-    fn new(peer: &'a Peer) -> Self {
-        Self { peer, audience: Audience::User, cache: ReasonCache::new(), inquiry: None }
-    }
-
-    /// For readers who have not logged in.
-    pub fn public(peer: &'a Peer) -> Self {
-        Self { audience: Audience::Public, ..Self::new(peer) }
+    pub fn new(peer: &'a Peer, audience: Audience) -> Self {
+        Self { peer, audience, cache: ReasonCache::new(), inquiry: None }
     }
 
     pub fn view(&mut self, job: &Summary) -> JobView {
@@ -58,13 +53,10 @@ impl<'a> JobViewer<'a> {
             (None, _) => &job.nodes[job.nodes.len().saturating_sub(1)..],
         };
         let runner = nodes.first().map_or("%N".into(), name);
-        let output = match &request.array {
-            Some(_) => request.output.as_deref().map(|pattern| text(pattern)).or(Some("slurm-%A_%a.out".into())),
-            None => info.output_path(None, &runner).map(|path| text(&path)),
-        };
-        let error = match &request.array {
-            Some(_) => request.error.as_deref().map(|pattern| text(pattern)),
-            None => info.error_path(None, &runner).map(|path| text(&path)),
+        let array_output = || request.output.as_ref().map_or("slurm-%A_%a.out".into(), text);
+        let [output, error] = match &request.array {
+            Some(_) => [Some(array_output()), request.error.as_ref().map(text)],
+            None => [info.output_path(None, &runner), info.error_path(None, &runner)].map(|path| path.map(text)),
         };
         let is_requested = !state.is_final() && queue.is_cancel_requested(job.key);
         let (awaits, obstacle) =
@@ -80,9 +72,7 @@ impl<'a> JobViewer<'a> {
             nodes: nodes.iter().map(name).collect(),
             reason: match outcome {
                 Some(outcome) => reasons::ended(job, outcome, self.audience),
-                None if state == JobState::Suspended => {
-                    tenants(gossip, job).next().map(|tenant| reasons::suspended(gossip, job, tenant))
-                }
+                None if state == JobState::Suspended => reasons::suspended(gossip, job),
                 None => reasons::trouble(self.peer, job).or_else(|| obstacle.filter(|_| state == JobState::Pending)),
             },
             attempt: job.attempt,
@@ -114,7 +104,7 @@ impl<'a> JobViewer<'a> {
             submit_dir: text(request.submit_dir()),
             output,
             error,
-            input: request.input.as_deref().map(|pattern| text(pattern)),
+            input: request.input.as_ref().map(text),
             comment: request.comment.clone(),
             dialect: request.dialect,
             on_lost: info.on_lost.to_string(),
@@ -161,15 +151,9 @@ pub fn job_state(peer: &Peer, job: &Summary) -> JobState {
     if is_suspended { JobState::Suspended } else { job.state() }
 }
 
-fn tenants<'a>(gossip: &'a Gossip<Shared>, job: &'a Summary) -> impl Iterator<Item = &'a Tenant> {
-    let nodes = if job.running > 0 { &job.nodes[..] } else { &[] };
-    let loads = nodes.iter().filter(|&&node| gossip.is_up(node)).filter_map(|&node| gossip.state().load(node));
-    loads.flat_map(|load| &load.tenants).filter(|tenant| tenant.job == Some(job.key))
-}
-
 /// `found` is the task's last attempt, as its runner has it.
 pub fn task(peer: &Peer, job: &Summary, task: u32, state: JobState, found: Option<(NodeId, FoundAttempt)>) -> JobView {
-    let mut viewer = JobViewer::new(peer);
+    let mut viewer = JobViewer::new(peer, Audience::User);
     let whole = viewer.view(job);
     let found = found.filter(|(_, found)| state != JobState::Pending && (state.is_final() || found.ending.is_none()));
     let (runner, found) = found.map(|(node, found)| (peer.gossip().members().name(node), found)).unzip();
@@ -188,8 +172,8 @@ pub fn task(peer: &Peer, job: &Summary, task: u32, state: JobState, found: Optio
         attempt: found.as_ref().map_or(0, |found| found.attempt),
         started_ms: found.as_ref().map(|found| found.started.0),
         ended_ms: ended,
-        output: job.info.output_path(Some(task), runner_name).map(|path| text(&path)),
-        error: job.info.error_path(Some(task), runner_name).map(|path| text(&path)),
+        output: job.info.output_path(Some(task), runner_name).map(text),
+        error: job.info.error_path(Some(task), runner_name).map(text),
         nodes: runner.into_iter().collect(),
         array: None,
         usage: outcome.and_then(usage_view),
@@ -197,8 +181,8 @@ pub fn task(peer: &Peer, job: &Summary, task: u32, state: JobState, found: Optio
     }
 }
 
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
+fn text(bytes: impl AsRef<[u8]>) -> String {
+    String::from_utf8_lossy(bytes.as_ref()).into_owned()
 }
 
 fn pending_reason(obstacle: &Obstacle) -> PendingReason {
@@ -238,12 +222,8 @@ fn usage_view(outcome: &Outcome) -> Option<UsageView> {
 
 fn array_view(job: &Summary) -> Option<ArrayView> {
     let indices = job.info.request.array.clone()?;
-    let mut states = job.finished.clone();
-    states.extend(
-        [(JobState::Pending, job.waiting), (JobState::Running, job.running)]
-            .into_iter()
-            .filter(|(_, count)| *count > 0),
-    );
+    let unfinished = [(JobState::Pending, job.waiting), (JobState::Running, job.running)];
+    let states = job.finished.clone().into_iter().chain(unfinished.into_iter().filter(|it| it.1 > 0)).collect();
     let unsuccessful =
         job.unsuccessful.iter().filter_map(|&(first, last)| indices.index_at(first).zip(indices.index_at(last)));
     Some(ArrayView { count: job.info.task_count(), states, unsuccessful: unsuccessful.collect(), indices })

@@ -2,7 +2,6 @@
 //!
 //! A reason is a clause that starts in lower case, so that it can follow "because" or a colon.
 
-mod degradations;
 mod jobs;
 mod nodes;
 mod problems;
@@ -15,6 +14,7 @@ mod why;
 pub use self::{
     jobs::{JobViewer, ReasonCache, job, job_state, jobs, task},
     nodes::{gpus, nodes},
+    reasons::Audience,
     settings::{settings, shares},
     status::{LocalStatus, status},
     tasks::tasks,

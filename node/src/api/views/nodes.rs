@@ -40,9 +40,7 @@ pub fn node_state(gossip: &Gossip<Shared>, node: NodeId) -> (NodeState, Option<S
         _ if shared.settings.window(node).is_some_and(|begins| begins <= clock::wall()) => {
             (NodeState::Draining, Some("its maintenance has begun".into()))
         }
-        Some(Closed::SetAside(cause)) => {
-            (NodeState::SetAside, Some(format!("jobs keep failing to start there: {cause}")))
-        }
+        Some(Closed::SetAside(cause)) => (NodeState::SetAside, Some(format!("jobs keep failing there: {cause}"))),
         Some(Closed::Starting) => (NodeState::Starting, None),
         Some(Closed::Drained(_)) | None => (NodeState::Up, None),
     }
@@ -59,12 +57,10 @@ pub fn nodes(peer: &Peer) -> Vec<NodeView> {
         let free_gpus = machine.gpus.iter().filter(|gpu| gpu_state(gpu, load, &room, state).0 == GpuState::Free);
         let settings = &gossip.state().settings;
         let partitions = settings.rules(RuleKind::Partition).iter().filter(|(_, rule)| rule.has_node(&profile.name));
+        let rule = settings.rule(RuleKind::Node, Some(&profile.name.to_lowercase()));
         NodeView {
             partitions: partitions.map(|(name, _)| name.clone()).collect(),
-            features: settings
-                .rule(RuleKind::Node, Some(&profile.name.to_lowercase()))
-                .map(|it| it.features.clone())
-                .unwrap_or_default(),
+            features: rule.map(|rule| rule.features.clone()).unwrap_or_default(),
             window_ms: settings.window(node).map(|begins| begins.0),
             name: profile.name,
             state,
@@ -143,9 +139,7 @@ fn gpu_state(gpu: &Gpu, load: &Load, room: &Room, node: NodeState) -> (GpuState,
     let foreign = |holder: &str| Some(format!("it is held by {holder}, outside any job"));
     match (&gpu.trouble, held) {
         _ if node == NodeState::Down => (GpuState::Down, Some("its node is down".into())),
-        (Some(Trouble::Missing), _) => {
-            (GpuState::Missing, Some("it was here before, but can no longer be found".into()))
-        }
+        (Some(Trouble::Missing), _) => (GpuState::Missing, Some("it can no longer be found".into())),
         (Some(Trouble::Fault(cause)), _) => (GpuState::Faulty, Some(cause.clone())),
         _ if quarantine.is_some() => (GpuState::Quarantined, quarantine),
         (Some(Trouble::KeptForOwner), _) => (GpuState::Kept, Some("it is kept back for the machine's owner".into())),

@@ -164,8 +164,15 @@ pub fn trouble(peer: &Peer, job: &Summary) -> Option<String> {
     Some(format!("the supervisor of {} does not answer", name(stalled.runner)))
 }
 
-pub fn suspended(gossip: &Gossip<Shared>, job: &Summary, tenant: &Tenant) -> String {
-    let queue = &gossip.state().queue;
+/// The job's attempts, as the nodes that run them report them.
+pub fn tenants<'a>(gossip: &'a Gossip<Shared>, job: &'a Summary) -> impl Iterator<Item = &'a Tenant> {
+    let nodes = if job.running > 0 { &job.nodes[..] } else { &[] };
+    let loads = nodes.iter().filter(|&&node| gossip.is_up(node)).filter_map(|&node| gossip.state().load(node));
+    loads.flat_map(|load| &load.tenants).filter(|tenant| tenant.job == Some(job.key))
+}
+
+pub fn suspended(gossip: &Gossip<Shared>, job: &Summary) -> Option<String> {
+    let (queue, tenant) = (&gossip.state().queue, tenants(gossip, job).next()?);
     let cause = match queue.eviction(job.key, tenant.task, tenant.attempt).and_then(|it| queue.get(it.preemptor?)) {
         _ if queue.is_suspend_requested(job.key) => {
             format!("it continues when you run `peerq resume {}`", job.info.number)
@@ -173,10 +180,10 @@ pub fn suspended(gossip: &Gossip<Shared>, job: &Summary, tenant: &Tenant) -> Str
         Some(preemptor) => format!("it was suspended to make way for job {}", preemptor.info.number),
         None => "it continues once the resources that it gave up are free again".into(),
     };
-    match &tenant.tenancy {
+    Some(match &tenant.tenancy {
         Tenancy::Suspended(Some(reason)) => format!("its GPUs stay held, as {reason}; {cause}"),
         _ => cause,
-    }
+    })
 }
 
 /// `None` if it completed.

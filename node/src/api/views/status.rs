@@ -5,7 +5,10 @@ use peerq_gossip::NodeId;
 use peerq_model::{LedgerFact, RELEASE};
 use peerq_placement::Peer;
 
-use super::{degradations::lack_of_failover, nodes::nodes, problems::problems};
+use super::{
+    nodes::nodes,
+    problems::{lack_of_failover, problems},
+};
 use crate::cluster::DataLoss;
 
 /// What `status` shows of this node that is not in the replicated state.

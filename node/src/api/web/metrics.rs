@@ -58,11 +58,7 @@ pub fn text(snapshot: &Snapshot) -> Result<String, fmt::Error> {
     add("info", "The node that answers.", counts([labels([("node", &snapshot.node), ("release", &snapshot.release)])]));
     add("problems", "The problems that `peerq status` lists.", single(snapshot.problems.len() as f64));
     let stuck = snapshot.ledgers_without_quorum as f64;
-    add(
-        "ledgers_without_quorum",
-        "Groups of jobs that cannot start or end, as too many nodes are down.",
-        single(stuck),
-    );
+    add("ledgers_without_quorum", "Groups of jobs that cannot start or end until nodes return.", single(stuck));
     add("jobs", "Unfinished jobs.", by_state(snapshot.running_jobs as f64, snapshot.pending_jobs as f64));
     add("tasks", "Unfinished tasks.", by_state(snapshot.running_tasks as f64, snapshot.pending_tasks as f64));
     let wait_ms = jobs(JobState::Pending).map(|job| snapshot.now_ms.saturating_sub(job.submitted_ms)).max();

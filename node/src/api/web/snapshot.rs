@@ -16,7 +16,7 @@ use tokio::task::yield_now;
 
 use super::idle::IdleGpus;
 use crate::{
-    api::views::{self, JobViewer, LocalStatus},
+    api::views::{self, Audience, JobViewer, LocalStatus},
     cluster::DataLoss,
     core::{Core, clock},
 };
@@ -143,7 +143,7 @@ async fn rows(core: &Core, jobs: &[Arc<Summary>]) -> Vec<JobRow> {
     while rows.len() < jobs.len() {
         core.read(|peer| {
             // The first job pays for the viewer's look at the cluster, so the slice is counted from after it.
-            let (mut viewer, mut began) = (JobViewer::public(peer), None);
+            let (mut viewer, mut began) = (JobViewer::new(peer, Audience::Public), None);
             for job in &jobs[rows.len()..] {
                 rows.push(JobRow::of(viewer.view(job)));
                 if began.get_or_insert_with(Instant::now).elapsed() >= SLICE {
