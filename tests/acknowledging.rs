@@ -3,9 +3,8 @@
 use std::{collections::BTreeSet, os::unix::net::UnixStream, process::Command, thread};
 
 use nix::sys::signal::Signal;
-use peerq_api::{Reply, Request, SOCKET_NAME};
-use peerq_gossip::codec;
-use peerq_placement::{Setting, model::JobNumber};
+use peerq_api::{Client, SOCKET_NAME, request::Set};
+use peerq_model::{JobNumber, Setting};
 
 use crate::support::{AWAIT_GO, Cluster, Outcome, signal, until};
 
@@ -22,22 +21,18 @@ fn news_from_the_supervisor_does_not_acknowledge_a_write() {
     stop(supervisor);
     let id = node.submit(&[], &format!("echo >started; {AWAIT_GO}"));
     node.await_state(&id, "running");
-    let mut client = UnixStream::connect(node.dir.join(SOCKET_NAME)).unwrap();
+    let socket = UnixStream::connect(node.dir.join(SOCKET_NAME)).unwrap();
     // Clients are accepted in order, so the first is being listened to once this one has its answer.
     node.run(&["status"]).ok();
 
     stop(node.pid());
     Outcome::of(Command::new("prlimit").args(["--fsize=0", "--core=0", "--pid", &node.pid().to_string()])).ok();
-    codec::write_frame(
-        &mut client,
-        &Request::Set { setting: Setting::Admin { user: "alice".into(), is_admin: true }, is_confirmed: false },
-    )
-    .unwrap();
+    let setting = Setting::Admin { user: "alice".into(), is_admin: true };
+    let mut client = Client::send_on(socket, &Set { setting, is_confirmed: false });
     signal(supervisor, Signal::SIGCONT);
     cluster.await_line("started");
     signal(node.pid(), Signal::SIGCONT);
-    let reply = codec::read_frame::<Reply>(&mut client, 4096);
-    assert!(!matches!(reply, Ok(Reply::Done(_))), "it acknowledged what it could not write");
+    assert!(client.receive().is_err(), "it acknowledged what it could not write");
 }
 
 #[test]

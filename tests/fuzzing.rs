@@ -1,9 +1,16 @@
 //! Requests that decode, and that no `peerq` would send.
 
-use std::{io::Write, os::unix::net::UnixStream};
+use std::{
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+};
 
-use peerq_api::{Client, ClientError, MAX_REQUEST_BYTES, Reply, Request};
+use peerq_api::{
+    Frame, MAX_REQUEST_BYTES, SOCKET_NAME,
+    request::{AnyRequest, GetStatus, Logs, Submit},
+};
 use peerq_gossip::codec;
+use peerq_model::ErrorKind;
 
 use crate::support::{Cluster, PATIENCE, noise::Noise};
 
@@ -17,16 +24,24 @@ fn every_senseless_request_gets_an_answer() {
     node.run(&["drain"]).ok();
     let (mut noise, mut sent) = (Noise::new(), 0);
     while sent < 500 {
-        use Request::*;
+        use AnyRequest::{Attach, Down, Drain, Wait};
         let request = match noise.value() {
             // These would do as they say, or wait for a job that the noise has submitted.
-            None | Some(Down { .. } | Drain(..) | Wait(_) | Tether(_) | Attach { .. }) => continue,
-            Some(Submit(_, mail)) if mail.is_wanted() => continue,
-            Some(Logs { follow: true, .. } | Task { waits: true, .. }) => continue,
+            None | Some(Down(_) | Drain(_) | Wait(_) | Attach(_)) => continue,
+            Some(AnyRequest::Submit(Submit { mail, .. })) if mail.is_wanted() => continue,
+            Some(AnyRequest::Logs(Logs { follow: true, .. })) => continue,
             Some(request) => request,
         };
-        let answer = Client::send(&node.dir, &request).unwrap().receive_within(PATIENCE);
-        assert!(matches!(answer, Ok(_) | Err(ClientError::Refused(_))), "{request:?} got {answer:?}");
+        let mut socket = UnixStream::connect(node.dir.join(SOCKET_NAME)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        codec::write_frame(&mut socket, &request).unwrap();
+        let mut header = [0; 4];
+        socket.read_exact(&mut header).unwrap_or_else(|error| panic!("{request:?} got {error}"));
+        let mut answer = vec![0; codec::frame_length(header, codec::MAX_FRAME_BYTES).unwrap()];
+        socket.read_exact(&mut answer).unwrap();
+        // The type of a reply depends on the request, but a refusal reads the same for all.
+        let refusal = codec::decode::<Frame<GetStatus>>(&answer).ok().and_then(Result::err);
+        assert!(refusal.as_ref().is_none_or(|it| it.kind != ErrorKind::Unavailable), "{request:?} got {refusal:?}");
         sent += 1;
     }
     assert_eq!(node.show(&finished)["state"], "failed");
@@ -37,6 +52,17 @@ fn a_request_over_the_limit_is_refused_by_its_length_alone() {
     let cluster = Cluster::of(1);
     let mut socket = UnixStream::connect(cluster[0].dir.join("peerq.sock")).unwrap();
     socket.write_all(&(MAX_REQUEST_BYTES as u32 + 1).to_le_bytes()).unwrap();
-    let reply = codec::read_frame(&mut socket, 4096).unwrap();
-    assert!(matches!(&reply, Reply::Refused(cause) if cause.contains("over the limit")), "{reply:?}");
+    let reply: Frame<GetStatus> = codec::read_frame(&mut socket, 4096).unwrap();
+    assert!(matches!(&reply, Err(error) if error.cause.contains("over the limit")), "{reply:?}");
+}
+
+#[test]
+fn a_request_of_a_later_release_is_refused_with_a_remedy() {
+    let cluster = Cluster::of(1);
+    let mut socket = UnixStream::connect(cluster[0].dir.join(SOCKET_NAME)).unwrap();
+    let unknown_variant = 200u32;
+    codec::write_frame(&mut socket, &unknown_variant).unwrap();
+    let refusal = codec::read_frame::<Frame<GetStatus>>(&mut socket, 4096).unwrap().unwrap_err();
+    assert_eq!(refusal.kind, ErrorKind::Unsupported);
+    assert!(refusal.remedy.unwrap().contains("release"));
 }

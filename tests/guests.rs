@@ -2,7 +2,10 @@
 
 use std::{fs, process::Stdio};
 
-use peerq_api::Request;
+use peerq_api::{
+    Frame,
+    request::{AnyRequest, Down},
+};
 
 use crate::support::{
     AWAIT_GO, Cluster, NOBODY, Node, Outcome, has_root,
@@ -42,7 +45,7 @@ fn root_on_a_guest_is_only_its_user_even_if_that_user_is_an_admin() {
         laptop.run(&command.replace("ID", &others).split(' ').collect::<Vec<_>>()).refused("permission denied");
     }
     for command in ["invite", "invite --user daemon", "drain a", "leave", "revoke a", "set lease 5s"] {
-        laptop.run(&command.split(' ').collect::<Vec<_>>()).refused("a guest never is one");
+        laptop.run(&command.split(' ').collect::<Vec<_>>()).refused("a guest is never an admin");
     }
     laptop.run(&["submit", "--on", "laptop", "--", "true"]).refused("laptop");
     laptop.stop();
@@ -70,10 +73,10 @@ fn a_guests_key_gets_no_gossip_or_call_and_cannot_stop_its_host() {
         net.set_directory(peerq_net::Directory { members, ..Default::default() });
         let mut visit = net.caller().visit(host).await.unwrap();
         let _welcome: (u32, Vec<peerq_net::Contact>) = peerq_net::read_frame(&mut visit, 4096).await.unwrap();
-        peerq_net::write_frame(&mut visit, &Request::Down { cancel_jobs: false }).await.unwrap();
-        peerq_net::read_frame::<peerq_api::Reply>(&mut visit, 4096).await.unwrap()
+        peerq_net::write_frame(&mut visit, &AnyRequest::Down(Down { cancel_jobs: false })).await.unwrap();
+        peerq_net::read_frame::<Frame<Down>>(&mut visit, 4096).await.unwrap()
     });
-    assert!(format!("{reply:?}").contains("a guest never is one"), "{reply:?}");
+    assert!(format!("{reply:?}").contains("a guest is never an admin"), "{reply:?}");
 }
 
 #[test]

@@ -5,12 +5,13 @@ mod noise;
 
 use std::any::type_name;
 
+use peerq_api::{Frame, request};
 use peerq_gossip::codec;
 use peerq_supervisor::protocol::{Command, Event, Open, ToJob};
 use serde::{Serialize, de::DeserializeOwned};
 
 use self::noise::Noise;
-use crate::{admission, calls::Call, guests::Greeting};
+use crate::cluster::{calls, guests::Greeting, join};
 
 const TRIES: usize = 500;
 
@@ -27,17 +28,19 @@ fn check<T: Serialize + DeserializeOwned>() {
 #[test]
 fn what_comes_over_the_wire_is_read_or_refused() {
     check::<peerq_placement::wire::Message>();
-    check::<Call>();
-    check::<admission::Application>();
-    check::<admission::Admission>();
+    check::<calls::Request>();
+    check::<join::JoinRequest>();
+    check::<join::Welcome>();
     check::<Greeting>();
     check::<peerq_net::Ticket>();
 }
 
 #[test]
 fn what_comes_over_a_socket_is_read_or_refused() {
-    check::<peerq_api::Request>();
-    check::<peerq_api::Reply>();
+    check::<request::AnyRequest>();
+    check::<Frame<request::ChangeJobs>>();
+    check::<Frame<request::Submit>>();
+    check::<Frame<request::Logs>>();
     check::<Open>();
     check::<Command>();
     check::<Event>();

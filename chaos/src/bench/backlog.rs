@@ -3,11 +3,8 @@
 use std::{ffi::OsStr, ops::Range, sync::Arc, thread, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use peerq_api::{Reply, Request};
-use peerq_placement::{
-    Submission, Submitted,
-    model::{self, Class, Command, Needs, Payload, Token},
-};
+use peerq_api::request::Submit;
+use peerq_model::{Class, Command, Needs, Payload, Request, Submission, Submitted, Token};
 
 use super::{NODES, SLOTS, cluster::Cluster, plain_command};
 
@@ -33,10 +30,10 @@ pub fn fill(cluster: &Cluster, jobs: Range<usize>) -> Result<String> {
         let time_limit = Some(Duration::from_secs(3600 * (11 + job % TIME_LIMITS) as u64));
         let class = Class { needs, time_limit, ..Class::default() }.into();
         let workdir = bytes(cluster.work().as_os_str()).to_vec().into();
-        let request = model::Request { name: format!("job{job}"), class, workdir, ..Default::default() };
-        let submission = Submission { token: Token(job as u128), request, payload: payload.clone() };
-        match cluster.request(job / SUBMITTERS % NODES, &Request::Submit(submission.into(), Default::default()))? {
-            Reply::Submitted(Submitted::Accepted { number, .. }) => Ok(number.to_string()),
+        let request = Request { name: format!("job{job}"), class, workdir, ..Default::default() };
+        let submission = Submission { token: Token(job as u128), request, payload: payload.clone() }.into();
+        match cluster.request(job / SUBMITTERS % NODES, &Submit { submission, mail: Default::default() })? {
+            Submitted::Accepted { number, .. } => Ok(number.to_string()),
             other => bail!("job {job} was not taken: {other:?}"),
         }
     };

@@ -10,7 +10,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use peerq_api::{Client, NodeState, NodeView, Reply, Request};
+use peerq_api::{
+    Client, NodeState, NodeView, Request,
+    request::{GetSettings, ListNodes},
+};
 use tempfile::TempDir;
 
 use super::{output_of, plain_command, processes};
@@ -32,12 +35,11 @@ impl Cluster {
         fs::create_dir(cluster.work())?;
         for node in 0..nodes {
             cluster.add()?;
-            await_that("a node to serve", || cluster.request(node, &Request::Settings).is_ok())?;
+            await_that("a node to serve", || cluster.request(node, &GetSettings).is_ok())?;
         }
         for node in 0..nodes {
             let count_up = |all: &[NodeView]| all.iter().filter(|it| it.state == NodeState::Up).count();
-            let sees_all =
-                || matches!(cluster.request(node, &Request::Nodes), Ok(Reply::Nodes(all)) if count_up(&all) == nodes);
+            let sees_all = || cluster.request(node, &ListNodes).is_ok_and(|all| count_up(&all) == nodes);
             await_that("every node to be up", sees_all)?;
         }
         Ok(cluster)
@@ -54,7 +56,7 @@ impl Cluster {
     }
 
     /// As [`Self::ask`], without the cost of a process.
-    pub fn request(&self, node: usize, request: &Request) -> Result<Reply> {
+    pub fn request<R: Request>(&self, node: usize, request: &R) -> Result<R::Reply> {
         Ok(Client::send(&self.dir(node), request)?.receive_within(PATIENCE)?)
     }
 

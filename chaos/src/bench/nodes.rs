@@ -7,8 +7,8 @@ use std::{
 };
 
 use anyhow::Result;
-use peerq_api::{Reply, Request};
-use peerq_placement::Setting;
+use peerq_api::request::{GetSettings, GetStatus, Set};
+use peerq_model::Setting;
 
 use super::{
     NODES, SLOTS, backlog, build_release,
@@ -62,7 +62,7 @@ fn measure_catching_up(binary: &Path, jobs: usize) -> Result<()> {
     for _ in 0..2 {
         sleep(SETTLING);
         let (began, node) = (Instant::now(), cluster.add()?);
-        let has_all = || matches!(cluster.request(node, &Request::Status), Ok(Reply::Status(it)) if it.pending_tasks == jobs as u64);
+        let has_all = || cluster.request(node, &GetStatus).is_ok_and(|it| it.pending_tasks == jobs as u64);
         await_that("the new node to catch up", has_all)?;
         let mib = processes::mib(&[cluster.daemon(node)], "status", "VmRSS");
         row += &format!(" {:.2} | {mib:.0} |", began.elapsed().as_secs_f64());
@@ -94,10 +94,10 @@ fn measure_idle(binary: &Path, nodes: usize) -> Result<()> {
 fn spread(cluster: &Cluster, nodes: usize, change: usize) -> Result<f64> {
     sleep(Duration::from_millis(200));
     let seconds = 1_000_000 + change as u64;
-    let has_it = |node| matches!(cluster.request(node, &Request::Settings), Ok(Reply::Settings(it)) if it.retention_s == seconds);
+    let has_it = |node| cluster.request(node, &GetSettings).is_ok_and(|it| it.retention_s == seconds);
     let (ms, ()) = timed(|| {
         let setting = Setting::Retention(Duration::from_secs(seconds));
-        cluster.request(change * nodes / CHANGES, &Request::Set { setting, is_confirmed: true })?;
+        cluster.request(change * nodes / CHANGES, &Set { setting, is_confirmed: true })?;
         (0..nodes).try_for_each(|node| await_that("a change to spread", || has_it(node)))
     })?;
     Ok(ms)

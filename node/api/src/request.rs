@@ -36,7 +36,7 @@ requests! {
     Logs => JobOutput;
     Attach => JobOutput;
     Fetch => StreamSource;
-    GetStepContext => StepContext;
+    GetStepContext streams String => StepContext;
     TakeSlots => StreamSource;
     OpenStep => IpAddr;
     ConnectStep => StreamSource;
@@ -169,6 +169,7 @@ pub struct Fetch {
     pub target: FetchTarget,
 }
 
+/// An item says that the job's node is slow to answer.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetStepContext {
     pub attempt: AttemptRef,
