@@ -1,101 +1,43 @@
 //! The daemon. It drives the pure [`peerq_placement::Peer`] with real clocks, disks, sockets and processes, and
 //! decides nothing about jobs itself.
 //!
-//! Everything runs on one thread. The driver hands the peer its inputs and commits them without yielding, so every
-//! other task sees only state that is on disk, and whatever arrives during a sync shares the next one.
+//! Each layer imports only those that are listed before it:
+//!
+//! | Layer | What it has |
+//! |---|---|
+//! | `core` | The driver, the handle through which services reach it, and the clocks |
+//! | `config`, `system`, `store` | Options and the config file; this machine's users, folders and signals; SQLite |
+//! | `cluster` | This node's identity and addresses, joining, guests, and calls between nodes |
+//! | `execution` | The link to the supervisor, launches, devices, suspension and steps |
+//! | `history`, `mail` | What ran here and what it used; mail about jobs |
+//! | `api` | The local socket and the web page |
+//! | `daemon` | Builds the services, connects them, and carries out the peer's effects |
+//!
+//! Everything runs on one thread. A service keeps its mutable state in a private `RefCell`, and borrows it only within
+//! its own synchronous methods. Nothing inside such a cell can reach a service, so a borrow cannot be re-entered.
 
-mod addresses;
-mod admission;
-mod boot;
-mod calls;
-mod clock;
+mod api;
+mod cluster;
 mod config;
-mod crowd;
-mod data_loss;
-mod devices;
-mod dialects;
-mod driver;
-mod folder;
+mod core;
+mod daemon;
+mod execution;
 #[cfg(test)]
 mod fuzzing;
-mod guests;
 mod history;
-mod identity;
-mod joining;
-mod launch;
 mod mail;
-mod node;
-mod ports;
 #[cfg(test)]
 mod released;
-mod scripts;
-mod serve;
-mod step_context;
-mod step_slots;
 mod store;
-mod supervision;
-mod suspension;
-mod systemd;
-mod users;
-mod views;
-mod visiting;
-mod web;
+mod system;
 
-use std::{net::SocketAddr, path::PathBuf};
-
-use peerq_model::RELEASE;
-
-pub use self::{
-    addresses::Advertise,
-    boot::Enrolment,
-    devices::{check_driver, check_fault},
-    identity::check_name,
-    store::STORE_NAME,
-    supervision::SUPERVISE_VERB,
-    systemd::UNIT_VARIABLE,
-};
-
+pub use peerq_api::STORE_NAME;
 pub use peerq_net::MAX_TICKET_BYTES;
 
-pub const DEFAULT_PORT: u16 = 7477;
-
-/// How to run a node. What is left out is remembered from its last start, or else found.
-#[derive(Default)]
-pub struct Options {
-    pub dir: PathBuf,
-    pub name: Option<String>,
-    pub listen: Option<SocketAddr>,
-    /// `Some(None)` goes back to announcing the machine's own addresses.
-    pub advertise: Option<Option<Advertise>>,
-    pub zone: Option<String>,
-    pub part_time: Option<bool>,
-    pub join: Option<String>,
-    /// The admin's word that this folder is the node's only copy, though it is not where it was.
-    pub moved: bool,
-    pub cpus: Option<u32>,
-    pub mem_mib: Option<u64>,
-    pub config: Option<PathBuf>,
-    /// Where to serve the page, and the names for that address beside the node's own.
-    pub http: Option<SocketAddr>,
-    pub http_hosts: Vec<String>,
-    /// Serves only its own user, even as root.
-    pub private: bool,
-}
-
-/// Runs a node until it is told to stop.
-pub fn run(options: Options) -> anyhow::Result<()> {
-    block_on(boot::start(options))
-}
-
-/// Checks the options and founds or joins a cluster, so that [`run`] has only to resume.
-pub fn enrol(options: Options) -> anyhow::Result<Enrolment> {
-    block_on(boot::enrol(options))
-}
-
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()?;
-    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A user lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
-}
+pub use self::{
+    cluster::check_name,
+    config::{Advertise, DEFAULT_PORT, Options},
+    daemon::{Enrolment, enrol, run},
+    execution::{SUPERVISE_VERB, check_driver, check_fault},
+    system::systemd::UNIT_VARIABLE,
+};

@@ -1,18 +1,26 @@
 //! Mail about the jobs that were submitted here. The origin sends it, so a job that never started, or whose runner
 //! was lost, gets its mail too.
 
-use std::{io, path::Path, process::Stdio, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::Stdio,
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use nix::{
     fcntl::{OFlag, open},
     sys::stat::Mode,
     unistd::{geteuid, write},
 };
-use peerq_api::{JobView, Mail, text::printable, units::duration_text};
-use peerq_placement::model::{JobKey, JobNumber, JobState, Summary, Token};
+use peerq_api::{JobView, Mail, text::printable};
+use peerq_model::{Error, JobKey, JobNumber, JobState, Result, Summary, Token, text::duration_text};
+use peerq_placement::Peer;
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore, task::spawn_local, time::timeout};
 
-use crate::{node::Node, users, views::JobViewer};
+use crate::{config::Config, core::Core, store::Store, system::users};
 
 const PREFIX: &str = "mail-";
 /// Names the note of a submit whose job is not known yet.
@@ -20,63 +28,113 @@ const PENDING_PREFIX: &str = "submit-mail-";
 /// How long a submit that was left unconfirmed may take to become a job, and still get its mail.
 const MAX_CONFIRM_WAIT: Duration = Duration::from_secs(30 * 86_400);
 const DEFAULT_MAILER: &str = "/usr/bin/mail";
-
 /// A thousand jobs that are cancelled together must not start a thousand mailers.
-static MAILERS: Semaphore = Semaphore::const_new(4);
+const MAX_MAILERS: usize = 4;
 
-/// Says why no mail can be sent.
-pub fn check(node: &Node, mail: &Mail) -> Result<(), String> {
-    mail.check()?;
-    if !mailer(node).exists() {
-        return Err(format!("{} has no {DEFAULT_MAILER}, and no `mailer` in its --config", node.name()));
-    }
-    Ok(())
+pub struct Mailer {
+    core: Core,
+    store: Rc<Store>,
+    program: PathBuf,
+    time_limit: Duration,
+    view: fn(&Peer, &Summary) -> JobView,
+    turns: Semaphore,
 }
 
-/// Stores the mail before its job is submitted, so that no crash leaves a job without it.
-pub fn record(node: &Node, token: Token, mail: &Mail) -> Result<(), String> {
-    match node.store.borrow().set_note(&pending_note_name(token), &(token, mail)) {
-        // A repeat is never refused, since its job may exist. The first try has stored its mail.
-        Err(error) if node.peer.borrow().number_of(token).is_none() => Err(error.to_string()),
-        _ => Ok(()),
+impl Mailer {
+    pub fn new(core: Core, store: Rc<Store>, config: &Config, view: fn(&Peer, &Summary) -> JobView) -> Self {
+        let program = config.mailer.clone().unwrap_or(DEFAULT_MAILER.into());
+        Self { core, store, program, time_limit: config.hook_timeout, view, turns: Semaphore::new(MAX_MAILERS) }
     }
-}
 
-/// Once a submit has had its answer, hands its mail to the job that it made, if it made one.
-pub fn follow_submit(node: &Rc<Node>, token: Token, mail: Mail) {
-    let (node, number) = (node.clone(), node.peer.borrow().number_of(token));
-    let Some(number) = number else { return drop(node.store.borrow().remove_note(&pending_note_name(token))) };
-    spawn_local(async move {
-        let find = || {
-            let peer = node.peer.borrow();
-            peer.gossip().state().queue.numbered(number).find(|job| job.info.origin == node.id).cloned()
-        };
-        node.until(MAX_CONFIRM_WAIT, || find().is_some()).await;
-        let (store, name) = (node.store.borrow(), note_name(number));
-        // A repeated submit finds the note, so a job has at most one watcher.
-        if let Some(job) = find().filter(|_| !matches!(store.note::<(JobKey, Mail)>(&name), Ok(Some(_)))) {
-            let stored = store.set_note(&name, &(job.key, &mail));
-            spawn_local(watch(node.clone(), job, mail));
-            if stored.is_err() {
-                return;
+    /// Says why no mail can be sent.
+    pub fn check(&self, mail: &Mail) -> Result<()> {
+        mail.check()?;
+        if !self.program.exists() {
+            return Err(Error::not_found(format!(
+                "{} has no {DEFAULT_MAILER}, and no `mailer` in its --config",
+                self.core.name()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Stores the mail before its job is submitted, so that no crash leaves a job without it.
+    pub fn record(&self, token: Token, mail: &Mail) -> Result<()> {
+        match self.store.set_note(&pending_note_name(token), &(token, mail)) {
+            // A repeat is never refused, since its job may exist. The first try has stored its mail.
+            Err(error) if self.core.read(|peer| peer.number_of(token)).is_none() => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Once a submit has had its answer, hands its mail to the job that it made, if it made one.
+    pub fn follow_submit(self: &Rc<Self>, token: Token, mail: Mail) {
+        let (this, number) = (self.clone(), self.core.read(|peer| peer.number_of(token)));
+        let Some(number) = number else { return drop(self.store.remove_note(&pending_note_name(token))) };
+        spawn_local(async move {
+            let (core, store, name) = (&this.core, &this.store, note_name(number));
+            let find = || {
+                core.read(|peer| {
+                    peer.gossip().state().queue.numbered(number).find(|job| job.info.origin == core.id()).cloned()
+                })
+            };
+            core.wait_until(MAX_CONFIRM_WAIT, || find().is_some()).await;
+            // A repeated submit finds the note, so a job has at most one watcher.
+            if let Some(job) = find().filter(|_| !matches!(store.note::<(JobKey, Mail)>(&name), Ok(Some(_)))) {
+                let stored = store.set_note(&name, &(job.key, &mail));
+                spawn_local(this.clone().watch(job, mail));
+                if stored.is_err() {
+                    return;
+                }
+            }
+            drop(store.remove_note(&pending_note_name(token)));
+        });
+    }
+
+    pub fn resume(self: &Rc<Self>) {
+        let store = &self.store;
+        for name in store.note_names().unwrap_or_default() {
+            if name.starts_with(PREFIX)
+                && let Ok(Some((key, mail))) = store.note::<(JobKey, Mail)>(&name)
+                && let Some(job) = self.core.job(key)
+            {
+                spawn_local(self.clone().watch(job, mail));
+            } else if name.starts_with(PENDING_PREFIX)
+                && let Ok(Some((token, mail))) = store.note::<(Token, Mail)>(&name)
+            {
+                self.follow_submit(token, mail);
             }
         }
-        drop(store.remove_note(&pending_note_name(token)));
-    });
-}
+    }
 
-pub fn resume(node: &Rc<Node>) {
-    let store = node.store.borrow();
-    for name in store.note_names().unwrap_or_default() {
-        if name.starts_with(PREFIX)
-            && let Ok(Some((key, mail))) = store.note::<(JobKey, Mail)>(&name)
-            && let Some(job) = node.job(key)
-        {
-            spawn_local(watch(node.clone(), job, mail));
-        } else if name.starts_with(PENDING_PREFIX)
-            && let Ok(Some((token, mail))) = store.note::<(Token, Mail)>(&name)
-        {
-            follow_submit(node, token, mail);
+    /// Each is removed from the store after it is sent, so a crash can repeat a mail but not lose one.
+    async fn watch(self: Rc<Self>, job: Arc<Summary>, mut mail: Mail) {
+        let name = note_name(job.info.number);
+        if mail.on_start {
+            let latest = self.core.wait_for_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
+            if let Some(job) = latest.ok().filter(|job| job.started.is_some()) {
+                self.send(&job, &mail, "started").await;
+            }
+            mail.on_start = false;
+            drop(self.store.set_note(&name, &(job.key, &mail)));
+        }
+        let ended = self.core.wait_for_job(&job, |job| job.state().is_final()).await.ok();
+        if let Some(job) = ended.filter(|job| mail.on_end || (mail.on_failure && job.state() != JobState::Completed)) {
+            self.send(&job, &mail, &job.state().to_string()).await;
+        }
+        drop(self.store.remove_note(&name));
+    }
+
+    async fn send(&self, job: &Summary, mail: &Mail, event: &str) {
+        let _turn = self.turns.acquire().await;
+        let view = self.core.read(|peer| (self.view)(peer, job));
+        let sent = timeout(self.time_limit, run_mailer(&self.program, &view, mail, event)).await;
+        if let Err(error) = sent.unwrap_or_else(|late| Err(late.into())) {
+            tracing::warn!(
+                "the mail about job {} was not sent, as {} failed: {error}",
+                view.id,
+                self.program.display()
+            );
         }
     }
 }
@@ -87,37 +145,6 @@ fn pending_note_name(token: Token) -> String {
 
 fn note_name(number: JobNumber) -> String {
     format!("{PREFIX}{number}")
-}
-
-fn mailer(node: &Node) -> &Path {
-    node.config.mailer.as_deref().unwrap_or(Path::new(DEFAULT_MAILER))
-}
-
-/// Each is struck off after it is sent, so a crash can repeat a mail but not lose one.
-async fn watch(node: Rc<Node>, job: Arc<Summary>, mut mail: Mail) {
-    let name = note_name(job.info.number);
-    if mail.on_start {
-        let latest = node.until_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
-        if let Some(job) = latest.ok().filter(|job| job.started.is_some()) {
-            send(&node, &job, &mail, "started").await;
-        }
-        mail.on_start = false;
-        drop(node.store.borrow().set_note(&name, &(job.key, &mail)));
-    }
-    let ended = node.until_job(&job, |job| job.state().is_final()).await.ok();
-    if let Some(job) = ended.filter(|job| mail.on_end || (mail.on_failure && job.state() != JobState::Completed)) {
-        send(&node, &job, &mail, &job.state().to_string()).await;
-    }
-    drop(node.store.borrow().remove_note(&name));
-}
-
-async fn send(node: &Node, job: &Summary, mail: &Mail, event: &str) {
-    let _turn = MAILERS.acquire().await;
-    let view = JobViewer::new(&node.peer.borrow()).view(job);
-    let sent = timeout(node.config.hook_timeout, run_mailer(mailer(node), &view, mail, event)).await;
-    if let Err(error) = sent.unwrap_or_else(|late| Err(late.into())) {
-        tracing::warn!("the mail about job {} was not sent, as {} failed: {error}", view.id, mailer(node).display());
-    }
 }
 
 /// It is called as Slurm calls its `MailProg`, but as the job's user.
@@ -131,13 +158,13 @@ async fn run_mailer(program: &Path, job: &JobView, mail: &Mail, event: &str) -> 
     if job.uid != geteuid().as_raw() {
         command.uid(job.uid).gid(users::gid_of(job.uid).await.map_err(io::Error::other)?);
     }
-    let be_mortal = || {
+    let reset_oom_score = || {
         let file = open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
         let _refused = file.and_then(|file| write(file, b"0"));
         Ok(())
     };
     // SAFETY: it allocates nothing. The mailer must not inherit the daemon's exemption from the OOM killer.
-    let mut child = unsafe { command.pre_exec(be_mortal) }.spawn()?;
+    let mut child = unsafe { command.pre_exec(reset_oom_score) }.spawn()?;
     if let Some(mut input) = child.stdin.take() {
         // A hook need not read the text.
         drop(input.write_all(text(job).as_bytes()).await);

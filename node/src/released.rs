@@ -12,7 +12,7 @@ use peerq_supervisor::{protocol, step};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{admission, calls, guests, history};
+use crate::cluster::{calls, guests, join};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/released/format-1/messages.txt");
 /// More than any of these types has. For a struct they are values of its first field.
@@ -105,17 +105,15 @@ fn every_released_sample_is_read_and_written_back_the_same() {
     samples.check_struct::<Entry>("history-entry");
 
     samples.check_struct::<peerq_net::Ticket>("ticket");
-    samples.check_enum::<admission::Application>("application");
-    samples.check_struct::<admission::Admission>("admission");
+    samples.check_enum::<join::JoinRequest>("application");
+    samples.check_struct::<join::Welcome>("admission");
     samples.check_enum::<guests::Greeting>("greeting");
-    samples.check_enum::<calls::Call>("call");
-    samples.check_enum::<history::Question>("history-question");
-    samples.check_struct::<calls::Found>("found");
+    samples.check_enum::<calls::Request>("call");
+    samples.check_struct::<calls::FoundAttempt>("found");
     samples.check_struct::<calls::Checkup>("checkup");
     samples.check_struct::<Arc<model::Payload>>("payload");
-    // A guest speaks these two to a member, which may be of another release.
-    samples.check_enum::<peerq_api::Request>("request");
-    samples.check_enum::<peerq_api::Reply>("reply");
+    // A guest speaks this to a member, which may be of another release.
+    samples.check_enum::<peerq_api::request::AnyRequest>("request");
 
     // A supervisor outlives the upgrade of its daemon.
     samples.check_enum::<protocol::Open>("supervisor-open");

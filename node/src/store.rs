@@ -4,6 +4,7 @@
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
 //! Every commit carries a number, by which [`mark`] notices that some are missing.
 
+mod checksum;
 mod history;
 mod mark;
 
@@ -15,11 +16,13 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use peerq_api::STORE_NAME;
 use peerq_gossip::{
     WallTime,
     codec::{self, DecodeError},
     journal::{Records, Writes},
 };
+use peerq_model::Error;
 use peerq_placement::{
     Batch, HighWater,
     model::{AttemptRecord, JobKey},
@@ -27,10 +30,11 @@ use peerq_placement::{
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::mark::{Marker, Tag};
-use crate::history::Additions;
-
-pub const STORE_NAME: &str = "store.db";
+pub use self::history::Additions;
+use self::{
+    checksum::{seal, unsealed},
+    mark::{Marker, Tag},
+};
 
 /// Raise this with a migration whenever the tables or the codec's format change.
 const VERSION: u32 = 1;
@@ -53,18 +57,26 @@ const TABLES: &str = "
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error(
-        "the store {0} is corrupt: {1}\n\
-         try: move it away and join afresh with `peerq up --join TICKET`; the other keepers have its jobs"
-    )]
+    #[error("the store {0} is corrupt: {1}")]
     Corrupt(PathBuf, String),
     #[error(
-        "the store {0} is from a newer release (format {1}; this release reads up to {VERSION}), and was left untouched\n\
-         try: the release that wrote it"
+        "the store {0} is from a newer release (format {1}; this release reads up to {VERSION}), and was left untouched"
     )]
     Newer(PathBuf, u32),
-    #[error("cannot use the store {0}: {1}\ntry: check the disk's free space and the file's owner")]
+    #[error("cannot use the store {0}: {1}")]
     Unusable(PathBuf, String),
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::failed(&error).remedy(match error {
+            StoreError::Corrupt(..) => {
+                "move it away and join afresh with `peerq up --join TICKET`; other nodes have copies of its jobs"
+            }
+            StoreError::Newer(..) => "the release that wrote it",
+            StoreError::Unusable(..) => "check the disk's free space and the file's owner",
+        })
+    }
 }
 
 pub struct Store {
@@ -190,11 +202,11 @@ impl Store {
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&mut self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
+    pub fn commit(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
         self.transaction(|| self.write(batch, additions))
     }
 
-    pub fn commit_history(&mut self, additions: &Additions) -> rusqlite::Result<()> {
+    pub fn commit_history(&self, additions: &Additions) -> rusqlite::Result<()> {
         self.commit(&Batch { writes: &Default::default(), attempts: &[] }, additions)
     }
 
@@ -312,21 +324,6 @@ fn check_version(path: &Path, version: u32) -> Result<(), StoreError> {
     if version > VERSION { Err(StoreError::Newer(path.into(), version)) } else { Ok(()) }
 }
 
-fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(key);
-    hasher.update(value);
-    hasher.finalize().to_le_bytes()
-}
-
-fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
-    [value, &checksum(key, value)].concat()
-}
-
-fn unsealed<'a>(key: &[u8], sealed: &'a [u8]) -> Option<&'a [u8]> {
-    sealed.split_last_chunk().filter(|(value, sum)| checksum(key, value) == **sum).map(|(value, _)| value)
-}
-
 #[cfg(test)]
 mod damage_tests;
 
@@ -334,7 +331,7 @@ mod damage_tests;
 mod tests {
     use super::*;
 
-    pub(super) fn commit(store: &mut Store, writes: &[(&str, Option<&str>)]) {
+    pub(super) fn commit(store: &Store, writes: &[(&str, Option<&str>)]) {
         let writes = writes.iter().map(|(key, value)| (key.as_bytes().into(), value.map(Into::into))).collect();
         store.commit(&Batch { writes: &writes, attempts: &[] }, &Additions::default()).unwrap();
     }
@@ -342,9 +339,9 @@ mod tests {
     #[test]
     fn what_was_committed_is_there_after_reopening() {
         let dir = tempfile::tempdir().unwrap();
-        let mut store = Store::create(dir.path(), "note", |_| 7u8).unwrap();
-        commit(&mut store, &[("a", Some("1")), ("b", Some("2"))]);
-        commit(&mut store, &[("a", None), ("b", Some("3"))]);
+        let store = Store::create(dir.path(), "note", |_| 7u8).unwrap();
+        commit(&store, &[("a", Some("1")), ("b", Some("2"))]);
+        commit(&store, &[("a", None), ("b", Some("3"))]);
         drop(store);
         let store = Store::open(dir.path()).unwrap().unwrap();
         assert_eq!(store.records().unwrap(), Records::from([(b"b".to_vec(), b"3".to_vec())]));
@@ -354,9 +351,9 @@ mod tests {
     #[test]
     fn a_record_that_grows_or_shrinks_has_only_its_last_value() {
         let (dir, large) = (tempfile::tempdir().unwrap(), "x".repeat(LARGE_RECORD_BYTES + 1));
-        let mut store = Store::create(dir.path(), "note", |_| ()).unwrap();
-        commit(&mut store, &[("grows", Some("1")), ("shrinks", Some(&large)), ("goes", Some(&large))]);
-        commit(&mut store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
+        let store = Store::create(dir.path(), "note", |_| ()).unwrap();
+        commit(&store, &[("grows", Some("1")), ("shrinks", Some(&large)), ("goes", Some(&large))]);
+        commit(&store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
         let expected = [("grows", &*large), ("shrinks", "2")].map(|(key, value)| (key.into(), value.into()));
         assert_eq!(store.records().unwrap(), Records::from(expected));
     }
@@ -364,7 +361,7 @@ mod tests {
     #[test]
     fn one_flipped_bit_in_a_value_is_noticed() {
         let dir = tempfile::tempdir().unwrap();
-        commit(&mut Store::create(dir.path(), "note", |_| ()).unwrap(), &[("key", Some("a recognisable value"))]);
+        commit(&Store::create(dir.path(), "note", |_| ()).unwrap(), &[("key", Some("a recognisable value"))]);
         let mut bytes = fs::read(dir.path().join(STORE_NAME)).unwrap();
         let place = bytes.windows(12).position(|window| window == b"recognisable").unwrap();
         bytes[place] ^= 1;

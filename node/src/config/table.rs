@@ -1,14 +1,15 @@
-//! A TOML table whose keys match in any letter case, and whose faults know where they are.
+//! A TOML table whose keys match in any letter case, and whose errors know where they are.
 
 use std::collections::BTreeMap;
 
+use peerq_model::{Error, Result};
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
 #[derive(Debug)]
-pub struct Fault {
+pub struct ParseError {
     /// A byte offset in the file.
     pub at: usize,
     pub cause: String,
@@ -24,36 +25,44 @@ pub struct Table<'a> {
 pub struct Value<'a>(Vec<&'a Spanned<DeValue<'a>>>);
 
 impl<'a> Table<'a> {
-    pub fn new(table: &'a DeTable<'a>, at: usize, known: &[&str]) -> Result<Self, Fault> {
+    pub fn new(table: &'a DeTable<'a>, at: usize, known: &[&str]) -> Result<Self, ParseError> {
         let mut values: BTreeMap<String, Value> = BTreeMap::new();
         for (key, value) in table {
             let (name, at) = (key.get_ref().to_lowercase().replace('-', "_"), key.span().start);
             if !known.contains(&name.as_str()) {
-                return Err(Fault {
+                return Err(ParseError {
                     at,
                     cause: format!("unknown key {:?}; use one of {}", key.get_ref(), known.join(", ")),
                 });
             }
             if values.contains_key(&name) && !value.get_ref().is_array() {
-                return Err(Fault { at, cause: format!("{name:?} is given twice; keep one") });
+                return Err(ParseError { at, cause: format!("{name:?} is given twice; keep one") });
             }
             values.entry(name).or_insert(Value(Vec::new())).0.push(value);
         }
         Ok(Self { at, values })
     }
 
-    pub fn read<T>(&self, key: &str, read: impl FnOnce(Value<'a>) -> Result<T, Fault>) -> Result<Option<T>, Fault> {
+    pub fn read<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
+    ) -> Result<Option<T>, ParseError> {
         self.values.get(key).cloned().map(read).transpose()
     }
 
-    pub fn require<T>(&self, key: &str, read: impl FnOnce(Value<'a>) -> Result<T, Fault>) -> Result<T, Fault> {
-        self.read(key, read)?.ok_or_else(|| Fault { at: self.at, cause: format!("this table needs {key:?}") })
+    pub fn require<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
+    ) -> Result<T, ParseError> {
+        self.read(key, read)?.ok_or_else(|| ParseError { at: self.at, cause: format!("this table needs {key:?}") })
     }
 }
 
 impl<'a> Value<'a> {
-    pub fn fault(&self, cause: String) -> Fault {
-        Fault { at: self.0[0].span().start, cause }
+    pub fn error(&self, cause: String) -> ParseError {
+        ParseError { at: self.0[0].span().start, cause }
     }
 
     /// A list's items in the file's order. A lone value counts as a list of one.
@@ -66,22 +75,25 @@ impl<'a> Value<'a> {
         items.into_iter().map(|item| Self(vec![item])).collect()
     }
 
-    pub fn table(&self, known: &[&str]) -> Result<Table<'a>, Fault> {
+    pub fn table(&self, known: &[&str]) -> Result<Table<'a>, ParseError> {
         let table = self.0[0].get_ref().as_table();
         Table::new(
-            table.ok_or_else(|| self.fault(format!("give a table of {}", known.join(", "))))?,
+            table.ok_or_else(|| self.error(format!("give a table of {}", known.join(", "))))?,
             self.0[0].span().start,
             known,
         )
     }
 
     /// Reads text, or a whole number as its digits.
-    pub fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Fault> {
+    pub fn parsed<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<T, ParseError> {
         match self.0[0].get_ref() {
             DeValue::String(text) => parse(text.trim()),
             DeValue::Integer(number) if number.radix() == 10 => parse(number.as_str()),
-            other => Err(format!("give text in quotes or a whole number here, not this {}", other.type_str())),
+            other => Err(Error::invalid(format!(
+                "give text in quotes or a whole number here, not this {}",
+                other.type_str()
+            ))),
         }
-        .map_err(|cause| self.fault(cause))
+        .map_err(|error| self.error([error.cause].into_iter().chain(error.remedy).collect::<Vec<_>>().join("; ")))
     }
 }

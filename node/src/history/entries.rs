@@ -2,50 +2,20 @@
 
 use peerq_api::history::Entry;
 use peerq_gossip::WallTime;
-use peerq_placement::{
-    Attempt,
-    model::{Allocation, AttemptRecord, Cause, ClaimId, Gpu, GpuUsage, JobKey, JobState, Outcome, Summary, Tenure},
+use peerq_model::{
+    Allocation, AttemptRecord, Cause, Gpu, GpuUsage, JobKey, JobState, Machine, Outcome, Summary, Tenure,
 };
+use peerq_placement::Attempt;
 use peerq_sizing::{GpuSample, GpuUse};
 
-use super::sampler::{Sampler, Series};
-use crate::{clock, node::Node};
+use super::series::Series;
+use crate::core::clock;
 
-/// What one commit adds to history.
-#[derive(Default)]
-pub struct Additions<'a> {
-    pub entries: Vec<Entry>,
-    pub traces: Vec<(ClaimId, WallTime, &'a Series)>,
-}
-
-impl<'a> Additions<'a> {
-    pub fn of(records: &[AttemptRecord], sampler: &'a Sampler) -> Self {
-        let traces = records.iter().filter_map(|it| Some((it.claim, it.ended, sampler.series(it.claim)?)));
-        Self { entries: records.iter().filter_map(|record| ended(record, sampler)).collect(), traces: traces.collect() }
-    }
-}
-
-/// The attempts that have ended and are not in the store yet.
-pub fn unsaved(node: &Node) -> Vec<Entry> {
-    Additions::of(node.peer.borrow().runner().unsaved(), &node.sampler.borrow()).entries
-}
-
-/// The attempts that run now, as if they had just ended.
-pub fn running(node: &Node, is_wanted: impl Fn(&Attempt) -> bool) -> Vec<Entry> {
-    let (peer, sampler, now) = (node.peer.borrow(), node.sampler.borrow(), clock::wall());
-    let entry = |attempt: &Attempt| Entry {
-        task: attempt.task,
-        attempt: attempt.number,
-        is_placeholder: attempt.is_placeholder(),
-        ..measured(
-            (attempt.job, attempt.claim.0),
-            &attempt.tenure(peer.gossip().state().machine(node.id), now),
-            (attempt.started, now),
-            None,
-            sampler.series(attempt.claim),
-        )
-    };
-    peer.runner().running().filter(|attempt| is_wanted(attempt)).map(entry).collect()
+/// An attempt that runs now, as if it had just ended.
+pub fn running(attempt: &Attempt, machine: Option<&Machine>, series: Option<&Series>) -> Entry {
+    let (id, now) = ((attempt.job, attempt.claim.0), clock::wall());
+    let entry = measured(id, &attempt.tenure(machine, now), (attempt.started, now), None, series);
+    Entry { task: attempt.task, attempt: attempt.number, is_placeholder: attempt.is_placeholder(), ..entry }
 }
 
 /// A final job as its summary tells it, which has no samples and nothing of earlier attempts.
@@ -64,10 +34,10 @@ pub fn serial(job: JobKey) -> u64 {
     job.ledger.0 ^ u64::from(job.index)
 }
 
-fn ended(record: &AttemptRecord, sampler: &Sampler) -> Option<Entry> {
+pub fn ended(record: &AttemptRecord, series: Option<&Series>) -> Option<Entry> {
     let AttemptRecord { claim, job, task, attempt, started, ended, is_placeholder, ref outcome, .. } = *record;
     let tenure = record.tenure.as_ref().filter(|_| !outcome.cause.nothing_ran())?;
-    let entry = measured((job, claim.0), tenure, (started, ended), Some(outcome), sampler.series(claim));
+    let entry = measured((job, claim.0), tenure, (started, ended), Some(outcome), series);
     Some(Entry { task, attempt, is_placeholder, ..entry })
 }
 

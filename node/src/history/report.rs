@@ -1,46 +1,44 @@
-//! Gathers the evidence for a job's report from the nodes that ran it.
+//! Puts together the evidence for a job's report, from what the nodes that ran it have said.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::time::Duration;
 
-use futures::StreamExt;
 use peerq_api::history::{Entry, ReportData, Subject};
 use peerq_gossip::NodeId;
-use peerq_placement::{
-    Shared,
-    model::{Allocation, Gpu, JobState, Load, Summary},
-    policy::Room,
-};
+use peerq_model::{Allocation, Error, Gpu, JobState, Load, Result, Summary};
+use peerq_placement::{Peer, Shared, policy::Room};
 use peerq_sizing::{Evidence, Run, Trace};
 
-use super::{
-    answers::{LATEST, Question},
-    entries,
-    gather::ask_each,
-};
-use crate::{node::Node, views::JobViewer};
+use super::entries;
 
-/// A wider job is judged by its first so many nodes.
-const MAX_RUNNERS: usize = 64;
 /// Jobs count as alike if each is shorter than the first of these, and they were submitted within the second.
 const SHORT_JOB: Duration = Duration::from_secs(30);
-const ONE_SITTING: Duration = Duration::from_secs(600);
+const SUBMIT_WINDOW: Duration = Duration::from_secs(600);
 
-/// `Err` is a refusal.
-pub async fn report_data(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> Result<ReportData, String> {
-    let (info, class, number) = (&job.info, job.class(), job.info.number);
-    match (&info.request.array, task) {
-        (None, Some(_)) => return Err(format!("job {number} is not an array\ntry: the id {number} alone")),
-        (Some(array), Some(task)) if !array.contains(task) => {
-            return Err(format!("job {number} has no task {task}: its tasks are {array}"));
+pub fn check_task(job: &Summary, task: Option<u32>) -> Result<()> {
+    let number = job.info.number;
+    match (&job.info.request.array, task) {
+        (None, Some(_)) => {
+            Err(Error::invalid(format!("job {number} is not an array")).remedy(format!("the id {number} alone")))
         }
-        _ => {}
+        (Some(array), Some(task)) if !array.contains(task) => {
+            Err(Error::invalid(format!("job {number} has no task {task}: its tasks are {array}")))
+        }
+        _ => Ok(()),
     }
-    let (found, missing) = find_runs(node, job, task).await;
-    let peer = node.peer.borrow();
-    let (shared, whole_state) = (peer.gossip().state(), JobViewer::new(&peer).state(job));
+}
+
+pub fn assemble(
+    peer: &Peer,
+    job: &Summary,
+    task: Option<u32>,
+    job_state: JobState,
+    found: &[(NodeId, Entry, Trace)],
+    missing: Vec<NodeId>,
+) -> ReportData {
+    let (info, class, shared) = (&job.info, job.class(), peer.gossip().state());
     let is_one_run = task.is_some() || info.request.array.is_none();
     let first = found.iter().map(|(_, entry, _)| entry).find(|entry| !entry.is_placeholder);
-    let state = if task.is_some() { first.map_or(JobState::Pending, |entry| entry.state) } else { whole_state };
+    let state = if task.is_some() { first.map_or(JobState::Pending, |entry| entry.state) } else { job_state };
     let machines = || peer.gossip().members().current().filter_map(|member| shared.machine(member.id()));
     let is_over_time =
         |entry: &Entry| entry.is_requeued && class.time_limit.is_some_and(|it| it.as_millis() <= entry.span_ms.into());
@@ -58,7 +56,10 @@ pub async fn report_data(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> R
         time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
         has_signal: info.request.warning.is_some(),
         is_resumed: is_one_run && first.is_some_and(|entry| entry.attempt > 1),
-        waited_s: job.started.filter(|_| is_plain(job)).map_or(0.0, |it| it.since(info.submitted).as_secs_f64()),
+        waited_s: job
+            .started
+            .filter(|_| waited_only_in_queue(job))
+            .map_or(0.0, |it| it.since(info.submitted).as_secs_f64()),
         jobs_alike: jobs_alike(shared, job),
         max_cpus: machines().map(|machine| machine.cpus).max().unwrap_or(0),
         max_mem_mib: machines().map(|machine| machine.mem_mib).max().unwrap_or(0),
@@ -67,7 +68,7 @@ pub async fn report_data(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> R
     let mut nodes: Vec<NodeId> = found.iter().map(|(runner, ..)| *runner).collect();
     nodes.dedup();
     let subject = Subject {
-        id: number.0,
+        id: info.number.0,
         task,
         name: info.request.name.clone(),
         user: info.user.name.clone(),
@@ -75,37 +76,11 @@ pub async fn report_data(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> R
         missing_nodes: names(missing),
         gpu_type: info.needs().gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
     };
-    Ok(ReportData { subject, state, evidence })
-}
-
-/// Each task's last attempt, in the order of the job's nodes; and the nodes that did not answer.
-async fn find_runs(node: &Rc<Node>, job: &Summary, task: Option<u32>) -> (Vec<(NodeId, Entry, Trace)>, Vec<NodeId>) {
-    let is_single = job.info.request.array.is_none() && !job.class().is_gang();
-    let skipped = if is_single { job.nodes.len().saturating_sub(1) } else { 0 };
-    let runners = job.nodes.iter().copied().skip(skipped).take(if task.is_some() { usize::MAX } else { MAX_RUNNERS });
-    let question = |_| Question::Runs { job: job.key, task };
-    let mut shares = ask_each::<(Entry, Trace)>(node, runners.collect(), (LATEST, 0), &question);
-    let (mut found, mut missing, mut attempts) = (Vec::new(), Vec::new(), BTreeMap::new());
-    while let Some((runner, share)) = shares.next().await {
-        missing.extend(share.is_none().then_some(runner));
-        for (entry, trace) in share.into_iter().flatten() {
-            attempts
-                .entry(entry.task)
-                .and_modify(|last: &mut u32| *last = entry.attempt.max(*last))
-                .or_insert(entry.attempt);
-            found.push((runner, entry, trace));
-        }
-    }
-    found.retain(|(_, entry, _)| attempts[&entry.task] == entry.attempt);
-    found.sort_by_key(|(runner, ..)| job.nodes.iter().position(|other| other == runner));
-    if found.is_empty() && is_single {
-        found.extend(from_summary(node.peer.borrow().gossip().state(), job));
-    }
-    (found, missing)
+    ReportData { subject, state, evidence }
 }
 
 /// Without its runner, the totals in a job's outcome are still known.
-fn from_summary(shared: &Shared, job: &Summary) -> Option<(NodeId, Entry, Trace)> {
+pub fn from_summary(shared: &Shared, job: &Summary) -> Option<(NodeId, Entry, Trace)> {
     let (runner, usage) = (*job.nodes.last()?, job.outcome.as_ref()?.usage.as_ref()?);
     let (machine, needs) = (shared.machine(runner)?, job.info.needs());
     let (cpus, mem_mib) = Room::under("", machine, &Load::default()).size(needs);
@@ -134,8 +109,7 @@ fn run(entry: &Entry, state: JobState, trace: Trace) -> Run {
     }
 }
 
-/// Whether only the queue kept it waiting.
-fn is_plain(job: &Summary) -> bool {
+fn waited_only_in_queue(job: &Summary) -> bool {
     let request = &job.info.request;
     request.after.is_empty() && request.begin.is_none() && !request.held && !request.singleton && job.attempt <= 1
 }
@@ -151,7 +125,7 @@ fn jobs_alike(shared: &Shared, job: &Summary) -> u32 {
     }
     let is_alike = |other: &Summary| {
         let apart = Duration::from_millis(other.info.submitted.0.abs_diff(job.info.submitted.0));
-        is_short(other) && apart <= ONE_SITTING && other.info.user == job.info.user && stem(other).eq(stem(job))
+        is_short(other) && apart <= SUBMIT_WINDOW && other.info.user == job.info.user && stem(other).eq(stem(job))
     };
     if is_short(job) { shared.queue.all_in(job.key.ledger).filter(|other| is_alike(other)).count() as u32 } else { 0 }
 }

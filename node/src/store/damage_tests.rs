@@ -28,7 +28,7 @@ fn history() -> Vec<Files> {
     let mut history = Vec::new();
     for count in 0..COMMITS {
         let value = "x".repeat(if count % 2 == 0 { 10 } else { LARGE_RECORD_BYTES + 1 });
-        commit(&mut store, &[(&count.to_string(), Some(&value))]);
+        commit(&store, &[(&count.to_string(), Some(&value))]);
         history.push(read(dir.path()));
     }
     drop(store);

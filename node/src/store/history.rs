@@ -3,14 +3,13 @@
 //! No promise rests on them, so a row that cannot be read is skipped. They are made by the first write to them, which
 //! lets a store from before them open on a full disk.
 
-use peerq_api::history::{Entry, Mark};
+use peerq_api::history::{Cursor, Entry};
 use peerq_gossip::{WallTime, codec};
 use peerq_placement::model::{ClaimId, JobKey};
 use rusqlite::{Params, params};
 use serde::de::DeserializeOwned;
 
-use super::{Store, seal};
-use crate::history::Additions;
+use super::{Store, checksum::seal};
 
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS history (
@@ -21,8 +20,16 @@ const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS traces (claim INTEGER PRIMARY KEY, saved INTEGER NOT NULL, value BLOB NOT NULL);
     CREATE INDEX IF NOT EXISTS traces_by_age ON traces (saved);";
 
-/// An entry's place among those of its job: its task, and then its mark.
-pub type JobMark = (u32, Mark);
+/// An entry's place among those of its job: its task, and then its cursor.
+pub type JobCursor = (u32, Cursor);
+
+/// What one commit adds to history.
+#[derive(Default)]
+pub struct Additions {
+    pub entries: Vec<Entry>,
+    /// Each attempt's encoded samples, with the time at which they are saved.
+    pub traces: Vec<(ClaimId, WallTime, Vec<u8>)>,
+}
 
 impl Store {
     /// Part of the caller's transaction.
@@ -41,7 +48,7 @@ impl Store {
         }
         for (claim, saved, trace) in traces {
             let mut put = self.connection.prepare_cached("REPLACE INTO traces VALUES (?, ?, ?)")?;
-            put.execute(params![signed(claim.0), signed(saved.0), seal(&[], &codec::encode(trace))])?;
+            put.execute(params![signed(claim.0), signed(saved.0), seal(&[], trace)])?;
         }
         Ok(())
     }
@@ -49,15 +56,15 @@ impl Store {
     /// Looks at up to `count` rows, the latest first. Returns those that can be read, and where to go on if there may be more.
     pub fn entries_before(
         &self,
-        before: Mark,
+        before: Cursor,
         since: WallTime,
         count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<Mark>)> {
+    ) -> rusqlite::Result<(Vec<Entry>, Option<Cursor>)> {
         let query = "SELECT value, task, ended, claim FROM history WHERE (ended, claim) < (?, ?) AND ended >= ?
                      ORDER BY ended DESC, claim DESC LIMIT ?";
         let (entries, last) =
             self.entries(query, params![signed(before.0.0), signed(before.1), signed(since.0), count], count)?;
-        Ok((entries, last.map(|(_, mark)| mark)))
+        Ok((entries, last.map(|(_, cursor)| cursor)))
     }
 
     /// As [`Self::entries_before`], for one job's tasks from `least_task` up.
@@ -65,9 +72,9 @@ impl Store {
         &self,
         job: JobKey,
         least_task: u32,
-        before: JobMark,
+        before: JobCursor,
         count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobMark>)> {
+    ) -> rusqlite::Result<(Vec<Entry>, Option<JobCursor>)> {
         let query = "SELECT value, task, ended, claim FROM history INDEXED BY history_by_job
                      WHERE ledger = ? AND job = ? AND task >= ? AND (task, ended, claim) < (?, ?, ?)
                      ORDER BY task DESC, ended DESC, claim DESC LIMIT ?";
@@ -108,15 +115,15 @@ impl Store {
         query: &str,
         values: impl Params,
         count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobMark>)> {
+    ) -> rusqlite::Result<(Vec<Entry>, Option<JobCursor>)> {
         if !self.has_history() {
             return Ok((Vec::new(), None));
         }
         let mut query = self.connection.prepare_cached(query)?;
         let rows =
             query.query_map(values, |row| Ok((row.get(0)?, (row.get(1)?, (WallTime(row.get(2)?), row.get(3)?)))))?;
-        let rows: Vec<(Vec<u8>, JobMark)> = rows.collect::<rusqlite::Result<_>>()?;
-        let last = rows.last().map(|(_, mark)| *mark).filter(|_| rows.len() == count);
+        let rows: Vec<(Vec<u8>, JobCursor)> = rows.collect::<rusqlite::Result<_>>()?;
+        let last = rows.last().map(|(_, cursor)| *cursor).filter(|_| rows.len() == count);
         Ok((rows.into_iter().filter_map(|(sealed, _)| self.decoded(sealed)).collect(), last))
     }
 

@@ -15,11 +15,12 @@ use std::{
     path::Path,
 };
 
+use peerq_api::STORE_NAME;
 use peerq_gossip::codec;
 use peerq_placement::HighWater;
 use serde::{Deserialize, Serialize};
 
-use super::{STORE_NAME, seal, unsealed};
+use super::checksum::{seal, unsealed};
 
 pub const NOTE: &str = "commits";
 /// A fixed size, so that the note is overwritten in place, and can be found in the log without parsing that.

@@ -1,0 +1,109 @@
+//! What one daemon may ask of another outside the peer's protocol, each with the type of its reply.
+//!
+//! The asking node has already checked who its client is. Members trust each other.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use peerq_api::{
+    SlotRequest, StepContext,
+    history::{Cursor, Entry, Filter, Hours, UsageKey},
+};
+use peerq_gossip::{NodeId, WallTime};
+use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, JobNumber, Outcome, Payload, Result, User};
+use peerq_sizing::Trace;
+use peerq_supervisor::{
+    protocol::{Reach, Wanted},
+    step::StepKey,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+pub trait Call {
+    /// On the wire it is inside a [`Result`].
+    type Reply: Serialize + DeserializeOwned;
+
+    fn into_request(self) -> Request;
+}
+
+macro_rules! calls {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty;)*) => {
+        #[derive(Serialize, Deserialize)]
+        pub enum Request {
+            $($name($name)),*
+        }
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Serialize, Deserialize)]
+            pub struct $name {
+                $(pub $field: $type),*
+            }
+
+            impl Call for $name {
+                type Reply = $reply;
+
+                fn into_request(self) -> Request {
+                    Request::$name(self)
+                }
+            }
+        )*
+    };
+}
+
+calls! {
+    /// The task's last attempt on that node.
+    FindAttempt { job: JobKey, task: Option<u32>, is_expected: bool } -> Option<FoundAttempt>;
+    DescribeAttempt { claim: ClaimId, dialect: Option<Dialect> } -> Option<StepTarget>;
+    EndStep { key: StepKey } -> ();
+    /// Whether anything of each job or task runs there.
+    SignalJobs { targets: Vec<(JobKey, Option<u32>)>, signal: i32, reach: Reach } -> Vec<bool>;
+    /// The script of an array that was submitted there.
+    RecallScript { number: JobNumber } -> Option<Arc<Payload>>;
+    /// The addresses of `node` to which a connection could be made from there.
+    ProbeAddresses { node: NodeId } -> Vec<IpAddr>;
+    CheckHealth { users: Vec<String> } -> Checkup;
+
+    // These go on as a stream after their reply.
+    ReadOutput { info: Arc<JobInfo>, task: Option<u32>, runner: String, offset: u64, follow: Option<ClaimId> } -> ();
+    Attach { claim: ClaimId, client: u64 } -> ();
+    OpenStep { key: StepKey, is_new: bool } -> ();
+    TakeStepSlots { claim: ClaimId, request: SlotRequest } -> ();
+    ForwardPort { user: User, port: u16 } -> ();
+    FetchFiles { info: Arc<JobInfo>, wanted: Wanted } -> ();
+
+    /// That node's history, the latest first.
+    ListEntries { filter: Filter, before: Cursor, count: usize } -> Page<Entry>;
+    CountEntries { before: Cursor } -> Page<usize>;
+    SumUsage { filter: Filter, before: Cursor } -> Page<(UsageKey, Hours)>;
+    /// The last attempt of each task.
+    ListRuns { job: JobKey, task: Option<u32> } -> Page<(Entry, Trace)>;
+}
+
+/// With the cursor from which to ask again, if there may be more.
+pub type Page<T> = (Vec<T>, Option<Cursor>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FoundAttempt {
+    pub claim: ClaimId,
+    pub attempt: u32,
+    pub started: WallTime,
+    /// `None` while it runs.
+    pub ending: Option<(WallTime, Outcome)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Checkup {
+    pub wall: WallTime,
+    /// How long after reading its clock the node answered.
+    pub took: Duration,
+    pub uids: Vec<Result<Option<u32>>>,
+    /// Whether it could make a connection of its own to the caller's port.
+    pub can_dial: bool,
+}
+
+/// What a runner tells a step about the attempt that it joins.
+#[derive(Serialize, Deserialize)]
+pub struct StepTarget {
+    pub attempt: u32,
+    /// Never empty.
+    pub peers: Vec<(NodeId, ClaimId)>,
+    pub context: StepContext,
+}

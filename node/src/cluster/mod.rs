@@ -1,0 +1,20 @@
+//! This node's place in its cluster: its identity and addresses, joining, guests, and calls to other nodes.
+
+pub mod addresses;
+mod admission;
+pub mod calls;
+mod data_loss;
+mod directory;
+mod enrolment;
+pub mod guests;
+mod identity;
+pub mod join;
+mod local_node;
+pub mod rpc;
+
+pub use admission::Admission;
+pub use data_loss::DataLoss;
+pub use directory::MemberWatcher;
+pub use enrolment::{Start, open_store};
+pub use identity::{HINTS_NOTE, Identity, check_name};
+pub use local_node::LocalNode;

@@ -1,0 +1,20 @@
+//! Running jobs on this machine: the link to the supervisor, launches, devices, suspension and steps.
+
+mod devices;
+pub mod idle_gpus;
+mod launch;
+pub mod ports;
+mod scripts;
+mod step_slots;
+mod supervision;
+mod supervisor;
+mod suspension;
+mod variables;
+
+pub use devices::{Capacity, Devices, check_driver, check_fault};
+pub use launch::Launcher;
+pub use scripts::ArrayScripts;
+pub use step_slots::StepSlots;
+pub use supervision::{SUPERVISE_VERB, SupervisorEvents, keep_connected, watch_for_stalls};
+pub use supervisor::Supervisor;
+pub use suspension::{CudaCheckpoint, Suspensions};

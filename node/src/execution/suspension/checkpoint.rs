@@ -1,0 +1,196 @@
+//! Moving a job off its GPUs so that they can be lent, and back. Only NVML's word counts for "off".
+
+use std::{
+    collections::BTreeMap,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use peerq_gpu::{Gpu, Process, Vendor};
+use peerq_model::{
+    ClaimId, Error, Result,
+    text::{listed, size_text},
+};
+use peerq_supervisor::protocol::Command;
+use tokio::time::sleep;
+
+use super::{
+    control::{Answer, Control, Ended, REPEAT_INTERVAL},
+    cuda_checkpoint::{self, CudaCheckpoint, State},
+};
+use crate::{execution::devices::Devices, store::Store};
+
+const MAX_PROCESSES: usize = 256;
+/// Host memory left over for what the job allocates during the copy.
+const MEMORY_MARGIN_MIB: u64 = 64;
+/// The job is charged for the kernel's page tables too, which take 8 bytes for each 4 KiB. This allows five times that.
+const BYTES_PER_KERNEL_BYTE: u64 = 100;
+const CLEARING_LIMIT: Duration = Duration::from_secs(5);
+const CLEARING_POLL: Duration = Duration::from_millis(100);
+const NOTE_PREFIX: &str = "checkpoint-";
+
+/// Each process's GPU memory in MiB, by its pid. It is stored before the first lock, for the daemon may restart.
+type Moved = BTreeMap<u32, u64>;
+
+pub struct Checkpointer {
+    devices: Rc<Devices>,
+    store: Rc<Store>,
+    tool: Option<CudaCheckpoint>,
+}
+
+impl Checkpointer {
+    pub fn new(devices: Rc<Devices>, store: Rc<Store>, tool: Option<CudaCheckpoint>) -> Self {
+        Self { devices, store, tool }
+    }
+
+    /// Leaves the job frozen and off its GPUs. On an inner error it may be half way, and needs [`Self::restore`].
+    pub async fn vacate(&self, job: &Control) -> Result<Result<()>, Ended> {
+        let (allocation, is_frozen) = job.read(|attempt| (attempt.allocation.clone(), attempt.is_frozen))?;
+        let tool = match &self.tool {
+            None => return Ok(Err(Error::failed(format!("{} has no {}", job.core.name(), cuda_checkpoint::NAME)))),
+            Some(_) if allocation.share_mib.is_some() => return Ok(Err(Error::failed("it shares its GPU"))),
+            Some(_) if is_frozen => return Ok(Err(Error::failed("it was frozen because its lease ran out"))),
+            Some(tool) => tool,
+        };
+        let scan = async || processes_on(&self.devices.rescan(&allocation.gpus).await?);
+        let measure = async || {
+            let moved = to_move(job, &scan().await?)?;
+            check_fit(job, &moved, allocation.mem_mib).await.map(|()| moved)
+        };
+        let checkpointed = async {
+            let locked = measure().await?;
+            self.lock(job, tool, &locked).await?;
+            // It could allocate until it was locked, and a copy that does not fit would kill it.
+            let mut moved = measure().await?;
+            moved.retain(|pid, _| locked.contains_key(pid));
+            for (pid, mib) in moved {
+                tool.checkpoint(pid, mib).await?;
+            }
+            let latest = Instant::now() + CLEARING_LIMIT;
+            while !scan().await?.is_empty() && Instant::now() < latest {
+                sleep(CLEARING_POLL).await;
+            }
+            Ok(())
+        };
+        if let Err(cause) = checkpointed.await {
+            return Ok(Err(cause));
+        }
+        // Until it is frozen, another of its processes could still open a GPU.
+        job.freeze().await?;
+        Ok(scan().await.and_then(|left| match listed(left.iter().map(|process| process.pid.to_string())) {
+            pids if pids.is_empty() => Ok(()),
+            pids => Err(Error::failed(format!("the driver still shows process {pids} after the checkpoint"))),
+        }))
+    }
+
+    /// Undoes whatever part of [`Self::vacate`] was done to a job, which must be thawed.
+    pub async fn restore(&self, job: &Control) -> Result<Result<()>, Ended> {
+        let noted = self.store.note::<Moved>(&note_name(job.claim));
+        let moved = match noted {
+            Ok(Some(moved)) => moved,
+            Ok(None) => return Ok(Ok(())),
+            Err(error) => return Ok(Err(error.into())),
+        };
+        let Some(tool) = &self.tool else {
+            return Ok(Err(Error::failed(format!("{} no longer has {}", job.core.name(), cuda_checkpoint::NAME))));
+        };
+        let lacks_lease = || job.read(|attempt| attempt.is_frozen);
+        loop {
+            // The tool needs the process to run.
+            while lacks_lease()? {
+                sleep(REPEAT_INTERVAL).await;
+            }
+            let restored = move_back(job, tool, &moved).await;
+            if restored.is_ok() {
+                // A note that stays only costs the next resume a look at each state.
+                drop(self.store.remove_notes(|name| name == note_name(job.claim)));
+            }
+            if restored.is_ok() || !lacks_lease()? {
+                return Ok(restored);
+            }
+        }
+    }
+
+    /// All are locked before any is checkpointed, since one rank's queued work may wait on another's.
+    async fn lock(&self, job: &Control, tool: &CudaCheckpoint, moved: &Moved) -> Result<()> {
+        let live: Vec<String> = job.core.read(|peer| peer.runner().running().map(|it| note_name(it.claim)).collect());
+        drop(self.store.remove_notes(|name| name.starts_with(NOTE_PREFIX) && !live.iter().any(|it| it == name)));
+        self.store.set_note(&note_name(job.claim), moved)?;
+        for pid in moved.keys() {
+            tool.lock(*pid).await?;
+        }
+        Ok(())
+    }
+}
+
+fn processes_on(gpus: &[Gpu]) -> Result<Vec<Process>> {
+    let processes = |gpu: &Gpu| match (&gpu.reading.processes, gpu.vendor) {
+        (_, Vendor::Amd | Vendor::Declared) => Err(Error::failed("only a GPU that NVML finds can be lent")),
+        _ if gpu.mig_parent.is_some() => Err(Error::failed("a MIG instance cannot be lent")),
+        (None, _) => Err(Error::failed(format!("the driver does not say what runs on {}", gpu.uuid))),
+        (Some(processes), _) => Ok(processes.clone()),
+    };
+    let all = gpus.iter().map(processes).collect::<Result<Vec<_>, _>>()?;
+    Ok(all.into_iter().flatten().filter(|process| !process.graphics_only).collect())
+}
+
+fn to_move(job: &Control, processes: &[Process]) -> Result<Moved> {
+    let mut moved = Moved::new();
+    for process in processes {
+        if !is_in_job(job, process.pid) {
+            return Err(Error::failed(format!("process {}, which is not the job's, is on its GPU", process.pid)));
+        }
+        let mib = process.memory_mib.ok_or(Error::failed("the driver does not say how much GPU memory the job has"))?;
+        let sum = moved.entry(process.pid).or_default();
+        *sum = sum.saturating_add(mib);
+    }
+    if moved.len() > MAX_PROCESSES {
+        return Err(Error::failed(format!("it has over {MAX_PROCESSES} processes on its GPUs")));
+    }
+    Ok(moved)
+}
+
+async fn check_fit(job: &Control, moved: &Moved, limit_mib: u64) -> Result<()> {
+    let weigh = Command::Weigh { run: job.claim.0 };
+    let held_mib = job.ask(&weigh, |answer| match answer {
+        Answer::Weighed { held_bytes } => Some(held_bytes >> 20),
+        _ => None,
+    });
+    let held_mib = held_mib.await.map_err(|Ended| Error::failed("it has ended"))?;
+    let sum_mib = moved.values().fold(held_mib, |sum, mib| sum.saturating_add(*mib));
+    let needed_mib = sum_mib.saturating_add(MEMORY_MARGIN_MIB + sum_mib / BYTES_PER_KERNEL_BYTE);
+    if !moved.is_empty() && needed_mib > limit_mib {
+        // Sizes are shown rounded down to a tenth of a GiB, and this one must be enough when it is asked for.
+        let rounding_mib = if needed_mib > 1024 { 1024_u64.div_ceil(10) } else { 0 };
+        let (needed, limit) = (size_text(needed_mib.saturating_add(rounding_mib)), size_text(limit_mib));
+        return Err(Error::failed(format!(
+            "with its GPU memory it would need {needed} of memory, and its --mem is {limit}"
+        )));
+    }
+    Ok(())
+}
+
+async fn move_back(job: &Control, tool: &CudaCheckpoint, moved: &Moved) -> Result<()> {
+    let mut locked = Vec::new();
+    // One may have ended since, and its pid be another's.
+    for (pid, mib) in moved.iter().filter(|(pid, _)| is_in_job(job, **pid)) {
+        let state = tool.state(*pid).await?;
+        if state == State::Checkpointed {
+            tool.restore(*pid, *mib).await?;
+        }
+        locked.extend((state != State::Running).then_some(*pid));
+    }
+    for pid in locked {
+        tool.unlock(pid).await?;
+    }
+    Ok(())
+}
+
+fn is_in_job(job: &Control, pid: u32) -> bool {
+    peerq_supervisor::run_of(pid, job.supervisor.handles().get(&job.claim).map(|handle| (job.claim.0, handle)))
+        .is_some()
+}
+
+fn note_name(claim: ClaimId) -> String {
+    format!("{NOTE_PREFIX}{}", claim.0)
+}

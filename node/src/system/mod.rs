@@ -1,0 +1,8 @@
+//! This machine's users, local clients, state folder and service manager.
+
+pub mod clients;
+mod state_dir;
+pub mod systemd;
+pub mod users;
+
+pub use state_dir::StateDir;

@@ -1,0 +1,69 @@
+//! Users' names and ids. A lookup can hang on a directory server, so it never runs on the daemon's own thread.
+
+use std::{cell::RefCell, collections::HashMap, time::Duration};
+
+use nix::unistd::{Uid, User as Account};
+use peerq_model::{Error, Result, User};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
+
+const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
+const CACHE_LIFETIME: Duration = Duration::from_secs(60);
+const MAX_CACHED: usize = 4096;
+
+#[derive(Default)]
+pub struct Users(RefCell<HashMap<u32, (Instant, String)>>);
+
+impl Users {
+    /// Never waits: the name if it has been looked up, and else the number.
+    pub fn known_name(&self, uid: u32) -> String {
+        self.0.borrow().get(&uid).map_or_else(|| uid.to_string(), |(_, name)| name.clone())
+    }
+
+    /// A user who has no name here goes by number. The directory may only be down, so a name that was known stays in use,
+    /// and the lack of one is not remembered.
+    pub async fn with_uid(&self, uid: u32) -> Result<User> {
+        let cached = self.0.borrow().get(&uid).cloned();
+        if let Some((_, name)) = cached.clone().filter(|(since, _)| since.elapsed() < CACHE_LIFETIME) {
+            return Ok(User { name, uid });
+        }
+        let name = match (look_up(move || Account::from_uid(Uid::from_raw(uid))).await, cached) {
+            (Ok(Some(account)), _) => account.name,
+            (_, Some((_, known))) => known,
+            (missing, None) => return missing.map(|_| User { name: uid.to_string(), uid }),
+        };
+        let mut cache = self.0.borrow_mut();
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        cache.insert(uid, (Instant::now(), name.clone()));
+        Ok(User { name, uid })
+    }
+}
+
+/// Root, or the user who runs this node.
+pub fn is_operator(uid: u32) -> bool {
+    uid == 0 || uid == nix::unistd::geteuid().as_raw()
+}
+
+pub async fn uid_named(name: String) -> Result<Option<u32>> {
+    Ok(look_up(move || Account::from_name(&name)).await?.map(|account| account.uid.as_raw()))
+}
+
+pub async fn gid_of(uid: u32) -> Result<u32> {
+    let account = look_up(move || Account::from_uid(Uid::from_raw(uid))).await?;
+    account
+        .map(|account| account.gid.as_raw())
+        .ok_or_else(|| Error::not_found(format!("this machine has no user {uid}")))
+}
+
+async fn look_up(query: impl FnOnce() -> nix::Result<Option<Account>> + Send + 'static) -> Result<Option<Account>> {
+    match timeout(LOOKUP_LIMIT, spawn_blocking(query)).await {
+        Ok(Ok(Ok(account))) => Ok(account),
+        Ok(Ok(Err(nix::Error::ENOENT | nix::Error::ESRCH))) => Ok(None),
+        _ => Err(Error::failed("the node's user database does not answer")
+            .remedy("`id`, and ask an admin if that hangs too")),
+    }
+}
