@@ -110,3 +110,17 @@ impl Collector for Gauge {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_cannot_end_its_quotes_or_its_line() {
+        let text = text(&Snapshot { node: "a\\\"} 1\nb\x1b".into(), pending_jobs: 2, ..Snapshot::default() }).unwrap();
+        let info = r#"peerq_info{node="a\\\"} 1\\nb\\u{1b}",release=""} 1"#;
+        for line in [info, "# TYPE peerq_info gauge", "peerq_problems 0", r#"peerq_jobs{state="pending"} 2"#] {
+            assert!(text.lines().any(|it| it == line), "{line} is not in:\n{text}");
+        }
+    }
+}

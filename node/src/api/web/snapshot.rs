@@ -26,7 +26,7 @@ const MAX_RECENT: usize = 20;
 /// Jobs are put into words for this long between yields.
 const SLICE: Duration = Duration::from_millis(20);
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Snapshot {
     /// The node that answers.
     pub node: String,
