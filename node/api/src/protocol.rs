@@ -33,11 +33,23 @@ pub type Frame<R> = Result<Response<<R as Request>::Item, <R as Request>::Reply>
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NoItems {}
 
-/// Gives each request its types, and makes the enum that goes over the socket.
+/// Makes a struct of each `Name { fields } streams Item => Reply;`, and the enum of them that goes over the socket.
 macro_rules! requests {
     (@item) => { $crate::protocol::NoItems };
     (@item $item:ty) => { $item };
-    ($($name:ident $(streams $item:ty)? => $reply:ty;)*) => {
+    (@struct $(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Debug, Serialize, Deserialize)]
+        pub struct $name;
+    };
+    (@struct $(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Debug, Serialize, Deserialize)]
+        pub struct $name { $($(#[$note])* pub $field: $type),* }
+    };
+    ($($(#[$doc:meta])* $name:ident $({ $($fields:tt)* })? $(streams $item:ty)? => $reply:ty;)*) => {
+        $(requests!(@struct $(#[$doc])* $name $({ $($fields)* })?);)*
+
         #[derive(Debug, Serialize, Deserialize)]
         pub enum AnyRequest {
             $($name($name),)*

@@ -15,7 +15,7 @@ use crate::{
     views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView},
 };
 
-// A new request goes last, so that the others keep their numbers. Each `String` is a remark for the user.
+// A new request goes last, so that the others keep their numbers. A `String` item or reply is a remark for the user.
 requests! {
     GetStatus => StatusView;
     ListNodes => Vec<NodeView>;
@@ -23,35 +23,92 @@ requests! {
     ListShares => Vec<ShareView>;
     GetSettings => SettingsView;
     Doctor => Vec<Check>;
-    ListJobs streams Vec<JobView> => ();
+
+    ListJobs {
+        /// Includes the jobs that have ended.
+        all: bool,
+    } streams Vec<JobView> => ();
+    /// The latest end time among the jobs that the queue has dropped.
     GetPruned => Option<WallTime>;
-    Show => JobView;
-    Wait => JobView;
-    Why => WhyView;
-    ListTasks => Vec<TasksView>;
-    Submit streams String => Submitted;
-    Rerun streams String => Submitted;
-    ChangeJobs streams Vec<JobResult> => ();
-    SignalJobs streams Vec<JobResult> => ();
-    Logs => JobOutput;
-    Attach => JobOutput;
-    Fetch => StreamSource;
-    GetStepContext streams String => StepContext;
-    TakeSlots => StreamSource;
-    OpenStep => IpAddr;
-    ConnectStep => StreamSource;
-    Forward => StreamSource;
-    GetReport => ReportData;
-    GetHistory => HistoryPage;
-    GetUsage => UsageTotals;
-    Invite => Invitation;
-    Down => String;
+    Show { job: JobNumber, task: Option<u32> } => JobView;
+    /// Answered when the job or task has ended.
+    Wait {
+        job: JobNumber,
+        task: Option<u32>,
+        /// Cancels the job if the client goes first, unless it has started and was run with `--keep`. Not for a task.
+        cancels_on_disconnect: bool,
+    } => JobView;
+    Why { job: JobNumber } => WhyView;
+    ListTasks { job: JobNumber } => Vec<TasksView>;
+
+    /// Once an attached job is accepted, the connection goes on as a [`Wait`] that cancels on disconnect.
+    Submit { submission: Box<Submission>, mail: Mail } streams String => Submitted;
+    /// Submits an array's failed tasks as a new job.
+    Rerun {
+        job: JobNumber,
+        token: Token,
+        time_limit: Option<Duration>,
+        mem_mib: Option<u64>,
+    } streams String => Submitted;
+    /// Each change gets one result, in order. An empty page only shows that the node is still working.
+    ChangeJobs { changes: Vec<(JobNumber, JobChange)> } streams Vec<JobResult> => ();
+    /// Each target gets one result, in order. Without a task, every running task of an array is signalled.
+    SignalJobs { targets: Vec<(JobNumber, Option<u32>)>, signal: i32, reach: Reach } streams Vec<JobResult> => ();
+
+    Logs {
+        job: JobNumber,
+        task: Option<u32>,
+        follow: bool,
+        stderr: bool,
+        /// An attempt, and a byte offset in its output. With `follow`, earlier attempts are not read.
+        resume: (u32, u64),
+    } => JobOutput;
+    /// Answered once the job has started, or has ended without starting.
+    Attach { job: JobNumber, client: u64 } => JobOutput;
+    /// The stream brings a tar from the job's folder on that node.
+    Fetch { job: JobNumber, node: String, target: FetchTarget } => StreamSource;
+
+    /// An item says that the job's node is slow to answer.
+    GetStepContext {
+        attempt: AttemptRef,
+        /// Whose variables to give. The default is the job's own dialect.
+        dialect: Option<Dialect>,
+    } streams String => StepContext;
+    /// The stream brings [`SlotReply`](crate::SlotReply) frames.
+    TakeSlots { attempt: AttemptRef, slots: SlotRequest } => StreamSource;
+    /// Answered with the address of the step's first node. The step ends when the client goes.
+    OpenStep {
+        attempt: AttemptRef,
+        id: u64,
+        /// Indexes into the attempt's nodes.
+        nodes: Vec<u32>,
+    } => IpAddr;
+    /// The stream leads to the step runner on one of the attempt's nodes.
+    ConnectStep { attempt: AttemptRef, id: u64, node: u32, is_new: bool } => StreamSource;
+    /// The stream leads to a TCP port on one of the attempt's nodes.
+    Forward { attempt: AttemptRef, node: u32, port: u16 } => StreamSource;
+
+    GetReport { job: JobNumber, task: Option<u32> } => ReportData;
+    /// The latest `count` entries before a cursor.
+    GetHistory { filter: Filter, before: Option<Cursor>, count: usize } => HistoryPage;
+    GetUsage { filter: Filter } => UsageTotals;
+
+    Invite {
+        lifetime: Duration,
+        /// For a guest, which acts as this user only.
+        user: Option<String>,
+    } => Invitation;
+    /// The connection closes when the daemon has exited.
+    Down { cancel_jobs: bool } => String;
     Leave streams String => String;
-    RemoveNode => String;
-    Drain => Vec<String>;
-    Set => Vec<String>;
-    EditRules => ();
-    CheckLogin => Option<Vec<PathBuf>>;
+    RemoveNode { node: String, removal: Removal } => String;
+    /// If any node is unknown, none is changed.
+    Drain { target: DrainTarget, change: DrainChange } => Vec<String>;
+    /// A setting that would delete records is refused unless it is confirmed.
+    Set { setting: Setting, is_confirmed: bool } => Vec<String>;
+    EditRules { edits: Vec<RuleEdit> } => ();
+    /// Answered with the devices that this user's login may not open, or `None` for an admin.
+    CheckLogin { user: String } => Option<Vec<PathBuf>>;
 }
 
 impl HandsOver for Logs {}
@@ -60,221 +117,6 @@ impl HandsOver for Fetch {}
 impl HandsOver for TakeSlots {}
 impl HandsOver for ConnectStep {}
 impl HandsOver for Forward {}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetStatus;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListNodes;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListGpus;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListShares;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetSettings;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Doctor;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListJobs {
-    /// Includes the jobs that have ended.
-    pub all: bool,
-}
-
-/// The latest end time among the jobs that the queue has dropped.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetPruned;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Show {
-    pub job: JobNumber,
-    pub task: Option<u32>,
-}
-
-/// Answered when the job or task has ended.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Wait {
-    pub job: JobNumber,
-    pub task: Option<u32>,
-    /// Cancels the job if the client goes first, unless it has started and was run with `--keep`. Not for a task.
-    pub cancels_on_disconnect: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Why {
-    pub job: JobNumber,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListTasks {
-    pub job: JobNumber,
-}
-
-/// Once an attached job is accepted, the connection goes on as a [`Wait`] that cancels on disconnect.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Submit {
-    pub submission: Box<Submission>,
-    pub mail: Mail,
-}
-
-/// Submits an array's failed tasks as a new job.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Rerun {
-    pub job: JobNumber,
-    pub token: Token,
-    pub time_limit: Option<Duration>,
-    pub mem_mib: Option<u64>,
-}
-
-/// Each change gets one result, in order. An empty page only shows that the node is still working.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ChangeJobs {
-    pub changes: Vec<(JobNumber, JobChange)>,
-}
-
-/// Each target gets one result, in order. Without a task, every running task of an array is signalled.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SignalJobs {
-    pub targets: Vec<(JobNumber, Option<u32>)>,
-    pub signal: i32,
-    pub reach: Reach,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Logs {
-    pub job: JobNumber,
-    pub task: Option<u32>,
-    pub follow: bool,
-    pub stderr: bool,
-    /// An attempt, and a byte offset in its output. With `follow`, earlier attempts are not read.
-    pub resume: (u32, u64),
-}
-
-/// Answered once the job has started, or has ended without starting.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Attach {
-    pub job: JobNumber,
-    pub client: u64,
-}
-
-/// The stream brings a tar from the job's folder on that node.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Fetch {
-    pub job: JobNumber,
-    pub node: String,
-    pub target: FetchTarget,
-}
-
-/// An item says that the job's node is slow to answer.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetStepContext {
-    pub attempt: AttemptRef,
-    /// Whose variables to give. The default is the job's own dialect.
-    pub dialect: Option<Dialect>,
-}
-
-/// The stream brings [`SlotReply`](crate::SlotReply) frames.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TakeSlots {
-    pub attempt: AttemptRef,
-    pub slots: SlotRequest,
-}
-
-/// Answered with the address of the step's first node. The step ends when the client goes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct OpenStep {
-    pub attempt: AttemptRef,
-    pub id: u64,
-    /// Indexes into the attempt's nodes.
-    pub nodes: Vec<u32>,
-}
-
-/// The stream leads to the step runner on one of the attempt's nodes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ConnectStep {
-    pub attempt: AttemptRef,
-    pub id: u64,
-    pub node: u32,
-    pub is_new: bool,
-}
-
-/// The stream leads to a TCP port on one of the attempt's nodes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Forward {
-    pub attempt: AttemptRef,
-    pub node: u32,
-    pub port: u16,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetReport {
-    pub job: JobNumber,
-    pub task: Option<u32>,
-}
-
-/// The latest `count` entries before a cursor.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetHistory {
-    pub filter: Filter,
-    pub before: Option<Cursor>,
-    pub count: usize,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetUsage {
-    pub filter: Filter,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Invite {
-    pub lifetime: Duration,
-    /// For a guest, which acts as this user only.
-    pub user: Option<String>,
-}
-
-/// The connection closes when the daemon has exited.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Down {
-    pub cancel_jobs: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Leave;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct RemoveNode {
-    pub node: String,
-    pub removal: Removal,
-}
-
-/// If any node is unknown, none is changed.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Drain {
-    pub target: DrainTarget,
-    pub change: DrainChange,
-}
-
-/// A setting that would delete records is refused unless it is confirmed.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Set {
-    pub setting: Setting,
-    pub is_confirmed: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct EditRules {
-    pub edits: Vec<RuleEdit>,
-}
-
-/// Answered with the devices that this user's login may not open, or `None` for an admin.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct CheckLogin {
-    pub user: String,
-}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum JobChange {

@@ -138,12 +138,12 @@ impl Lookup<'_> {
         core.wait_until(limit, are_known).await;
     }
 
-    /// The job of this id as far as this node knows. Every error is of the kind `UnknownJob`.
+    /// The job of this id as far as this node knows.
     fn known_job(self, number: JobNumber) -> Result<Arc<Summary>> {
         let found: Vec<_> = self.core.read(|peer| peer.gossip().state().queue.numbered(number).cloned().collect());
-        let job = match &found[..] {
+        match &found[..] {
             [job] => Ok(job.clone()),
-            [] => Err(self.core.read(|peer| self.explain_missing(peer, number))),
+            [] => Err(Error { kind: ErrorKind::UnknownJob, ..self.core.read(|peer| self.explain_missing(peer, number)) }),
             several => several.iter().find(|job| job.info.origin == self.core.id()).cloned().ok_or_else(|| {
                 let origins = listed(several.iter().map(|job| self.core.name_of(job.info.origin)));
                 Error::invalid(format!(
@@ -151,8 +151,7 @@ impl Lookup<'_> {
                 ))
                 .remedy("the same command on the node where the job was submitted")
             }),
-        };
-        job.map_err(|error| Error { kind: ErrorKind::UnknownJob, ..error })
+        }
     }
 
     fn explain_missing(self, peer: &Peer, number: JobNumber) -> Error {

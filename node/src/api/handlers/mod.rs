@@ -1,4 +1,4 @@
-//! The requests on the Unix socket. `server` routes each to its handler, which is given only the services that it needs.
+//! The requests on the Unix socket. `server` routes each to a handler, which gets only the services that it needs.
 
 mod changes;
 mod client;
