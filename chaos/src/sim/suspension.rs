@@ -1,9 +1,7 @@
 //! Suspending a run and resuming it, with a checkpoint tool that takes its time and can fail.
 
-use peerq_placement::{
-    Input,
-    model::{Cause, ClaimId},
-};
+use peerq_model::{Cause, ClaimId};
+use peerq_placement::Input;
 
 use super::{
     Rare,
@@ -89,10 +87,8 @@ impl World {
         let report = match run.suspension {
             _ if !self.hosts[run.host].supervisor.is_heard() => return,
             None => Input::Resumed(run.claim),
-            Some(Suspension::Suspended { .. }) if run.occupying().gpus.is_empty() => {
-                Input::Suspended(run.claim, Ok(()))
-            }
-            Some(Suspension::Suspended { .. }) => Input::Suspended(run.claim, Err("it cannot be moved".into())),
+            Some(Suspension::Suspended { .. }) if run.occupying().gpus.is_empty() => Input::Suspended(run.claim, None),
+            Some(Suspension::Suspended { .. }) => Input::Suspended(run.claim, Some("it cannot be moved".into())),
             Some(Suspension::Checkpointing { .. } | Suspension::Restoring { .. }) => return,
         };
         self.input(run.host, report);
