@@ -16,21 +16,17 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use peerq_api::STORE_NAME;
+use peerq_api::{STORE_NAME, history::Entry};
 use peerq_gossip::{
     WallTime,
     codec::{self, DecodeError},
     journal::{Records, Writes},
 };
-use peerq_model::Error;
-use peerq_placement::{
-    Batch, HighWater,
-    model::{AttemptRecord, JobKey},
-};
+use peerq_model::{AttemptRecord, ClaimId, Error, JobKey};
+use peerq_placement::{Batch, HighWater};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::history::Additions;
 use self::{
     checksum::{seal, unsealed},
     mark::{Marker, Tag},
@@ -77,6 +73,14 @@ impl From<StoreError> for Error {
             StoreError::Unusable(..) => "check the disk's free space and the file's owner",
         })
     }
+}
+
+/// What one commit adds to history.
+#[derive(Default)]
+pub struct Additions {
+    pub entries: Vec<Entry>,
+    /// Each attempt's encoded samples, with the time at which they are saved.
+    pub traces: Vec<(ClaimId, WallTime, Vec<u8>)>,
 }
 
 pub struct Store {

@@ -67,7 +67,9 @@ impl Rpc {
             let reply: Result<C::Reply> = read_frame(&mut stream, peerq_api::MAX_REQUEST_BYTES).await?;
             io::Result::Ok(reply.map(|reply| (reply, stream)))
         };
-        timeout(CALL_LIMIT, asking).await.unwrap_or_else(|late| Err(late.into())).map_err(Error::unavailable)?
+        let answer = timeout(CALL_LIMIT, asking).await.unwrap_or_else(|late| Err(late.into()));
+        // The transport's own refusals come with a remedy.
+        answer.map_err(|error| error.downcast().unwrap_or_else(Error::unavailable))?
     }
 
     async fn connect(&self, to: NodeId) -> io::Result<Box<dyn Pipe>> {

@@ -5,11 +5,11 @@
 
 use peerq_api::history::{Cursor, Entry};
 use peerq_gossip::{WallTime, codec};
-use peerq_placement::model::{ClaimId, JobKey};
+use peerq_model::{ClaimId, JobKey};
 use rusqlite::{Params, params};
 use serde::de::DeserializeOwned;
 
-use super::{Store, checksum::seal};
+use super::{Additions, Store, checksum::seal};
 
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS history (
@@ -22,14 +22,6 @@ const TABLES: &str = "
 
 /// An entry's place among those of its job: its task, and then its cursor.
 pub type JobCursor = (u32, Cursor);
-
-/// What one commit adds to history.
-#[derive(Default)]
-pub struct Additions {
-    pub entries: Vec<Entry>,
-    /// Each attempt's encoded samples, with the time at which they are saved.
-    pub traces: Vec<(ClaimId, WallTime, Vec<u8>)>,
-}
 
 impl Store {
     /// Part of the caller's transaction.
