@@ -7,7 +7,7 @@ mod console;
 mod dialects;
 mod download;
 mod help;
-mod home;
+mod daemon;
 mod ids;
 mod import;
 mod job_options;

@@ -7,7 +7,7 @@ use std::{
 };
 
 /// No login shell starts a job, so even the barest environment keeps what one would set.
-const OF_LOGIN: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
+const LOGIN_VARIABLES: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Default)]
@@ -20,11 +20,11 @@ pub struct Export {
 
 impl Export {
     /// `NAME=value` sets a variable, and `NAME` passes one on.
-    pub fn add(&mut self, item: &str) -> Result<(), String> {
+    pub fn add(&mut self, item: &str) -> Result<()> {
         let (name, value) = item.split_once('=').map_or((item, None), |(name, value)| (name, Some(value)));
         let name = name.trim();
         if name.is_empty() {
-            return Err("write each variable as NAME or NAME=value, with commas between".into());
+            return Err(Error::invalid("write each variable as NAME or NAME=value, separated by commas"));
         }
         self.set.extend(value.map(Into::into).or_else(|| env::var_os(name)).map(|value| (name.into(), value)));
         Ok(())
@@ -39,7 +39,7 @@ impl Export {
     pub fn environment(&self) -> Vec<(OsString, OsString)> {
         let is_passed = |name: &OsStr| {
             let name = name.to_string_lossy();
-            let is_kept = !self.is_bare || OF_LOGIN.contains(&&*name) || name.starts_with("SLURM_");
+            let is_kept = !self.is_bare || LOGIN_VARIABLES.contains(&&*name) || name.starts_with("SLURM_");
             is_kept && !self.except.iter().any(|it| *it == name)
         };
         let mut variables: Vec<_> = env::vars_os().filter(|(name, _)| is_passed(name)).collect();

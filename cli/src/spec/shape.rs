@@ -46,7 +46,7 @@ impl Shape {
     }
 
     fn gpus_per(&self, per: Per) -> Option<u32> {
-        self.gpus.get(&per).copied().filter(|count| *count > 0).map(narrow)
+        self.gpus.get(&per).copied().filter(|count| *count > 0).map(saturate)
     }
 
     /// The ranks in all, where that does not depend on the nodes.
@@ -57,7 +57,7 @@ impl Shape {
     }
 
     /// The counts of nodes that would do. It is never empty.
-    pub fn node_counts(&self) -> Result<RangeInclusive<u32>, String> {
+    pub fn node_counts(&self) -> Result<RangeInclusive<u32>> {
         let ranks = self.stated_ranks();
         let by_ranks = ranks.zip(self.ranks_per_node).map(|(all, each)| all.div_ceil(each));
         let gpus_on_each =
@@ -66,17 +66,17 @@ impl Shape {
         let by_gpus = self.gpus_per(Per::Job).zip(gpus_on_each).map(|(all, each)| all.div_ceil(each));
         let (least, pieces) = (by_ranks.max(by_gpus), self.chunks.or(ranks));
         if let Some((least, ranks)) = least.zip(ranks).filter(|(least, ranks)| least > ranks) {
-            return Err(format!("the GPUs need {least} nodes, and only {ranks} would have a task\ntry: more tasks"));
+            let cause = format!("the GPUs need {least} nodes, and only {ranks} would have a task");
+return Err(Error::invalid(cause).remedy("ask for more tasks"));
         }
         let Some(stated) = &self.nodes else {
             let most = pieces.into_iter().chain(self.gpus_per(Per::Job)).min().unwrap_or(1).min(limits::GANG_NODES);
             return Ok(least.map_or(1..=most, |least| least..=least));
         };
         match least {
-            Some(least) if least > *stated.end() => Err(format!(
-                "the tasks or GPUs, at the stated number for each node, need {least} nodes and not {}\ntry: more nodes",
-                stated.end()
-            )),
+            Some(least) if least > *stated.end() => Err(Error::invalid(format!(
+                "the tasks or GPUs, at the stated number for each node, need {least} nodes and not {}",
+stated.end())).remedy("ask for more nodes")),
             // As in Slurm, a node that would have no rank is left out.
             _ => {
                 let most = ranks.unwrap_or(u32::MAX).min(*stated.end());
@@ -90,8 +90,8 @@ impl Shape {
         self.node_counts().is_ok_and(|counts| counts.start() < counts.end())
     }
 
-    /// Fills in what each of so many nodes must give.
-    pub fn spread(&self, nodes: u32, class: &mut Class) -> Layout {
+    /// Fills in what the job needs on each node, if it has this many.
+    pub fn distribute(&self, nodes: u32, class: &mut Class) -> Layout {
         let mut ranks = self.stated_ranks();
         let mut ranks_on_node = ranks.map(|all| all.div_ceil(nodes)).or(self.ranks_per_node);
         let on_node = |amounts: &Amounts, ranks: Option<u32>, gpus: u32, cpus: u32| {
@@ -106,12 +106,12 @@ impl Shape {
             scaled.max()
         };
         let for_ranks = ranks_on_node.zip(self.ranks_per_gpu).map(|(ranks, each)| ranks.div_ceil(each));
-        let gpus = on_node(&self.gpus, ranks_on_node, 0, 0).map(narrow).or(for_ranks).unwrap_or(0);
+        let gpus = on_node(&self.gpus, ranks_on_node, 0, 0).map(saturate).or(for_ranks).unwrap_or(0);
         if let (None, Some(each), 1..) = (ranks_on_node, self.ranks_per_gpu, gpus) {
             ranks_on_node = Some(each.saturating_mul(gpus));
             ranks = ranks_on_node.map(|each| each.saturating_mul(nodes));
         }
-        let stated_cpus = on_node(&self.cpus, ranks_on_node, gpus, 0).map(narrow).filter(|cpus| *cpus > 0);
+        let stated_cpus = on_node(&self.cpus, ranks_on_node, gpus, 0).map(saturate).filter(|cpus| *cpus > 0);
         let cpus = stated_cpus.max(ranks_on_node.filter(|_| !self.ranks_share_cores));
 
         let needs = &mut class.needs;
@@ -128,13 +128,13 @@ impl Shape {
         Layout {
             ranks,
             ranks_per_node: self.ranks_per_node,
-            cpus_per_rank: self.cpus.get(&Per::Rank).copied().map(narrow).or(share),
+            cpus_per_rank: self.cpus.get(&Per::Rank).copied().map(saturate).or(share),
             gpus_per_rank: self.gpus_per(Per::Rank),
         }
     }
 }
 
 /// What is too large is refused later, with the limit.
-fn narrow(amount: u64) -> u32 {
+fn saturate(amount: u64) -> u32 {
     amount.try_into().unwrap_or(u32::MAX)
 }

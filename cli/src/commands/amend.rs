@@ -1,0 +1,66 @@
+//! `peerq hold`, `release`, `suspend`, `resume`, `requeue` and `update`
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+use peerq_api::{JobChange, units::parse_time_limit};
+use peerq_placement::model::JobNumber;
+
+use crate::{
+    changes::send,
+    ids::{JobRef, parse_id, parse_job_ref},
+    job_options::priority,
+};
+
+#[derive(Args)]
+pub struct Jobs {
+    #[arg(required = true, value_name = "ID", value_parser = parse_id)]
+    ids: Vec<JobNumber>,
+}
+
+#[derive(Args)]
+pub struct Requeue {
+    /// A job, or one task of an array as ID_INDEX
+    #[arg(required = true, value_name = "ID", value_parser = parse_job_ref)]
+    ids: Vec<JobRef>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("changes").required(true).multiple(true).args(["priority", "time"])))]
+pub struct Update {
+    #[command(flatten)]
+    jobs: Jobs,
+    /// A new priority, for a job that waits
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = priority())]
+    priority: Option<i16>,
+    /// A new time limit, counted from the job's start, or `none`
+    #[arg(long, short = 't', value_parser = parse_limit, allow_hyphen_values = true)]
+    time: Option<Limit>,
+}
+
+#[derive(Clone, Copy)]
+struct Limit(Option<Duration>);
+
+impl Jobs {
+    pub fn change(self, change: JobChange) -> Result<ExitCode> {
+        send(self.ids.into_iter().map(|id| (id, change)))
+    }
+}
+
+impl Requeue {
+    pub fn run(self) -> Result<ExitCode> {
+        send(self.ids.into_iter().map(|JobRef(job, task)| (job, JobChange::Requeue(task))))
+    }
+}
+
+impl Update {
+    pub fn run(self) -> Result<ExitCode> {
+        let changes = [self.priority.map(JobChange::Priority), self.time.map(|limit| JobChange::TimeLimit(limit.0))];
+        send(self.jobs.ids.into_iter().flat_map(|id| changes.into_iter().flatten().map(move |change| (id, change))))
+    }
+}
+
+fn parse_limit(text: &str) -> Result<Limit, String> {
+    (!text.eq_ignore_ascii_case("none")).then(|| parse_time_limit(text)).transpose().map(Limit)
+}

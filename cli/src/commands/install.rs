@@ -1,0 +1,186 @@
+//! `peerq install` and `peerq uninstall`
+
+use std::{
+    env,
+    fs::{self, File, Permissions},
+    io::{self, Read},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use peerq_api::{ClientError, Reply, Request};
+use peerq_node::{Enrolment, Options};
+use peerq_placement::policy::counted;
+
+use super::{down::Down, up::Up};
+use crate::{
+    console::remark,
+    home::{Daemon, SYSTEM_DIR},
+    unit,
+};
+
+const PACKAGED_PROGRAM: &str = "/usr/bin/peerq";
+const COPIED_PROGRAM: &str = "/usr/local/bin/peerq";
+
+#[derive(Args)]
+#[command(after_help = "Run it again to upgrade, or to change options. Jobs go on meanwhile.")]
+pub struct Install {
+    #[command(flatten)]
+    up: Up,
+    /// Drop the --cpus, --mem, --config, --http and --http-host that an earlier install was given
+    #[arg(long)]
+    reset_options: bool,
+}
+
+#[derive(Args)]
+pub struct Uninstall {
+    /// Cancel the jobs that run here. Without it, a node that runs any is left as it is
+    #[arg(long)]
+    cancel_jobs: bool,
+}
+
+impl Install {
+    pub fn run(self) -> Result<ExitCode> {
+        check_machine("install")?;
+        let options = self.up.options()?;
+        let former = fs::read_to_string(unit::PATH).ok();
+        let stated = unit::quote(&unremembered(&options)?)?;
+        // An upgrade that dropped `--config` would leave declared GPUs unfenced.
+        let kept = former.as_deref().filter(|_| !self.reset_options).map_or("", unit::options_in);
+        let words = unit::merge_options(kept, &stated);
+        if former.is_some() {
+            systemctl(&["stop", unit::NAME])?;
+        }
+        // Joining here keeps the ticket out of the unit, the journal and the disk.
+        let has_ticket = options.join.is_some();
+        let prepared = peerq_node::enrol(options).and_then(|enrolment| {
+            let text = unit::text(place_program()?, &words);
+            replace(unit::PATH, 0o644, text.as_bytes()).map(|()| enrolment)
+        });
+        if prepared.is_err() && former.is_some() {
+            systemctl(&["start", unit::NAME]).unwrap_or_else(remark);
+        }
+        let enrolment = prepared?;
+        for words in [&["daemon-reload"][..], &["enable", unit::NAME], &["start", unit::NAME]] {
+            systemctl(words)?;
+        }
+        report(&enrolment, has_ticket);
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Uninstall {
+    pub fn run(self) -> Result<ExitCode> {
+        check_machine("uninstall")?;
+        if !Path::new(unit::PATH).exists() {
+            remark(format_args!("there is no {}, so there is nothing to undo", unit::PATH));
+            return Ok(ExitCode::SUCCESS);
+        }
+        match running_jobs()? {
+            0 => {}
+            _ if self.cancel_jobs => drop(Down { cancel_jobs: true }.run()?),
+            count => bail!(
+                "this node still runs {}\ntry: `peerq drain` and wait, or `peerq uninstall --cancel-jobs`",
+                counted(count, "job")
+            ),
+        }
+        systemctl(&["stop", unit::NAME])?;
+        systemctl(&["disable", unit::NAME])?;
+        fs::remove_file(unit::PATH).with_context(|| format!("cannot remove {}", unit::PATH))?;
+        systemctl(&["daemon-reload"])?;
+        remark(format_args!(
+            "removed {}; the program and {SYSTEM_DIR} are kept, and `peerq install` resumes from there",
+            unit::NAME
+        ));
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn check_machine(verb: &str) -> Result<()> {
+    if !nix::unistd::geteuid().is_root() {
+        bail!("only root may {verb} a node\ntry: `sudo peerq {verb}`; `peerq up` runs a node of your own without root");
+    } else if !Path::new("/run/systemd/system").is_dir() {
+        bail!(
+            "systemd does not run this machine\ntry: have its own init start `peerq up`, which stays in the foreground"
+        );
+    } else if Daemon::for_up()? != Path::new(SYSTEM_DIR) {
+        bail!("an installed node lives in {SYSTEM_DIR}, where every user finds it\ntry: again without PEERQ_DIR");
+    }
+    Ok(())
+}
+
+/// The options that a node must be given at each start.
+fn unremembered(options: &Options) -> Result<Vec<String>> {
+    let config = options.config.as_deref().map(std::path::absolute).transpose()?;
+    let config = config.as_deref().map(|path| path.to_str().context("the config file's path is not UTF-8; rename it"));
+    let words = [
+        options.cpus.map(|cpus| format!("--cpus={cpus}")),
+        options.mem_mib.map(|mib| format!("--mem={mib}M")),
+        config.transpose()?.map(|path| format!("--config={path}")),
+        options.http.map(|address| format!("--http={address}")),
+    ];
+    Ok(words.into_iter().flatten().chain(options.http_hosts.iter().map(|host| format!("--http-host={host}"))).collect())
+}
+
+/// Root must not run at each boot a file that a user could replace, and every user must be able to run it.
+fn place_program() -> Result<&'static str> {
+    let own = env::current_exe().context("cannot find this binary")?;
+    if let Some(place) = [PACKAGED_PROGRAM, COPIED_PROGRAM].into_iter().find(|place| own == Path::new(place)) {
+        return Ok(place);
+    }
+    replace(COPIED_PROGRAM, 0o755, File::open("/proc/self/exe")?)?;
+    remark(format_args!("copied this program to {COPIED_PROGRAM}"));
+    Ok(COPIED_PROGRAM)
+}
+
+/// By renaming, so that a crash leaves a whole file, and a supervisor that runs the old one is undisturbed.
+fn replace(path: &str, mode: u32, mut content: impl Read) -> Result<()> {
+    let draft = format!("{path}.new");
+    let written = File::create(&draft).and_then(|mut file| {
+        io::copy(&mut content, &mut file)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()
+    });
+    let renamed = written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)));
+    renamed.with_context(|| format!("cannot write {path}; check that its folder exists, is writable and has room"))
+}
+
+fn systemctl(words: &[&str]) -> Result<()> {
+    let output = Command::new("systemctl").args(words).output().context("cannot run systemctl; check PATH")?;
+    if !output.status.success() {
+        let cause = String::from_utf8_lossy(&output.stderr);
+        bail!("`systemctl {}` failed: {}\ntry: `journalctl -u peerq`", words.join(" "), cause.trim());
+    }
+    Ok(())
+}
+
+fn running_jobs() -> Result<u32> {
+    match Daemon::at(SYSTEM_DIR.into()).ask(&Request::Status) {
+        Ok(Reply::Status(status)) => {
+            let here = status.nodes.iter().find(|node| node.name == status.node && status.dir == SYSTEM_DIR);
+            Ok(here.map_or(0, |node| node.jobs))
+        }
+        Err(error @ ClientError::Stalled(_)) => Err(error.into()),
+        _ => Ok(0),
+    }
+}
+
+fn report(Enrolment { name, listen, is_new }: &Enrolment, has_ticket: bool) {
+    let how = match (is_new, has_ticket) {
+        (true, true) => "joined the cluster",
+        (true, false) => "founded a cluster",
+        (false, true) => "is already in the ticket's cluster, and took its peers' addresses from it",
+        (false, false) => "resumed",
+    };
+    remark(format_args!("{name} {how}; it runs as {} and starts at boot", unit::NAME));
+    if let Some(port) = listen.map(|address| address.port()) {
+        remark(format_args!(
+            "open TCP port {port} to the other nodes: `ufw allow {port}/tcp`, or `firewall-cmd --permanent \
+             --add-port={port}/tcp && firewall-cmd --reload`"
+        ));
+        remark("every local user can now submit; `peerq invite` prints a ticket for another machine");
+    }
+}

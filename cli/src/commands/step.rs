@@ -1,0 +1,84 @@
+//! `peerq step`
+
+use std::{env, ffi::OsString, process::ExitCode};
+
+use anyhow::{Result, bail};
+use clap::{Args, value_parser};
+use peerq_api::Within;
+use peerq_placement::model::ClaimId;
+use peerq_supervisor::step::{MAX_RANKS_PER_NODE, Rank, Ranks, Route};
+
+use crate::{
+    attached::exit_code,
+    console::remark,
+    steps::{self, Job, Plan},
+};
+
+#[derive(Args)]
+#[command(override_usage = "peerq step [--ranks-per-node N | --ranks N] [--gpus-per-rank N] [--label] -- COMMAND...")]
+pub struct Step {
+    /// Start this many ranks on each of the job's nodes [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS_PER_NODE)))]
+    ranks_per_node: Option<u32>,
+    /// Start this many ranks in all, spread evenly over the nodes
+    #[arg(long, value_name = "N", conflicts_with = "ranks_per_node", value_parser = value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+    /// Show each rank only this many GPUs, its own [default: all of the job's on its node]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    gpus_per_rank: Option<u32>,
+    /// Start each line of output with its rank
+    #[arg(long)]
+    label: bool,
+    /// The command and its arguments
+    #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+}
+
+impl Step {
+    pub fn run(self) -> Result<ExitCode> {
+        let Some(within) = current_job() else {
+            bail!("a step runs inside a job, and this is none\ntry: `peerq run --nodes 2 -- peerq step -- COMMAND`");
+        };
+        let job = Job::find(within, None)?;
+        let shares = self.shares(job.context.nodes.len() as u32, job.context.gpus)?;
+        let failures = job.launch(Plan { ends_on_failure: true, ..Plan::of(shares)? })?;
+        let Some(first) = failures.first() else { return Ok(ExitCode::SUCCESS) };
+        remark(first);
+        Ok(exit_code(first.code()))
+    }
+
+    /// The ranks of each node that has any.
+    fn shares(self, nodes: u32, gpus: u32) -> Result<Vec<(u32, Ranks)>> {
+        let world_size = self.ranks.unwrap_or(self.ranks_per_node.unwrap_or(1) * nodes);
+        if world_size > nodes * MAX_RANKS_PER_NODE {
+            bail!(
+                "a step has at most {MAX_RANKS_PER_NODE} ranks on a node\ntry: --ranks {} or fewer",
+                nodes * MAX_RANKS_PER_NODE
+            );
+        }
+        let wanted = self.gpus_per_rank.unwrap_or(0) * world_size.div_ceil(nodes);
+        if wanted > gpus {
+            bail!("the ranks of one node need {wanted} GPUs, and the job has {gpus} there\ntry: fewer ranks");
+        }
+        let common = steps::ranks(self.words, env::vars_os(), &steps::here()?);
+        let common =
+            Ranks { label: self.label, keeps_lines: world_size > 1, world_size, sets_plain_names: true, ..common };
+        let (each, extra) = (world_size / nodes, world_size % nodes);
+        let share = |node_rank: u32| {
+            let rank = |local: u32| {
+                let number = node_rank * each + node_rank.min(extra) + local;
+                let input = if number == 0 { Route::Client } else { Route::Nowhere };
+                let gpus = self.gpus_per_rank.map(|count| (local * count..(local + 1) * count).collect());
+                Rank { number, gpus, routes: [input, Route::Client, Route::Client], ..Rank::default() }
+            };
+            let each = (0..each + u32::from(node_rank < extra)).map(rank).collect();
+            (node_rank, Ranks { each, node_rank, ..common.clone() })
+        };
+        Ok((0..nodes.min(world_size)).map(share).collect())
+    }
+}
+
+/// The attempt whose environment this process has.
+pub fn current_job() -> Option<Within> {
+    Some(Within::Claim(ClaimId(env::var("PEERQ_CLAIM").ok()?.parse().ok()?)))
+}

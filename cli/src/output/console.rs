@@ -1,0 +1,75 @@
+//! Data goes to stdout and remarks to stderr. Neither may panic when its reader has gone, as `println!` does.
+
+use std::{
+    fmt::Display,
+    io::{self, BufWriter, Write},
+    process::ExitCode,
+    sync::OnceLock,
+};
+
+use anyhow::Result;
+use clap::Args;
+use peerq_api::text::printable;
+use serde::Serialize;
+
+/// What a shell reports for a command whose reader has gone.
+pub const CLOSED_PIPE: u8 = 141;
+
+static PROGRAM_NAME: OnceLock<&str> = OnceLock::new();
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Format {
+    /// Prints `data` as JSON, or as `render` puts it for people.
+    pub fn print<T: Serialize + ?Sized, D: Display>(self, data: &T, render: impl FnOnce(&T) -> D) -> Result<ExitCode> {
+        let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        if self.json {
+            serde_json::to_writer(&mut out, data).map_err(io::Error::from)?;
+            out.write_all(b"\n")?;
+        } else {
+            write!(out, "{}", render(data))?;
+        }
+        out.flush()?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub fn say(line: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{line}")
+}
+
+/// Remarks begin with this name from now on, and not with `peerq`.
+pub fn set_program_name(name: &'static str) {
+    PROGRAM_NAME.get_or_init(|| name);
+}
+
+/// A remark may quote other people's text, so it is made safe for the terminal.
+pub fn remark(text: impl Display) {
+    let text = text.to_string();
+    let lines: Vec<_> = text.lines().map(printable).collect();
+    let program = PROGRAM_NAME.get().unwrap_or(&"peerq");
+    drop(io::stderr().write_all(format!("{program}: {}\n", lines.join("\n")).as_bytes()));
+}
+
+/// Prints its context and cause on one line, and its remedy on the next.
+pub fn print_error(error: &anyhow::Error) {
+    remark(format_args!("{error:#}"));
+}
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+pub fn success_if(has_succeeded: bool) -> ExitCode {
+    if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+pub fn exit_code(code: i32) -> ExitCode {
+    u8::try_from(code).unwrap_or(u8::MAX).into()
+}
+

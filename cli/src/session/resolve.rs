@@ -1,0 +1,78 @@
+//! The choices that a job spec leaves to the cluster: which partition, how many nodes, and which jobs a name means.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, bail};
+use peerq_api::{GpuView, NodeView};
+use peerq_placement::{
+    model::{Class, Gpu, GpuNeeds, JobNumber},
+    policy::kind_matches,
+};
+
+use super::JobSpec;
+use crate::{
+    home::Daemon,
+    survey::{is_own, matches},
+};
+
+/// The first partition, and there the fewest nodes, whose hardware could hold the job. If none could, the node that
+/// refuses the first says why.
+pub fn choose(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Option<String>, u32)> {
+    let first = (spec.partitions.first().cloned(), *counts.start());
+    if spec.partitions.len() < 2 && !spec.shape.is_open() {
+        return Ok(first);
+    }
+    let daemon = Daemon::find_or_start()?;
+    let (nodes, gpus, queues) = (daemon.nodes()?, daemon.gpus()?, daemon.queues()?);
+    let mut class = Class::clone(&spec.request.class);
+    let named = spec.partitions.iter().map(Some).chain(spec.partitions.is_empty().then_some(None));
+    for name in named {
+        let queue = queues.iter().find(|queue| name.map_or(queue.is_default, |name| queue.has_name(name)));
+        if name.is_some() && queue.is_none() {
+            continue;
+        }
+        for count in counts.clone().take(nodes.len()) {
+            spec.shape.distribute(count, &mut class);
+            let members = nodes.iter().filter(|node| queue.is_none_or(|queue| queue.has(node)));
+            if members.filter(|node| could_hold(node, &gpus, &class)).count() >= count as usize {
+                return Ok((name.cloned(), count));
+            }
+        }
+    }
+    Ok(first)
+}
+
+fn could_hold(node: &NodeView, gpus: &[GpuView], class: &Class) -> bool {
+    let needs = &class.needs;
+    let has_all = |all: &Vec<String>| all.iter().all(|one| node.features.iter().any(|it| it.eq_ignore_ascii_case(one)));
+    let has_gpus = |wanted: &GpuNeeds| {
+        let own = gpus.iter().filter(|gpu| gpu.node == node.name);
+        let own =
+            own.map(|it| Gpu { kind: it.kind.clone(), model: it.model.clone(), is_mig: it.mig, ..Gpu::default() });
+        let suitable = own.filter(|gpu| wanted.kinds.is_empty() || wanted.kinds.iter().any(|it| kind_matches(it, gpu)));
+        suitable.count() >= wanted.count as usize
+    };
+    let cpus = needs.cpus.unwrap_or(1);
+    needs.allows(&node.name)
+        && (needs.features.is_empty() || needs.features.iter().any(has_all))
+        && cpus <= node.cpus
+        && needs.stated_mem_mib(cpus, node.mem_mib).is_none_or(|mib| mib <= node.mem_mib)
+        && needs.gpus.as_ref().is_none_or(has_gpus)
+}
+
+/// A name means the latest of the submitter's jobs that bears it, and those that have not ended. A pattern means all.
+pub fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
+    if spec.after_named.is_empty() {
+        return Ok(());
+    }
+    let jobs = Daemon::find()?.jobs(true)?;
+    for (after, name) in std::mem::take(&mut spec.after_named) {
+        let mut named: Vec<_> = jobs.iter().filter(|job| is_own(job) && matches(&name, &job.name)).collect();
+        let Some(latest) = named.last().map(|job| job.id) else {
+            bail!("this job depends on {name:?}, and none of your jobs has that name\ntry: the job's id");
+        };
+        named.retain(|job| !job.state.is_final() || job.id == latest || name.contains('*'));
+        named.iter().for_each(|job| spec.depend(after, JobNumber(job.id)));
+    }
+    Ok(())
+}
