@@ -1,8 +1,8 @@
-//! The binary does what the table in `docs/migrating.md` says.
+//! The binary does what the table in `docs/using/migrating.md` says.
 
 use crate::support::Cluster;
 
-const PAGE: &str = include_str!("../../docs/migrating.md");
+const PAGE: &str = include_str!("../../docs/using/migrating.md");
 
 #[test]
 fn every_option_is_taken_remarked_on_or_refused_as_the_manual_says() {

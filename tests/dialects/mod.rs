@@ -3,6 +3,7 @@
 mod accounts;
 mod clients;
 mod differential;
+mod failed_lookups;
 mod headers;
 mod lsf;
 mod manual;

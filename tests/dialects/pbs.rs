@@ -33,7 +33,7 @@ fn jobs_are_listed_held_released_and_deleted() {
         (&"F".into(), &0.into(), &2.into())
     );
     assert_eq!(["qstat 991", "qdel 991.peerq"].map(|line| node.shell(line).code), [Some(153); 2]);
-    node.shell("qdel job").refused("is no job's id");
+    node.shell("qdel job").refused("is not a job id");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Slurm's commands that look and steer.
+//! Slurm's commands that list and control jobs.
 
 use crate::support::{AWAIT_GO, Cluster, NOBODY, has_root, until_equal};
 

@@ -10,7 +10,7 @@ use peerq_chaos::slurm::{Node, Slurm};
 
 use crate::support::{Cluster, Outcome, PATIENCE, eventually, has_root, skip};
 
-const PAGE: &str = include_str!("../../../docs/migrating.md");
+const PAGE: &str = include_str!("../../../docs/using/migrating.md");
 
 const NODES: [Node; 3] = [
     Node { name: "gpu-node-01", cpus: 4, mem_mib: 64_000, gpus: &["1g.5gb"; 14] },

@@ -1,0 +1,21 @@
+//! What the three dialects share. Nothing here imports a dialect.
+
+mod command;
+mod error;
+mod header;
+mod job_control;
+mod job_row;
+mod syntax;
+mod table;
+mod values;
+
+pub(super) use self::error::{invalid, reject};
+pub use self::{
+    command::{Command, SLURM_RELEASE, Stdout},
+    header::{Header, OptionReader, PREFIXES},
+    job_control::{Action, JobControl, is_unknown_job},
+    job_row::{JobRow, expand_arrays, parse_ids, rows_of, rows_of_all, unfinished_rows},
+    syntax::{Args, CommandLine, NO_DISPLAY, Setter, Style, Syntax},
+    table::*,
+    values::*,
+};

@@ -1,0 +1,124 @@
+//! `pbsnodes`, in Torque's layout.
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::Result;
+use peerq_api::{DrainChange, DrainTarget, GpuState, GpuView, NodeState, NodeView, text::printable};
+
+use super::job_id::job_id;
+use crate::{
+    client::Daemon,
+    compat::common::{Args, Command, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
+};
+
+pub const COMMAND: Command = Command::new("pbsnodes", "[NODE]...", &SYNTAX, main);
+
+const SYNTAX: Syntax = Syntax {
+    style: Style::Getopt,
+    supported: &["-a, -c, -l, -n, -N=, -o, -r"],
+    ignored: "-q, -s=, -v",
+    refused: &[("-F=, -j, -S, -x", "use `peerq nodes --json` and `peerq gpus --json`")],
+};
+
+const LISTS: [&str; 7] = ["all", "up", "free", "active", "busy", "down", "offline"];
+
+fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+    let daemon = Daemon::find()?;
+    let (lists, names): (Vec<&String>, Vec<&String>) =
+        args.operands.iter().partition(|word| args.has("-l") && LISTS.contains(&word.as_str()));
+    let mut nodes = daemon.nodes()?;
+    let is_named = |node: &NodeView, name: &str| match name.strip_prefix(':') {
+        Some(property) => node.features.iter().chain(&node.partitions).any(|it| it == property),
+        None => node.name.eq_ignore_ascii_case(name),
+    };
+    if let Some(unknown) = names.iter().find(|name| !nodes.iter().any(|node| is_named(node, name))) {
+        reject!("Unknown node {unknown}", remedy = "`pbsnodes -l all`");
+    }
+    nodes.retain(|node| names.is_empty() || names.iter().any(|name| is_named(node, name)));
+
+    if ["-o", "-c", "-r", "-N"].iter().any(|option| args.has(option)) {
+        if names.is_empty() || args.has("-o") == (args.has("-c") || args.has("-r")) {
+            reject!("give a node and one action", remedy = "-o [-N NOTE] NODE to drain, or -c NODE to undrain");
+        }
+        let (reason, is_default) = (args.value("-N").unwrap_or("marked offline").into(), !args.has("-N"));
+        let change = if args.has("-o") { DrainChange::Drain { reason, is_default } } else { DrainChange::Undrain };
+        let nodes = nodes.into_iter().map(|node| node.name).collect();
+        daemon.drain(DrainTarget::Named { nodes, gpu: None }, change)?;
+    } else if args.has("-l") {
+        for node in nodes.iter().filter(|node| is_listed(node, lists.first().map_or("", |list| list))) {
+            let note = node.reason.as_deref().filter(|_| args.has("-n")).unwrap_or_default();
+            writeln!(out, "{}", columns(&[20, 26, 0], &[&node.name, state(node), note]))?;
+        }
+    } else {
+        let (gpus, rows) = (daemon.gpus()?, unfinished_rows(&daemon)?);
+        for node in &nodes {
+            writeln!(out, "{}", node.name)?;
+            for (name, value) in attributes(node, &gpus, &rows).into_iter().filter(|(_, value)| !value.is_empty()) {
+                writeln!(out, "     {name} = {}", printable(&value))?;
+            }
+            writeln!(out)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn state(node: &NodeView) -> &'static str {
+    match node.state {
+        NodeState::Up if node.free_cpus == 0 => "job-exclusive",
+        NodeState::Up => "free",
+        NodeState::Down | NodeState::Starting => "down",
+        _ => "offline",
+    }
+}
+
+fn is_listed(node: &NodeView, list: &str) -> bool {
+    match list {
+        "all" => true,
+        "up" => node.state == NodeState::Up,
+        "active" | "busy" => node.state == NodeState::Up && node.jobs > 0,
+        "" => node.state != NodeState::Up,
+        _ => state(node) == list,
+    }
+}
+
+fn attributes(node: &NodeView, gpus: &[GpuView], rows: &[JobRow]) -> [(&'static str, String); 9] {
+    let mut next = 0;
+    let slots = |row: &JobRow| {
+        let (first, id) = (next, job_id(row.job.id, row.task().map(|task| task.to_string()).as_deref()));
+        next += row.cpus();
+        if row.cpus() > 1 { format!("{first}-{}/{id}", next - 1) } else { format!("{first}/{id}") }
+    };
+    let jobs: Vec<_> = rows.iter().filter(|row| row.is_live() && row.nodes.contains(&node.name)).map(slots).collect();
+    let gpus: Vec<_> = gpus.iter().rev().filter(|gpu| gpu.node == node.name).map(gpu_status).collect();
+    let (total, free) = (node.mem_mib * 1024, node.free_mem_mib * 1024);
+    [
+        ("state", state(node).into()),
+        ("np", node.cpus.to_string()),
+        ("properties", [&node.partitions[..], &node.features].concat().join(",")),
+        ("ntype", "cluster".into()),
+        ("jobs", jobs.join(",")),
+        ("status", format!("opsys=linux,totmem={total}kb,availmem={free}kb,physmem={total}kb,ncpus={}", node.cpus)),
+        ("note", node.reason.clone().unwrap_or_default()),
+        ("gpus", node.gpus.to_string()),
+        ("gpu_status", gpus.join(",")),
+    ]
+}
+
+/// A reading that is missing is left out.
+fn gpu_status(gpu: &GpuView) -> String {
+    let state = match gpu.state {
+        GpuState::Free | GpuState::Blocked => "Unallocated",
+        GpuState::Busy => "Exclusive",
+        GpuState::Shared => "Shared",
+        _ => "Unavailable",
+    };
+    let fields = [
+        Some(format!("gpu_id={}", gpu.uuid)),
+        Some(format!("gpu_product_name={}", if gpu.model.is_empty() || gpu.mig { &gpu.kind } else { &gpu.model })),
+        Some(format!("gpu_memory_total={} MB", gpu.mem_mib)),
+        gpu.used_mem_mib.map(|mib| format!("gpu_memory_used={mib} MB")),
+        Some(format!("gpu_state={state}")),
+        gpu.use_percent.map(|percent| format!("gpu_utilization={percent}%")),
+    ];
+    format!("gpu[{}]={}", gpu.index, fields.into_iter().flatten().collect::<Vec<_>>().join(";"))
+}

@@ -1,0 +1,246 @@
+//! `qstat`, in Torque's layouts.
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::Result;
+use peerq_api::{PendingReason, text::printable};
+use peerq_model::{CLUSTER_NAME, JobState};
+use serde_json::{Map, Value, json};
+
+use super::job_id::{UNKNOWN_JOB, job_id, parse_job};
+use crate::{
+    client::Daemon,
+    compat::common::{
+        Args, Command, JobRow, Stdout, Style, Syntax, clock_text, columns, cut, expand_arrays, local_time, non_empty,
+        reject, rows_of, underline, unfinished_rows,
+    },
+    output::remark,
+};
+
+pub const COMMAND: Command = Command::new("qstat", "[ID... | QUEUE...]", &SYNTAX, main);
+
+const SYNTAX: Syntax = Syntax {
+    style: Style::Getopt,
+    supported: &["-1, -a, -f, -F=, -H, -i, -J, -n, -q, -Q, -r, -s, -t, -u=, -w, -x"],
+    ignored: "-e, -E, -G, -l, -M",
+    refused: &[("-B", "there is no server; use `peerq status`"), ("-p, -R, -T", "use -f, or `peerq why ID`")],
+};
+
+const PLAIN: [i8; 6] = [25, 16, 15, -8, 1, 5];
+const ALTERNATE: [i8; 11] = [23, 11, 8, 16, -6, -5, -6, -9, -9, 1, -9];
+
+fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+    let daemon = Daemon::find()?;
+    if args.has("-q") || args.has("-Q") {
+        return print_queues(&daemon, args, out);
+    }
+    let is_json = match args.value("-F") {
+        Some(format) if !format.eq_ignore_ascii_case("json") => reject!("-F cannot be {format:?}", remedy = "-F json"),
+        format => format.is_some(),
+    };
+    let (rows, status) = select_rows(&daemon, args)?;
+    let rows = rows.iter().flat_map(JobRow::each);
+    if is_json {
+        let jobs: Map<_, _> = rows.map(|row| (id(&row), nested(attributes(&row, args)))).collect();
+        writeln!(out, "{:#}", json!({ "pbs_server": CLUSTER_NAME, "Jobs": jobs }))?;
+    } else if args.has("-f") {
+        for row in rows {
+            writeln!(out, "Job Id: {}", id(&row))?;
+            attributes(&row, args)
+                .iter()
+                .try_for_each(|(name, value)| writeln!(out, "    {name} = {}", printable(value)))?;
+            writeln!(out)?;
+        }
+    } else {
+        let is_alternate = ["-a", "-H", "-i", "-n", "-r", "-s", "-u"].iter().any(|option| args.has(option));
+        for (index, row) in rows.enumerate() {
+            if index == 0 {
+                writeln!(out, "{}", heading(is_alternate))?;
+            }
+            writeln!(out, "{}", if is_alternate { alternate(&row, args) } else { plain(&row, args) })?;
+        }
+    }
+    Ok(status)
+}
+
+fn select_rows(daemon: &Daemon, args: &Args) -> Result<(Vec<JobRow>, ExitCode)> {
+    let (ids, queues): (Vec<&str>, Vec<&str>) =
+        args.operands.iter().map(String::as_str).partition(|word| word.starts_with(|it: char| it.is_ascii_digit()));
+    let (mut rows, mut status) = (Vec::new(), ExitCode::SUCCESS);
+    if ids.is_empty() || !queues.is_empty() {
+        let queues: Vec<_> = queues.iter().filter_map(|it| it.split('@').find(|_| !it.starts_with('@'))).collect();
+        let known = daemon.queues()?;
+        if let Some(unknown) = queues.iter().find(|name| !known.iter().any(|queue| queue.has_name(name))) {
+            reject!("Unknown queue {unknown}", remedy = "`qstat -Q`");
+        }
+        let jobs = daemon.jobs(args.has("-x") || args.has("-H"))?;
+        rows =
+            if args.has("-t") { expand_arrays(daemon, jobs)? } else { jobs.into_iter().map(JobRow::whole).collect() };
+        rows.retain(|row| {
+            row.is_in(&queues)
+                && args.admits("-u", &row.job.user)
+                && (!args.has("-H") || row.state.is_final())
+                && (!args.has("-i") || row.state == JobState::Pending)
+                && (!args.has("-r") || row.is_live())
+                && (!args.has("-J") || row.job.array.is_some())
+        });
+    }
+    for word in ids {
+        let id = parse_job(word)?;
+        let found = match id.1.is_some() || args.has("-t") {
+            true => rows_of(daemon, id)?,
+            false => daemon.find_job(id.0)?.into_iter().map(JobRow::whole).collect(),
+        };
+        if found.is_empty() {
+            remark(format_args!("Unknown Job Id {word}"));
+            status = UNKNOWN_JOB.into();
+        }
+        rows.extend(found);
+    }
+    Ok((rows, status))
+}
+
+fn id(row: &JobRow) -> String {
+    let index = row.task().map(|task| task.to_string()).or(row.job.array.as_ref().map(|_| String::new()));
+    job_id(row.job.id, index.as_deref())
+}
+
+/// Only PBS Pro has `-x` for finished jobs, and it calls them F.
+fn state(row: &JobRow, args: &Args) -> &'static str {
+    match row.state {
+        JobState::Pending if row.job.held || row.job.awaits == Some(PendingReason::Dependency) => "H",
+        JobState::Pending if row.job.awaits == Some(PendingReason::Time) => "W",
+        JobState::Pending => "Q",
+        JobState::Running => "R",
+        JobState::Suspended => "S",
+        _ if args.has("-x") || args.has("-H") => "F",
+        _ => "C",
+    }
+}
+
+fn heading(is_alternate: bool) -> String {
+    if !is_alternate {
+        return columns(&PLAIN, &["Job ID", "Name", "User", "Time Use", "S", "Queue"]) + "\n" + &underline(&PLAIN);
+    }
+    let upper = columns(&ALTERNATE, &["", "", "", "", "", "", "", "Req'd", "Req'd", "", "Elap"]);
+    let titles = ["Job ID", "Username", "Queue", "Jobname", "SessID", "NDS", "TSK", "Memory", "Time", "S", "Time"];
+    format!("\n{CLUSTER_NAME}:\n{upper}\n{}\n{}", columns(&ALTERNATE, &titles), underline(&ALTERNATE))
+}
+
+/// Scripts take these columns apart at spaces.
+fn name(row: &JobRow, args: &Args) -> String {
+    cut(&row.job.name.replace(' ', "_"), if args.has("-w") { usize::MAX } else { 16 })
+}
+
+fn plain(row: &JobRow, args: &Args) -> String {
+    let used = cpu_time(row).unwrap_or("0".into());
+    columns(&PLAIN, &[&id(row), &name(row, args), &row.job.user, &used, state(row, args), row.queue()])
+}
+
+fn alternate(row: &JobRow, args: &Args) -> String {
+    let (job, or_none) = (&row.job, |text: Option<String>| text.unwrap_or("--".into()));
+    let cells = [
+        &id(row),
+        &job.user,
+        row.queue(),
+        &name(row, args),
+        "--",
+        &job.node_count.to_string(),
+        &row.all_cpus().to_string(),
+        &or_none(memory(row)),
+        &or_none(job.time_limit_s.map(clock_text)),
+        state(row, args),
+        &or_none(row.started_ms.map(|_| clock_text(row.elapsed_s()))),
+    ];
+    let extras = [("-n", or_none(hosts(row))), ("-s", or_none(row.reason().map(|reason| printable(reason).into())))];
+    let extras = extras.into_iter().filter(|(option, _)| args.has(option));
+    let gap = if args.has("-1") { "   " } else { "\n   " };
+    extras.fold(columns(&ALTERNATE, &cells), |line, (_, extra)| line + gap + &extra)
+}
+
+fn cpu_time(row: &JobRow) -> Option<String> {
+    Some(clock_text(row.job.usage.as_ref()?.cpu_time_ms? / 1000))
+}
+
+fn memory(row: &JobRow) -> Option<String> {
+    let mib = row.job.mem_mib?.saturating_mul(row.job.node_count.into());
+    Some(if mib.is_multiple_of(1024) { format!("{}gb", mib / 1024) } else { format!("{mib}mb") })
+}
+
+fn hosts(row: &JobRow) -> Option<String> {
+    let cores = if row.cpus() > 1 { format!("0-{}", row.cpus() - 1) } else { "0".into() };
+    non_empty(&row.nodes.iter().map(|node| format!("{node}/{cores}")).collect::<Vec<_>>().join("+"))
+}
+
+fn attributes(row: &JobRow, args: &Args) -> Vec<(&'static str, String)> {
+    let (job, date) = (&row.job, |ms| local_time(ms, "%a %b %e %H:%M:%S %Y"));
+    let gpus = if job.gpus > 0 { format!(":gpus={}", job.gpus) } else { String::new() };
+    let path = |path: &String| format!("{}:{path}", job.origin);
+    let peak_mib = job.usage.as_ref().and_then(|it| it.peak_mem_mib);
+    let all = [
+        ("Job_Name", Some(job.name.clone())),
+        ("Job_Owner", Some(format!("{}@{}", job.user, job.origin))),
+        ("resources_used.cput", cpu_time(row)),
+        ("resources_used.mem", peak_mib.map(|mib| format!("{}kb", mib * 1024))),
+        ("resources_used.walltime", row.started_ms.map(|_| clock_text(row.elapsed_s()))),
+        ("job_state", Some(state(row, args).into())),
+        ("queue", Some(row.queue().into())),
+        ("server", Some(CLUSTER_NAME.into())),
+        ("Account_Name", job.account.clone()),
+        ("ctime", Some(date(job.submitted_ms))),
+        ("Error_Path", job.error.as_ref().or(job.output.as_ref()).map(path)),
+        ("exec_host", hosts(row)),
+        ("Hold_Types", Some(if job.held { "u" } else { "n" }.into())),
+        ("Join_Path", Some(if job.error.is_none() { "oe" } else { "n" }.into())),
+        ("Output_Path", job.output.as_ref().map(path)),
+        ("Priority", Some(job.priority.to_string())),
+        ("qtime", Some(date(job.submitted_ms))),
+        ("Rerunable", Some(if job.may_rerun { "True" } else { "False" }.into())),
+        ("Resource_List.mem", memory(row)),
+        ("Resource_List.ncpus", Some(row.all_cpus().to_string())),
+        ("Resource_List.ngpus", Some(job.gpus.saturating_mul(job.node_count).to_string())),
+        ("Resource_List.nodect", Some(job.node_count.to_string())),
+        ("Resource_List.nodes", Some(format!("{}:ppn={}{gpus}", job.node_count, row.cpus()))),
+        ("Resource_List.walltime", job.time_limit_s.map(clock_text)),
+        ("comment", row.reason().map(Into::into)),
+        ("exit_status", row.exit_code().filter(|_| state(row, args) == "C").map(|code| code.to_string())),
+        ("Exit_status", row.exit_code().filter(|_| state(row, args) == "F").map(|code| code.to_string())),
+        ("start_time", row.started_ms.map(date)),
+        ("comp_time", row.ended_ms().map(date)),
+        ("job_array_request", job.array.as_ref().map(|array| array.indices.to_string())),
+        ("init_work_dir", Some(job.submit_dir.clone())),
+    ];
+    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+/// As PBS Pro prints JSON: a dotted name is a table, and a count is a number.
+fn nested(attributes: Vec<(&str, String)>) -> Value {
+    let mut job = json!({});
+    for (name, text) in attributes {
+        let is_name = ["Job_Name", "queue", "Account_Name"].contains(&name);
+        let slot = name.split('.').fold(&mut job, |table, key| &mut table[key]);
+        *slot = text.parse::<i64>().ok().filter(|_| !is_name).map_or(text.into(), Into::into);
+    }
+    job
+}
+
+fn print_queues(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+    const WIDTHS: [i8; 9] = [16, -5, -6, -4, -4, -6, -6, -6, -9];
+    let rows = unfinished_rows(daemon)?;
+    writeln!(out, "{}", columns(&WIDTHS, &["Queue", "Max", "Tot", "Ena", "Str", "Que", "Run", "Hld", "Walltime"]))?;
+    writeln!(out, "{}", underline(&WIDTHS))?;
+    for queue in daemon.queues()? {
+        if !args.operands.is_empty() && !args.operands.iter().any(|name| queue.has_name(name)) {
+            continue;
+        }
+        let own = || rows.iter().filter(|row| row.queue() == queue.name && !row.state.is_final());
+        let count = |letters: &str| {
+            own().filter(|row| letters.contains(state(row, args))).map(JobRow::count).sum::<u64>().to_string()
+        };
+        let max = &*queue.rule.max_jobs.unwrap_or(0).to_string();
+        let limit = queue.max_time_s().map_or("--".into(), clock_text);
+        let cells = [&queue.name, max, &count("QHWRS"), "yes", "yes", &count("QW"), &count("RS"), &count("H"), &limit];
+        writeln!(out, "{}", columns(&WIDTHS, &cells))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

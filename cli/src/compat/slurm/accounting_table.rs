@@ -1,0 +1,75 @@
+//! The tables that `sacct`, `sacctmgr` and `sshare` share.
+
+use std::io::{self, Write};
+
+use peerq_api::text::printable;
+use peerq_model::Result;
+
+use crate::compat::common::{Args, cut, invalid, padded, parse_width};
+
+/// Its title and aliases, separated by commas; its width (negative if it is aligned to the left); its value.
+pub type Field<T> = (&'static str, i16, fn(&T) -> String);
+
+pub struct AccountingTable<'a, T> {
+    pub columns: Vec<Field<T>>,
+    args: &'a Args,
+}
+
+impl<'a, T> AccountingTable<'a, T> {
+    /// Each name is like `State%20`, or `%-20` to align it to the left, and may be abbreviated.
+    pub fn new(names: &[&str], fields: &[Field<T>], args: &'a Args) -> Result<Self> {
+        let columns = names.iter().flat_map(|it| it.split_whitespace()).map(|name| column(name, fields));
+        Ok(Self { columns: columns.collect::<Result<_>>()?, args })
+    }
+
+    pub fn print(&self, out: &mut impl Write, rows: &[T]) -> io::Result<()> {
+        if !self.args.has("--noheader") && self.is_parsable() {
+            self.print_line(out, |field| title(field).into())?;
+        } else if !self.args.has("--noheader") {
+            self.print_line(out, |field| cut(title(field), width(field)))?;
+            self.print_line(out, |field| "-".repeat(width(field)))?;
+        }
+        rows.iter().try_for_each(|row| self.print_line(out, |field| field.2(row)))
+    }
+
+    fn is_parsable(&self) -> bool {
+        self.args.has("--parsable") || self.args.has("--parsable2")
+    }
+
+    fn print_line(&self, out: &mut impl Write, text: impl Fn(&Field<T>) -> String) -> io::Result<()> {
+        let cell = |field: &Field<T>| {
+            let (text, width) = (text(field), width(field));
+            match text.chars().count() > width {
+                _ if self.is_parsable() => printable(&text).into(),
+                // An id that is cut would name another job.
+                true if !field.0.starts_with("JobID") => cut(&text, width.saturating_sub(1)) + "+",
+                _ => padded(&text, width, field.1 > 0),
+            }
+        };
+        let cells: Vec<String> = self.columns.iter().map(cell).collect();
+        let separator = if self.is_parsable() { self.args.value("--delimiter").unwrap_or("|") } else { " " };
+        writeln!(out, "{}{}", cells.join(separator), if self.args.has("--parsable2") { "" } else { separator })
+    }
+}
+
+pub fn title<T>(field: &Field<T>) -> &'static str {
+    field.0.split(',').next().unwrap_or_default()
+}
+
+fn width<T>(field: &Field<T>) -> usize {
+    field.1.unsigned_abs().into()
+}
+
+fn column<T>(text: &str, fields: &[Field<T>]) -> Result<Field<T>> {
+    let (name, width) = text.split_once('%').map_or((text, None), |(name, width)| (name, Some(width)));
+    let wanted = name.to_lowercase();
+    let find = |fits: &dyn Fn(&str) -> bool| fields.iter().find(|field| field.0.to_lowercase().split(',').any(fits));
+    let field = find(&|it| it == wanted).or_else(|| find(&|it| !wanted.is_empty() && it.starts_with(&wanted)));
+    let &(names, default, value) = field.ok_or_else(|| {
+        let titles: Vec<_> = fields.iter().map(|field| title(field).replace(' ', "")).collect();
+        invalid!("Invalid field requested: {name:?}", remedy = "{}", titles.join(", "))
+    })?;
+    let Some(width) = width else { return Ok((names, default, value)) };
+    let sign = if width.starts_with('-') { -1 } else { 1 };
+    Ok((names, sign * parse_width(width.trim_start_matches('-'))? as i16, value))
+}

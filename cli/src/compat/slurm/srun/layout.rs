@@ -1,0 +1,179 @@
+//! Which of a job's nodes a step takes, and which tasks and GPUs go where.
+
+use peerq_api::{SlotRequest, StepContext};
+use peerq_model::{Result, text::counted};
+use peerq_supervisor::step::MAX_RANKS_PER_NODE;
+
+use crate::{
+    compat::common::{Args, invalid, parse_u64, reject},
+    session::steps::RunningJob,
+    spec::{JobSpec, Per, Shape},
+};
+
+pub struct StepLayout {
+    among: Vec<u32>,
+    /// On each node that it takes. Earlier nodes have the remainder.
+    pub ranks: Vec<u32>,
+    pub cpus_per_rank: u32,
+    /// On each node. `None` sees all of the job's GPUs, and keeps none from other steps.
+    pub gpus: Option<Vec<u32>>,
+    binding: Binding,
+    pub is_cyclic: bool,
+}
+
+/// Which of a step's GPUs each rank sees.
+enum Binding {
+    All,
+    PerRank(u32),
+    RanksPerGpu(u32),
+    Even,
+    Map(Vec<u32>),
+}
+
+impl StepLayout {
+    /// `inherited` is the count of ranks where the step states none.
+    pub fn of(job: &RunningJob, spec: &JobSpec, args: &Args, inherited: Option<u32>) -> Result<Self> {
+        let (context, shape, of_job) = (&*job.context, &spec.shape, job.context.info.request.layout);
+        let among = allowed(job, spec, args)?;
+        let stated_nodes = shape.nodes.as_ref().map(|range| (*range.end()).min(among.len() as u32).max(*range.start()));
+        let by_ranks = shape.ranks.zip(shape.ranks_per_node).map(|(all, each)| all.div_ceil(each));
+        let nodes = stated_nodes.or(by_ranks).unwrap_or(among.len() as u32);
+        let is_whole = nodes as usize == context.nodes.len();
+        let default = match (inherited, of_job.ranks_per_node) {
+            (Some(ranks), _) if is_whole => ranks,
+            (_, Some(each)) => each.saturating_mul(nodes),
+            (ranks, None) => ranks.map_or(nodes, |ranks| ranks.min(context.cpus.saturating_mul(nodes))),
+        };
+        let world = shape.ranks.or(shape.ranks_per_node.map(|each| each.saturating_mul(nodes))).unwrap_or(default);
+        let nodes = nodes.min(world);
+        if nodes as usize > among.len() || by_ranks.is_some_and(|min| min > nodes) {
+            let count = among.len();
+            reject!("the step needs more nodes than the {count} that it may use", remedy = "fewer nodes or tasks");
+        }
+        let ranks: Vec<u32> = (0..nodes).map(|node| world / nodes + u32::from(node < world % nodes)).collect();
+        let cpus_per_rank = cpus_per_rank(context, shape, ranks[0])?;
+        let (gpus, binding) = gpus(context, shape, args, &ranks)?;
+        let is_cyclic = match args.value("--distribution").and_then(|text| text.split([':', ',']).next()) {
+            None | Some("" | "*" | "block") => false,
+            Some("cyclic") => true,
+            Some(other) => reject!("--distribution cannot be {other:?}", remedy = "block or cyclic"),
+        };
+        Ok(Self { among, ranks, cpus_per_rank, gpus, binding, is_cyclic })
+    }
+
+    pub fn slot_request(&self, context: &StepContext, overlaps: bool) -> SlotRequest {
+        let need = |(node, ranks): (usize, &u32)| {
+            let cpus = ranks.saturating_mul(self.cpus_per_rank).min(context.cpus);
+            (cpus, self.gpus.as_ref().map_or(0, |gpus| gpus[node]))
+        };
+        let needs = self.ranks.iter().enumerate().map(need).collect();
+        SlotRequest::New { among: self.among.clone(), needs, overlaps }
+    }
+
+    pub fn world_size(&self) -> u32 {
+        self.ranks.iter().sum()
+    }
+
+    /// The numbers of the ranks on the step's `node`th node.
+    pub fn numbers(&self, node: usize) -> impl Iterator<Item = u32> + use<> {
+        let (first, stride) =
+            if self.is_cyclic { (node as u32, self.ranks.len() as u32) } else { (self.ranks[..node].iter().sum(), 1) };
+        (0..self.ranks[node]).map(move |local| first + local * stride)
+    }
+
+    /// Which of the step's GPUs on its node a rank sees.
+    pub fn gpus_of(&self, node: usize, local: u32, all: &[u32]) -> Vec<u32> {
+        let (count, ranks) = (all.len() as u32, self.ranks[node]);
+        let (first, each) = match &self.binding {
+            Binding::All => (0, count),
+            Binding::PerRank(each) => (local.saturating_mul(*each), *each),
+            Binding::RanksPerGpu(sharers) => (local / sharers, 1),
+            Binding::Even => (local * count / ranks, (count / ranks).max(1)),
+            Binding::Map(indices) => (indices[local as usize % indices.len()], 1),
+        };
+        all.iter().cycle().skip(first as usize % all.len().max(1)).take(each.min(count) as usize).copied().collect()
+    }
+}
+
+/// The indices of the nodes that the step may use, in the job's order.
+fn allowed(job: &RunningJob, spec: &JobSpec, args: &Args) -> Result<Vec<u32>> {
+    let (needs, nodes) = (&spec.request.class.needs, &job.context.nodes);
+    let first =
+        args.value("--relative").map(|text| parse_u64(text).ok_or(invalid!("--relative takes a node's index, from 0")));
+    let first = first.transpose()?.unwrap_or(0);
+    let is_excluded = |name: &String| needs.not_on.iter().any(|other| other.eq_ignore_ascii_case(name));
+    let usable = (0..).zip(nodes).filter(|(index, name)| u64::from(*index) >= first && !is_excluded(name));
+    let mut indices = needs.on.iter().map(|name| job.node_index(name)).collect::<Result<Vec<_>, _>>()?;
+    let min = spec.shape.nodes.as_ref().map_or(0, |range| *range.start() as usize);
+    let more = if indices.is_empty() { nodes.len() } else { min.saturating_sub(indices.len()) };
+    let others: Vec<u32> = usable.map(|(index, _)| index).filter(|index| !indices.contains(index)).take(more).collect();
+    indices.extend(others);
+    indices.sort_unstable();
+    indices.dedup();
+    if indices.is_empty() {
+        reject!("none of the job's nodes is left for the step", remedy = "leave out --exclude and --relative");
+    }
+    Ok(indices)
+}
+
+/// `ranks` is the most on one node.
+fn cpus_per_rank(context: &StepContext, shape: &Shape, ranks: u32) -> Result<u32> {
+    let (of_job, cpus) = (context.info.request.layout, context.cpus);
+    let stated = shape.cpus.get(&Per::Rank).map(|count| *count as u32);
+    let fits = |each: &u32| ranks.saturating_mul(*each) <= cpus;
+    let each = stated.or(of_job.cpus_per_rank.filter(fits)).unwrap_or(1);
+    let is_as_job = of_job.spread(context.nodes.len() as u32).next().is_some_and(|own| own >= ranks) && each == 1;
+    if ranks > MAX_RANKS_PER_NODE {
+        reject!("a step has at most {MAX_RANKS_PER_NODE} tasks on a node", remedy = "fewer tasks");
+    } else if !(fits(&each) || shape.ranks_share_cores || is_as_job) {
+        let detail = format!("the step needs {} on a node, and the job has {cpus}", ranks.saturating_mul(each));
+        reject!("More processors requested than permitted: {detail}", remedy = "fewer tasks, or --overcommit");
+    }
+    Ok(each)
+}
+
+fn gpus(context: &StepContext, shape: &Shape, args: &Args, ranks: &[u32]) -> Result<(Option<Vec<u32>>, Binding)> {
+    let (of_job, mut amounts) = (context.info.request.layout, shape.gpus.clone());
+    // An MPI launcher starts one daemon on each node, whose children need all that the job has there.
+    let is_regrouped = shape.ranks_per_node.is_some_and(|each| Some(each) != of_job.ranks_per_node);
+    if args.value("--gres").is_some_and(|list| list.eq_ignore_ascii_case("none")) {
+        amounts.insert(Per::Node, 0);
+    } else if amounts.is_empty() && !is_regrouped {
+        let inherited = of_job.gpus_per_rank.filter(|each| each * ranks[0] <= context.gpus);
+        amounts.extend(inherited.map(|each| (Per::Rank, each.into())));
+    }
+    let on_node = |(node, count): (usize, &u32)| {
+        let nodes = ranks.len() as u64;
+        let scaled = amounts.iter().map(|(per, amount)| match per {
+            Per::Job => amount / nodes + u64::from((node as u64) < amount % nodes),
+            Per::Rank => amount.saturating_mul((*count).into()),
+            _ => *amount,
+        });
+        scaled.max().map(|gpus| u32::try_from(gpus).unwrap_or(u32::MAX))
+    };
+    let counts: Option<Vec<u32>> = ranks.iter().enumerate().map(on_node).collect();
+    if let Some(max) = counts.iter().flatten().max().filter(|max| **max > context.gpus) {
+        let (needed, has) = (counted(*max, "GPU"), context.gpus);
+        reject!("the step needs {needed} on a node, and the job has {has}", remedy = "fewer GPUs, or a larger job");
+    }
+    let per_rank = amounts.get(&Per::Rank).map(|each| Binding::PerRank(*each as u32));
+    let default = per_rank.or(shape.ranks_per_gpu.map(Binding::RanksPerGpu)).unwrap_or(Binding::All);
+    Ok((counts, args.value("--gpu-bind").map_or(Ok(default), binding)?))
+}
+
+fn binding(text: &str) -> Result<Binding> {
+    let rule = text.trim_start_matches("verbose").trim_start_matches(',');
+    let (kind, value) = rule.split_once(':').unwrap_or((rule, ""));
+    let numbers = || value.split(',').map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>();
+    let count = value.parse().ok().filter(|count| *count > 0);
+    let binding = match kind {
+        "none" => Some(Binding::All),
+        "closest" => Some(Binding::Even),
+        "per_task" => count.map(Binding::PerRank),
+        "single" => count.map(Binding::RanksPerGpu),
+        "map_gpu" => numbers().map(Binding::Map),
+        _ => None,
+    };
+    let remedy = "none, closest, per_task:1, single:2 or map_gpu:0,1";
+    binding.ok_or_else(|| invalid!("--gpu-bind cannot be {text:?}").remedy(remedy))
+}
