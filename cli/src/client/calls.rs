@@ -1,108 +1,117 @@
-//! The questions that many commands ask of the node.
+//! The calls that several commands make.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::sync::LazyLock;
 
-use anyhow::Result;
 use nix::unistd::{User, geteuid};
-use peerq_api::{GpuView, JobView, NodeView, Reply, Request, units::parse_time_limit};
+use peerq_api::{
+    ClientError, DrainChange, DrainTarget, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView,
+    ShareView, StatusView, TasksView, request,
+};
 use peerq_gossip::WallTime;
-use peerq_placement::model::{ONLY_QUEUE, RuleKind};
+use peerq_model::{ErrorKind, JobNumber, Reach, Result};
 
+use super::daemon::{ANSWER_LIMIT, Daemon};
 use crate::{
-    console::remark,
-    home::{ANSWER_LIMIT, Daemon, unexpected},
-    render,
+    output::{remark, render},
+    spec::JobRef,
 };
 
 /// As the node names this user.
 pub static USER_NAME: LazyLock<String> =
     LazyLock::new(|| User::from_uid(geteuid()).ok().flatten().map_or_else(|| geteuid().to_string(), |user| user.name));
 
-/// A partition, or the whole of a cluster that has none.
-pub struct Queue {
-    pub name: String,
-    pub is_default: bool,
-    /// `None` for the whole cluster.
-    rule: Option<BTreeMap<String, String>>,
-}
-
 impl Daemon {
+    pub fn status(&self) -> Result<StatusView> {
+        Ok(self.call(&request::GetStatus)?)
+    }
+
+    pub fn nodes(&self) -> Result<Vec<NodeView>> {
+        Ok(self.call(&request::ListNodes)?)
+    }
+
+    pub fn gpus(&self) -> Result<Vec<GpuView>> {
+        Ok(self.call(&request::ListGpus)?)
+    }
+
+    pub fn shares(&self) -> Result<Vec<ShareView>> {
+        Ok(self.call(&request::ListShares)?)
+    }
+
+    pub fn settings(&self) -> Result<SettingsView> {
+        Ok(self.call(&request::GetSettings)?)
+    }
+
+    pub fn drain(&self, target: DrainTarget, change: DrainChange) -> Result<Vec<String>> {
+        Ok(self.call(&request::Drain { target, change })?)
+    }
+
+    pub fn show(&self, JobRef(job, task): JobRef) -> Result<JobView> {
+        Ok(self.call(&request::Show { job, task })?)
+    }
+
+    pub fn job(&self, job: JobNumber) -> Result<JobView> {
+        self.show(JobRef(job, None))
+    }
+
+    pub fn find_job(&self, job: JobNumber) -> Result<Option<JobView>> {
+        self.job(job).map(Some).or_else(|error| if error.kind == ErrorKind::UnknownJob { Ok(None) } else { Err(error) })
+    }
+
+    pub fn task_runs(&self, job: JobNumber) -> Result<Vec<TasksView>> {
+        Ok(self.call(&request::ListTasks { job })?)
+    }
+
+    /// Returns when the job or task has ended, even across a restart of the node.
+    pub fn wait(&self, JobRef(job, task): JobRef) -> Result<JobView> {
+        Ok(self.retry(|| self.send(&request::Wait { job, task, cancels_on_disconnect: false })?.receive())?)
+    }
+
     /// Oldest first.
     pub fn jobs(&self, all: bool) -> Result<Vec<JobView>> {
         self.map_jobs(all, Ok)
     }
 
-    /// Digests each page while the node makes the next.
-    pub fn map_jobs<T>(&self, all: bool, mut digest: impl FnMut(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
-        let (mut client, mut gathered) = (self.send(&Request::Jobs { all })?, Vec::new());
-        while let Reply::Jobs(page) = client.receive_within(ANSWER_LIMIT)? {
-            gathered.extend(digest(page)?);
-        }
-        Ok(gathered)
+    /// Maps each page while the node makes the next.
+    pub fn map_jobs<T>(&self, all: bool, mut map: impl FnMut(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let (mut mapped, mut result) = (Vec::new(), Ok(()));
+        self.send(&request::ListJobs { all })?.receive_each(Some(ANSWER_LIMIT), |page| {
+            result = result.clone().and_then(|()| map(page)).map(|page| mapped.extend(page));
+        })?;
+        result.map(|()| mapped)
     }
 
     /// Warns if the queue has dropped jobs that ended at `since` or later. `what` names those that the caller misses.
     pub fn warn_of_pruned(&self, since: WallTime, what: &str) -> Result<()> {
-        let Reply::Pruned(through) = self.ask(&Request::Pruned)? else { return unexpected() };
-        if let Some(through) = through.filter(|&through| through >= since).and_then(render::history::utc) {
-            remark(format_args!("warning: {what} by {through} may be missing, as old jobs leave the queue"));
+        let latest = self.call(&request::GetPruned)?;
+        if let Some(latest) = latest.filter(|&latest| latest >= since).and_then(render::history::utc) {
+            remark(format_args!("warning: {what} by {latest} may be missing, as old jobs leave the queue"));
         }
         Ok(())
     }
 
-    pub fn nodes(&self) -> Result<Vec<NodeView>> {
-        if let Reply::Nodes(nodes) = self.ask(&Request::Nodes)? { Ok(nodes) } else { unexpected() }
+    pub fn change_jobs(&self, changes: &[(JobNumber, JobChange)]) -> Result<Vec<JobResult>> {
+        let request = request::ChangeJobs { changes: changes.into() };
+        Ok(self.retry(|| self.results(&request, changes.len()))?)
     }
 
-    pub fn gpus(&self) -> Result<Vec<GpuView>> {
-        if let Reply::Gpus(gpus) = self.ask(&Request::Gpus)? { Ok(gpus) } else { unexpected() }
+    /// For a client that gives up on its job. It does not wait for a node that is away.
+    pub fn try_cancel(&self, job: JobNumber) {
+        drop(self.call(&request::ChangeJobs { changes: vec![(job, JobChange::Cancel)] }));
     }
 
-    pub fn queues(&self) -> Result<Vec<Queue>> {
-        let Reply::Settings(mut settings) = self.ask(&Request::Settings)? else { return unexpected() };
-        let rules = settings.rules.remove(&RuleKind::Partition).unwrap_or_default();
-        if rules.is_empty() {
-            return Ok(vec![Queue { name: ONLY_QUEUE.into(), is_default: true, rule: None }]);
-        }
-        let is_alone = rules.len() == 1;
-        let queue = |(name, rule): (_, BTreeMap<_, _>)| Queue {
-            name,
-            is_default: is_alone || rule.contains_key("default"),
-            rule: Some(rule),
-        };
-        Ok(rules.into_iter().map(queue).collect())
-    }
-}
-
-impl Queue {
-    pub fn is_partition(&self) -> bool {
-        self.rule.is_some()
+    /// It is never sent again after a lost reply, since a job may count its signals.
+    pub fn signal_jobs(&self, jobs: &[(JobNumber, Option<u32>)], signal: i32, reach: Reach) -> Result<Vec<JobResult>> {
+        Ok(self.results(&request::SignalJobs { targets: jobs.into(), signal, reach }, jobs.len())?)
     }
 
-    /// Where there are no partitions, a job may name any.
-    pub fn has_name(&self, name: &str) -> bool {
-        self.rule.is_none() || self.name.eq_ignore_ascii_case(name)
-    }
-
-    pub fn has(&self, node: &NodeView) -> bool {
-        self.rule.is_none() || node.partitions.contains(&self.name)
-    }
-
-    pub fn max_time_s(&self) -> Option<u64> {
-        self.seconds("max_time")
-    }
-
-    pub fn seconds(&self, key: &str) -> Option<u64> {
-        Some(parse_time_limit(self.setting(key)?).ok()?.as_secs())
-    }
-
-    /// A key of `peerq set partition`, as it is typed.
-    pub fn setting(&self, key: &str) -> Option<&str> {
-        self.rule.as_ref()?.get(key).map(String::as_str)
+    fn results<R: Request<Item = Vec<JobResult>>>(&self, request: &R, count: usize) -> Result<R::Item, ClientError> {
+        let mut results = Vec::new();
+        self.send(request)?.receive_each(Some(ANSWER_LIMIT), |page| results.extend(page))?;
+        let mismatch = || ClientError::Garbled(std::io::Error::other("it did not give one result for each job"));
+        if results.len() == count { Ok(results) } else { Err(mismatch()) }
     }
 }
 
 pub fn is_own(job: &JobView) -> bool {
     job.user == *USER_NAME
 }
-

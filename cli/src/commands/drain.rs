@@ -4,23 +4,19 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{DrainChange, DrainTarget, Reply, Request};
+use peerq_api::{DrainChange, DrainTarget};
 use peerq_gossip::WallTime;
 
-use crate::{
-    console::remark,
-    home::{Home, unexpected},
-    job_options::parse_moment,
-};
+use crate::{client::Daemon, output::remark, spec::parse_moment};
 
 #[derive(Args)]
 pub struct Drain {
     #[command(flatten)]
     target: Target,
-    /// Shown beside the node or GPU [default: the one that it has, or "drained by an admin"]
+    /// Shown beside the node or GPU [default: its present reason, or "drained by an admin"]
     #[arg(long)]
     reason: Option<String>,
-    /// Until then, start only jobs that end in time: +2h, 22:00 or 2027-01-05T08:00
+    /// Drain at this time, and until then start only jobs that end before it: +2h, 22:00 or 2027-01-05T08:00
     #[arg(long, value_name = "WHEN", value_parser = parse_moment, conflicts_with_all = ["gpu", "reason"])]
     at: Option<WallTime>,
 }
@@ -52,8 +48,7 @@ impl Target {
 
     fn send(self, change: DrainChange) -> Result<ExitCode> {
         let target = if self.all { DrainTarget::All } else { DrainTarget::Named { nodes: self.nodes, gpu: self.gpu } };
-        let Reply::Lines(lines) = Home::find()?.ask(&Request::Drain(target, change))? else { return unexpected() };
-        lines.into_iter().for_each(remark);
+        Daemon::find()?.drain(target, change)?.into_iter().for_each(remark);
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -9,15 +9,16 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::Within;
+use peerq_api::AttemptRef;
 use peerq_supervisor::step::{Rank, Ranks};
 
 use crate::{
-    attached::{exit_code, terminal_size},
-    console::remark,
-    ids::{JobRef, parse_job_ref},
-    spec::Program,
-    steps::{self, Failure, Job, Plan},
+    output::{exit_code, remark},
+    session::{
+        steps::{self, Failure, Plan, RunningJob},
+        terminal_size,
+    },
+    spec::{JobRef, Program, parse_job_ref},
 };
 
 #[derive(Args)]
@@ -39,13 +40,13 @@ pub struct Exec {
 
 impl Exec {
     pub fn run(self) -> Result<ExitCode> {
-        let job = Job::find(Within::Job(self.id.0, self.id.1), None)?;
-        let place = self.node.map_or(Ok(0), |name| job.node_index(&name))?;
+        let job = RunningJob::find(AttemptRef::Job(self.id.0, self.id.1), None)?;
+        let index = self.node.map_or(Ok(0), |name| job.node_index(&name))?;
         let words = if self.words.is_empty() { Program::shell().words } else { self.words };
         let workdir = OsStr::from_bytes(&job.context.info.request.workdir);
         let ranks = steps::ranks(words, job.with_variables(env::vars_os()), workdir.as_ref());
         let rank = Rank { terminal: terminal_size().filter(|_| !self.no_terminal), ..Rank::default() };
-        let failures = job.launch(Plan::of(vec![(place, Ranks { each: vec![rank], ..ranks })])?)?;
+        let failures = job.launch(Plan::of(vec![(index, Ranks { each: vec![rank], ..ranks })])?)?;
         failures.iter().filter(|it| matches!(it, Failure::Node { .. })).for_each(remark);
         Ok(exit_code(failures.first().map_or(0, Failure::code)))
     }

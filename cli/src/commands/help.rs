@@ -1,8 +1,18 @@
-//! The examples at the end of each verb's help.
+//! The examples at the end of each command's help.
 
 use clap::Command;
 
-/// For the verbs that do not bring their own.
+pub const OVERVIEW: &str = "\
+Examples:
+  peerq run -- echo hello                    run a command through the queue
+  peerq submit --gpus a100:2 train.sh        queue a script, and print its id
+  peerq logs -f 11                           follow its output, from any node
+  peerq up                                   create a cluster on this machine
+  peerq up --join TICKET                     join one, with a ticket from `peerq invite`
+
+PEERQ_DIR names the node's state folder, for `up` and for every other command.";
+
+/// For the commands that do not bring their own.
 const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "submit",
@@ -34,11 +44,11 @@ const EXAMPLES: &[(&str, &[&str])] = &[
 ];
 
 pub fn with_examples(peerq: Command) -> Command {
-    peerq.mut_subcommands(|verb| match EXAMPLES.iter().find(|(name, _)| *name == verb.get_name()) {
-        Some((name, lines)) if verb.get_after_help().is_none() => verb.after_help(
+    peerq.mut_subcommands(|command| match EXAMPLES.iter().find(|(name, _)| *name == command.get_name()) {
+        Some((name, lines)) if command.get_after_help().is_none() => command.after_help(
             lines.iter().fold("Examples:".to_string(), |all, line| format!("{all}\n  peerq {name} {line}")),
         ),
-        _ => verb,
+        _ => command,
     })
 }
 
@@ -50,7 +60,7 @@ mod tests {
     #[test]
     fn every_command_in_the_manual_that_sets_up_a_node_is_accepted() {
         let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-        let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let pages = ignore::Walk::new(root.join("docs")).map(|entry| entry.unwrap().into_path());
         let pages = pages.filter(|path| path.extension().is_some_and(|it| it == "md")).chain([root.join("README.md")]);
         let manual: String = pages.map(|path| std::fs::read_to_string(path).unwrap()).collect();
         let sets_up = |line: &&str| ["sudo peerq ", "sudo ./peerq ", "peerq up"].iter().any(|it| line.starts_with(it));
@@ -58,16 +68,18 @@ mod tests {
         assert!(lines.len() > 10, "{lines:?}");
         for line in lines {
             let words = line.split_whitespace().skip_while(|word| *word == "sudo");
-            crate::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
+            crate::commands::parser().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
         }
     }
 
     #[test]
     fn every_example_without_shell_syntax_is_accepted() {
-        for (verb, lines) in EXAMPLES {
+        for (command, lines) in EXAMPLES {
             for line in lines.iter().filter(|line| !line.contains(['(', '>', '|'])) {
-                let words = ["peerq", verb].into_iter().chain(line.split(' ').map(|word| word.trim_matches('\'')));
-                crate::command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{verb} {line}: {error}"));
+                let words = ["peerq", command].into_iter().chain(line.split(' ').map(|word| word.trim_matches('\'')));
+                crate::commands::parser()
+                    .try_get_matches_from(words)
+                    .unwrap_or_else(|error| panic!("{command} {line}: {error}"));
             }
         }
     }

@@ -9,34 +9,34 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use jiff::{Timestamp, Zoned, civil};
 use peerq_api::{
-    Reply, Request,
     history::{Filter, Hours, PAGE_ENTRIES},
+    request,
     units::parse_duration,
 };
 use peerq_gossip::WallTime;
-use peerq_placement::policy::listed;
+use peerq_model::{Error, text::listed};
 use serde_json::{Map, Value, json};
 
+use crate::output::render::history as render;
 use crate::{
-    console::{Format, remark},
-    home::{Daemon, unexpected},
-    render::{csv, history as render},
+    client::Daemon,
+    output::{Format, csv, remark},
 };
 
 const MAX_ENTRIES: i64 = 1_000_000;
 
 #[derive(Args)]
-struct Selection {
+struct Query {
     /// From this date (2027-01-05), moment (2027-01-05T08:00) or time ago (7d) [default: all that is kept]
     #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_when(text, false, &Zoned::now()))]
     since: Option<WallTime>,
-    /// Up to then; a date counts in full [default: now]
+    /// Up to this time; a date includes the whole day [default: now]
     #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_when(text, true, &Zoned::now()))]
     until: Option<WallTime>,
-    /// Only this user's
+    /// Only this user's jobs
     #[arg(long, short, value_name = "NAME")]
     user: Option<String>,
-    /// Only this account's
+    /// Only this account's jobs
     #[arg(long, short = 'A', value_name = "NAME")]
     account: Option<String>,
     /// Print CSV, for spreadsheets
@@ -52,8 +52,8 @@ struct Selection {
   peerq history --since 2027-01-01 --until 2027-03-31 --limit 1000000 --csv")]
 pub struct History {
     #[command(flatten)]
-    selection: Selection,
-    /// Only the latest so many
+    query: Query,
+    /// Show only the latest N attempts
     #[arg(long, short = 'n', value_name = "N", default_value_t = 50, allow_negative_numbers = true,
           value_parser = clap::value_parser!(u32).range(1..=MAX_ENTRIES))]
     limit: u32,
@@ -65,15 +65,10 @@ pub struct History {
   peerq usage --by account,type --since 2027-01-01 --until 2027-03-31 --csv")]
 pub struct Usage {
     #[command(flatten)]
-    selection: Selection,
-    /// What to add up by
-    #[arg(
-        long,
-        value_name = "KEY[,KEY]",
-        value_delimiter = ',',
-        ignore_case = true,
-        default_value = "user,account,type"
-    )]
+    query: Query,
+    /// What to group the totals by
+    #[arg(long, value_name = "KEY[,KEY]", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "user,account,type")]
     by: Vec<Group>,
 }
 
@@ -85,10 +80,13 @@ enum Group {
     Type,
 }
 
-impl Selection {
+impl Query {
     fn filter(&self) -> Result<Filter> {
         let (since, until) = (self.since.unwrap_or_default(), self.until.unwrap_or(WallTime(u64::MAX)));
-        ensure!(since < until, "--since is not before --until, so the range is empty\ntry: swap them");
+        ensure!(
+            since < until,
+            Error::invalid("--since is not before --until, so the range is empty").remedy("swap them")
+        );
         Ok(Filter { since, until, user: self.user.clone(), account: self.account.clone() })
     }
 
@@ -111,15 +109,14 @@ impl Selection {
 
 impl History {
     pub fn run(self) -> Result<ExitCode> {
-        let (daemon, filter, limit) = (Daemon::find()?, self.selection.filter()?, self.limit as usize);
+        let (daemon, filter, limit) = (Daemon::find()?, self.query.filter()?, self.limit as usize);
         let (mut entries, mut missing, mut before) = (Vec::new(), BTreeSet::new(), None);
         // One more than the limit shows whether anything is left out.
         while entries.len() <= limit {
             let count = PAGE_ENTRIES.min(limit + 1 - entries.len());
-            let request = Request::History { filter: filter.clone(), before, count };
-            let Reply::History(page) = daemon.ask_everyone(&request)? else { return unexpected() };
+            let page = daemon.call_cluster(&request::GetHistory { filter: filter.clone(), before, count })?;
             let is_last = page.entries.len() < count;
-            before = page.entries.last().map(|(_, entry)| entry.mark());
+            before = page.entries.last().map(|(_, entry)| entry.cursor());
             entries.extend(page.entries);
             missing.extend(page.missing);
             if is_last {
@@ -134,24 +131,22 @@ impl History {
         let whole = |rows| json!({ "attempts": rows, "missing_nodes": missing, "has_earlier": is_cut });
         let rows = (&render::ENTRY_FIELDS[..], entries.iter().map(render::entry_values));
         let status = self
-            .selection
+            .query
             .print(rows, whole, || if entries.is_empty() { String::new() } else { render::history(&entries) })?;
         if is_cut {
             remark(format_args!("these are the latest {limit}; --limit adds earlier ones"));
-        } else if entries.is_empty() && !self.selection.format.json {
-            remark("nothing that is kept matches; `peerq jobs` lists what has not ended");
+        } else if entries.is_empty() && !self.query.format.json {
+            remark("no job in the history matches; `peerq jobs` lists what has not ended");
         }
-        say_missing(missing.iter());
+        warn_of_missing(missing.iter());
         Ok(status)
     }
 }
 
 impl Usage {
     pub fn run(mut self) -> Result<ExitCode> {
-        let filter = self.selection.filter()?;
-        let Reply::Usage(usage) = Daemon::find()?.ask_everyone(&Request::Usage(filter.clone()))? else {
-            return unexpected();
-        };
+        let filter = self.query.filter()?;
+        let usage = Daemon::find()?.call_cluster(&request::GetUsage { filter: filter.clone() })?;
         let mut seen = BTreeSet::new();
         self.by.retain(|group| seen.insert(*group));
         let mut sums: BTreeMap<Vec<Option<String>>, Hours> = BTreeMap::new();
@@ -168,36 +163,32 @@ impl Usage {
         let rows = sums
             .iter()
             .map(|(names, hours)| names.iter().map(|it| json!(it)).chain(render::hours_values(hours)).collect());
-        let (since, until) =
-            (render::utc(filter.since.max(usage.kept_since)), self.selection.until.and_then(render::utc));
+        let (since, until) = (render::utc(filter.since.max(usage.kept_since)), self.query.until.and_then(render::utc));
         let whole = |rows| json!({ "usage": rows, "missing_nodes": usage.missing, "since": since, "until": until });
         let fields = [&groups[..], &render::HOURS_FIELDS].concat();
         let table = || if sums.is_empty() { String::new() } else { render::usage(&groups, &sums) };
-        let status = self.selection.print((&fields, rows), whole, table)?;
-        if self.selection.since.is_some_and(|since| since < usage.kept_since) {
-            remark(format_args!(
-                "warning: nothing from before {} is kept; see `peerq set retention`",
-                since.unwrap_or_default()
-            ));
-        } else if sums.is_empty() && !self.selection.format.json {
-            remark("nothing that is kept matches");
+        let status = self.query.print((&fields, rows), whole, table)?;
+        if self.query.since.is_some_and(|since| since < usage.kept_since) {
+            let since = since.unwrap_or_default();
+            remark(format_args!("warning: nothing from before {since} is kept; see `peerq set retention`"));
+        } else if sums.is_empty() && !self.query.format.json {
+            remark("no job in the history matches");
         }
-        say_missing(usage.missing.iter());
+        warn_of_missing(usage.missing.iter());
         Ok(status)
     }
 }
 
-fn say_missing<'a>(nodes: impl Iterator<Item = &'a String>) {
+fn warn_of_missing<'a>(nodes: impl Iterator<Item = &'a String>) {
     let nodes = listed(nodes);
     if !nodes.is_empty() {
-        remark(format_args!(
-            "warning: what ran on {nodes} is missing, as no answer came from there\ntry: `peerq nodes`"
-        ));
+        let warning = format!("warning: what ran on {nodes} is missing, as no answer came from there");
+        remark(Error::unavailable(warning).remedy("`peerq nodes`"));
     }
 }
 
 /// In local time. A date alone is its start, or with `is_end` its end.
-fn parse_when(text: &str, is_end: bool, now: &Zoned) -> Result<WallTime, String> {
+fn parse_when(text: &str, is_end: bool, now: &Zoned) -> Result<WallTime, Error> {
     let (text, zone) = (text.trim(), now.time_zone().clone());
     let day = match text.to_lowercase().as_str() {
         "today" => Some(now.date()),
@@ -214,8 +205,8 @@ fn parse_when(text: &str, is_end: bool, now: &Zoned) -> Result<WallTime, String>
             local.or_else(|| now.checked_sub(parse_duration(text).ok()?).ok()).map(Timestamp::from)
         }),
     };
-    let when = when.ok_or("give a date (2027-01-05), a moment (2027-01-05T08:00), a time ago (7d, 12h), or today")?;
-    Ok(WallTime(when.as_millisecond().try_into().unwrap_or(0)))
+    let forms = "give a date (2027-01-05), a moment (2027-01-05T08:00), a time ago (7d, 12h), or today";
+    Ok(WallTime(when.ok_or_else(|| Error::invalid(forms))?.as_millisecond().try_into().unwrap_or(0)))
 }
 
 #[cfg(test)]

@@ -2,15 +2,16 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::Args;
-use peerq_api::Request;
-use peerq_placement::policy::counted;
+use peerq_api::request;
+use peerq_model::text::counted;
 
+use super::rules::nothing_changed;
 use crate::{
-    console::{remark, say},
-    home::Daemon,
-    import,
+    client::Daemon,
+    compat,
+    output::{remark, say},
 };
 
 #[derive(Args)]
@@ -29,11 +30,11 @@ pub struct Import {
 
 impl Import {
     pub fn run(self) -> Result<ExitCode> {
-        let plan = import::read(&self.paths).map_err(|cause| anyhow!("{cause}\nNothing was changed"))?;
+        let plan = compat::import::read(&self.paths).map_err(nothing_changed)?;
         let edits = plan.edits();
         let count = counted(edits.len() as u32, "rule");
         if !self.dry_run {
-            Daemon::find()?.ask(&Request::Rules(edits))?;
+            Daemon::find()?.call(&request::EditRules { edits })?;
         }
         plan.remarks().for_each(remark);
         say(plan.to_toml().trim_end())?;

@@ -11,22 +11,21 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use peerq_api::{ClientError, Reply, Request};
+use peerq_api::{ClientError, request};
+use peerq_model::{Error, text::counted};
 use peerq_node::{Enrolment, Options};
-use peerq_placement::policy::counted;
 
-use super::{down::Down, up::Up};
+use super::{down::Down, systemd_unit as unit, up::Up};
 use crate::{
-    console::remark,
-    home::{Daemon, SYSTEM_DIR},
-    unit,
+    client::{Daemon, SYSTEM_DIR},
+    output::remark,
 };
 
 const PACKAGED_PROGRAM: &str = "/usr/bin/peerq";
 const COPIED_PROGRAM: &str = "/usr/local/bin/peerq";
 
 #[derive(Args)]
-#[command(after_help = "Run it again to upgrade, or to change options. Jobs go on meanwhile.")]
+#[command(after_help = "Run it again to upgrade, or to change options. Jobs keep running meanwhile.")]
 pub struct Install {
     #[command(flatten)]
     up: Up,
@@ -37,7 +36,7 @@ pub struct Install {
 
 #[derive(Args)]
 pub struct Uninstall {
-    /// Cancel the jobs that run here. Without it, a node that runs any is left as it is
+    /// Cancel the jobs that run here. Without it, nothing is uninstalled while a job runs here
     #[arg(long)]
     cancel_jobs: bool,
 }
@@ -47,8 +46,8 @@ impl Install {
         check_machine("install")?;
         let options = self.up.options()?;
         let former = fs::read_to_string(unit::PATH).ok();
-        let stated = unit::quote(&unremembered(&options)?)?;
-        // An upgrade that dropped `--config` would leave declared GPUs unfenced.
+        let stated = unit::quote(&start_options(&options)?)?;
+        // An upgrade that dropped `--config` would let any job open the declared GPUs.
         let kept = former.as_deref().filter(|_| !self.reset_options).map_or("", unit::options_in);
         let words = unit::merge_options(kept, &stated);
         if former.is_some() {
@@ -57,7 +56,7 @@ impl Install {
         // Joining here keeps the ticket out of the unit, the journal and the disk.
         let has_ticket = options.join.is_some();
         let prepared = peerq_node::enrol(options).and_then(|enrolment| {
-            let text = unit::text(place_program()?, &words);
+            let text = unit::text(install_program()?, &words);
             replace(unit::PATH, 0o644, text.as_bytes()).map(|()| enrolment)
         });
         if prepared.is_err() && former.is_some() {
@@ -83,8 +82,8 @@ impl Uninstall {
             0 => {}
             _ if self.cancel_jobs => drop(Down { cancel_jobs: true }.run()?),
             count => bail!(
-                "this node still runs {}\ntry: `peerq drain` and wait, or `peerq uninstall --cancel-jobs`",
-                counted(count, "job")
+                Error::invalid(format!("this node still runs {}", counted(count, "job")))
+                    .remedy("`peerq drain` and wait, or `peerq uninstall --cancel-jobs`")
             ),
         }
         systemctl(&["stop", unit::NAME])?;
@@ -99,21 +98,23 @@ impl Uninstall {
     }
 }
 
-fn check_machine(verb: &str) -> Result<()> {
+fn check_machine(command: &str) -> Result<(), Error> {
     if !nix::unistd::geteuid().is_root() {
-        bail!("only root may {verb} a node\ntry: `sudo peerq {verb}`; `peerq up` runs a node of your own without root");
+        let remedy = format!("`sudo peerq {command}`; `peerq up` runs a node of your own without root");
+        Err(Error::denied(format!("only root may {command} a node")).remedy(remedy))
     } else if !Path::new("/run/systemd/system").is_dir() {
-        bail!(
-            "systemd does not run this machine\ntry: have its own init start `peerq up`, which stays in the foreground"
-        );
-    } else if Daemon::for_up()? != Path::new(SYSTEM_DIR) {
-        bail!("an installed node lives in {SYSTEM_DIR}, where every user finds it\ntry: again without PEERQ_DIR");
+        let remedy = "have its own init start `peerq up`, which stays in the foreground";
+        Err(Error::invalid("systemd does not run this machine").remedy(remedy))
+    } else if Daemon::dir_for_up()? != Path::new(SYSTEM_DIR) {
+        let cause = format!("an installed node lives in {SYSTEM_DIR}, where every user finds it");
+        Err(Error::invalid(cause).remedy("again without PEERQ_DIR"))
+    } else {
+        Ok(())
     }
-    Ok(())
 }
 
 /// The options that a node must be given at each start.
-fn unremembered(options: &Options) -> Result<Vec<String>> {
+fn start_options(options: &Options) -> Result<Vec<String>> {
     let config = options.config.as_deref().map(std::path::absolute).transpose()?;
     let config = config.as_deref().map(|path| path.to_str().context("the config file's path is not UTF-8; rename it"));
     let words = [
@@ -126,7 +127,7 @@ fn unremembered(options: &Options) -> Result<Vec<String>> {
 }
 
 /// Root must not run at each boot a file that a user could replace, and every user must be able to run it.
-fn place_program() -> Result<&'static str> {
+fn install_program() -> Result<&'static str> {
     let own = env::current_exe().context("cannot find this binary")?;
     if let Some(place) = [PACKAGED_PROGRAM, COPIED_PROGRAM].into_iter().find(|place| own == Path::new(place)) {
         return Ok(place);
@@ -145,21 +146,22 @@ fn replace(path: &str, mode: u32, mut content: impl Read) -> Result<()> {
         file.sync_all()
     });
     let renamed = written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)));
-    renamed.with_context(|| format!("cannot write {path}; check that its folder exists, is writable and has room"))
+    let remedy = "check that its folder exists, is writable and has room";
+    Ok(renamed.map_err(|error| Error::failed(format!("cannot write {path}: {error}")).remedy(remedy))?)
 }
 
 fn systemctl(words: &[&str]) -> Result<()> {
     let output = Command::new("systemctl").args(words).output().context("cannot run systemctl; check PATH")?;
     if !output.status.success() {
-        let cause = String::from_utf8_lossy(&output.stderr);
-        bail!("`systemctl {}` failed: {}\ntry: `journalctl -u peerq`", words.join(" "), cause.trim());
+        let error = Error::failed(String::from_utf8_lossy(&output.stderr).trim()).remedy("`journalctl -u peerq`");
+        bail!(error.within(format!("`systemctl {}` failed", words.join(" "))));
     }
     Ok(())
 }
 
 fn running_jobs() -> Result<u32> {
-    match Daemon::at(SYSTEM_DIR.into()).ask(&Request::Status) {
-        Ok(Reply::Status(status)) => {
+    match Daemon::at(SYSTEM_DIR.into()).call(&request::GetStatus) {
+        Ok(status) => {
             let here = status.nodes.iter().find(|node| node.name == status.node && status.dir == SYSTEM_DIR);
             Ok(here.map_or(0, |node| node.jobs))
         }

@@ -9,33 +9,37 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use peerq_model::Error;
 
-use crate::{console::remark, dialects::COMMANDS};
+use crate::{compat, output::remark};
 
 #[derive(Args)]
 pub struct Links {
-    /// It is made if it is not there
+    /// The folder, which is created if it does not exist
     dir: PathBuf,
 }
 
 impl Links {
     pub fn run(self) -> Result<ExitCode> {
         let (binary, dir) = (env::current_exe().context("cannot find this binary")?, self.dir.display());
-        let links: Vec<PathBuf> = COMMANDS.iter().map(|command| self.dir.join(command.name)).collect();
+        let links: Vec<PathBuf> = compat::COMMANDS.iter().map(|command| self.dir.join(command.name)).collect();
         // The folder may hold a real Slurm, which must stay whole.
         if let Some(taken) = links.iter().find(|link| link.symlink_metadata().is_ok() && !is_ours(link, &binary)) {
-            bail!("{} is there already, and is no link to peerq\ntry: an empty folder, first on PATH", taken.display());
+            let cause = format!("{} already exists, and is not a link to peerq", taken.display());
+            bail!(Error::invalid(cause).remedy("an empty folder, first on PATH"));
         }
-        let cannot_write = || format!("cannot make links in {dir}; name a folder that you may write");
-        fs::create_dir_all(&self.dir).with_context(cannot_write)?;
+        let cannot_write =
+            |error| Error::failed(format!("cannot make links in {dir}: {error}")).remedy("a folder that you may write");
+        fs::create_dir_all(&self.dir).map_err(cannot_write)?;
         for link in links.iter().filter(|link| !fs::read_link(link).is_ok_and(|target| target == binary)) {
             drop(fs::remove_file(link));
-            symlink(&binary, link).with_context(cannot_write)?;
+            symlink(&binary, link).map_err(cannot_write)?;
         }
         let whole = self.dir.canonicalize()?;
         let search = env::var_os("PATH").unwrap_or_default();
         if !env::split_paths(&search).any(|folder| folder.canonicalize().is_ok_and(|folder| folder == whole)) {
-            remark(format_args!("{dir} is not on PATH\ntry: export PATH=\"{}:$PATH\"", whole.display()));
+            let remedy = format!("export PATH=\"{}:$PATH\"", whole.display());
+            remark(Error::not_found(format!("{dir} is not on PATH")).remedy(remedy));
         }
         Ok(ExitCode::SUCCESS)
     }

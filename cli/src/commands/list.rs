@@ -1,25 +1,24 @@
-//! The commands that only look: `jobs`, `show`, `why`, `shares`, `nodes`, `gpus` and `status`.
+//! The commands that only read: `jobs`, `show`, `why`, `shares`, `nodes`, `gpus` and `status`.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{Reply, Request};
-use peerq_placement::model::JobNumber;
+use peerq_api::request;
+use peerq_model::JobNumber;
 
 use crate::{
-    console::{Format, remark},
-    home::{Daemon, unexpected},
-    ids::{JobRef, parse_id, parse_job_ref},
-    render,
+    client::Daemon,
+    output::{Format, remark, render, success_if},
+    spec::{JobRef, parse_id, parse_job_ref},
 };
 
 #[derive(Args)]
 pub struct Jobs {
-    /// Add the finished jobs
+    /// Include the finished jobs
     #[arg(long, short)]
     all: bool,
-    /// Only this user's
+    /// List only this user's jobs
     #[arg(long, short, value_name = "NAME")]
     user: Option<String>,
     #[command(flatten)]
@@ -67,51 +66,44 @@ impl Jobs {
             daemon.warn_of_pruned(Default::default(), "jobs that ended")?;
         }
         if list.is_empty && !self.format.json {
-            remark(if self.all {
-                "there are no jobs"
-            } else {
-                "no job is queued or running; --all adds finished ones"
-            });
+            let none_live = "no job is queued or running; --all adds finished ones";
+            remark(if self.all { "there are no jobs" } else { none_live });
             return Ok(ExitCode::SUCCESS);
         }
-        self.format.print(&for_json[..], |_| list.text())
+        self.format.print(&for_json[..], |_| &list.table)
     }
 }
 
 impl Show {
     pub fn run(self) -> Result<ExitCode> {
-        let Reply::Job(job) = Daemon::find()?.ask(&self.id.request(false))? else { return unexpected() };
-        self.format.print(&*job, render::job)
+        self.format.print(&Daemon::find()?.show(self.id)?, render::job)
     }
 }
 
 impl Why {
     pub fn run(self) -> Result<ExitCode> {
-        let Reply::Why(why) = Daemon::find()?.ask(&Request::Why(self.id))? else { return unexpected() };
-        self.format.print(&*why, render::why)
+        self.format.print(&Daemon::find()?.call(&request::Why { job: self.id })?, render::why)
     }
 }
 
 impl Status {
     pub fn run(self) -> Result<ExitCode> {
-        let Reply::Status(status) = Daemon::find()?.ask(&Request::Status)? else { return unexpected() };
-        self.format.print(&*status, render::status)?;
-        Ok(if self.check && !status.problems.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        let status = Daemon::find()?.status()?;
+        self.format.print(&status, render::status)?;
+        Ok(success_if(!self.check || status.problems.is_empty()))
     }
 }
 
 pub fn shares(format: Format) -> Result<ExitCode> {
-    let Reply::Shares(shares) = Daemon::find()?.ask(&Request::Shares)? else { return unexpected() };
-    format.print(&shares[..], render::shares)
+    format.print(&Daemon::find()?.shares()?[..], render::shares)
 }
 
 pub fn nodes(format: Format) -> Result<ExitCode> {
-    let Reply::Nodes(nodes) = Daemon::find()?.ask(&Request::Nodes)? else { return unexpected() };
-    format.print(&nodes[..], render::nodes)
+    format.print(&Daemon::find()?.nodes()?[..], render::nodes)
 }
 
 pub fn gpus(format: Format) -> Result<ExitCode> {
-    let Reply::Gpus(gpus) = Daemon::find()?.ask(&Request::Gpus)? else { return unexpected() };
+    let gpus = Daemon::find()?.gpus()?;
     if gpus.is_empty() && !format.json {
         remark("no node has a GPU; on one that should, `peerq doctor` says why");
         return Ok(ExitCode::SUCCESS);

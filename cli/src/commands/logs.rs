@@ -6,17 +6,17 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::Args;
-use peerq_api::{ClientError, JobView, Place, Reply, Request};
+use peerq_api::{ClientError, JobOutput, JobView, StreamSource, request};
 use peerq_gossip::codec;
-use peerq_placement::model::{JobNumber, JobState};
+use peerq_model::{Error, JobNumber, JobState};
 use peerq_supervisor::protocol::{FromFile, MAX_STREAM_FRAME_BYTES};
 
 use crate::{
-    console::remark,
-    home::Daemon,
-    ids::{JobRef, parse_job_ref},
+    client::Daemon,
+    output::remark,
+    spec::{JobRef, parse_job_ref},
 };
 
 #[derive(Args)]
@@ -36,13 +36,13 @@ struct Reader {
     daemon: Daemon,
     job: JobNumber,
     follow: bool,
-    of_errors: bool,
+    stderr: bool,
     /// The files already printed, since an array's tasks may share one.
     printed: BTreeSet<(String, Option<String>)>,
 }
 
-enum Read {
-    Whole(Place),
+enum Outcome {
+    Whole(StreamSource),
     /// There is no such attempt, and this is how the job stands.
     Nothing(Box<JobView>),
     Failed(anyhow::Error),
@@ -52,7 +52,7 @@ impl Logs {
     pub fn run(self) -> Result<ExitCode> {
         let JobRef(job, task) = self.id;
         let mut reader =
-            Reader { daemon: Daemon::find()?, job, follow: self.follow, of_errors: self.errors, printed: BTreeSet::new() };
+            Reader { daemon: Daemon::find()?, job, follow: self.follow, stderr: self.errors, printed: BTreeSet::new() };
         let Some(view) = reader.print(task)? else { return Ok(ExitCode::SUCCESS) };
         let Some(array) = view.array.as_ref().filter(|_| task.is_none()) else {
             remark(no_output(&view, task));
@@ -85,15 +85,16 @@ impl Reader {
         let mut resume = (0, 0);
         loop {
             let was_at = resume.0;
-            match self.daemon.persist(|| self.read(task, &mut resume))? {
-                Read::Failed(error) => return Err(error),
-                Read::Nothing(_) if resume.1 > 0 => {
-                    bail!("the rest of the output is out of reach\ntry: `peerq logs {}` again", self.job)
+            match self.daemon.retry(|| self.read(task, &mut resume))? {
+                Outcome::Failed(error) => return Err(error),
+                Outcome::Nothing(_) if resume.1 > 0 => {
+                    let remedy = format!("`peerq logs {}` again", self.job);
+                    bail!(Error::unavailable("the rest of the output cannot be reached").remedy(remedy))
                 }
-                Read::Nothing(view) => return Ok(Some(view).filter(|_| was_at == 0)),
-                Read::Whole(place) => {
-                    resume = (place.attempt + 1, 0);
-                    self.printed.insert((place.node, place.path));
+                Outcome::Nothing(view) => return Ok(Some(view).filter(|_| was_at == 0)),
+                Outcome::Whole(source) => {
+                    resume = (source.attempt + 1, 0);
+                    self.printed.insert((source.node, source.path));
                 }
             }
             // A lost attempt is followed by another. In an array, that would be known only when all has ended.
@@ -104,51 +105,42 @@ impl Reader {
     }
 
     /// Keeps `resume` up to date, so that after a broken connection nothing is printed twice.
-    fn read(&self, task: Option<u32>, resume: &mut (u32, u64)) -> Result<Read, ClientError> {
-        let mut client = self.daemon.send(&Request::Logs {
-            job: self.job,
-            task,
-            follow: self.follow,
-            of_errors: self.of_errors,
-            resume: *resume,
-        })?;
-        let place = match client.receive()? {
-            Reply::Stream(place) => place,
-            Reply::Job(view) => return Ok(Read::Nothing(view)),
-            _ => return Err(ClientError::Garbled(io::Error::other("an answer that does not fit the request"))),
+    fn read(&self, task: Option<u32>, resume: &mut (u32, u64)) -> Result<Outcome, ClientError> {
+        let Self { job, follow, stderr, .. } = *self;
+        let mut client = self.daemon.send(&request::Logs { job, task, follow, stderr, resume: *resume })?;
+        let source = match client.receive()? {
+            JobOutput::Stream(source) => source,
+            JobOutput::Absent(view) => return Ok(Outcome::Nothing(view)),
         };
-        if task.is_some() && self.printed.contains(&(place.node.clone(), place.path.clone())) {
-            return Ok(Read::Whole(place));
+        if task.is_some() && self.printed.contains(&(source.node.clone(), source.path.clone())) {
+            return Ok(Outcome::Whole(source));
         }
-        if resume.0 > 0 && (resume.0 != place.attempt || resume.1 == 0) && place.attempt > 1 {
-            remark(format_args!(
-                "attempt {} runs on {}; its output file follows from the start",
-                place.attempt, place.node
-            ));
+        if resume.0 > 0 && (resume.0 != source.attempt || resume.1 == 0) && source.attempt > 1 {
+            let StreamSource { attempt, node, .. } = &source;
+            remark(format_args!("attempt {attempt} runs on {node}; its output file follows from the start"));
         }
-        place.remark.iter().for_each(remark);
-        *resume = (place.attempt, if resume.0 == place.attempt { resume.1 } else { 0 });
+        source.remark.iter().for_each(remark);
+        *resume = (source.attempt, if resume.0 == source.attempt { resume.1 } else { 0 });
         let (mut stream, mut out) = (BufReader::new(client.into_stream()), io::stdout().lock());
         loop {
             match codec::read_frame(&mut stream, MAX_STREAM_FRAME_BYTES).map_err(|_| ClientError::Interrupted)? {
                 FromFile::Data(bytes) => match out.write_all(&bytes).and_then(|()| out.flush()) {
                     Ok(()) => resume.1 += bytes.len() as u64,
-                    Err(error) => return Ok(Read::Failed(error.into())),
+                    Err(error) => return Ok(Outcome::Failed(error.into())),
                 },
                 FromFile::Size(_) => {}
-                FromFile::End => return Ok(Read::Whole(place)),
-                FromFile::Failed(cause) => return Ok(Read::Failed(unreadable(&place, &cause))),
+                FromFile::End => return Ok(Outcome::Whole(source)),
+                FromFile::Failed(cause) => return Ok(Outcome::Failed(unreadable(&source, cause).into())),
             }
         }
     }
 }
 
-fn unreadable(place: &Place, cause: &str) -> anyhow::Error {
-    match place.remark {
-        Some(_) => {
-            anyhow!("the output is on {}, which does not answer\ntry: again when `peerq nodes` shows it up", place.node)
-        }
-        None => anyhow!("cannot read the output on {}: {cause}", place.node),
+fn unreadable(source: &StreamSource, cause: impl std::fmt::Display) -> Error {
+    match source.remark {
+        Some(_) => Error::unavailable(format!("the output is on {}, which does not answer", source.node))
+            .remedy("again when `peerq nodes` shows it up"),
+        None => Error::failed(format!("cannot read the output on {}: {cause}", source.node)),
     }
 }
 

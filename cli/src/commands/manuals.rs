@@ -7,20 +7,22 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use clap::Command;
 use clap_complete::Shell;
+use peerq_model::Error;
 
-pub fn completions(shell: Shell) -> Result<ExitCode> {
+pub fn completions(mut parser: Command, shell: Shell) -> Result<ExitCode> {
     // The generator panics if a write fails.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut crate::command(), "peerq", &mut script);
+    clap_complete::generate(shell, &mut parser, "peerq", &mut script);
     io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn man(dir: &Path) -> Result<ExitCode> {
-    let written = fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(crate::command(), dir));
-    written
-        .with_context(|| format!("cannot write man pages in {}; name a folder that you may write", dir.display()))?;
+pub fn man(parser: Command, dir: &Path) -> Result<ExitCode> {
+    let written = fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(parser, dir));
+    let failed = |error| Error::failed(format!("cannot write man pages in {}: {error}", dir.display()));
+    written.map_err(|error| failed(error).remedy("a folder that you may write"))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -4,13 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{Reply, Request};
+use peerq_api::request;
 use peerq_gossip::Removal;
 
-use crate::{
-    console::remark,
-    home::{Daemon, unexpected},
-};
+use crate::{client::Daemon, output::remark};
 
 #[derive(Args)]
 pub struct Node {
@@ -20,24 +17,12 @@ pub struct Node {
 
 impl Node {
     pub fn remove(self, removal: Removal) -> Result<ExitCode> {
-        let Reply::Done(done) = Daemon::find()?.ask(&Request::Remove { node: self.node, removal })? else {
-            return unexpected();
-        };
-        remark(done);
+        remark(Daemon::find()?.call(&request::RemoveNode { node: self.node, removal })?);
         Ok(ExitCode::SUCCESS)
     }
 }
 
 pub fn leave() -> Result<ExitCode> {
-    let mut client = Daemon::find()?.send(&Request::Leave)?;
-    loop {
-        match client.receive()? {
-            Reply::Progress(progress) => remark(progress),
-            Reply::Done(done) => {
-                remark(done);
-                return Ok(ExitCode::SUCCESS);
-            }
-            _ => return unexpected(),
-        }
-    }
+    remark(Daemon::find()?.send(&request::Leave)?.receive_each(None, remark)?);
+    Ok(ExitCode::SUCCESS)
 }

@@ -12,16 +12,16 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
-use peerq_api::{Reply, Request, with_socket_path};
-use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
+use peerq_api::{Client, request, with_socket_path};
+use peerq_model::Error;
 use peerq_supervisor::LoginFence;
 
-use crate::home::SYSTEM_DIR;
+use crate::client::SYSTEM_DIR;
 
 /// A node that hangs delays a login by this much.
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
 /// How long a GPU stays open to a login after its job has ended.
-const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 #[command(
@@ -35,16 +35,16 @@ pub struct Pam {
 
 impl Pam {
     pub fn run(self) -> Result<ExitCode> {
-        let variable = |name| env::var(name).context("this is for pam_exec to run\ntry: `peerq pam --help`");
-        let (event, user) = (variable("PAM_TYPE")?, variable("PAM_USER")?);
+        let misused = |_| Error::invalid("this is for pam_exec to run").remedy("`peerq pam --help`");
+        let (event, user) = (env::var("PAM_TYPE").map_err(misused)?, env::var("PAM_USER").map_err(misused)?);
         let Some(denied) = (event == "open_session").then(|| self.denied_to(&user)).flatten() else {
             return Ok(ExitCode::SUCCESS);
         };
         let mut fence = LoginFence::around_parent(&denied).context("cannot keep this login off the GPUs")?;
-        // The login goes on now. What stays behind closes each GPU to it as the user's job there ends.
+        // The login goes on now. A background process denies it each GPU as the user's job there ends.
         nix::unistd::daemon(false, false)?;
         while !fence.remove_if_empty() {
-            sleep(LOOK_INTERVAL);
+            sleep(POLL_INTERVAL);
             drop(fence.deny_more(&self.denied_to(&user).unwrap_or_default()));
         }
         Ok(ExitCode::SUCCESS)
@@ -59,9 +59,8 @@ impl Pam {
             connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
             Ok(UnixStream::from(socket))
         });
-        let mut stream = connected.ok()?;
+        let stream = connected.ok()?;
         stream.set_nonblocking(false).and_then(|()| stream.set_read_timeout(Some(ANSWER_LIMIT))).ok()?;
-        codec::write_frame(&mut stream, &Request::Login { user: user.into() }).ok()?;
-        if let Reply::Login(denied) = codec::read_frame(&mut stream, MAX_FRAME_BYTES).ok()? { denied } else { None }
+        Client::send_on(stream, &request::CheckLogin { user: user.into() }).receive().ok()?
     }
 }

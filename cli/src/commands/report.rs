@@ -4,15 +4,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{Reply, Request, history::ReportView};
-use peerq_placement::policy::listed;
+use peerq_api::{history::ReportView, request};
+use peerq_model::{Error, text::listed};
 use peerq_sizing::SCALES;
 
 use crate::{
-    console::{Format, remark},
-    home::{Daemon, unexpected},
-    ids::{JobRef, parse_job_ref},
-    render,
+    client::Daemon,
+    output::{Format, remark, render},
+    spec::{JobRef, parse_job_ref},
 };
 
 #[derive(Args)]
@@ -24,7 +23,7 @@ pub struct Report {
     /// A job, or one task of an array as ID_INDEX
     #[arg(value_parser = parse_job_ref)]
     id: JobRef,
-    /// Advise for a run with this many times the steady work
+    /// Give advice for a run with this many times as much work, not counting start-up
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = parse_scale, allow_negative_numbers = true)]
     scale: f64,
     /// Print a record, in JSON, that names no user, node, job, partition, account or path
@@ -43,17 +42,16 @@ impl Report {
 }
 
 pub fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<ReportView> {
-    let Reply::ReportData(report_data) = Daemon::find()?.ask_everyone(&Request::Report { job, task })? else {
-        return unexpected();
-    };
-    if !report_data.subject.missing_nodes.is_empty() {
-        let nodes = listed(&report_data.subject.missing_nodes);
+    let data = Daemon::find()?.call_cluster(&request::GetReport { job, task })?;
+    if !data.subject.missing_nodes.is_empty() {
+        let nodes = listed(&data.subject.missing_nodes);
         remark(format_args!("warning: the samples of job {job} on {nodes} are missing, as no answer came from there"));
     }
-    Ok(report_data.report(scale))
+    Ok(data.report(scale))
 }
 
-pub fn parse_scale(text: &str) -> Result<f64, String> {
+pub fn parse_scale(text: &str) -> Result<f64, Error> {
     let scale = text.trim().trim_end_matches(['x', 'X']).parse().ok().filter(|scale| SCALES.contains(scale));
-    scale.ok_or(format!("give how many times as much work there is, from {} to {}", SCALES.start(), SCALES.end()))
+    let (min, max) = SCALES.into_inner();
+    scale.ok_or_else(|| Error::invalid(format!("give how many times as much work there is, from {min} to {max}")))
 }

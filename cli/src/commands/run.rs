@@ -2,20 +2,16 @@
 
 use std::{ffi::OsString, process::ExitCode, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
-use peerq_api::{Reply, Request, units::parse_duration};
-use peerq_placement::model::JobNumber;
-use peerq_supervisor::Session;
+use peerq_api::units::parse_duration;
+use peerq_model::JobNumber;
 
-use super::submit::SubmittedJob;
+use super::job_options::JobOptions;
 use crate::{
-    attached::{Attached, terminal_size},
-    console::remark,
-    home::{Daemon, unexpected},
-    ids::parse_id,
-    job_options::JobOptions,
-    spec::{JobSpec, Program},
+    output::remark,
+    session::{self, terminal_size},
+    spec::{JobSpec, Program, parse_id},
 };
 
 #[derive(Args)]
@@ -23,7 +19,7 @@ use crate::{
 pub struct Run {
     #[command(flatten)]
     options: JobOptions,
-    /// If this client goes away, hold the job that long for `peerq attach`. Enter, ~ and . leave it on purpose
+    /// If this client goes away, keep the job this long for `peerq attach`. To detach, type Enter, ~ and .
     #[arg(long, value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
     keep: Option<Duration>,
     /// Give the job pipes, even where this is a terminal
@@ -36,7 +32,7 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Attach {
-    /// A job of `peerq run --keep`
+    /// A job that was started with `peerq run --keep`
     #[arg(value_parser = parse_id)]
     id: JobNumber,
 }
@@ -45,25 +41,14 @@ impl Run {
     pub fn run(self) -> Result<ExitCode> {
         let mut spec = self.options.apply(JobSpec::default())?;
         (spec.request.keep, spec.request.terminal) = (self.keep, terminal_size().filter(|_| !self.no_terminal));
-        spec.attach(Program::command(self.words)?, |_| Ok(()), |_, _| {})
+        session::run_attached(spec, Program::command(self.words)?, |_| Ok(()), |_, _| {})
     }
 }
 
 impl Attach {
     pub fn run(self) -> Result<ExitCode> {
-        let (daemon, number) = (Daemon::find()?, self.id);
-        let Reply::Job(job) = daemon.ask(&Request::Show(number))? else { return unexpected() };
-        let Some(keep) = job.keep_s.map(Duration::from_secs) else {
-            bail!(
-                "job {number} was not run with --keep\ntry: `peerq exec {number} -- bash`, or `peerq logs -f {number}`"
-            );
-        };
-        if job.state.is_final() {
-            bail!("job {number} has already ended, as {}\ntry: `peerq why {number}`", job.state);
-        }
-        let sent = SubmittedJob { client: daemon.send(&Request::Wait(number))?, daemon, number, is_confirmed: true };
-        let mut attached = Attached::new(sent, Session::new()?, job.has_terminal, Some(keep));
-        attached.has_started = true;
-        attached.run(|node| remark(format_args!("attached to job {number} on {node}; Enter, ~ and . leave it running")))
+        session::reattach(self.id, |number, node| {
+            remark(format_args!("attached to job {number} on {node}; Enter, ~ and . leave it running"));
+        })
     }
 }

@@ -4,18 +4,16 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use peerq_api::{Reply, Request, units::parse_duration};
-use peerq_placement::{
-    IdlePolicy, Setting,
-    model::{EVERY, RuleKind},
-};
+use peerq_api::{request, units::parse_duration};
+use peerq_model::{EVERY, Error, IdlePolicy, RuleKind, Setting};
 
-use super::rules::{self, Edit, Named};
-use crate::{
-    console::{Format, remark},
-    home::{Daemon, unexpected},
+use super::{
     job_options::LostMode,
-    render,
+    rules::{self, Edit, Named},
+};
+use crate::{
+    client::Daemon,
+    output::{Format, remark, render},
 };
 
 #[derive(Args)]
@@ -31,12 +29,12 @@ pub struct Set {
 
 #[derive(Subcommand)]
 enum Change {
-    /// The lease of jobs that give none: a time, or `auto` to go by their time limits
+    /// The default for --lease: a time, or `auto` to choose by each job's time limit
     Lease {
         #[arg(value_name = "TIME", value_parser = parse_lease)]
         lease: Lease,
     },
-    /// The mode of jobs that give none
+    /// The default for --on-lost
     OnLost {
         #[arg(ignore_case = true)]
         mode: LostMode,
@@ -44,7 +42,7 @@ enum Change {
     /// Make a user an admin on every node, as root always is
     Admin {
         user: String,
-        /// Take that away
+        /// Make the user an ordinary user again
         #[arg(long)]
         remove: bool,
     },
@@ -60,13 +58,13 @@ enum Change {
     },
     /// Warn the jobs whose GPUs sit idle, and end those that use none
     IdleGpus {
-        /// Write a warning in a job's output once one of its GPUs has been idle for so long
+        /// Write a warning in a job's output once one of its GPUs has been idle for this long
         #[arg(long, value_name = "TIME", value_parser = parse_duration, required_unless_present = "off")]
         warn: Option<Duration>,
-        /// End it once all of its GPUs have been idle for so long
+        /// End a job once all of its GPUs have been idle for this long
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         end: Option<Duration>,
-        /// Leave them alone, as by default
+        /// Neither warn nor end such jobs, which is the default
         #[arg(long, conflicts_with_all = ["warn", "end"])]
         off: bool,
     },
@@ -78,15 +76,15 @@ enum Change {
     Qos(Named),
     /// A group that shares its usage: users, default, shares, max_gpus, max_jobs
     Account(Named),
-    /// One user, or '*' for each: shares, max_gpus, max_jobs
+    /// Limits for one user, or with '*' for every user: shares, max_gpus, max_jobs
     User(Named),
-    /// What --constraint can ask of a node, or a range such as 'gpu[1-4]': features
+    /// What --constraint can match on a node, or on a range such as 'gpu[1-4]': features
     Node(Named),
     /// How many cores a type of GPU, or '*', counts as in fair share: weight
     Gpu(Named),
-    /// How usage counts: half_life, head_start
+    /// How past usage affects priority: half_life, head_start
     FairShare(Edit),
-    /// Any of the last seven, from the tables of a TOML file. A bad file changes nothing
+    /// Read any of the seven kinds of rule above from the tables of a TOML file. A bad file changes nothing
     File { path: PathBuf },
 }
 
@@ -96,37 +94,40 @@ struct Lease(Option<Duration>);
 impl Set {
     pub fn run(self) -> Result<ExitCode> {
         let daemon = Daemon::find()?;
-        if let Some(change) = self.change {
-            let set = |setting| Request::Set { setting, is_confirmed: self.yes };
-            let counts_records = matches!(change, Change::Retention { .. });
-            let request = match change {
-                Change::Lease { lease } => set(Setting::DefaultLease(lease.0)),
-                Change::OnLost { mode } => set(Setting::DefaultOnLost(mode.into())),
-                Change::Admin { user, remove } => set(Setting::Admin { user, is_admin: !remove }),
-                Change::RootJobs { policy } => set(Setting::RootJobs(policy == "allow")),
-                Change::Retention { span } => set(Setting::Retention(span)),
-                Change::IdleGpus { warn, end: end_after, .. } => {
-                    set(Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after })))
-                }
-                Change::Partition(named) => Request::Rules(named.edits(RuleKind::Partition)?),
-                Change::Qos(named) => Request::Rules(named.edits(RuleKind::Qos)?),
-                Change::Account(named) => Request::Rules(named.edits(RuleKind::Account)?),
-                Change::User(named) => Request::Rules(named.edits(RuleKind::User)?),
-                Change::Node(named) => Request::Rules(named.edits(RuleKind::Node)?),
-                Change::Gpu(named) => Request::Rules(named.edits(RuleKind::Gpu)?),
-                Change::FairShare(edit) => Request::Rules(edit.of(RuleKind::FairShare, EVERY)?),
-                Change::File { path } => Request::Rules(rules::read_file(&path)?),
-            };
-            let reply = if counts_records { daemon.ask_everyone(&request) } else { daemon.ask(&request) }?;
-            if let Reply::Lines(lines) = reply {
-                lines.into_iter().for_each(remark);
-            }
-        }
-        let Reply::Settings(settings) = daemon.ask(&Request::Settings)? else { return unexpected() };
-        self.format.print(&settings, render::settings)
+        self.change.map(|change| change.apply(&daemon, self.yes)).transpose()?;
+        self.format.print(&daemon.settings()?, render::settings)
     }
 }
 
-fn parse_lease(text: &str) -> Result<Lease, String> {
+impl Change {
+    fn apply(self, daemon: &Daemon, is_confirmed: bool) -> Result<()> {
+        let edit = |edits| Ok(daemon.call(&request::EditRules { edits })?);
+        let counts_records = matches!(self, Self::Retention { .. });
+        let setting = match self {
+            Self::Lease { lease } => Setting::DefaultLease(lease.0),
+            Self::OnLost { mode } => Setting::DefaultOnLost(mode.into()),
+            Self::Admin { user, remove } => Setting::Admin { user, is_admin: !remove },
+            Self::RootJobs { policy } => Setting::RootJobs(policy == "allow"),
+            Self::Retention { span } => Setting::Retention(span),
+            Self::IdleGpus { warn, end: end_after, .. } => {
+                Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after }))
+            }
+            Self::Partition(named) => return edit(named.edits(RuleKind::Partition)?),
+            Self::Qos(named) => return edit(named.edits(RuleKind::Qos)?),
+            Self::Account(named) => return edit(named.edits(RuleKind::Account)?),
+            Self::User(named) => return edit(named.edits(RuleKind::User)?),
+            Self::Node(named) => return edit(named.edits(RuleKind::Node)?),
+            Self::Gpu(named) => return edit(named.edits(RuleKind::Gpu)?),
+            Self::FairShare(pairs) => return edit(pairs.of(RuleKind::FairShare, EVERY)?),
+            Self::File { path } => return edit(rules::read_file(&path)?),
+        };
+        let request = request::Set { setting, is_confirmed };
+        let lines = if counts_records { daemon.call_cluster(&request) } else { daemon.call(&request) }?;
+        lines.into_iter().for_each(remark);
+        Ok(())
+    }
+}
+
+fn parse_lease(text: &str) -> Result<Lease, Error> {
     (!text.eq_ignore_ascii_case("auto")).then(|| parse_duration(text)).transpose().map(Lease)
 }

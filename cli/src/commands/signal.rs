@@ -4,18 +4,18 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_placement::model::Reach;
+use peerq_model::Reach;
 
 use crate::{
-    changes::report,
-    home::Daemon,
-    ids::{JobRef, parse_job_ref},
-    job_options::parse_signal,
+    client::Daemon,
+    output::success_if,
+    session::report_change,
+    spec::{JobRef, parse_job_ref, parse_signal},
 };
 
 #[derive(Args)]
 pub struct Signal {
-    /// To every process on every node, and not only to the first
+    /// Send it to every process on every node, and not only to the first process
     #[arg(long, short)]
     all: bool,
     /// A name such as USR1, or a number
@@ -31,7 +31,7 @@ impl Signal {
         let reach = if self.all { Reach::All } else { Reach::First };
         let targets: Vec<_> = self.ids.iter().map(|&JobRef(job, task)| (job, task)).collect();
         let results = Daemon::find()?.signal_jobs(&targets, self.signal, reach)?;
-        let failures = targets.iter().zip(&results).filter(|((job, _), result)| !report(*job, result, false)).count();
-        Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        let failures = targets.iter().zip(&results).filter(|((job, _), result)| !report_change(*job, result, false));
+        Ok(success_if(failures.count() == 0))
     }
 }

@@ -4,14 +4,12 @@ use std::{env, ffi::OsString, process::ExitCode};
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
-use peerq_api::Within;
-use peerq_placement::model::ClaimId;
+use peerq_model::Error;
 use peerq_supervisor::step::{MAX_RANKS_PER_NODE, Rank, Ranks, Route};
 
 use crate::{
-    attached::exit_code,
-    console::remark,
-    steps::{self, Job, Plan},
+    output::{exit_code, remark},
+    session::steps::{self, Plan, RunningJob},
 };
 
 #[derive(Args)]
@@ -23,7 +21,7 @@ pub struct Step {
     /// Start this many ranks in all, spread evenly over the nodes
     #[arg(long, value_name = "N", conflicts_with = "ranks_per_node", value_parser = value_parser!(u32).range(1..))]
     ranks: Option<u32>,
-    /// Show each rank only this many GPUs, its own [default: all of the job's on its node]
+    /// Give each rank this many GPUs of its own [default: all of the job's on its node]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     gpus_per_rank: Option<u32>,
     /// Start each line of output with its rank
@@ -36,10 +34,11 @@ pub struct Step {
 
 impl Step {
     pub fn run(self) -> Result<ExitCode> {
-        let Some(within) = current_job() else {
-            bail!("a step runs inside a job, and this is none\ntry: `peerq run --nodes 2 -- peerq step -- COMMAND`");
+        let Some(attempt) = steps::current_job() else {
+            let error = Error::invalid("a step runs inside a job, and this command was not started in one");
+            bail!(error.remedy("`peerq run --nodes 2 -- peerq step -- COMMAND`"));
         };
-        let job = Job::find(within, None)?;
+        let job = RunningJob::find(attempt, None)?;
         let shares = self.shares(job.context.nodes.len() as u32, job.context.gpus)?;
         let failures = job.launch(Plan { ends_on_failure: true, ..Plan::of(shares)? })?;
         let Some(first) = failures.first() else { return Ok(ExitCode::SUCCESS) };
@@ -51,16 +50,15 @@ impl Step {
     fn shares(self, nodes: u32, gpus: u32) -> Result<Vec<(u32, Ranks)>> {
         let world_size = self.ranks.unwrap_or(self.ranks_per_node.unwrap_or(1) * nodes);
         if world_size > nodes * MAX_RANKS_PER_NODE {
-            bail!(
-                "a step has at most {MAX_RANKS_PER_NODE} ranks on a node\ntry: --ranks {} or fewer",
-                nodes * MAX_RANKS_PER_NODE
-            );
+            let error = Error::invalid(format!("a step has at most {MAX_RANKS_PER_NODE} ranks on a node"));
+            bail!(error.remedy(format!("--ranks {} or fewer", nodes * MAX_RANKS_PER_NODE)));
         }
         let wanted = self.gpus_per_rank.unwrap_or(0) * world_size.div_ceil(nodes);
         if wanted > gpus {
-            bail!("the ranks of one node need {wanted} GPUs, and the job has {gpus} there\ntry: fewer ranks");
+            let cause = format!("the ranks of one node need {wanted} GPUs, and the job has {gpus} there");
+            bail!(Error::invalid(cause).remedy("fewer ranks"));
         }
-        let common = steps::ranks(self.words, env::vars_os(), &steps::here()?);
+        let common = steps::ranks(self.words, env::vars_os(), &steps::current_dir()?);
         let common =
             Ranks { label: self.label, keeps_lines: world_size > 1, world_size, sets_plain_names: true, ..common };
         let (each, extra) = (world_size / nodes, world_size % nodes);
@@ -76,9 +74,4 @@ impl Step {
         };
         Ok((0..nodes.min(world_size)).map(share).collect())
     }
-}
-
-/// The attempt whose environment this process has.
-pub fn current_job() -> Option<Within> {
-    Some(Within::Claim(ClaimId(env::var("PEERQ_CLAIM").ok()?.parse().ok()?)))
 }

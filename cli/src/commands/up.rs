@@ -8,9 +8,10 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
-use peerq_api::units::parse_size_mib;
+use peerq_api::{text::normalize, units::parse_size_mib};
+use peerq_model::Error;
 use peerq_node::{Advertise, MAX_TICKET_BYTES, Options, check_name};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
@@ -20,7 +21,8 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::{console::remark, home::Daemon, job_options::cpu_count};
+use super::job_options::cpu_count;
+use crate::{client::Daemon, output::remark};
 
 #[derive(Args)]
 #[command(
@@ -30,7 +32,7 @@ pub struct Up {
     /// The node's name [default: the host's]
     #[arg(long, value_parser = check_name)]
     name: Option<String>,
-    /// The one port for other nodes [default: 0.0.0.0:7477, which covers IPv6 too]
+    /// The address and port on which to listen for other nodes [default: 0.0.0.0:7477, which covers IPv6 too]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
     /// The address that other nodes dial, as behind NAT; '' undoes it [default: this machine's addresses and host name]
@@ -45,16 +47,16 @@ pub struct Up {
     /// Memory to offer [default: all]
     #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
     mem: Option<u64>,
-    /// Declared GPUs, what to keep back, scratch and hooks, in TOML
+    /// Declared GPUs, reserved resources, scratch and hooks, in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Serve a read-only page, JSON and Prometheus metrics here, to whoever can connect [default: off]
     #[arg(long, value_name = "IP:PORT")]
     http: Option<SocketAddr>,
-    /// A host name by which the page is reached, beside IP addresses, localhost and this machine's own
+    /// A host name by which the page is reached, besides IP addresses, localhost and this machine's own
     #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',', requires = "http", value_parser = parse_host)]
     http_host: Vec<String>,
-    /// A rack, room or building; keepers are spread over zones
+    /// A rack, room or building; the copies of each job are spread over zones
     #[arg(long, value_parser = |zone: &str| if zone.is_empty() { Ok(String::new()) } else { check_name(zone) })]
     zone: Option<String>,
     /// This machine is often off, so the queue must not depend on it
@@ -84,38 +86,21 @@ impl Up {
     }
 
     pub fn options(self) -> Result<Options> {
-        let Self {
-            name,
-            listen,
-            advertise,
-            join,
-            cpus,
-            mem: mem_mib,
-            config,
-            zone,
-            part_time,
-            moved,
-            private,
-            http,
-            http_host: http_hosts,
-        } = self;
-        let dir = Daemon::for_up()?;
-        let join = if join.as_deref() == Some("-") { Some(read_ticket()?) } else { join };
         Ok(Options {
-            dir,
-            name,
-            listen,
-            advertise,
-            zone,
-            part_time,
-            join,
-            moved,
-            cpus,
-            mem_mib,
-            config,
-            private,
-            http,
-            http_hosts,
+            dir: Daemon::dir_for_up()?,
+            name: self.name,
+            listen: self.listen,
+            advertise: self.advertise,
+            zone: self.zone,
+            part_time: self.part_time,
+            join: if self.join.as_deref() == Some("-") { Some(read_ticket()?) } else { self.join },
+            moved: self.moved,
+            cpus: self.cpus,
+            mem_mib: self.mem,
+            config: self.config,
+            private: self.private,
+            http: self.http,
+            http_hosts: self.http_host,
         })
     }
 }
@@ -129,18 +114,20 @@ fn read_ticket() -> Result<String> {
     } else {
         input.read_to_end(&mut bytes)
     };
-    read.context("cannot read the ticket from stdin\ntry: `--join - <FILE`")?;
-    Ok(String::from_utf8_lossy(&bytes).into())
+    let failed = |error| Error::failed(format!("cannot read the ticket from stdin: {error}"));
+    read.map_err(|error| failed(error).remedy("`--join - <FILE`"))?;
+    Ok(String::from_utf8_lossy(&normalize(bytes)).into())
 }
 
-fn parse_advertise(text: &str) -> Result<Advertised, &'static str> {
+fn parse_advertise(text: &str) -> Result<Advertised, Error> {
     (!text.is_empty()).then(|| text.parse()).transpose()
 }
 
-fn parse_host(name: &str) -> Result<String, &'static str> {
+fn parse_host(name: &str) -> Result<String, Error> {
     let is_plain =
         (1..=253).contains(&name.len()) && name.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it));
-    is_plain.then(|| name.into()).ok_or("give a host name alone, with no port, such as peerq.lab.example")
+    let forms = "give a host name alone, with no port, such as peerq.lab.example";
+    is_plain.then(|| name.into()).ok_or_else(|| Error::invalid(forms))
 }
 
 impl FormatTime for LocalTime {

@@ -1,21 +1,16 @@
 //! `peerq wait`
 
-use std::{
-    process::ExitCode,
-    time::{Duration, Instant},
-};
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{JobView, Reply};
-use peerq_placement::model::JobState;
+use peerq_api::request;
+use peerq_model::JobState;
 
 use crate::{
-    console::remark,
-    home::{Daemon, unexpected},
-    ids::{JobRef, parse_job_ref},
-    progress::{can_redraw, redraw},
-    render,
+    client::Daemon,
+    output::{ArrayBar, remark, shows_progress},
+    spec::{JobRef, parse_job_ref},
 };
 
 const REDRAW: Duration = Duration::from_millis(250);
@@ -31,15 +26,15 @@ impl Wait {
     pub fn run(self) -> Result<ExitCode> {
         let daemon = Daemon::find()?;
         // A mistyped id should not come to light only after the jobs before it have ended.
-        for &id in &self.ids[1..] {
-            daemon.persist(|| daemon.ask(&id.request(false)))?;
+        for &JobRef(job, task) in &self.ids[1..] {
+            daemon.retry(|| daemon.call(&request::Show { job, task }))?;
         }
         let mut status = ExitCode::SUCCESS;
         for id in self.ids {
-            if can_redraw() {
+            if shows_progress() {
                 show_progress(&daemon, id);
             }
-            let job = until_final(&daemon, id)?;
+            let job = daemon.wait(id)?;
             if job.state != JobState::Completed {
                 remark(format_args!("job {id} ended as {}: {}", job.state, job.reason.unwrap_or_default()));
                 status = ExitCode::FAILURE;
@@ -50,20 +45,13 @@ impl Wait {
 }
 
 /// Returns when the array has ended or the node has gone, and at once for any other job.
-fn show_progress(daemon: &Daemon, id: JobRef) {
-    let array = || if let Ok(Reply::Job(job)) = daemon.ask(&id.request(false)) { job.array } else { None };
-    let Some(first) = array() else { return };
-    let Ok(ending) = daemon.send(&id.request(true)) else { return };
-    let began = Instant::now();
+fn show_progress(daemon: &Daemon, id @ JobRef(job, task): JobRef) {
+    let array = || daemon.show(id).ok()?.array;
+    let Some(bar) = array().map(|first| ArrayBar::new(&first)) else { return };
+    let Ok(ending) = daemon.send(&request::Wait { job, task, cancels_on_disconnect: false }) else { return };
     while !ending.has_reply(REDRAW)
         && let Some(array) = array()
     {
-        redraw(&render::progress(&array, began.elapsed(), render::ended_tasks(&first)));
+        bar.update(&array);
     }
-    redraw("");
-}
-
-pub fn until_final(daemon: &Daemon, id: JobRef) -> Result<JobView> {
-    let Reply::Job(job) = daemon.persist(|| daemon.send(&id.request(true))?.receive())? else { return unexpected() };
-    Ok(*job)
 }

@@ -72,4 +72,3 @@ pub fn success_if(has_succeeded: bool) -> ExitCode {
 pub fn exit_code(code: i32) -> ExitCode {
     u8::try_from(code).unwrap_or(u8::MAX).into()
 }
-

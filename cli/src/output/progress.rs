@@ -8,6 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use peerq_api::ArrayView;
+use peerq_model::{JobState, text::duration_text};
 
 /// A shorter transfer shows nothing.
 const TRANSFER_DELAY: Duration = Duration::from_millis(200);
@@ -56,7 +57,8 @@ impl ArrayBar {
         }
         if ended > self.ended_before && ended < array.count {
             let each = self.bar.elapsed().as_secs_f64() / f64::from(ended - self.ended_before);
-            message += &format!(", about {} left", duration_text((each * f64::from(array.count - ended)).ceil() as u64));
+            message +=
+                &format!(", about {} left", duration_text((each * f64::from(array.count - ended)).ceil() as u64));
         }
         self.bar.set_position(ended.into());
         self.bar.set_message(message);

@@ -81,7 +81,11 @@ impl Table {
             line.clear();
             for &(column, width) in &columns {
                 let (cell, filled) = self.cell(row, column);
-                line.push((cell, if colour::is_on() { self.style(row, column, cell) } else { PLAIN }, width + GAP - filled));
+                line.push((
+                    cell,
+                    if colour::is_on() { self.style(row, column, cell) } else { PLAIN },
+                    width + GAP - filled,
+                ));
             }
             print(&line)
         })

@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use flate2::{Compression, write::GzEncoder};
 use ignore::WalkBuilder;
-use peerq_placement::{model::limits::BUNDLE_BYTES, policy::size_text};
+use peerq_model::{Error, limits, text::size_text};
 use peerq_supervisor::bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES};
 
-use crate::progress::Bar;
+use crate::output::TransferBar;
 
 /// On a disk of the runner's own, and not emptied at a reboot.
 const DEFAULT_PARENT: &str = "/var/tmp";
@@ -30,22 +30,19 @@ pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
     let total: u64 = found.iter().map(|(_, size)| size).sum();
     let too_large = || {
         let (largest, size) = found.iter().max_by_key(|(_, size)| *size).cloned().unwrap_or_default();
-        format!(
-            "the files to send are over the limit of 64 MiB, or 8 MiB compressed; the largest is {} ({})\n\
-             try: list data in .gitignore, or send fewer paths",
-            largest.display(),
-            size_text(size.div_ceil(1 << 20))
-        )
+        let largest = format!("the largest is {} ({})", largest.display(), size_text(size.div_ceil(1 << 20)));
+        Error::invalid(format!("the files to send are over the limit of 64 MiB, or 8 MiB compressed; {largest}"))
+            .remedy("list data in .gitignore, or send fewer paths")
     };
     if total > MAX_UNPACKED_BYTES {
         bail!(too_large());
     }
-    let (mut archive, mut bar) =
-        (tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default())), Bar::new("packing", total));
+    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
+    let mut bar = TransferBar::new("packing", total);
     for (path, size) in &found {
         bundle::pack(&mut archive, here, path).context("cannot send a file")?;
         bar.advance(*size);
-        if archive.get_ref().get_ref().len() > BUNDLE_BYTES {
+        if archive.get_ref().get_ref().len() > limits::BUNDLE_BYTES {
             bail!(too_large());
         }
     }
@@ -55,7 +52,8 @@ pub fn pack(here: &Path, sent: &[PathBuf]) -> Result<Vec<u8>> {
 fn find(here: &Path, sent: &Path, found: &mut BTreeSet<(PathBuf, u64)>) -> Result<()> {
     let start = bundle::inner_path(sent.strip_prefix(here).unwrap_or(sent));
     let Some(start) = start.filter(|start| !bundle::is_behind_link(here, start)) else {
-        bail!("{} is outside the current folder\ntry: `cd` to one that holds all that is sent", sent.display());
+        let cause = format!("{} is outside the current folder", sent.display());
+        bail!(Error::invalid(cause).remedy("`cd` to a folder that holds everything that you send"));
     };
     let whole: PathBuf = here.join(&start).components().collect();
     let is_link = whole.symlink_metadata().with_context(|| format!("cannot send {}", sent.display()))?.is_symlink();
@@ -65,13 +63,15 @@ fn find(here: &Path, sent: &Path, found: &mut BTreeSet<(PathBuf, u64)>) -> Resul
         let entry = entry.context("cannot list the files to send")?;
         let (path, metadata) = (entry.path().strip_prefix(here)?, entry.path().symlink_metadata()?);
         if metadata.is_symlink() && !bundle::link_stays_inside(path, &fs::read_link(entry.path())?) {
-            bail!("{} is a link that leads out of the current folder\ntry: list it in .gitignore", path.display());
+            let cause = format!("{} is a link that leads out of the current folder", path.display());
+            bail!(Error::invalid(cause).remedy("list it in .gitignore"));
         }
         if (metadata.is_file() || metadata.is_symlink() || metadata.is_dir()) && !path.as_os_str().is_empty() {
             found.insert((path.into(), if metadata.is_file() { metadata.len() } else { 0 }));
         }
         if found.len() > MAX_FILES {
-            bail!("there are over {MAX_FILES} files to send, which is the limit\ntry: list some in .gitignore");
+            let cause = format!("there are over {MAX_FILES} files to send, which is the limit");
+            bail!(Error::invalid(cause).remedy("list some in .gitignore"));
         }
     }
     Ok(())

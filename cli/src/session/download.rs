@@ -6,15 +6,16 @@ use std::{
 };
 
 use peerq_gossip::codec;
+use peerq_model::Error;
 use peerq_supervisor::protocol::{FromFile, MAX_STREAM_FRAME_BYTES};
 
-use crate::progress::Bar;
+use crate::output::TransferBar;
 
 pub struct Download {
     stream: BufReader<UnixStream>,
     chunk: Cursor<Vec<u8>>,
     has_ended: bool,
-    bar: Option<Bar>,
+    bar: Option<TransferBar>,
 }
 
 impl Download {
@@ -26,10 +27,10 @@ impl Download {
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.fill_buf()?.is_empty() && !self.has_ended {
-            let broken =
-                |_| io::Error::other("the connection broke\ntry: again, once `peerq nodes` shows the node as up");
+            let remedy = "again, once `peerq nodes` shows the node as up";
+            let broken = |_| io::Error::other(Error::unavailable("the connection broke").remedy(remedy));
             match codec::read_frame(&mut self.stream, MAX_STREAM_FRAME_BYTES).map_err(broken)? {
-                FromFile::Size(total) => self.bar = Some(Bar::new("fetching", total)),
+                FromFile::Size(total) => self.bar = Some(TransferBar::new("fetching", total)),
                 FromFile::Data(bytes) => {
                     self.bar.iter_mut().for_each(|bar| bar.advance(bytes.len() as u64));
                     self.chunk = Cursor::new(bytes.into_vec());

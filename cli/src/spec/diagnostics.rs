@@ -1,5 +1,7 @@
 //! The warnings and refusals that are collected while a job's options are read.
 
+use peerq_model::{Error, Result};
+
 /// A script that is full of mistakes should not fill the screen.
 const MAX_MESSAGES: usize = 20;
 

@@ -6,6 +6,8 @@ use std::{
     path::PathBuf,
 };
 
+use peerq_model::{Error, Result};
+
 /// No login shell starts a job, so even the barest environment keeps what one would set.
 const LOGIN_VARIABLES: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use peerq_api::JobChange;
-use peerq_placement::model::JobNumber;
+use peerq_model::{Error, JobNumber, Result};
 
 /// A job, or one task of an array.
 #[derive(Clone, Copy)]
@@ -57,4 +57,3 @@ pub fn matches_pattern(pattern: &str, text: &str) -> bool {
     let inner = text.strip_prefix(head).and_then(|text| text.strip_suffix(tail));
     inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
 }
-

@@ -7,9 +7,18 @@ use nix::sys::{
     stat::{Mode, umask},
 };
 use peerq_api::Mail;
-use peerq_model::Request;
+use peerq_model::{
+    After, Class, Dependency, Dialect, Error, JobNumber, Payload, Request, Result, Submission, Token, text::counted,
+};
 use rand::{Rng, TryRngCore, rngs::OsRng};
 use serde_json::{Value, json};
+
+use super::{
+    diagnostics::Diagnostics,
+    export::Export,
+    program::Program,
+    shape::{Amounts, Per, Shape},
+};
 
 #[derive(Default)]
 pub struct JobSpec {
@@ -57,7 +66,8 @@ impl JobSpec {
         }
         let given = u64::from(self.request.class.gpu_count());
         if let Some(asked) = shape.gpus.get(&Per::Job).filter(|asked| (1..given).contains(asked)) {
-            let warning = format!("every node of a job has the same number of GPUs, so it gets {given} and not {asked}");
+            let warning =
+                format!("every node of a job has the same number of GPUs, so it gets {given} and not {asked}");
             self.diagnostics.warn(warning);
         }
     }

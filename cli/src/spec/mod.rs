@@ -14,6 +14,6 @@ pub use self::{
     ids::{JobRef, Selection, matches_pattern, parse_id, parse_job_ref, parse_selection},
     job::{JobSpec, current_umask},
     program::Program,
-    shape::{Amounts, Per, Shape},
+    shape::{Per, Shape},
     values::{Constraint, parse_constraint, parse_gpus, parse_moment, parse_signal, parse_warning},
 };

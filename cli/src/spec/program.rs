@@ -10,9 +10,7 @@ use std::{
 };
 
 use peerq_api::text::normalize;
-use peerq_placement::model::{Command, limits};
-
-use crate::console::remark;
+use peerq_model::{Command, Error, Result, limits};
 
 const MAX_DEFAULT_NAME_CHARS: usize = 200;
 

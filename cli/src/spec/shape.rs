@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use peerq_placement::model::{Class, GpuNeeds, Layout, MemRate, limits};
+use peerq_model::{Class, Error, GpuNeeds, Layout, MemRate, Result, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Per {
@@ -67,7 +67,7 @@ impl Shape {
         let (least, pieces) = (by_ranks.max(by_gpus), self.chunks.or(ranks));
         if let Some((least, ranks)) = least.zip(ranks).filter(|(least, ranks)| least > ranks) {
             let cause = format!("the GPUs need {least} nodes, and only {ranks} would have a task");
-return Err(Error::invalid(cause).remedy("ask for more tasks"));
+            return Err(Error::invalid(cause).remedy("ask for more tasks"));
         }
         let Some(stated) = &self.nodes else {
             let most = pieces.into_iter().chain(self.gpus_per(Per::Job)).min().unwrap_or(1).min(limits::GANG_NODES);
@@ -76,7 +76,9 @@ return Err(Error::invalid(cause).remedy("ask for more tasks"));
         match least {
             Some(least) if least > *stated.end() => Err(Error::invalid(format!(
                 "the tasks or GPUs, at the stated number for each node, need {least} nodes and not {}",
-stated.end())).remedy("ask for more nodes")),
+                stated.end()
+            ))
+            .remedy("ask for more nodes")),
             // As in Slurm, a node that would have no rank is left out.
             _ => {
                 let most = ranks.unwrap_or(u32::MAX).min(*stated.end());

@@ -6,7 +6,7 @@ use jiff::{Zoned, civil};
 use nix::sys::signal::Signal;
 use peerq_api::units::parse_duration;
 use peerq_gossip::WallTime;
-use peerq_placement::model::{GpuNeeds, Reach, Warning, limits};
+use peerq_model::{Error, GpuNeeds, Reach, Result, Warning, limits};
 
 /// As in Slurm.
 const DEFAULT_NOTICE: Duration = Duration::from_secs(60);
@@ -63,7 +63,9 @@ pub fn parse_constraint(text: &str) -> Result<Constraint> {
     let choices: Vec<Vec<String>> = text.split('|').map(all_of).collect();
     let is_plain = |name: &String| !name.is_empty() && !name.contains(['(', ')', '[', ']', '*', '!']);
     let is_valid = choices.iter().flatten().all(is_plain);
-    is_valid.then_some(Constraint(choices)).ok_or_else(|| Error::invalid("join features with & and |, without brackets"))
+    is_valid
+        .then_some(Constraint(choices))
+        .ok_or_else(|| Error::invalid("join features with & and |, without brackets"))
 }
 
 /// A type may be all digits (`3090:1`), so only what follows a colon, or stands alone, is a count.

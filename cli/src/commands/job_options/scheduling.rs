@@ -1,20 +1,16 @@
 //! The options that say when, and on whose account, a job runs.
 
-use clap::Args;
+use clap::{Args, builder::RangedI64ValueParser};
 use peerq_gossip::WallTime;
-use peerq_placement::model::{After, JobNumber};
+use peerq_model::{After, JobNumber, limits};
 
-use super::{
-    replace,
-    values::{Constraint, parse_constraint, parse_moment},
-};
-use crate::{ids::parse_id, spec::JobSpec};
+use crate::spec::{Constraint, JobSpec, parse_constraint, parse_id, parse_moment};
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
     /// From -1000 to 1000; higher starts first. Above 0 it orders only your own jobs, unless you are an admin
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = super::priority())]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = priority())]
     priority: Option<i16>,
     /// A named set of nodes; `peerq set` lists them
     #[arg(long, short = 'p', value_name = "NAME")]
@@ -31,7 +27,7 @@ pub struct Scheduling {
     /// Let more urgent jobs take its place
     #[arg(long)]
     preemptible: bool,
-    /// Queue it held, until `peerq release`
+    /// Hold the job until `peerq release`
     #[arg(long)]
     hold: bool,
     /// Start no sooner than this: +2h, 22:00 or 2027-01-05T08:00
@@ -43,7 +39,7 @@ pub struct Scheduling {
     /// Start once these jobs have ended without completing
     #[arg(long, value_name = "ID[,ID]", value_delimiter = ',', value_parser = parse_id)]
     after_not_ok: Vec<JobNumber>,
-    /// Start once these jobs have ended, however they did
+    /// Start once these jobs have ended, in any state
     #[arg(long, value_name = "ID[,ID]", value_delimiter = ',', value_parser = parse_id)]
     after_any: Vec<JobNumber>,
     /// Start once these jobs have started
@@ -68,14 +64,18 @@ impl Scheduling {
         ];
         lists.into_iter().for_each(|(after, ids)| ids.iter().for_each(|&id| spec.depend(after, id)));
         self.partition.into_iter().for_each(|name| spec.partitions = vec![name]);
-        replace(&mut spec.request.begin, self.begin);
+        spec.request.begin = self.begin.or(spec.request.begin);
         spec.request.held |= self.hold;
         spec.request.singleton |= self.singleton;
         let class = spec.class();
         class.priority = self.priority.unwrap_or(class.priority);
         class.preemptible = self.preemptible;
-        replace(&mut class.qos, self.qos);
-        replace(&mut class.payer.account, self.account);
+        class.qos = self.qos.or(class.qos.take());
+        class.payer.account = self.account.or(class.payer.account.take());
         self.constraint.into_iter().for_each(|features| class.needs.features = features.0);
     }
+}
+
+pub fn priority() -> RangedI64ValueParser<i16> {
+    clap::value_parser!(i16).range(i64::from(*limits::PRIORITY.start())..=i64::from(*limits::PRIORITY.end()))
 }

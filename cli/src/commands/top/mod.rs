@@ -17,6 +17,7 @@ use self::{
     screen::{Key, Screen},
     state::State,
 };
+use crate::{client::Daemon, output::say};
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// Output shows sooner than the cluster is asked again.

@@ -16,6 +16,7 @@ use nix::{
     },
     unistd::read,
 };
+use peerq_model::Error;
 use peerq_supervisor::terminal::{is_behind, size_of};
 use ratatui::{
     buffer::Cell,
@@ -53,7 +54,9 @@ pub struct Screen {
 impl Screen {
     pub fn open() -> Result<Self> {
         if is_behind(io::stdin()) {
-            bail!(Error::invalid("a background process cannot use the terminal").remedy("`peerq top` in the foreground"));
+            bail!(
+                Error::invalid("a background process cannot use the terminal").remedy("`peerq top` in the foreground")
+            );
         }
         let fatal = SigSet::from_iter([SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM]);
         fatal.thread_block()?;

@@ -3,8 +3,10 @@
 use std::io;
 
 use peerq_api::{GpuView, JobView, NodeView};
+use peerq_model::{Error, JobState, Result};
 
 use super::tail::Tail;
+use crate::client::{Daemon, is_own};
 
 #[derive(Default)]
 pub struct State {

@@ -3,12 +3,14 @@
 use std::{collections::BTreeMap, fmt::Display};
 
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, text::printable};
+use peerq_model::{JobState, text::counted};
 use peerq_sizing::IDLE_PERCENT;
 use ratatui::prelude::{Buffer, Color, Constraint, Layout, Line, Modifier, Rect, Span, Style, Text, Widget};
 use unicode_width::UnicodeWidthStr;
 
 use super::state::State;
 use crate::output::colour::{self, BOLD, DIM, RED, YELLOW, of_state};
+use crate::output::render;
 
 const KEYS: &str = "↑↓ choose   Enter output   m only mine   q quit";
 const LEGEND: &str = "GPUs: % in use, · free, ## held, ! out of service";
@@ -73,7 +75,9 @@ fn grid(state: &State, columns: usize) -> Vec<Line<'static>> {
         let (name, own) = (printable(&node.name), gpus.get(&*node.name).map_or(&[][..], |all| all));
         let load = match node.state.to_string() {
             word if node.state != NodeState::Up => styled(format!("{word:0$}", 2 * GAUGE_WIDTH + 1), of_state(&word)),
-            _ => (gauge(node.used_cpus.into(), node.cpus.into()) + " " + &gauge(node.used_mem_mib, node.mem_mib)).into(),
+            _ => {
+                (gauge(node.used_cpus.into(), node.cpus.into()) + " " + &gauge(node.used_mem_mib, node.mem_mib)).into()
+            }
         };
         let label = format!("{name}{} ", " ".repeat(names - name.width()));
         let padding = " ".repeat((max_gpus - own.len()) * GPU_WIDTH + GAP);

@@ -1,6 +1,10 @@
 //! The cluster's nodes, settings and shares.
 
 use peerq_api::{NodeState, NodeView, SettingsView, ShareView, rules};
+use peerq_model::text::{duration_text, size_text};
+
+use super::jobs::local_time;
+use crate::output::table::{NONE, Table};
 
 pub fn nodes(nodes: &[NodeView]) -> String {
     let mut table = Table::new(&[
@@ -48,8 +52,10 @@ pub fn settings(settings: &SettingsView) -> String {
     table.field("admins", ["root".to_string()].iter().chain(&settings.admins).cloned().collect::<Vec<_>>().join(", "));
     table.field("retention", duration_text(settings.retention_s));
     let steps = [("warn", settings.idle_gpus_warn_s), ("end", settings.idle_gpus_end_s)];
-    let steps: Vec<String> =
-        steps.iter().filter_map(|(action, after)| Some(format!("{action} after {}", duration_text((*after)?)))).collect();
+    let steps: Vec<String> = steps
+        .iter()
+        .filter_map(|(action, after)| Some(format!("{action} after {}", duration_text((*after)?))))
+        .collect();
     table.field("idle-gpus", if steps.is_empty() { "off".into() } else { steps.join(", ") });
     table.field("root-jobs", if settings.root_jobs { "allow" } else { "deny" });
     for (name, user) in &settings.guests {

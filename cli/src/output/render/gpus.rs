@@ -2,13 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use peerq_api::{GpuState, GpuView, HolderView, units::duration_text};
-use peerq_placement::policy::{listed, size_text};
+use peerq_api::{GpuState, GpuView, HolderView};
+use peerq_model::text::{duration_text, listed, size_text};
 
-use super::{
-    NONE,
-    table::{Table, shortened},
-};
+use crate::output::table::{NONE, Table, shortened};
 
 pub fn gpus(gpus: &[GpuView]) -> String {
     let by_type = by_type(gpus).to_string();

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use peerq_api::{Check, NodeState, NodeView, StatusView, Verdict, text::printable};
-use peerq_placement::policy::{counted, listed, size_text};
+use peerq_model::text::{counted, listed, size_text};
 
-use super::table::Table;
+use crate::output::table::Table;
 
 pub fn status(status: &StatusView) -> String {
     let mut text = overview(status);
     let mut add = |line: String| text.extend([&printable(&line), "\n"]);
-    for problem in status.problems.iter().chain(&status.diagnostics) {
+    for problem in status.problems.iter().chain(&status.notes) {
         add(String::new());
         add(format!("{}.", problem.what));
         add(format!("  Risk: {}.", problem.risk));
@@ -42,7 +42,11 @@ pub fn overview(status: &StatusView) -> String {
     ];
     let mut table = Table::plain();
     let private = if status.private { "private, " } else { "" };
-    let place = if status.dir.is_empty() { "which this guest machine connects to".into() } else { format!("in {}", status.dir) };
+    let place = if status.dir.is_empty() {
+        "which this guest machine connects to".into()
+    } else {
+        format!("in {}", status.dir)
+    };
     table.field("This node", format_args!("{} ({private}peerq {}, {place})", status.node, status.release));
     table.field("Nodes", listed(states.iter().map(|(state, count)| format!("{count} {state}"))));
     table.field("Free", listed(free.iter().flatten()));

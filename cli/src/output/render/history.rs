@@ -3,15 +3,12 @@
 use jiff::Timestamp;
 use peerq_api::history::{Entry, Hours};
 use peerq_gossip::WallTime;
-use peerq_placement::policy::size_text;
+use peerq_model::text::size_text;
 use peerq_sizing::time_text;
 use serde_json::{Value, json};
 
-use super::{
-    NONE,
-    jobs::local_time,
-    table::{Table, shortened},
-};
+use super::jobs::local_time;
+use crate::output::table::{NONE, Table, shortened};
 
 pub const ENTRY_FIELDS: [&str; 22] = [
     "id",

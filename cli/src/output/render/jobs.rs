@@ -1,17 +1,14 @@
 //! The job list, one job in full, and a dry run.
 
 use jiff::{Timestamp, tz::TimeZone};
-use peerq_api::{ArrayView, JobView, UsageView, units::duration_text};
-use peerq_placement::{
-    model::{JobState, MemRate},
-    policy::{counted, listed, size_text},
+use peerq_api::{ArrayView, JobView, UsageView};
+use peerq_model::{
+    JobState, MemRate,
+    text::{counted, duration_text, listed, size_text},
 };
 use serde_json::Value;
 
-use super::{
-    NONE,
-    table::{Table, shortened},
-};
+use crate::output::table::{NONE, Table, shortened};
 
 /// It takes jobs as they arrive, so that a long list is never held whole.
 pub struct JobList {

@@ -1,10 +1,10 @@
 //! A job's report: asked beside used, with plots over time, and then the verdict and the advice.
 
-use peerq_api::{history::ReportView, text::printable, units::duration_text};
-use peerq_placement::policy::{counted, listed, size_text};
+use peerq_api::{history::ReportView, text::printable};
+use peerq_model::text::{counted, duration_text, listed, size_text};
 use peerq_sizing::{GpuReport, Report, Sample, exact_size, time_text};
 
-use super::{NONE, table::Table};
+use crate::output::table::{NONE, Table};
 
 const PLOT_COLUMNS: usize = 30;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

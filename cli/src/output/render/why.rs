@@ -1,13 +1,14 @@
 //! Why a job waits, or why it ended.
 
 use jiff::Timestamp;
-use peerq_api::{WhyView, units::duration_text};
-use peerq_placement::{
-    model::JobState,
-    policy::{counted, listed},
+use peerq_api::WhyView;
+use peerq_model::{
+    JobState,
+    text::{counted, duration_text, listed},
 };
 
-use super::{NONE, jobs::local_time, table::Table};
+use super::jobs::local_time;
+use crate::output::table::Table;
 
 pub fn why(why: &WhyView) -> String {
     let (job, mut table) = (&why.job, Table::plain());

@@ -1,50 +1,21 @@
-//! The conversation with one node's step runner, over any number of connections, with nothing lost or repeated.
+//! The message stream to and from one node's step runner, over any number of connections, with nothing lost or repeated.
 
 use std::{
     io::{self, Write},
     net::Shutdown,
     os::unix::net::UnixStream,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    thread::sleep,
-    time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
-use peerq_api::{Client, ClientError};
+use peerq_api::{Client, ClientError, request::ConnectStep};
 use peerq_gossip::codec;
+use peerq_model::{Error, Result};
 use peerq_supervisor::{
     protocol::{ByteBuf, FromJob, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES, Stream, ToJob, WINDOW_BYTES},
-    step::{FromRanks, MAX_FRAME_BYTES, PATIENCE, ToRanks},
+    step::{FromRanks, MAX_FRAME_BYTES, ToRanks},
 };
 
-use crate::console::remark;
-
-const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A shorter outage, such as a daemon's restart, needs no word.
-const QUIET_WAIT: Duration = Duration::from_secs(10);
-
-/// Adds up its own pauses instead of reading a clock, which would go on while the job is frozen.
-#[derive(Default)]
-pub struct Patience {
-    waited: Duration,
-}
-
-impl Patience {
-    /// Pauses before another try, or gives up.
-    pub fn wait(&mut self, cause: String) -> Result<()> {
-        if self.waited >= PATIENCE {
-            bail!("gave up after {} s: {cause}", PATIENCE.as_secs());
-        }
-        let pause = (self.waited / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        if (self.waited..self.waited + pause).contains(&QUIET_WAIT) {
-            remark(format_args!("the step is waiting: {}", cause.lines().next().unwrap_or_default()));
-        }
-        sleep(pause);
-        self.waited += pause;
-        Ok(())
-    }
-}
+use super::retry::Backoff;
 
 #[derive(Default)]
 pub struct Channel(Mutex<Outgoing>);
@@ -64,51 +35,52 @@ struct Incoming {
     /// The start of a frame that has not all come.
     partial: Vec<u8>,
     received: u64,
-    has_heard: bool,
+    has_connected: bool,
 }
 
 impl Channel {
     /// Never waits for the step runner.
-    pub fn send(&self, order: &ToRanks) {
+    pub fn send(&self, message: &ToRanks) {
         let mut outgoing = self.outgoing();
-        outgoing.unacknowledged.extend(codec::frame(order));
+        outgoing.unacknowledged.extend(codec::frame(message));
         outgoing.flush();
     }
 
-    /// Hands all that the step runner says to `hear`, up to its last word. `open` is told whether the step is new there.
+    /// Passes each message of the step runner to `handle`, up to its last. `open` is told whether the step is new there.
     pub fn listen(
         &self,
-        open: impl Fn(bool) -> Result<Client, ClientError>,
-        mut hear: impl FnMut(FromRanks),
+        open: impl Fn(bool) -> Result<Client<ConnectStep>, ClientError>,
+        mut handle: impl FnMut(FromRanks),
     ) -> Result<()> {
-        let (mut incoming, mut patience) = (Incoming::default(), Patience::default());
+        let (mut incoming, mut backoff) = (Incoming::default(), Backoff::default());
         loop {
-            let stream = match open(!incoming.has_heard).and_then(|mut client| client.receive().map(|_| client)) {
+            let stream = match open(!incoming.has_connected).and_then(|mut client| client.receive().map(|_| client)) {
                 Ok(client) => Arc::new(client.into_stream()),
-                Err(error) if error.is_passing() => {
-                    patience.wait(error.to_string())?;
+                Err(error) if error.is_transient() => {
+                    backoff.wait(error.into())?;
                     continue;
                 }
                 Err(error) => return Err(error.into()),
             };
             self.outgoing().connect(stream.clone(), incoming.received);
             while let Ok(frame) = codec::read_frame(&mut &*stream, MAX_STREAM_FRAME_BYTES) {
-                (incoming.has_heard, patience) = (true, Patience::default());
+                (incoming.has_connected, backoff) = (true, Backoff::default());
                 match frame {
                     FromJob::Output { offset, stream, bytes } => {
-                        if incoming.take(offset, stream, &bytes, &mut hear)? {
+                        if incoming.take(offset, stream, &bytes, &mut handle)? {
                             return Ok(());
                         }
                         self.outgoing().write(&ToJob::Ack { offset: incoming.received });
                     }
                     FromJob::Ack { input, .. } => self.outgoing().acknowledge(input),
-                    FromJob::Refused(cause) => bail!(cause),
-                    FromJob::Finished => bail!("its ranks were killed"),
+                    FromJob::Refused(cause) => return Err(Error::failed(cause)),
+                    FromJob::Finished => return Err(Error::failed("its ranks were killed")),
                 }
             }
             drop(stream.shutdown(Shutdown::Both));
             self.outgoing().stream = None;
-            patience.wait("the job is starting or frozen on one of its nodes, or that node does not answer".into())?;
+            let cause = "the job is starting or frozen on one of its nodes, or that node does not answer";
+            backoff.wait(Error::unavailable(cause))?;
         }
     }
 
@@ -148,20 +120,22 @@ impl Outgoing {
 }
 
 impl Incoming {
-    /// Tells whether the step runner has said its last word.
-    fn take(&mut self, offset: u64, stream: Stream, bytes: &[u8], hear: &mut impl FnMut(FromRanks)) -> Result<bool> {
-        let repeated = self.received.checked_sub(offset).context("some of its output went missing")?;
+    /// Returns whether the step runner has sent its last message.
+    fn take(&mut self, offset: u64, stream: Stream, bytes: &[u8], handle: &mut impl FnMut(FromRanks)) -> Result<bool> {
+        let repeated =
+            self.received.checked_sub(offset).ok_or_else(|| Error::failed("some of its output is missing"))?;
         let fresh = bytes.get(repeated as usize..).unwrap_or_default();
         self.received += fresh.len() as u64;
         if stream == Stream::Stderr {
-            hear(FromRanks::Lines(stream, ByteBuf::from(fresh)));
+            handle(FromRanks::Lines(stream, ByteBuf::from(fresh)));
             return Ok(false);
         }
         self.partial.extend(fresh);
         let mut rest = &self.partial[..];
-        while let Some((said, after)) = split_frame(rest).context("cannot understand that node")? {
-            let is_last = said == FromRanks::Done;
-            hear(said);
+        let garbled = |error| Error::failed(error).within("cannot understand that node");
+        while let Some((message, after)) = split_frame(rest).map_err(garbled)? {
+            let is_last = message == FromRanks::Done;
+            handle(message);
             if is_last {
                 return Ok(true);
             }

@@ -8,30 +8,30 @@ use peerq_supervisor::{
     terminal::{Escape, is_behind},
 };
 
-use super::{News, spawn};
+use super::{event::Event, signals::spawn};
 
-/// How often a step in the background looks whether it has the terminal again. Nothing announces that.
+/// How often a step in the background checks whether it has the terminal again. Nothing announces that.
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(250);
 
-/// After each piece it waits for a word on the channel that is returned.
-pub fn read(mut input: File, is_keyboard: bool, tell: mpsc::Sender<News>) -> Result<mpsc::Sender<()>> {
+/// After each piece it waits for a message on the channel that is returned.
+pub fn read(mut input: File, is_keyboard: bool, sender: mpsc::Sender<Event>) -> Result<mpsc::Sender<()>> {
     let (more, wanted) = mpsc::channel();
     let (mut buffer, mut escape) = (vec![0; MAX_CHUNK_BYTES], Escape::default());
     spawn(move || {
         loop {
-            let news = match input.read(&mut buffer) {
+            let event = match input.read(&mut buffer) {
                 Ok(count @ 1..) if is_keyboard => {
-                    escape.filter(&buffer[..count]).map_or(News::Left, |it| News::Input(Some(it)))
+                    escape.filter(&buffer[..count]).map_or(Event::Detached, |it| Event::Input(Some(it)))
                 }
-                Ok(count @ 1..) => News::Input(Some(buffer[..count].into())),
+                Ok(count @ 1..) => Event::Input(Some(buffer[..count].into())),
                 // With TTIN blocked, a read from the background fails instead of stopping the process.
                 Err(_) if is_behind(&input) => {
                     sleep(BACKGROUND_PAUSE);
                     continue;
                 }
-                _ => News::Input(None),
+                _ => Event::Input(None),
             };
-            if tell.send(news).is_err() || wanted.recv().is_err() {
+            if sender.send(event).is_err() || wanted.recv().is_err() {
                 return;
             }
         }

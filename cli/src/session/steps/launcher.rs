@@ -8,29 +8,15 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::libc::{SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH};
+use peerq_model::Error;
 use peerq_supervisor::{
     protocol::Status,
     step::{FromRanks, ToRanks},
     terminal::{self, RawMode},
 };
 
-use super::{Plan, channel::Channel, input};
-use crate::console::remark;
-
-/// What the threads tell the main one. A part is named by its index.
-pub enum News {
-    Said(usize, FromRanks),
-    Lost(usize, anyhow::Error),
-    OutputFailed(std::io::Error),
-    Signal {
-        number: i32,
-        has_reached_ranks: bool,
-    },
-    /// `None` is the end.
-    Input(Option<Vec<u8>>),
-    /// The person at the terminal has typed the escape.
-    Left,
-}
+use super::{channel::Channel, event::Event, input, plan::Plan};
+use crate::output::remark;
 
 pub enum Failure {
     Rank {
@@ -40,27 +26,27 @@ pub enum Failure {
     },
     Node {
         node: String,
-        cause: String,
+        error: Error,
     },
     /// By this signal, before any rank had started, or by the escape.
     Abandoned(i32),
 }
 
 /// The step on one node.
-pub struct Part {
+pub struct StepNode {
     pub node: String,
     pub channel: Arc<Channel>,
     /// Whether a rank there takes input.
     pub reads: bool,
-    pub owes_receipt: bool,
+    pub owes_ack: bool,
 }
 
 pub struct Launcher {
-    parts: Vec<Part>,
+    nodes: Vec<StepNode>,
     plan: Plan,
     has_terminal: bool,
-    tell: mpsc::Sender<News>,
-    /// Asks for the next piece of input, while any part reads.
+    sender: mpsc::Sender<Event>,
+    /// Asks for the next piece of input, while any node reads.
     more_input: Option<mpsc::Sender<()>>,
     raw_mode: Option<RawMode>,
     ready: usize,
@@ -85,20 +71,20 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rank { number, node, status } => write!(f, "rank {number} on {node} ended with {status}"),
-            Self::Node { node, cause } => write!(f, "the step failed on {node}: {cause}"),
-            Self::Abandoned(_) => f.write_str("the step is given up"),
+            Self::Node { node, error } => write!(f, "the step failed on {node}: {error}"),
+            Self::Abandoned(_) => f.write_str("the step was interrupted"),
         }
     }
 }
 
 impl Launcher {
-    pub fn new(parts: Vec<Part>, plan: Plan, has_terminal: bool, tell: mpsc::Sender<News>) -> Self {
+    pub fn new(nodes: Vec<StepNode>, plan: Plan, has_terminal: bool, sender: mpsc::Sender<Event>) -> Self {
         let (more_input, raw_mode, ready, done, master_port, early_signals, end_at, failures) = Default::default();
         Self {
-            parts,
+            nodes,
             plan,
             has_terminal,
-            tell,
+            sender,
             more_input,
             raw_mode,
             ready,
@@ -110,57 +96,51 @@ impl Launcher {
         }
     }
 
-    /// Returns the failures in the order in which they were heard of.
-    pub fn run(mut self, news: &mpsc::Receiver<News>) -> Result<Vec<Failure>> {
-        while self.done < self.parts.len() {
-            let has_started = self.ready == self.parts.len();
+    /// Returns the failures in the order in which they were reported.
+    pub fn run(mut self, events: &mpsc::Receiver<Event>) -> Result<Vec<Failure>> {
+        while self.done < self.nodes.len() {
+            let has_started = self.ready == self.nodes.len();
             let wait = self.end_at.map_or(Duration::MAX, |(time, _)| time.saturating_duration_since(Instant::now()));
-            let Ok(news) = news.recv_timeout(wait) else {
+            let Ok(event) = events.recv_timeout(wait) else {
                 self.end_at.take().inspect(|(_, reason)| remark(format_args!("ending the step: {reason}")));
-                self.tell_all(&ToRanks::End);
+                self.broadcast(&ToRanks::End);
                 continue;
             };
-            match news {
-                News::Said(part, FromRanks::Refused(cause)) if !has_started => {
-                    bail!("the step cannot start on {}: {cause}", self.parts[part].node)
+            match event {
+                Event::Message(index, message) => self.handle(index, message)?,
+                Event::Lost(index, error) => {
+                    self.fail_node(index, error)?;
+                    self.handle(index, FromRanks::Done)?;
                 }
-                News::Lost(part, cause) if !has_started => {
-                    bail!("the step cannot start on {}: {cause:#}", self.parts[part].node)
-                }
-                News::Said(part, said) => self.hear(part, said)?,
-                News::Lost(part, cause) => {
-                    self.hear(part, FromRanks::Refused(format!("{cause:#}")))?;
-                    self.hear(part, FromRanks::Done)?;
-                }
-                News::OutputFailed(error) => return Err(error).context("cannot write the ranks' output"),
-                News::Signal { number: SIGWINCH, .. } => self.send_size(),
-                News::Signal { number, .. } if !has_started && ![SIGUSR1, SIGUSR2].contains(&number) => {
+                Event::OutputFailed(error) => return Err(error).context("cannot write the ranks' output"),
+                Event::Signal { number: SIGWINCH, .. } => self.send_size(),
+                Event::Signal { number, .. } if !has_started && ![SIGUSR1, SIGUSR2].contains(&number) => {
                     return Ok(vec![Failure::Abandoned(number)]);
                 }
-                News::Signal { number, .. } if !has_started => self.early_signals.push(number),
-                News::Signal { has_reached_ranks: true, .. } => {}
-                News::Signal { number, .. } => self.tell_all(&ToRanks::Signal(number)),
-                News::Input(Some(piece)) => self.pass_input(piece),
-                News::Input(None) => self.tell_all(&ToRanks::InputEnd),
-                News::Left => return Ok(vec![Failure::Abandoned(SIGHUP)]),
+                Event::Signal { number, .. } if !has_started => self.early_signals.push(number),
+                Event::Signal { has_reached_ranks: true, .. } => {}
+                Event::Signal { number, .. } => self.broadcast(&ToRanks::Signal(number)),
+                Event::Input(Some(piece)) => self.pass_input(piece),
+                Event::Input(None) => self.broadcast(&ToRanks::InputEnd),
+                Event::Detached => return Ok(vec![Failure::Abandoned(SIGHUP)]),
             }
         }
         Ok(self.failures)
     }
 
-    fn hear(&mut self, part: usize, said: FromRanks) -> Result<()> {
-        let node = self.parts[part].node.clone();
-        match said {
+    fn handle(&mut self, index: usize, message: FromRanks) -> Result<()> {
+        let node = self.nodes[index].node.clone();
+        match message {
             FromRanks::Ready { master_port } => {
                 (self.ready, self.master_port) = (self.ready + 1, master_port.unwrap_or(self.master_port));
-                if self.ready == self.parts.len() {
+                if self.ready == self.nodes.len() {
                     self.start()?;
                 }
             }
-            FromRanks::InputTaken { wants_more } => self.take_receipt(part, wants_more),
+            FromRanks::InputTaken { wants_more } => self.acknowledge_input(index, wants_more),
             FromRanks::Done => {
                 self.done += 1;
-                self.take_receipt(part, false);
+                self.acknowledge_input(index, false);
             }
             FromRanks::Lines(..) => {}
             FromRanks::Exited { rank: number, status } => {
@@ -169,43 +149,41 @@ impl Launcher {
                     self.fail(Failure::Rank { number, node, status }, self.plan.ends_on_failure);
                 }
             }
-            FromRanks::Refused(cause) => self.fail(Failure::Node { node, cause }, true),
+            FromRanks::Refused(cause) => self.fail_node(index, Error::failed(cause))?,
         }
         Ok(())
     }
 
     fn start(&mut self) -> Result<()> {
         self.raw_mode = self.has_terminal.then(RawMode::enter).flatten();
-        self.tell_all(&ToRanks::Start { master_port: self.master_port });
+        self.broadcast(&ToRanks::Start { master_port: self.master_port });
         self.send_size();
-        std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.tell_all(&ToRanks::Signal(signal)));
+        std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.broadcast(&ToRanks::Signal(signal)));
         self.end_within(self.plan.time_limit, "its time is up");
-        if self.parts.iter().any(|part| part.reads) {
+        if self.nodes.iter().any(|it| it.reads) {
             self.more_input =
-                Some(input::read(self.plan.input.try_clone()?, self.raw_mode.is_some(), self.tell.clone())?);
+                Some(input::read(self.plan.input.try_clone()?, self.raw_mode.is_some(), self.sender.clone())?);
         }
         Ok(())
     }
 
     fn pass_input(&mut self, piece: Vec<u8>) {
-        let order = ToRanks::Input(piece.into());
-        for part in self.parts.iter_mut().filter(|part| part.reads) {
-            part.channel.send(&order);
-            part.owes_receipt = true;
+        let message = ToRanks::Input(piece.into());
+        for it in self.nodes.iter_mut().filter(|it| it.reads) {
+            it.channel.send(&message);
+            it.owes_ack = true;
         }
     }
 
-    fn take_receipt(&mut self, part: usize, wants_more: bool) {
-        self.parts[part].reads = wants_more;
-        let was_last =
-            std::mem::take(&mut self.parts[part].owes_receipt) && !self.parts.iter().any(|it| it.owes_receipt);
-        self.more_input
-            .take_if(|more| !self.parts.iter().any(|part| part.reads) || (was_last && more.send(()).is_err()));
+    fn acknowledge_input(&mut self, index: usize, wants_more: bool) {
+        self.nodes[index].reads = wants_more;
+        let was_last = std::mem::take(&mut self.nodes[index].owes_ack) && !self.nodes.iter().any(|it| it.owes_ack);
+        self.more_input.take_if(|more| !self.nodes.iter().any(|it| it.reads) || (was_last && more.send(()).is_err()));
     }
 
     fn send_size(&self) {
         if self.raw_mode.is_some() {
-            self.tell_all(&ToRanks::Resize(terminal::size_of(std::io::stdin())));
+            self.broadcast(&ToRanks::Resize(terminal::size_of(std::io::stdin())));
         }
     }
 
@@ -214,14 +192,23 @@ impl Launcher {
         self.end_at = self.end_at.into_iter().chain(wanted).min();
     }
 
+    fn fail_node(&mut self, index: usize, error: Error) -> Result<()> {
+        let node = self.nodes[index].node.clone();
+        if self.ready < self.nodes.len() {
+            bail!(error.within(format!("the step cannot start on {node}")));
+        }
+        self.fail(Failure::Node { node, error }, true);
+        Ok(())
+    }
+
     fn fail(&mut self, failure: Failure, ends_the_rest: bool) {
         if ends_the_rest && (self.failures.is_empty() || !self.plan.ends_on_failure) {
-            self.tell_all(&ToRanks::End);
+            self.broadcast(&ToRanks::End);
         }
         self.failures.push(failure);
     }
 
-    fn tell_all(&self, order: &ToRanks) {
-        self.parts.iter().for_each(|part| part.channel.send(order));
+    fn broadcast(&self, message: &ToRanks) {
+        self.nodes.iter().for_each(|it| it.channel.send(message));
     }
 }

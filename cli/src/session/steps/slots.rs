@@ -3,53 +3,54 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use peerq_api::{Client, Request, SlotReply, SlotRequest, StepSlot};
+use peerq_api::{SlotReply, SlotRequest, StepSlot, request::TakeSlots};
 use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
+use peerq_model::Error;
 
-use super::{Job, Patience, insist, keep_holding, spawn};
+use super::{
+    job::RunningJob,
+    retry::{Backoff, call_until_answered, keep_open},
+    signals::spawn,
+};
 
-impl Job {
+impl RunningJob {
     /// Returns the step's number too. `on_wait` is called once, if other steps are in the way.
     pub fn take_slots(
         &self,
-        order: SlotRequest,
+        wanted: SlotRequest,
         limit: Option<Duration>,
         on_wait: impl FnOnce(),
     ) -> Result<(u32, Vec<StepSlot>)> {
-        let overlaps = matches!(order, SlotRequest::New { overlaps: true, .. });
-        let (request, began, mut on_wait) = (Request::StepSlots(self.within, order), Instant::now(), Some(on_wait));
-        let mut patience = Patience::default();
+        let overlaps = matches!(wanted, SlotRequest::New { overlaps: true, .. });
+        let request = TakeSlots { attempt: self.attempt, slots: wanted };
+        let (began, mut on_wait, mut backoff) = (Instant::now(), Some(on_wait), Backoff::default());
         loop {
-            let (_, client) = insist(&self.daemon, &request)?;
-            while let Some(reply) = next_word(&client) {
+            let (_, client) = call_until_answered(&self.daemon, &request)?;
+            while let Ok(reply) = codec::read_frame(&mut client.stream(), MAX_FRAME_BYTES) {
                 match reply {
-                    SlotReply::Refused(cause) => bail!("the step cannot start: {cause}"),
+                    SlotReply::Refused(error) => bail!(error.within("the step cannot start")),
                     SlotReply::Waiting => {
-                        on_wait.take().into_iter().for_each(|tell| tell());
+                        on_wait.take().into_iter().for_each(|sender| sender());
                         if limit.is_some_and(|limit| !client.has_reply(limit.saturating_sub(began.elapsed()))) {
-                            bail!("other steps hold the job's cores or GPUs\ntry: --overlap, or a longer wait");
+                            let busy = Error::unavailable("other steps hold the job's cores or GPUs");
+                            bail!(busy.remedy("--overlap, or a longer wait"));
                         }
                     }
-                    SlotReply::Granted { slots, .. }
-                        if slots.iter().any(|it| it.node as usize >= self.context.nodes.len()) =>
-                    {
-                        return crate::home::unexpected();
-                    }
                     SlotReply::Granted { step, slots } => {
-                        let (daemon, again) =
-                            (self.daemon.clone(), Request::StepSlots(self.within, SlotRequest::Again(slots.clone())));
-                        if !overlaps {
-                            spawn(move || keep_holding(client, &daemon, &again))?;
+                        if slots.iter().any(|slot| slot.node as usize >= self.context.nodes.len()) {
+                            bail!(Error::failed("the step was given a node that its job does not have"));
+                        } else if !overlaps {
+                            let (daemon, again) = (
+                                self.daemon.clone(),
+                                TakeSlots { slots: SlotRequest::Again(slots.clone()), ..request },
+                            );
+                            spawn(move || keep_open(client, &daemon, &again))?;
                         }
                         return Ok((step, slots));
                     }
                 }
             }
-            patience.wait("the job's first node does not answer".into())?;
+            backoff.wait(Error::unavailable("the job's first node does not answer"))?;
         }
     }
-}
-
-fn next_word(client: &Client) -> Option<SlotReply> {
-    codec::read_frame(&mut client.stream(), MAX_FRAME_BYTES).ok()
 }

@@ -1,16 +1,14 @@
-//! `peerq` with no verb: how things stand, and what to do next.
+//! `peerq` with no command: how things stand, and what to do next.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use peerq_api::{ClientError, JobView, Reply, Request, StatusView};
-use peerq_placement::model::JobState;
+use peerq_api::{ClientError, JobView, StatusView, request};
+use peerq_model::JobState;
 
 use crate::{
-    console::say,
-    home::{Daemon, unexpected},
-    render,
-    survey::is_own,
+    client::{Daemon, is_own},
+    output::{render, say},
 };
 
 const SHOWN_JOBS: usize = 10;
@@ -18,26 +16,24 @@ const HELP: &str = "`peerq --help` lists every command.";
 const NO_NODE: &str = "\
 No node is running here. Next:
   peerq run -- echo hello    try Peerq, on a private one-node cluster
-  peerq up                   found a cluster on this machine, or start its node again
+  peerq up                   create a cluster on this machine, or start its node again
   peerq up --join TICKET     join one, with a ticket from `peerq invite`";
 
 pub fn run() -> Result<ExitCode> {
     let daemon = Daemon::find()?;
-    let status = match daemon.ask(&Request::Status) {
-        Ok(Reply::Status(status)) => status,
-        Ok(_) => return unexpected(),
+    let status = match daemon.call(&request::GetStatus) {
         Err(ClientError::NoNode | ClientError::NotRunning(_)) => {
             say(format_args!("{NO_NODE}\n{HELP}"))?;
             return Ok(ExitCode::SUCCESS);
         }
-        Err(error) => return Err(error.into()),
+        status => status?,
     };
     let own: Vec<JobView> = daemon.jobs(false)?.into_iter().filter(is_own).collect();
     say(render::overview(&status))?;
     let hidden = own.len().saturating_sub(SHOWN_JOBS);
     if !own.is_empty() {
         let more = if hidden > 0 { format!("and {hidden} older jobs of yours\n") } else { String::new() };
-        say(render::jobs(&own[hidden..]) + &more)?;
+        say(format_args!("{}{more}", render::jobs(&own[hidden..])))?;
     }
     say(format_args!("Next: {}\n{HELP}", next_step(&status, &own)))?;
     Ok(ExitCode::SUCCESS)

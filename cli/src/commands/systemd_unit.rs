@@ -1,9 +1,10 @@
 //! The text of the node's systemd unit. Each setting is one that systemd 219 knows, or can do without.
 
 use anyhow::{Result, bail};
+use peerq_model::Error;
 use peerq_node::UNIT_VARIABLE;
 
-use crate::home::SYSTEM_DIR;
+use crate::client::SYSTEM_DIR;
 
 pub const NAME: &str = "peerq.service";
 pub const PATH: &str = "/etc/systemd/system/peerq.service";
@@ -44,7 +45,7 @@ pub fn options_in(text: &str) -> &str {
     command.and_then(|command| command.split_once(" up")).map_or("", |(_, options)| options)
 }
 
-/// The quoted options of `stated`, after those of `former` that it does not give anew.
+/// The quoted options of `stated`, after those of `former` that it does not give again.
 pub fn merge_options(former: &str, stated: &str) -> String {
     // A quote inside a word is escaped, so this never cuts one.
     const START: &str = " \"--";
@@ -58,7 +59,8 @@ pub fn merge_options(former: &str, stated: &str) -> String {
 /// Each word with a space before it, and such that systemd expands nothing in it.
 pub fn quote(words: &[String]) -> Result<String> {
     if let Some(word) = words.iter().find(|word| word.contains(char::is_control)) {
-        bail!("{word:?} has a control character, which a unit cannot hold\ntry: a plainer name");
+        let cause = format!("{word:?} has a control character, which a unit cannot hold");
+        bail!(Error::invalid(cause).remedy("a name without control characters"));
     }
     let escape = |word: &str| word.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$");
     Ok(words.iter().map(|word| format!(" \"{}\"", escape(word))).collect())

@@ -1,22 +1,31 @@
-//! `peerq hold`, `release`, `suspend`, `resume`, `requeue` and `update`
+//! `peerq cancel`, `hold`, `release`, `suspend`, `resume`, `requeue` and `update`
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use peerq_api::{JobChange, units::parse_time_limit};
-use peerq_placement::model::JobNumber;
+use peerq_api::{JobChange, JobResult, units::parse_time_limit};
+use peerq_model::{Error, JobNumber, JobState};
 
+use super::job_options::priority;
 use crate::{
-    changes::send,
-    ids::{JobRef, parse_id, parse_job_ref},
-    job_options::priority,
+    client::Daemon,
+    output::remark,
+    session::report_change,
+    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection},
 };
 
 #[derive(Args)]
 pub struct Jobs {
     #[arg(required = true, value_name = "ID", value_parser = parse_id)]
     ids: Vec<JobNumber>,
+}
+
+#[derive(Args)]
+pub struct Cancel {
+    /// A job, or some tasks of an array as ID_INDEX or ID_FIRST-LAST
+    #[arg(required = true, value_name = "ID", value_parser = parse_selection)]
+    ids: Vec<Selection>,
 }
 
 #[derive(Args)]
@@ -48,6 +57,12 @@ impl Jobs {
     }
 }
 
+impl Cancel {
+    pub fn run(self) -> Result<ExitCode> {
+        send(self.ids.into_iter().map(Selection::cancel))
+    }
+}
+
 impl Requeue {
     pub fn run(self) -> Result<ExitCode> {
         send(self.ids.into_iter().map(|JobRef(job, task)| (job, JobChange::Requeue(task))))
@@ -61,6 +76,22 @@ impl Update {
     }
 }
 
-fn parse_limit(text: &str) -> Result<Limit, String> {
+fn parse_limit(text: &str) -> Result<Limit, Error> {
     (!text.eq_ignore_ascii_case("none")).then(|| parse_time_limit(text)).transpose().map(Limit)
+}
+
+/// It is not an error to cancel a job that has ended.
+fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<ExitCode> {
+    let (changes, mut status): (Vec<_>, _) = (changes.collect(), ExitCode::SUCCESS);
+    for (&(job, change), result) in changes.iter().zip(Daemon::find()?.change_jobs(&changes)?) {
+        match (change, &result) {
+            (JobChange::Cancel, JobResult::Ended(JobState::Cancelled)) => {}
+            (JobChange::Cancel, JobResult::Ended(state)) => {
+                remark(format_args!("job {job} had already ended, as {state}"));
+            }
+            _ if report_change(job, &result, matches!(change, JobChange::Cancel)) => {}
+            _ => status = ExitCode::FAILURE,
+        }
+    }
+    Ok(status)
 }

@@ -4,34 +4,32 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
+use peerq_model::Error;
 
+use crate::commands::report;
 use crate::{
-    console::remark,
-    ids::{JobRef, parse_job_ref},
-    spec::{JobSpec, Per},
-    verbs::report,
+    output::remark,
+    spec::{JobRef, JobSpec, Per, parse_job_ref},
 };
 
 #[derive(Args)]
-pub struct Like {
+pub struct Advice {
     /// Ask for the cores, memory, GPUs and time that `peerq report ID` advises; other options override them
     #[arg(long, value_name = "ID", value_parser = parse_job_ref)]
     like: Option<JobRef>,
-    /// With --like: this job has so many times the steady work of that one
+    /// With --like: this job has this many times as much work as that one, not counting start-up
     #[arg(long, value_name = "FACTOR", requires = "like", value_parser = report::parse_scale, allow_negative_numbers = true)]
     scale: Option<f64>,
 }
 
-impl Like {
+impl Advice {
     pub fn apply(&self, spec: &mut JobSpec) -> Result<()> {
         let Some(earlier) = self.like else { return Ok(()) };
         let view = report::fetch(earlier, self.scale.unwrap_or(1.0))?;
         let (report, shape) = (&view.report, &mut spec.shape);
         if !report.has_advice() {
-            bail!(
-                "there is not enough data on job {earlier} for --like: {}\ntry: a run of 10 s or more, or --cpus, --mem and --time",
-                report.evidence
-            );
+            let cause = format!("there is not enough data on job {earlier} for --like: {}", report.evidence);
+            bail!(Error::invalid(cause).remedy("a run of 10 s or more, or --cpus, --mem and --time"));
         }
         if let Some(cpus) = report.suggest.cpus {
             (shape.cpus, shape.ranks_share_cores) = ([(Per::Node, cpus.into())].into(), true);

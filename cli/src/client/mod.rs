@@ -1,0 +1,12 @@
+//! Finds the node on this machine, and makes typed calls to it.
+
+mod calls;
+mod daemon;
+mod private;
+mod queue;
+
+pub use self::{
+    calls::{USER_NAME, is_own},
+    daemon::{ANSWER_LIMIT, Daemon, SYSTEM_DIR},
+    queue::Queue,
+};

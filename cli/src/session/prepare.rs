@@ -1,0 +1,128 @@
+//! Turns a job spec into a submission. The cluster decides which partition, how many nodes, and which jobs a name means.
+
+use std::{
+    env,
+    io::{self, IsTerminal},
+    ops::RangeInclusive,
+};
+
+use peerq_api::{GpuView, NodeView};
+use peerq_model::{Class, Error, Gpu, GpuNeeds, JobNumber, Result, Submission, kind_matches};
+use serde_json::Value;
+
+use super::bundle;
+use crate::{
+    client::{Daemon, is_own},
+    output::remark,
+    spec::{Diagnostics, JobSpec, Program, matches_pattern},
+};
+
+/// Asks the node only where the spec leaves it a choice.
+pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission> {
+    spec.diagnostics.require_no_refusal()?;
+    let counts = spec.shape.node_counts()?;
+    find_named_jobs(&mut spec)?;
+    let (partition, nodes) = choose_partition(&spec, counts)?;
+    spec.place(partition, nodes);
+    print_warnings(&spec.diagnostics);
+    let gone = |error| Error::failed(format!("the current folder is gone: {error}")).remedy("`cd` to one that exists");
+    let here = env::current_dir().map_err(gone)?;
+    let (folder, files) = match (&spec.send_paths[..], &spec.workdir) {
+        ([], _) => (here, Vec::new()),
+        (paths, None) => (bundle::choose_folder(), bundle::pack(&here, paths)?),
+        (_, Some(_)) => {
+            let cause = "with --send a job has a folder of its own, but its script's directives name another";
+            anyhow::bail!(Error::invalid(cause).remedy("`cd` in the script"));
+        }
+    };
+    Ok(spec.into_submission(program, folder, files)?)
+}
+
+/// Fails as a submit would before it sends anything.
+pub fn check_submission(spec: JobSpec, program: Program) -> anyhow::Result<()> {
+    Ok(prepare(spec, program)?.request.check()?)
+}
+
+/// Prints the warnings and refusals that a submit would print, and returns the spec's summary.
+pub fn dry_run(spec: &JobSpec, program: &Program) -> Result<Value> {
+    print_warnings(&spec.diagnostics);
+    spec.diagnostics.refusals.iter().for_each(remark);
+    spec.summary(program)
+}
+
+pub fn print_warnings(diagnostics: &Diagnostics) {
+    diagnostics.warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+    if !diagnostics.ignored.is_empty() {
+        remark(format_args!("accepted, with no effect here: {}", diagnostics.ignored.join(", ")));
+    }
+}
+
+pub fn read_stdin_script(name: &str) -> Result<Program> {
+    if io::stdin().is_terminal() {
+        remark("type the script, and end it with Ctrl-D");
+    }
+    Program::stdin(name)
+}
+
+/// The first partition, and there the fewest nodes, whose hardware could hold the job. If none could, the node that
+/// refuses the first says why.
+fn choose_partition(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Option<String>, u32)> {
+    let first = (spec.partitions.first().cloned(), *counts.start());
+    if spec.partitions.len() < 2 && !spec.shape.is_open() {
+        return Ok(first);
+    }
+    let daemon = Daemon::find_or_start()?;
+    let (nodes, gpus, queues) = (daemon.nodes()?, daemon.gpus()?, daemon.queues()?);
+    let mut class = Class::clone(&spec.request.class);
+    let named = spec.partitions.iter().map(Some).chain(spec.partitions.is_empty().then_some(None));
+    for name in named {
+        let queue = queues.iter().find(|queue| name.map_or(queue.is_default, |name| queue.has_name(name)));
+        if name.is_some() && queue.is_none() {
+            continue;
+        }
+        for count in counts.clone().take(nodes.len()) {
+            spec.shape.distribute(count, &mut class);
+            let members = nodes.iter().filter(|node| queue.is_none_or(|queue| queue.has(node)));
+            if members.filter(|node| could_hold(node, &gpus, &class)).count() >= count as usize {
+                return Ok((name.cloned(), count));
+            }
+        }
+    }
+    Ok(first)
+}
+
+fn could_hold(node: &NodeView, gpus: &[GpuView], class: &Class) -> bool {
+    let needs = &class.needs;
+    let has_all = |all: &Vec<String>| all.iter().all(|one| node.features.iter().any(|it| it.eq_ignore_ascii_case(one)));
+    let has_gpus = |wanted: &GpuNeeds| {
+        let own = gpus.iter().filter(|gpu| gpu.node == node.name);
+        let own =
+            own.map(|it| Gpu { kind: it.kind.clone(), model: it.model.clone(), is_mig: it.mig, ..Gpu::default() });
+        let suitable = own.filter(|gpu| wanted.kinds.is_empty() || wanted.kinds.iter().any(|it| kind_matches(it, gpu)));
+        suitable.count() >= wanted.count as usize
+    };
+    let cpus = needs.cpus.unwrap_or(1);
+    needs.allows(&node.name)
+        && (needs.features.is_empty() || needs.features.iter().any(has_all))
+        && cpus <= node.cpus
+        && needs.stated_mem_mib(cpus, node.mem_mib).is_none_or(|mib| mib <= node.mem_mib)
+        && needs.gpus.as_ref().is_none_or(has_gpus)
+}
+
+/// A name means the latest of the submitter's jobs that has it, and those that have not ended. A pattern means all.
+fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
+    if spec.after_named.is_empty() {
+        return Ok(());
+    }
+    let jobs = Daemon::find()?.jobs(true)?;
+    for (after, name) in std::mem::take(&mut spec.after_named) {
+        let mut named: Vec<_> = jobs.iter().filter(|job| is_own(job) && matches_pattern(&name, &job.name)).collect();
+        let Some(latest) = named.last().map(|job| job.id) else {
+            let cause = format!("this job depends on {name:?}, and none of your jobs has that name");
+            return Err(Error::not_found(cause).remedy("the job's id"));
+        };
+        named.retain(|job| !job.state.is_final() || job.id == latest || name.contains('*'));
+        named.iter().for_each(|job| spec.depend(after, JobNumber(job.id)));
+    }
+    Ok(())
+}

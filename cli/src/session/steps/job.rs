@@ -1,0 +1,118 @@
+//! Finds a running job, and starts a step in it.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::File,
+    io::Write,
+    os::unix::ffi::OsStringExt,
+    sync::{Arc, Mutex, PoisonError, mpsc},
+};
+
+use anyhow::{Result, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use peerq_api::{AttemptRef, StepContext, request};
+use peerq_model::{ClaimId, Dialect, Error};
+use peerq_supervisor::step::{FromRanks, Ranks, Route, ToRanks};
+
+use super::{
+    channel::Channel,
+    event::Event,
+    launcher::{Failure, Launcher, StepNode},
+    plan::Plan,
+    retry::{call_until_answered, keep_open},
+    signals::{self, spawn},
+};
+use crate::client::Daemon;
+
+/// A running job, as a step finds it.
+#[derive(Clone)]
+pub struct RunningJob {
+    pub daemon: Daemon,
+    pub attempt: AttemptRef,
+    pub context: Arc<StepContext>,
+}
+
+impl RunningJob {
+    pub fn find(attempt: AttemptRef, dialect: Option<Dialect>) -> Result<Self> {
+        let (daemon, request) = (Daemon::find()?, request::GetStepContext { attempt, dialect });
+        // Inside a job, the node is only ever away for a while.
+        let is_inside = env::var_os("PEERQ_CLAIM").is_some();
+        let context = if is_inside {
+            call_until_answered(&daemon, &request)?.0
+        } else {
+            daemon.retry(|| daemon.call(&request))?
+        };
+        if context.nodes.is_empty() {
+            bail!(Error::failed("the node says that the job has no nodes"));
+        }
+        Ok(Self { daemon, attempt, context: context.into() })
+    }
+
+    pub fn node_index(&self, name: &str) -> Result<u32, Error> {
+        let (nodes, number) = (&self.context.nodes, self.context.info.number);
+        let unknown = || Error::not_found(format!("job {number} does not have {name}")).remedy(nodes.join(", "));
+        Ok(nodes.iter().position(|node| node.eq_ignore_ascii_case(name)).ok_or_else(unknown)? as u32)
+    }
+
+    /// `environment` with the variables that the job's dialect gives it.
+    pub fn with_variables(
+        &self,
+        environment: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Vec<(OsString, OsString)> {
+        let own = &self.context.variables;
+        let others = environment.into_iter().filter(|(name, _)| own.iter().all(|(other, _)| name != other.as_str()));
+        let stated =
+            own.iter().filter_map(|(name, value)| Some((name.into(), OsString::from_vec(value.as_ref()?.to_vec()))));
+        others.chain(stated).collect()
+    }
+
+    /// Returns once the ranks are gone. Whenever this process ends before that, its node ends them.
+    pub fn launch(&self, mut plan: Plan) -> Result<Vec<Failure>> {
+        let (id, attempt) = (rand::random(), self.attempt);
+        let open_step = request::OpenStep { attempt, id, nodes: plan.shares.iter().map(|(node, _)| *node).collect() };
+        let (master, connection) = call_until_answered(&self.daemon, &open_step)?;
+        // A connection for each node may be more than the job's soft limit allows.
+        _ = getrlimit(Resource::RLIMIT_NOFILE).map(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+
+        let (sender, events) = mpsc::channel();
+        signals::catch(sender.clone())?;
+        let outputs = Arc::new(Mutex::new([plan.outputs[0].try_clone()?, plan.outputs[1].try_clone()?]));
+        let has_terminal = plan.shares.iter().flat_map(|(_, ranks)| &ranks.each).any(|rank| rank.terminal.is_some());
+        let mut nodes = Vec::new();
+        for (index, (node_index, mut ranks)) in std::mem::take(&mut plan.shares).into_iter().enumerate() {
+            ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
+            let (channel, node) = (Arc::new(Channel::default()), self.context.nodes[node_index as usize].clone());
+            let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
+            channel.send(&ToRanks::Prepare(Box::new(Ranks { master, ..ranks })));
+            nodes.push(StepNode { node, channel: channel.clone(), reads, owes_ack: false });
+            let (daemon, sender, outputs) = (self.daemon.clone(), sender.clone(), outputs.clone());
+            spawn(move || {
+                let open = |is_new| daemon.send(&request::ConnectStep { attempt, id, node: node_index, is_new });
+                if let Err(error) = channel.listen(open, |message| forward(index, message, &outputs, &sender)) {
+                    drop(sender.send(Event::Lost(index, error)));
+                }
+            })?;
+        }
+        let daemon = self.daemon.clone();
+        spawn(move || keep_open(connection, &daemon, &open_step))?;
+        Launcher::new(nodes, plan, has_terminal, sender).run(&events)
+    }
+}
+
+/// One lock covers both outputs, since they are often the same pipe.
+fn forward(index: usize, message: FromRanks, outputs: &Mutex<[File; 2]>, sender: &mpsc::Sender<Event>) {
+    let event = match message {
+        FromRanks::Lines(stream, lines) => {
+            let written = outputs.lock().unwrap_or_else(PoisonError::into_inner)[stream as usize].write_all(&lines);
+            written.err().map(Event::OutputFailed)
+        }
+        other => Some(Event::Message(index, other)),
+    };
+    event.into_iter().for_each(|event| drop(sender.send(event)));
+}
+
+/// The attempt whose environment this process has.
+pub fn current_job() -> Option<AttemptRef> {
+    Some(AttemptRef::Claim(ClaimId(env::var("PEERQ_CLAIM").ok()?.parse().ok()?)))
+}
