@@ -2,7 +2,6 @@
 
 mod calls;
 mod daemon;
-mod private;
 mod queue;
 
 pub use self::{

@@ -1,18 +1,18 @@
-//! `peerq cancel`, `hold`, `release`, `suspend`, `resume`, `requeue` and `update`
+//! The commands that act on jobs: `cancel`, `signal`, `hold`, `release`, `suspend`, `resume`, `requeue` and `update`.
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use peerq_api::{JobChange, JobResult, units::parse_time_limit};
-use peerq_model::{Error, JobNumber, JobState};
+use peerq_model::{Error, JobNumber, JobState, Reach};
 
 use super::job_options::priority;
 use crate::{
     client::Daemon,
-    output::remark,
+    output::{remark, success_if},
     session::report_change,
-    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection},
+    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection, parse_signal},
 };
 
 #[derive(Args)]
@@ -94,4 +94,27 @@ fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<ExitCod
         }
     }
     Ok(status)
+}
+
+#[derive(Args)]
+pub struct Signal {
+    /// Send it to every process on every node, and not only to the first process
+    #[arg(long, short)]
+    all: bool,
+    /// A name such as USR1, or a number
+    #[arg(value_parser = parse_signal)]
+    signal: i32,
+    /// A job, or one task of an array as ID_INDEX
+    #[arg(required = true, value_name = "ID", value_parser = parse_job_ref)]
+    ids: Vec<JobRef>,
+}
+
+impl Signal {
+    pub fn run(self) -> Result<ExitCode> {
+        let reach = if self.all { Reach::All } else { Reach::First };
+        let targets: Vec<_> = self.ids.iter().map(|&JobRef(job, task)| (job, task)).collect();
+        let results = Daemon::find()?.signal_jobs(&targets, self.signal, reach)?;
+        let failures = targets.iter().zip(&results).filter(|((job, _), result)| !report_change(*job, result, false));
+        Ok(success_if(failures.count() == 0))
+    }
 }

@@ -129,10 +129,9 @@ impl History {
         let oldest = entries.first().filter(|_| is_cut).map_or(filter.since, |(_, entry)| entry.ended);
         daemon.warn_of_pruned(oldest, "jobs that ended without running")?;
         let whole = |rows| json!({ "attempts": rows, "missing_nodes": missing, "has_earlier": is_cut });
-        let rows = (&render::ENTRY_FIELDS[..], entries.iter().map(render::entry_values));
-        let status = self
-            .query
-            .print(rows, whole, || if entries.is_empty() { String::new() } else { render::history(&entries) })?;
+        let rows = (&render::ENTRY_FIELDS.map(|(name, _)| name)[..], entries.iter().map(render::entry_values));
+        let table = || if entries.is_empty() { String::new() } else { render::history(&entries) };
+        let status = self.query.print(rows, whole, table)?;
         if is_cut {
             remark(format_args!("these are the latest {limit}; --limit adds earlier ones"));
         } else if entries.is_empty() && !self.query.format.json {

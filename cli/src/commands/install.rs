@@ -15,7 +15,10 @@ use peerq_api::{ClientError, request};
 use peerq_model::{Error, text::counted};
 use peerq_node::{Enrolment, Options};
 
-use super::{down::Down, systemd_unit as unit, up::Up};
+use super::{
+    systemd_unit as unit,
+    up::{Down, Up},
+};
 use crate::{
     client::{Daemon, SYSTEM_DIR},
     output::remark,

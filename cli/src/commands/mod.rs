@@ -2,16 +2,13 @@
 
 mod change;
 mod doctor;
-mod down;
 mod drain;
-mod exec;
 mod fetch;
 mod forward;
 mod help;
 mod history;
 mod import;
 mod install;
-mod invite;
 mod job_options;
 mod links;
 mod list;
@@ -21,11 +18,9 @@ mod membership;
 mod overview;
 mod pam;
 mod report;
-mod rerun;
 mod rules;
 mod run;
 mod set;
-mod signal;
 mod step;
 mod submit;
 mod systemd_unit;
@@ -59,7 +54,7 @@ enum Command {
     /// Reattach to a job that was started with `peerq run --keep`
     Attach(run::Attach),
     /// Run a command, or a shell, inside a running job
-    Exec(exec::Exec),
+    Exec(step::Exec),
     /// Forward a job's port, such as Jupyter's, to this machine
     Forward(forward::Forward),
     /// Inside a job: start ranks of a command on its nodes
@@ -73,7 +68,7 @@ enum Command {
     /// Cancel jobs: TERM, then KILL after 10 s
     Cancel(change::Cancel),
     /// Send a signal to running jobs
-    Signal(signal::Signal),
+    Signal(change::Signal),
     /// List the unfinished jobs
     Jobs(list::Jobs),
     /// Show one job
@@ -99,7 +94,7 @@ enum Command {
     /// Stop a running job, and queue it again under the same id
     Requeue(change::Requeue),
     /// Submit the failed tasks of an array again, and print the new id
-    Rerun(rerun::Rerun),
+    Rerun(submit::Rerun),
     /// Show what each user has used, and what that means for their place in line
     Shares(Format),
     /// List the nodes, and what is free on each
@@ -119,9 +114,9 @@ enum Command {
     /// Run a node in the foreground: create a cluster, join one, or resume
     Up(up::Up),
     /// Stop this machine's node
-    Down(down::Down),
+    Down(up::Down),
     /// Print a ticket that lets other machines join
-    Invite(invite::Invite),
+    Invite(membership::Invite),
     /// Start no new job on a node, or on one of its GPUs
     Drain(drain::Drain),
     /// Put a node or a GPU back in service

@@ -1,18 +1,23 @@
-//! `peerq submit`
+//! `peerq submit` and `peerq rerun`
 
-use std::{env, ffi::OsString, process::ExitCode};
+use std::{env, ffi::OsString, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use peerq_api::Mail;
+use peerq_api::{
+    Mail, request,
+    units::{parse_size_mib, parse_time_limit},
+};
+use peerq_model::{JobNumber, Token};
 use serde_json::json;
 
 use super::job_options::JobOptions;
 use crate::{
+    client::Daemon,
     compat,
     output::{Format, render, say},
     session::{self, SubmittedJob},
-    spec::Program,
+    spec::{Program, parse_id},
 };
 
 #[derive(Args)]
@@ -64,6 +69,29 @@ impl Submit {
     }
 }
 
-pub fn print_id(job: &SubmittedJob, format: Format) -> Result<()> {
+fn print_id(job: &SubmittedJob, format: Format) -> Result<()> {
     Ok(if format.json { say(json!({ "id": job.number.0, "confirmed": job.is_confirmed })) } else { say(job.number) }?)
+}
+
+#[derive(Args)]
+pub struct Rerun {
+    #[arg(value_name = "ID", value_parser = parse_id)]
+    id: JobNumber,
+    /// A new time limit
+    #[arg(long, short = 't', value_parser = parse_time_limit, allow_hyphen_values = true)]
+    time: Option<Duration>,
+    /// A new amount of memory
+    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
+    mem: Option<u64>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Rerun {
+    pub fn run(self) -> Result<ExitCode> {
+        let request =
+            request::Rerun { job: self.id, token: Token(rand::random()), time_limit: self.time, mem_mib: self.mem };
+        let job = session::send_request(Daemon::find()?, &request)?;
+        print_id(&job, self.format).map(|()| job.status())
+    }
 }

@@ -1,4 +1,4 @@
-//! `peerq up`
+//! `peerq up` and `peerq down`
 
 use std::{
     fmt,
@@ -6,11 +6,12 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{text::normalize, units::parse_size_mib};
+use peerq_api::{ClientError, request, text::normalize, units::parse_size_mib};
 use peerq_model::Error;
 use peerq_node::{Advertise, MAX_TICKET_BYTES, Options, check_name};
 use tracing::level_filters::LevelFilter;
@@ -133,5 +134,28 @@ fn parse_host(name: &str) -> Result<String, Error> {
 impl FormatTime for LocalTime {
     fn format_time(&self, writer: &mut Writer<'_>) -> fmt::Result {
         write!(writer, "{}", jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S%.3f"))
+    }
+}
+
+/// Cancelling jobs takes up to 15 s, and handing over votes up to 30 s.
+const STOP_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Down {
+    /// Cancel the jobs, and the tasks of arrays, that run here. Without it they keep running, and the next `peerq up` adopts them
+    #[arg(long)]
+    pub(super) cancel_jobs: bool,
+}
+
+impl Down {
+    pub fn run(self) -> Result<ExitCode> {
+        let mut client = Daemon::find()?.send(&request::Down { cancel_jobs: self.cancel_jobs })?;
+        let done = client.receive_within(STOP_LIMIT)?;
+        // The connection closes when the daemon has exited.
+        match client.receive_within(STOP_LIMIT) {
+            Ok(_) | Err(ClientError::Interrupted) => remark(done),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(ExitCode::SUCCESS)
     }
 }

@@ -54,9 +54,7 @@ pub struct Screen {
 impl Screen {
     pub fn open() -> Result<Self> {
         if is_behind(io::stdin()) {
-            bail!(
-                Error::invalid("a background process cannot use the terminal").remedy("`peerq top` in the foreground")
-            );
+            bail!(Error::invalid("this process is in the background").remedy("`peerq top` in the foreground"));
         }
         let fatal = SigSet::from_iter([SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM]);
         fatal.thread_block()?;
@@ -78,7 +76,7 @@ impl Screen {
         widget.render(next.area, &mut next);
         if next != self.shown {
             let mut backend = CrosstermBackend::new(BufWriter::with_capacity(64 << 10, io::stdout().lock()));
-            // No text of ours holds this noncharacter, so every cell differs from it.
+            // Every cell differs from this noncharacter, so the difference is the whole screen.
             backend.draw(Buffer::filled(next.area, Cell::new("\u{fdd0}")).diff(&next).into_iter())?;
             backend.flush()?;
             self.shown = next;

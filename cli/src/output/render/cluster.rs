@@ -6,25 +6,16 @@ use peerq_model::text::{duration_text, size_text};
 use super::jobs::local_time;
 use crate::output::table::{NONE, Table};
 
+const NODE_COLUMNS: [&str; 10] =
+    ["NODE", "STATE", "FREE CORES", "FREE MEMORY", "FREE GPUS", "JOBS", "PARTITIONS", "RELEASE", "ADDRESS", "NOTE"];
+
 pub fn nodes(nodes: &[NodeView]) -> String {
-    let mut table = Table::new(&[
-        "NODE",
-        "STATE",
-        "FREE CORES",
-        "FREE MEMORY",
-        "FREE GPUS",
-        "JOBS",
-        "PARTITIONS",
-        "RELEASE",
-        "ADDRESS",
-        "NOTE",
-    ]);
+    let mut table = Table::new(&NODE_COLUMNS);
     for node in nodes {
+        let window = node.window_ms.filter(|_| node.state == NodeState::Up);
         let details = [
             node.reason.clone(),
-            node.window_ms
-                .filter(|_| node.state == NodeState::Up)
-                .map(|ms| format!("maintenance from {}", local_time(ms))),
+            window.map(|ms| format!("maintenance from {}", local_time(ms))),
             (!node.features.is_empty()).then(|| node.features.join(",")),
             node.zone.as_ref().map(|zone| format!("zone {zone}")),
             node.part_time.then(|| "part-time".into()),

@@ -51,14 +51,8 @@ pub fn overview(status: &StatusView) -> String {
     table.field("Nodes", listed(states.iter().map(|(state, count)| format!("{count} {state}"))));
     table.field("Free", listed(free.iter().flatten()));
     table.field("Tasks", format_args!("{} running, {} pending", status.running_tasks, status.pending_tasks));
-    table.field(
-        "Health",
-        if status.problems.is_empty() {
-            "nothing is degraded".into()
-        } else {
-            counted(status.problems.len(), "problem")
-        },
-    );
+    let problems = status.problems.len();
+    table.field("Health", if problems == 0 { "nothing is degraded".into() } else { counted(problems, "problem") });
     table.to_string()
 }
 

@@ -10,60 +10,38 @@ use serde_json::{Value, json};
 use super::jobs::local_time;
 use crate::output::table::{NONE, Table, shortened};
 
-pub const ENTRY_FIELDS: [&str; 22] = [
-    "id",
-    "task",
-    "attempt",
-    "name",
-    "user",
-    "account",
-    "partition",
-    "state",
-    "exit_code",
-    "node",
-    "node_count",
-    "started",
-    "ended",
-    "seconds",
-    "cpus",
-    "cpu_seconds",
-    "mem_mib",
-    "peak_mem_mib",
-    "gpus",
-    "gpu_type",
-    "gpu_use_percent",
-    "gpu_peak_mem_mib",
+/// A field's name, and its value for an entry and its node. A job that never ran has no node.
+type Field = (&'static str, fn(&Entry, Option<&str>) -> Value);
+
+pub const ENTRY_FIELDS: [Field; 22] = [
+    ("id", |entry, _| json!(entry.id)),
+    ("task", |entry, _| json!(entry.task)),
+    ("attempt", |entry, _| json!(entry.attempt)),
+    ("name", |entry, _| json!(entry.name)),
+    ("user", |entry, _| json!(entry.user)),
+    ("account", |entry, _| json!(entry.account)),
+    ("partition", |entry, _| json!(entry.partition)),
+    ("state", |entry, _| json!(state(entry))),
+    ("exit_code", |entry, _| json!(entry.exit_code)),
+    ("node", |_, node| json!(node)),
+    ("node_count", |entry, _| json!(entry.node_count)),
+    ("started", |entry, node| json!(node.and(utc(entry.started)))),
+    ("ended", |entry, _| json!(utc(entry.ended))),
+    ("seconds", |entry, node| json!(node.map(|_| entry.span_ms as f64 / 1e3))),
+    ("cpus", |entry, node| json!(node.map(|_| entry.cpus))),
+    ("cpu_seconds", |entry, _| json!(entry.cpu_ms.map(|ms| ms as f64 / 1e3))),
+    ("mem_mib", |entry, node| json!(node.map(|_| entry.mem_mib))),
+    ("peak_mem_mib", |entry, _| json!(entry.peak_mem_mib)),
+    ("gpus", |entry, node| json!(node.map(|_| entry.gpus.len()))),
+    ("gpu_type", |entry, _| json!(gpu_type(entry))),
+    ("gpu_use_percent", |entry, _| json!(gpu_percent(entry))),
+    ("gpu_peak_mem_mib", |entry, _| json!(entry.gpus.iter().filter_map(|(_, gpu)| gpu.peak_mem_mib).max())),
 ];
 pub const HOURS_FIELDS: [&str; 6] =
     ["attempts", "gpu_hours_held", "gpu_hours_measured", "gpu_hours_used", "core_hours_held", "core_hours_used"];
 
-/// In the order of [`ENTRY_FIELDS`].
 pub fn entry_values((node, entry): &(Option<String>, Entry)) -> Vec<Value> {
-    let if_run = |value: Value| if node.is_some() { value } else { Value::Null };
-    vec![
-        json!(entry.id),
-        json!(entry.task),
-        json!(entry.attempt),
-        json!(entry.name),
-        json!(entry.user),
-        json!(entry.account),
-        json!(entry.partition),
-        json!(state(entry)),
-        json!(entry.exit_code),
-        json!(node),
-        json!(entry.node_count),
-        if_run(json!(utc(entry.started))),
-        json!(utc(entry.ended)),
-        if_run(json!(entry.span_ms as f64 / 1e3)),
-        if_run(json!(entry.cpus)),
-        json!(entry.cpu_ms.map(|ms| ms as f64 / 1e3)),
-        if_run(json!(entry.mem_mib)),
-        json!(entry.peak_mem_mib),
-        if_run(json!(entry.gpus.len())),
-        json!(gpu_type(entry)),
-        json!(gpu_percent(entry)),
-        json!(entry.gpus.iter().filter_map(|(_, gpu)| gpu.peak_mem_mib).max()),
-    ]
+    ENTRY_FIELDS.iter().map(|(_, value)| value(entry, node.as_deref())).collect()
 }
 
 /// In the order of [`HOURS_FIELDS`].

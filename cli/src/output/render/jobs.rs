@@ -1,7 +1,7 @@
-//! The job list, one job in full, and a dry run.
+//! The job list, one job in full, why it waits, and a dry run.
 
 use jiff::{Timestamp, tz::TimeZone};
-use peerq_api::{ArrayView, JobView, UsageView};
+use peerq_api::{ArrayView, JobView, UsageView, WhyView};
 use peerq_model::{
     JobState, MemRate,
     text::{counted, duration_text, listed, size_text},
@@ -65,10 +65,9 @@ pub fn job(job: &JobView) -> String {
     table.optional_field("Exit code", job.exit_code);
     if let Some(array) = &job.array {
         table.field("Tasks", format_args!("{}: {}", shortened(&array.indices.to_string(), 60), task_counts(array)));
-        let ranges = array
-            .unsuccessful
-            .iter()
-            .map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") });
+        let range =
+            |(first, last): &(u32, u32)| if first == last { first.to_string() } else { format!("{first}-{last}") };
+        let ranges = array.unsuccessful.iter().map(range);
         table.optional_field("Not completed", (!array.unsuccessful.is_empty()).then(|| listed(ranges)));
     }
     table.optional_field("Nodes", (!job.nodes.is_empty()).then(|| listed(&job.nodes)));
@@ -119,12 +118,8 @@ pub fn dry_run(request: &Value) -> String {
 
 fn add_usage(table: &mut Table, usage: &UsageView) {
     let size = |bytes: u64| size_text(bytes.div_ceil(1 << 20));
-    table.optional_field(
-        "CPU time",
-        usage
-            .cpu_time_ms
-            .map(|ms| if ms < 60_000 { format!("{:.2}s", ms as f64 / 1e3) } else { duration_text(ms / 1000) }),
-    );
+    let time = |ms| if ms < 60_000 { format!("{:.2}s", ms as f64 / 1e3) } else { duration_text(ms / 1000) };
+    table.optional_field("CPU time", usage.cpu_time_ms.map(time));
     table.optional_field("Peak memory", usage.peak_mem_mib.map(size_text));
     let io = usage.read_bytes.zip(usage.written_bytes);
     table.optional_field("Disk", io.map(|(read, written)| format!("{} read, {} written", size(read), size(written))));
@@ -156,4 +151,29 @@ fn elapsed(job: &JobView, now: Timestamp) -> Option<String> {
 pub fn local_time(ms: u64) -> String {
     let time = i64::try_from(ms).ok().and_then(|ms| Timestamp::from_millisecond(ms).ok());
     time.map_or(NONE.into(), |time| time.to_zoned(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string())
+}
+
+pub fn why(why: &WhyView) -> String {
+    let (job, mut table) = (&why.job, Table::plain());
+    let place = if job.nodes.is_empty() { String::new() } else { format!(" on {}", listed(&job.nodes)) };
+    table.field("Job", format_args!("{} ({}) is {}{place}", job.id, job.name, job.state));
+    let success = (job.state == JobState::Completed).then_some("it exited with status 0");
+    table.optional_field("Because", job.reason.as_deref().filter(|_| job.state != JobState::Pending).or(success));
+    let Some(obstacle) = &why.obstacle else { return table.to_string() };
+    table.field(if job.state == JobState::Pending { "Because" } else { "Other tasks" }, obstacle);
+    for (index, holder) in why.holders.iter().enumerate() {
+        table.field(if index == 0 { "Held by" } else { "" }, holder);
+    }
+    let more = if why.ahead_count > why.ahead.len() { ", ..." } else { "" };
+    let ahead = || format!("{}: {}{more}", counted(why.ahead_count, "job"), listed(&why.ahead));
+    table.optional_field("Ahead", (why.ahead_count > 0).then(ahead));
+    let start = why.start_ms.map(|ms| {
+        let wait = ms.saturating_sub(Timestamp::now().as_millisecond().unsigned_abs());
+        format!("about {}, in {}", local_time(ms), duration_text(wait.div_ceil(1000)))
+    });
+    let unknown = (!why.holders.is_empty())
+        .then(|| "not known, because a job in its way has no time limit, or too many jobs are ahead".into());
+    table.optional_field("Starts", start.or(unknown));
+    table.optional_field("Starts now with", why.remedy.as_ref());
+    table.to_string()
 }

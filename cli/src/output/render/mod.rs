@@ -6,13 +6,11 @@ mod health;
 pub mod history;
 mod jobs;
 mod report;
-mod why;
 
 pub use self::{
     cluster::{nodes, settings, shares},
     gpus::gpus,
     health::{checks, overview, status},
-    jobs::{JobList, dry_run, job, jobs},
+    jobs::{JobList, dry_run, job, jobs, why},
     report::report,
-    why::why,
 };

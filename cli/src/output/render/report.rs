@@ -43,42 +43,28 @@ fn asked_and_used(report: &Report) -> Table {
     let or_none = |text: Option<String>| text.unwrap_or(NONE.into());
     let mut table = Table::new(&["", "ASKED", "USED", "OVER TIME"]);
     let cores = used.mean_cpus.map(|mean| format!("mean {mean:.1}")).into_iter();
-    table.row([
-        "Cores".into(),
-        or_none(asked.cpus.map(|cpus| cpus.to_string())),
-        listed(cores.chain(used.peak_cpus.map(|peak| format!("peak {peak:.1}")))),
-        plot(samples, asked.cpus.unwrap_or(1).into(), |sample| Some(sample.cpus.into())),
-    ]);
-    table.row([
-        "Memory".into(),
-        or_none(asked.mem_mib.map(size_text)),
-        or_none(report.peak_mem_mib.map(|mib| format!("peak {}", size_text(mib)))),
-        plot(samples, asked.mem_mib.unwrap_or(1) as f64, |sample| Some(sample.mem_mib as f64)),
-    ]);
+    let mut row = |name: &str, asked: String, used: String, plot: String| table.row([name, &asked, &used, &plot]);
+    let cores = listed(cores.chain(used.peak_cpus.map(|peak| format!("peak {peak:.1}"))));
+    let over_time = plot(samples, asked.cpus.unwrap_or(1).into(), |sample| Some(sample.cpus.into()));
+    row("Cores", or_none(asked.cpus.map(|cpus| cpus.to_string())), cores, over_time);
+    let peak = or_none(report.peak_mem_mib.map(|mib| format!("peak {}", size_text(mib))));
+    let over_time = plot(samples, asked.mem_mib.unwrap_or(1) as f64, |sample| Some(sample.mem_mib as f64));
+    row("Memory", or_none(asked.mem_mib.map(size_text)), peak, over_time);
     for gpu in report.gpus.iter().take(MAX_GPU_ROWS) {
         let of_node = if report.node_count > 1 { format!(" of node {}", gpu.node_rank + 1) } else { String::new() };
         let percent =
             |sample: &Sample| sample.gpus.get(gpu.index).filter(|_| gpu.node_rank == 0)?.use_percent.map(f64::from);
         let size = size_text(gpu.usage.share_mib.unwrap_or(gpu.usage.mem_mib));
-        table.row([format!("GPU {}{of_node}", gpu.index), size, gpu_use(gpu), plot(samples, 100.0, percent)]);
+        row(&format!("GPU {}{of_node}", gpu.index), size, gpu_use(gpu), plot(samples, 100.0, percent));
     }
-    if let Some((read, written)) =
-        used.read_bytes.zip(used.written_bytes).filter(|(read, written)| *read.max(written) >= 1 << 20)
-    {
+    let disk = used.read_bytes.zip(used.written_bytes).filter(|(read, written)| *read.max(written) >= 1 << 20);
+    if let Some((read, written)) = disk {
         let fastest = samples.iter().map(|sample| sample.io_mib_per_s).fold(1.0, f32::max);
         let moved = format!("{} read, {} written", size_text(read >> 20), size_text(written >> 20));
-        table.row([
-            "Disk".into(),
-            NONE.into(),
-            moved,
-            plot(samples, fastest.into(), |it| Some(it.io_mib_per_s.into())),
-        ]);
+        row("Disk", NONE.into(), moved, plot(samples, fastest.into(), |it| Some(it.io_mib_per_s.into())));
     }
-    table.row([
-        "Time".into(),
-        asked.time_limit_s.map_or("no limit".into(), duration_text),
-        or_none(used.seconds.map(time_text)),
-    ]);
+    let limit = asked.time_limit_s.map_or("no limit".into(), duration_text);
+    row("Time", limit, or_none(used.seconds.map(time_text)), String::new());
     table
 }
 
@@ -119,10 +105,8 @@ fn advice(view: &ReportView) -> String {
         table.field(&format!("  {value}"), reason);
     }
     let caveat = estimate.filter(|it| it.scale > 1.0 && it.startup_s >= 1.0).map(|it| {
-        format!(
-            "If start-up grows with the work too, the run takes {}.\n",
-            time_text((it.startup_s + it.steady_s) * it.scale)
-        )
+        let seconds = (it.startup_s + it.steady_s) * it.scale;
+        format!("If start-up grows with the work too, the run takes {}.\n", time_text(seconds))
     });
     format!("Next time: {}\n{table}{}", view.options, caveat.unwrap_or_default())
 }

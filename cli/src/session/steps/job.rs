@@ -1,4 +1,4 @@
-//! Finds a running job, and starts a step in it.
+//! Finds a running job, takes a share of it, and starts a step there.
 
 use std::{
     env,
@@ -7,11 +7,16 @@ use std::{
     io::Write,
     os::unix::ffi::OsStringExt,
     sync::{Arc, Mutex, PoisonError, mpsc},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use peerq_api::{AttemptRef, StepContext, request};
+use peerq_api::{
+    AttemptRef, SlotReply, SlotRequest, StepContext, StepSlot,
+    request::{self, TakeSlots},
+};
+use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
 use peerq_model::{ClaimId, Dialect, Error};
 use peerq_supervisor::step::{FromRanks, Ranks, Route, ToRanks};
 
@@ -20,10 +25,13 @@ use super::{
     event::Event,
     launcher::{Failure, Launcher, StepNode},
     plan::Plan,
-    retry::{call_until_answered, keep_open},
+    retry::{Backoff, call_until_answered, keep_open},
     signals::{self, spawn},
 };
-use crate::client::Daemon;
+use crate::{
+    client::{ANSWER_LIMIT, Daemon},
+    output::remark,
+};
 
 /// A running job, as a step finds it.
 #[derive(Clone)]
@@ -38,11 +46,8 @@ impl RunningJob {
         let (daemon, request) = (Daemon::find()?, request::GetStepContext { attempt, dialect });
         // Inside a job, the node is only ever away for a while.
         let is_inside = env::var_os("PEERQ_CLAIM").is_some();
-        let context = if is_inside {
-            call_until_answered(&daemon, &request)?.0
-        } else {
-            daemon.retry(|| daemon.call(&request))?
-        };
+        let ask = || daemon.send(&request)?.receive_each(Some(ANSWER_LIMIT), remark);
+        let context = if is_inside { call_until_answered(&daemon, &request)?.0 } else { daemon.retry(ask)? };
         if context.nodes.is_empty() {
             bail!(Error::failed("the node says that the job has no nodes"));
         }
@@ -65,6 +70,47 @@ impl RunningJob {
         let stated =
             own.iter().filter_map(|(name, value)| Some((name.into(), OsString::from_vec(value.as_ref()?.to_vec()))));
         others.chain(stated).collect()
+    }
+
+    /// Holds the slots for as long as this process lives, and returns the step's number too.
+    /// `on_wait` is called once, if other steps are in the way.
+    pub fn take_slots(
+        &self,
+        wanted: SlotRequest,
+        limit: Option<Duration>,
+        on_wait: impl FnOnce(),
+    ) -> Result<(u32, Vec<StepSlot>)> {
+        let overlaps = matches!(wanted, SlotRequest::New { overlaps: true, .. });
+        let request = TakeSlots { attempt: self.attempt, slots: wanted };
+        let (began, mut on_wait, mut backoff) = (Instant::now(), Some(on_wait), Backoff::default());
+        loop {
+            let (_, client) = call_until_answered(&self.daemon, &request)?;
+            while let Ok(reply) = codec::read_frame(&mut client.stream(), MAX_FRAME_BYTES) {
+                match reply {
+                    SlotReply::Refused(error) => bail!(error.within("the step cannot start")),
+                    SlotReply::Waiting => {
+                        on_wait.take().into_iter().for_each(|sender| sender());
+                        if limit.is_some_and(|limit| !client.has_reply(limit.saturating_sub(began.elapsed()))) {
+                            let busy = Error::unavailable("other steps hold the job's cores or GPUs");
+                            bail!(busy.remedy("--overlap, or a longer wait"));
+                        }
+                    }
+                    SlotReply::Granted { step, slots } => {
+                        if slots.iter().any(|slot| slot.node as usize >= self.context.nodes.len()) {
+                            bail!(Error::failed("the step was given a node that its job does not have"));
+                        } else if !overlaps {
+                            let (daemon, again) = (
+                                self.daemon.clone(),
+                                TakeSlots { slots: SlotRequest::Again(slots.clone()), ..request },
+                            );
+                            spawn(move || keep_open(client, &daemon, &again))?;
+                        }
+                        return Ok((step, slots));
+                    }
+                }
+            }
+            backoff.wait(Error::unavailable("the job's first node does not answer"))?;
+        }
     }
 
     /// Returns once the ranks are gone. Whenever this process ends before that, its node ends them.

@@ -10,7 +10,6 @@ mod launcher;
 mod plan;
 mod retry;
 mod signals;
-mod slots;
 
 pub use self::{
     job::{RunningJob, current_job},
