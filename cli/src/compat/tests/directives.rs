@@ -202,7 +202,7 @@ fn dependencies_and_signals_keep_their_meaning() {
 }
 
 #[test]
-fn moments_read_as_each_dialect_writes_them() {
+fn start_times_read_as_each_dialect_writes_them() {
     let now = date(2027, 1, 4).at(9, 30, 0, 0).to_zoned(TimeZone::UTC).unwrap();
     let text = |at: Option<WallTime>| {
         at.map(|at| Timestamp::from_millisecond(at.0 as i64).unwrap().strftime("%y-%m-%d %R").to_string())

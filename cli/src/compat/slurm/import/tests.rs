@@ -95,7 +95,7 @@ fn a_bad_file_is_refused_with_its_line() {
     for (file, cause) in [
         ("\nPartitionName=p Nodes=a MaxTime=soon", "f0, line 2: MaxTime cannot be \"soon\""),
         ("PartitionName=p Nodes=a\nPartitionName=P Nodes=b", "line 2: partition p: it is given twice"),
-        ("PartitionName=p/q Nodes=a", "line 1: partition p/q: \"p/q\" is no name"),
+        ("PartitionName=p/q Nodes=a", "line 1: partition p/q: \"p/q\" is not a valid name"),
         ("NodeName=a[1-99999999999]", "line 1: NodeName cannot be"),
         ("NodeName=a Features=\"ib", "line 1: the quote after Features= is not closed"),
         ("Include f0", "does a file include itself?"),

@@ -103,7 +103,7 @@ fn allowed(job: &RunningJob, spec: &JobSpec, args: &Args) -> Result<Vec<u32>> {
     let first = first.transpose()?.unwrap_or(0);
     let is_excluded = |name: &String| needs.not_on.iter().any(|other| other.eq_ignore_ascii_case(name));
     let usable = (0..).zip(nodes).filter(|(index, name)| u64::from(*index) >= first && !is_excluded(name));
-    let mut indices = needs.on.iter().map(|name| job.node_index(name)).collect::<Result<Vec<_>, _>>()?;
+    let mut indices = needs.on.iter().map(|name| job.node_index(name)).collect::<Result<Vec<_>>>()?;
     let min = spec.shape.nodes.as_ref().map_or(0, |range| *range.start() as usize);
     let more = if indices.is_empty() { nodes.len() } else { min.saturating_sub(indices.len()) };
     let others: Vec<u32> = usable.map(|(index, _)| index).filter(|index| !indices.contains(index)).take(more).collect();
