@@ -6,23 +6,24 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Stdio};
 
 use crate::support::{BINARY, Cluster, Outcome};
 
-const PAGES: [&str; 13] = [
+const PAGES: [&str; 14] = [
     "README.md",
-    "docs/jobs.md",
-    "docs/interactive.md",
-    "docs/files.md",
-    "docs/everyday.md",
-    "docs/scheduling.md",
-    "docs/sizing.md",
-    "docs/history.md",
-    "docs/multi-node.md",
-    "docs/preemption.md",
-    "docs/gpus.md",
-    "docs/migrating.md",
-    "docs/troubleshooting.md",
+    "docs/tutorial.md",
+    "docs/using/jobs.md",
+    "docs/using/interactive.md",
+    "docs/using/files.md",
+    "docs/using/everyday.md",
+    "docs/using/scheduling.md",
+    "docs/using/sizing.md",
+    "docs/using/history.md",
+    "docs/using/multi-node.md",
+    "docs/using/preemption.md",
+    "docs/using/gpus.md",
+    "docs/using/migrating.md",
+    "docs/using/troubleshooting.md",
 ];
 
-/// `attach` and `forward` go on until they are ended. Each must last a second, and say nothing of a remedy.
+/// `attach` and `forward` go on until they are ended. Each must last a second without printing an error.
 const PRELUDE: &str = r#"
 set -e
 peerq() {
@@ -53,7 +54,7 @@ fn lab() -> Cluster {
     for program in ["bin/python", "bin/torchrun", "bin/nvidia-smi"] {
         fs::set_permissions(cluster.write(program, "#!/bin/sh\n"), fs::Permissions::from_mode(0o755)).unwrap();
     }
-    // A smoke run must last long enough for advice.
+    // A trial run must last long enough for advice.
     cluster.write("project/train.sh", "#!/bin/sh\necho trained >result\n[ \"$2\" != 100 ] || sleep 11\n");
     cluster
 }
