@@ -75,7 +75,7 @@ fn wait_shows_an_arrays_progress_only_on_a_terminal() {
     let mut terminal = on_terminal(node, "peerq wait 11");
     terminal.see("██████████████████░░░░░░ 3/4, 1 running, 1 not completed");
     cluster.write("go", "");
-    terminal.see("\x1b[Kpeerq: job 11 ended as failed");
+    terminal.see("\x1b[2Kpeerq: job 11 ended as failed");
     assert_eq!(terminal.exit_code(), Some(1));
     assert!(Outcome::of_child(piped).err.starts_with("peerq: job 11 ended as failed"));
 }
@@ -98,6 +98,8 @@ fn top_follows_the_queue_and_a_jobs_output_and_puts_the_terminal_back() {
     assert!(!top.see(r"said \u{1b}[5m").contains("old"));
     assert!(node.run(&["top"]).ok().contains("  ##"));
     top.resize(3, 10);
+    top.see("↑↓ choose \x1b");
+    top.resize(30, 100);
     top.press("m");
     top.see("(only yours)");
     node.kill();

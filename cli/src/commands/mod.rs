@@ -7,7 +7,6 @@ mod fetch;
 mod forward;
 mod help;
 mod history;
-mod import;
 mod install;
 mod job_options;
 mod links;
@@ -15,7 +14,6 @@ mod list;
 mod logs;
 mod manuals;
 mod membership;
-mod overview;
 mod pam;
 mod report;
 mod rules;
@@ -130,7 +128,7 @@ enum Command {
     /// Show or change the cluster's settings
     Set(set::Set),
     /// Import the partitions of a slurm.conf, and the accounts of a `sacctmgr dump`
-    Import(import::Import),
+    Import(rules::Import),
     /// For pam_exec: keep a login off the GPUs that its user does not hold
     Pam(pam::Pam),
     /// Put sbatch, qsub, bsub and the rest into a folder, as links to this binary
@@ -147,7 +145,7 @@ pub fn run() -> Result<ExitCode> {
     let parse = || Arguments::from_arg_matches(&parser().get_matches()).unwrap_or_else(|error| error.exit()).command;
     let command = Command::parse_frequent().or_else(parse);
     colour::allow_on_terminal();
-    command.map_or_else(overview::run, Command::run)
+    command.map_or_else(list::overview, Command::run)
 }
 
 fn parser() -> clap::Command {

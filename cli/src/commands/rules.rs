@@ -1,13 +1,28 @@
-//! The part of `peerq set` that writes partitions, limits and shares, from words or from a file.
+//! Writes partitions, limits and shares: from words or a file for `peerq set`, and from Slurm's files for `peerq import`.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::Args;
-use peerq_api::{RuleEdit, rules, text::normalize};
-use peerq_model::{EVERY, Error, Result, Rule, RuleKind, text::listed};
+use peerq_api::{RuleEdit, request, rules, text::normalize};
+use peerq_model::{
+    EVERY, Error, Result, Rule, RuleKind,
+    text::{counted, listed},
+};
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
+};
+
+use crate::{
+    client::Daemon,
+    compat,
+    output::{remark, say},
 };
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -66,7 +81,7 @@ pub fn read_file(path: &Path) -> Result<Vec<RuleEdit>> {
     })
 }
 
-pub fn nothing_changed(error: Error) -> Error {
+fn nothing_changed(error: Error) -> Error {
     Error { cause: error.cause + "\nNothing was changed", ..error }
 }
 
@@ -120,5 +135,34 @@ fn as_typed(value: &Spanned<DeValue>) -> Result<String, ParseError> {
         DeValue::Boolean(flag) => Ok(flag.to_string()),
         DeValue::Array(items) => Ok(items.iter().map(as_typed).collect::<Result<Vec<_>, _>>()?.join(",")),
         _ => Err((value.span().start, Error::invalid("give text in quotes, a whole number, true, false or a list"))),
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  peerq import --dry-run /etc/slurm/slurm.conf
+  sacctmgr dump CLUSTER file=accounts.cfg && sudo peerq import /etc/slurm/slurm.conf accounts.cfg")]
+pub struct Import {
+    /// A slurm.conf, a dump, or both. Each rule replaces the one of its name, and a bad file changes nothing
+    #[arg(required = true, value_name = "FILE")]
+    paths: Vec<PathBuf>,
+    /// Only print the rules, as `peerq set file` reads them, and what would be left out. It needs no node
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Import {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let plan = compat::import::read(&self.paths).map_err(nothing_changed)?;
+        let edits = plan.edits();
+        let count = counted(edits.len() as u32, "rule");
+        if !self.dry_run {
+            Daemon::find()?.call(&request::EditRules { edits })?;
+        }
+        plan.remarks().for_each(remark);
+        say(plan.to_toml().trim_end())?;
+        remark(count + if self.dry_run { " would be set; nothing was changed" } else { " set" });
+        Ok(ExitCode::SUCCESS)
     }
 }

@@ -15,15 +15,13 @@ use peerq_api::{ClientError, request, text::normalize, units::parse_size_mib};
 use peerq_model::Error;
 use peerq_node::{Advertise, MAX_TICKET_BYTES, Options, check_name};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{
-    filter::Targets,
-    fmt::{format::Writer, time::FormatTime},
-    layer::SubscriberExt,
-    util::SubscriberInitExt,
-};
+use tracing_subscriber::{filter::Targets, fmt::format::Writer, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::job_options::cpu_count;
 use crate::{client::Daemon, output::remark};
+
+/// Cancelling jobs takes up to 15 s, and handing over votes up to 30 s.
+const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 #[command(
@@ -73,13 +71,12 @@ pub struct Up {
 /// An alias, because clap takes a nested `Option` for an option whose value may be left out.
 type Advertised = Option<Advertise>;
 
-struct LocalTime;
-
 impl Up {
     pub fn run(self) -> Result<ExitCode> {
         let level = std::env::var("PEERQ_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
-        let log =
-            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(LocalTime).with_target(false);
+        let timer: fn(&mut Writer<'_>) -> fmt::Result =
+            |writer| write!(writer, "{}", jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S%.3f"));
+        let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(timer).with_target(false);
         let filter = Targets::new().with_target("peerq", level);
         tracing_subscriber::registry().with(log.log_internal_errors(false)).with(filter).init();
         peerq_node::run(self.options()?)?;
@@ -130,15 +127,6 @@ fn parse_host(name: &str) -> Result<String, Error> {
     let forms = "give a host name alone, with no port, such as peerq.lab.example";
     is_plain.then(|| name.into()).ok_or_else(|| Error::invalid(forms))
 }
-
-impl FormatTime for LocalTime {
-    fn format_time(&self, writer: &mut Writer<'_>) -> fmt::Result {
-        write!(writer, "{}", jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S%.3f"))
-    }
-}
-
-/// Cancelling jobs takes up to 15 s, and handing over votes up to 30 s.
-const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Down {

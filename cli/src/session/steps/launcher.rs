@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    fs::File,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
@@ -18,17 +19,10 @@ use peerq_supervisor::{
 use super::{channel::Channel, event::Event, input, plan::Plan};
 use crate::output::remark;
 
+/// A step is abandoned by a signal that comes before any rank has started, or by the escape.
 pub enum Failure {
-    Rank {
-        number: u32,
-        node: String,
-        status: Status,
-    },
-    Node {
-        node: String,
-        error: Error,
-    },
-    /// By this signal, before any rank had started, or by the escape.
+    Rank { number: u32, node: String, status: Status },
+    Node { node: String, error: Error },
     Abandoned(i32),
 }
 
@@ -41,11 +35,14 @@ pub struct StepNode {
     pub owes_ack: bool,
 }
 
+#[derive(Default)]
 pub struct Launcher {
     nodes: Vec<StepNode>,
-    plan: Plan,
     has_terminal: bool,
-    sender: mpsc::Sender<Event>,
+    ends_on_failure: bool,
+    linger: Option<Duration>,
+    time_limit: Option<Duration>,
+    input: Option<(File, mpsc::Sender<Event>)>,
     /// Asks for the next piece of input, while any node reads.
     more_input: Option<mpsc::Sender<()>>,
     raw_mode: Option<RawMode>,
@@ -79,21 +76,9 @@ impl fmt::Display for Failure {
 
 impl Launcher {
     pub fn new(nodes: Vec<StepNode>, plan: Plan, has_terminal: bool, sender: mpsc::Sender<Event>) -> Self {
-        let (more_input, raw_mode, ready, done, master_port, early_signals, end_at, failures) = Default::default();
-        Self {
-            nodes,
-            plan,
-            has_terminal,
-            sender,
-            more_input,
-            raw_mode,
-            ready,
-            done,
-            master_port,
-            early_signals,
-            end_at,
-            failures,
-        }
+        let Plan { ends_on_failure, linger, time_limit, input, .. } = plan;
+        let input = Some((input, sender));
+        Self { nodes, has_terminal, ends_on_failure, linger, time_limit, input, ..Self::default() }
     }
 
     /// Returns the failures in the order in which they were reported.
@@ -144,9 +129,9 @@ impl Launcher {
             }
             FromRanks::Lines(..) => {}
             FromRanks::Exited { rank: number, status } => {
-                self.end_within(self.plan.linger, "its first rank has ended, and the wait for the others is over");
+                self.end_within(self.linger, "its first rank has ended, and the wait for the others is over");
                 if status != Status::Code(0) {
-                    self.fail(Failure::Rank { number, node, status }, self.plan.ends_on_failure);
+                    self.fail(Failure::Rank { number, node, status }, self.ends_on_failure);
                 }
             }
             FromRanks::Refused(cause) => self.fail_node(index, Error::failed(cause))?,
@@ -159,10 +144,9 @@ impl Launcher {
         self.broadcast(&ToRanks::Start { master_port: self.master_port });
         self.send_size();
         std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.broadcast(&ToRanks::Signal(signal)));
-        self.end_within(self.plan.time_limit, "its time is up");
-        if self.nodes.iter().any(|it| it.reads) {
-            self.more_input =
-                Some(input::read(self.plan.input.try_clone()?, self.raw_mode.is_some(), self.sender.clone())?);
+        self.end_within(self.time_limit, "its time is up");
+        if let Some((file, sender)) = self.input.take_if(|_| self.nodes.iter().any(|it| it.reads)) {
+            self.more_input = Some(input::read(file, self.raw_mode.is_some(), sender)?);
         }
         Ok(())
     }
@@ -202,7 +186,7 @@ impl Launcher {
     }
 
     fn fail(&mut self, failure: Failure, ends_the_rest: bool) {
-        if ends_the_rest && (self.failures.is_empty() || !self.plan.ends_on_failure) {
+        if ends_the_rest && (self.failures.is_empty() || !self.ends_on_failure) {
             self.broadcast(&ToRanks::End);
         }
         self.failures.push(failure);
