@@ -1,0 +1,117 @@
+//! The calls that several commands make.
+
+use std::sync::LazyLock;
+
+use nix::unistd::{User, geteuid};
+use peerq_api::{
+    ClientError, DrainChange, DrainTarget, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView,
+    ShareView, StatusView, TasksView, request,
+};
+use peerq_gossip::WallTime;
+use peerq_model::{ErrorKind, JobNumber, Reach, Result};
+
+use super::daemon::{ANSWER_LIMIT, Daemon};
+use crate::{
+    output::{remark, render},
+    spec::JobRef,
+};
+
+/// As the node names this user.
+pub static USER_NAME: LazyLock<String> =
+    LazyLock::new(|| User::from_uid(geteuid()).ok().flatten().map_or_else(|| geteuid().to_string(), |user| user.name));
+
+impl Daemon {
+    pub fn status(&self) -> Result<StatusView> {
+        Ok(self.call(&request::GetStatus)?)
+    }
+
+    pub fn nodes(&self) -> Result<Vec<NodeView>> {
+        Ok(self.call(&request::ListNodes)?)
+    }
+
+    pub fn gpus(&self) -> Result<Vec<GpuView>> {
+        Ok(self.call(&request::ListGpus)?)
+    }
+
+    pub fn shares(&self) -> Result<Vec<ShareView>> {
+        Ok(self.call(&request::ListShares)?)
+    }
+
+    pub fn settings(&self) -> Result<SettingsView> {
+        Ok(self.call(&request::GetSettings)?)
+    }
+
+    pub fn drain(&self, target: DrainTarget, change: DrainChange) -> Result<Vec<String>> {
+        Ok(self.call(&request::Drain { target, change })?)
+    }
+
+    pub fn show(&self, JobRef(job, task): JobRef) -> Result<JobView> {
+        Ok(self.call(&request::Show { job, task })?)
+    }
+
+    pub fn job(&self, job: JobNumber) -> Result<JobView> {
+        self.show(JobRef(job, None))
+    }
+
+    pub fn find_job(&self, job: JobNumber) -> Result<Option<JobView>> {
+        self.job(job).map(Some).or_else(|error| if error.kind == ErrorKind::UnknownJob { Ok(None) } else { Err(error) })
+    }
+
+    pub fn task_runs(&self, job: JobNumber) -> Result<Vec<TasksView>> {
+        Ok(self.call(&request::ListTasks { job })?)
+    }
+
+    /// Returns when the job or task has ended, even across a restart of the node.
+    pub fn wait(&self, JobRef(job, task): JobRef) -> Result<JobView> {
+        Ok(self.retry(|| self.send(&request::Wait { job, task, cancels_on_disconnect: false })?.receive())?)
+    }
+
+    /// Oldest first.
+    pub fn jobs(&self, all: bool) -> Result<Vec<JobView>> {
+        self.map_jobs(all, Ok)
+    }
+
+    /// Maps each page while the node makes the next.
+    pub fn map_jobs<T>(&self, all: bool, mut map: impl FnMut(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let (mut mapped, mut result) = (Vec::new(), Ok(()));
+        self.send(&request::ListJobs { all })?.receive_each(Some(ANSWER_LIMIT), |page| {
+            result = result.clone().and_then(|()| map(page)).map(|page| mapped.extend(page));
+        })?;
+        result.map(|()| mapped)
+    }
+
+    /// Warns if the queue has dropped jobs that ended at `since` or later. `what` names those that the caller misses.
+    pub fn warn_of_pruned(&self, since: WallTime, what: &str) -> Result<()> {
+        let latest = self.call(&request::GetPruned)?;
+        if let Some(latest) = latest.filter(|&latest| latest >= since).and_then(render::history::utc) {
+            remark(format_args!("warning: {what} by {latest} may be missing, as old jobs leave the queue"));
+        }
+        Ok(())
+    }
+
+    pub fn change_jobs(&self, changes: &[(JobNumber, JobChange)]) -> Result<Vec<JobResult>> {
+        let request = request::ChangeJobs { changes: changes.into() };
+        Ok(self.retry(|| self.results(&request, changes.len()))?)
+    }
+
+    /// For a client that gives up on its job. It does not wait for a node that is away.
+    pub fn try_cancel(&self, job: JobNumber) {
+        drop(self.call(&request::ChangeJobs { changes: vec![(job, JobChange::Cancel)] }));
+    }
+
+    /// It is never sent again after a lost reply, since a job may count its signals.
+    pub fn signal_jobs(&self, jobs: &[(JobNumber, Option<u32>)], signal: i32, reach: Reach) -> Result<Vec<JobResult>> {
+        Ok(self.results(&request::SignalJobs { targets: jobs.into(), signal, reach }, jobs.len())?)
+    }
+
+    fn results<R: Request<Item = Vec<JobResult>>>(&self, request: &R, count: usize) -> Result<R::Item, ClientError> {
+        let mut results = Vec::new();
+        self.send(request)?.receive_each(Some(ANSWER_LIMIT), |page| results.extend(page))?;
+        let mismatch = || ClientError::Garbled(std::io::Error::other("it did not give one result for each job"));
+        if results.len() == count { Ok(results) } else { Err(mismatch()) }
+    }
+}
+
+pub fn is_own(job: &JobView) -> bool {
+    job.user == *USER_NAME
+}

@@ -1,0 +1,11 @@
+//! Finds the node on this machine, and makes typed calls to it.
+
+mod calls;
+mod daemon;
+mod queue;
+
+pub use self::{
+    calls::{USER_NAME, is_own},
+    daemon::{ANSWER_LIMIT, Daemon, SYSTEM_DIR},
+    queue::Queue,
+};

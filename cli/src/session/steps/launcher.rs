@@ -1,0 +1,198 @@
+//! A step that is under way: it starts the ranks together, feeds them, and decides when the rest must end.
+
+use std::{
+    fmt,
+    fs::File,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::libc::{SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH};
+use peerq_model::Error;
+use peerq_supervisor::{
+    protocol::Status,
+    step::{FromRanks, ToRanks},
+    terminal::{self, RawMode},
+};
+
+use super::{channel::Channel, event::Event, input, plan::Plan};
+use crate::output::remark;
+
+/// A step is abandoned by a signal that comes before any rank has started, or by the escape.
+pub enum Failure {
+    Rank { number: u32, node: String, status: Status },
+    Node { node: String, error: Error },
+    Abandoned(i32),
+}
+
+/// The step on one node.
+pub struct StepNode {
+    pub node: String,
+    pub channel: Arc<Channel>,
+    /// Whether a rank there takes input.
+    pub reads: bool,
+    pub owes_ack: bool,
+}
+
+#[derive(Default)]
+pub struct Launcher {
+    nodes: Vec<StepNode>,
+    has_terminal: bool,
+    ends_on_failure: bool,
+    linger: Option<Duration>,
+    time_limit: Option<Duration>,
+    input: Option<(File, mpsc::Sender<Event>)>,
+    /// Asks for the next piece of input, while any node reads.
+    more_input: Option<mpsc::Sender<()>>,
+    raw_mode: Option<RawMode>,
+    ready: usize,
+    done: usize,
+    master_port: u16,
+    early_signals: Vec<i32>,
+    end_at: Option<(Instant, &'static str)>,
+    failures: Vec<Failure>,
+}
+
+impl Failure {
+    pub fn code(&self) -> i32 {
+        match self {
+            Self::Rank { status: Status::Code(code), .. } => *code,
+            Self::Rank { status: Status::Signal(signal), .. } | Self::Abandoned(signal) => 128 + signal,
+            Self::Node { .. } => 1,
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rank { number, node, status } => write!(f, "rank {number} on {node} ended with {status}"),
+            Self::Node { node, error } => write!(f, "the step failed on {node}: {error}"),
+            Self::Abandoned(_) => f.write_str("the step was interrupted"),
+        }
+    }
+}
+
+impl Launcher {
+    pub fn new(nodes: Vec<StepNode>, plan: Plan, has_terminal: bool, sender: mpsc::Sender<Event>) -> Self {
+        let Plan { ends_on_failure, linger, time_limit, input, .. } = plan;
+        let input = Some((input, sender));
+        Self { nodes, has_terminal, ends_on_failure, linger, time_limit, input, ..Self::default() }
+    }
+
+    /// Returns the failures in the order in which they were reported.
+    pub fn run(mut self, events: &mpsc::Receiver<Event>) -> Result<Vec<Failure>> {
+        while self.done < self.nodes.len() {
+            let has_started = self.ready == self.nodes.len();
+            let wait = self.end_at.map_or(Duration::MAX, |(time, _)| time.saturating_duration_since(Instant::now()));
+            let Ok(event) = events.recv_timeout(wait) else {
+                self.end_at.take().inspect(|(_, reason)| remark(format_args!("ending the step: {reason}")));
+                self.broadcast(&ToRanks::End);
+                continue;
+            };
+            match event {
+                Event::Message(index, message) => self.handle(index, message)?,
+                Event::Lost(index, error) => {
+                    self.fail_node(index, error)?;
+                    self.handle(index, FromRanks::Done)?;
+                }
+                Event::OutputFailed(error) => return Err(error).context("cannot write the ranks' output"),
+                Event::Signal { number: SIGWINCH, .. } => self.send_size(),
+                Event::Signal { number, .. } if !has_started && ![SIGUSR1, SIGUSR2].contains(&number) => {
+                    return Ok(vec![Failure::Abandoned(number)]);
+                }
+                Event::Signal { number, .. } if !has_started => self.early_signals.push(number),
+                Event::Signal { has_reached_ranks: true, .. } => {}
+                Event::Signal { number, .. } => self.broadcast(&ToRanks::Signal(number)),
+                Event::Input(Some(piece)) => self.pass_input(piece),
+                Event::Input(None) => self.broadcast(&ToRanks::InputEnd),
+                Event::Detached => return Ok(vec![Failure::Abandoned(SIGHUP)]),
+            }
+        }
+        Ok(self.failures)
+    }
+
+    fn handle(&mut self, index: usize, message: FromRanks) -> Result<()> {
+        let node = self.nodes[index].node.clone();
+        match message {
+            FromRanks::Ready { master_port } => {
+                (self.ready, self.master_port) = (self.ready + 1, master_port.unwrap_or(self.master_port));
+                if self.ready == self.nodes.len() {
+                    self.start()?;
+                }
+            }
+            FromRanks::InputTaken { wants_more } => self.acknowledge_input(index, wants_more),
+            FromRanks::Done => {
+                self.done += 1;
+                self.acknowledge_input(index, false);
+            }
+            FromRanks::Lines(..) => {}
+            FromRanks::Exited { rank: number, status } => {
+                self.end_within(self.linger, "its first rank has ended, and the wait for the others is over");
+                if status != Status::Code(0) {
+                    self.fail(Failure::Rank { number, node, status }, self.ends_on_failure);
+                }
+            }
+            FromRanks::Refused(cause) => self.fail_node(index, Error::failed(cause))?,
+        }
+        Ok(())
+    }
+
+    fn start(&mut self) -> Result<()> {
+        self.raw_mode = self.has_terminal.then(RawMode::enter).flatten();
+        self.broadcast(&ToRanks::Start { master_port: self.master_port });
+        self.send_size();
+        std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.broadcast(&ToRanks::Signal(signal)));
+        self.end_within(self.time_limit, "its time is up");
+        if let Some((file, sender)) = self.input.take_if(|_| self.nodes.iter().any(|it| it.reads)) {
+            self.more_input = Some(input::read(file, self.raw_mode.is_some(), sender)?);
+        }
+        Ok(())
+    }
+
+    fn pass_input(&mut self, piece: Vec<u8>) {
+        let message = ToRanks::Input(piece.into());
+        for it in self.nodes.iter_mut().filter(|it| it.reads) {
+            it.channel.send(&message);
+            it.owes_ack = true;
+        }
+    }
+
+    fn acknowledge_input(&mut self, index: usize, wants_more: bool) {
+        self.nodes[index].reads = wants_more;
+        let was_last = std::mem::take(&mut self.nodes[index].owes_ack) && !self.nodes.iter().any(|it| it.owes_ack);
+        self.more_input.take_if(|more| !self.nodes.iter().any(|it| it.reads) || (was_last && more.send(()).is_err()));
+    }
+
+    fn send_size(&self) {
+        if self.raw_mode.is_some() {
+            self.broadcast(&ToRanks::Resize(terminal::size_of(std::io::stdin())));
+        }
+    }
+
+    fn end_within(&mut self, limit: Option<Duration>, reason: &'static str) {
+        let wanted = limit.and_then(|limit| Instant::now().checked_add(limit)).map(|time| (time, reason));
+        self.end_at = self.end_at.into_iter().chain(wanted).min();
+    }
+
+    fn fail_node(&mut self, index: usize, error: Error) -> Result<()> {
+        let node = self.nodes[index].node.clone();
+        if self.ready < self.nodes.len() {
+            bail!(error.within(format!("the step cannot start on {node}")));
+        }
+        self.fail(Failure::Node { node, error }, true);
+        Ok(())
+    }
+
+    fn fail(&mut self, failure: Failure, ends_the_rest: bool) {
+        if ends_the_rest && (self.failures.is_empty() || !self.ends_on_failure) {
+            self.broadcast(&ToRanks::End);
+        }
+        self.failures.push(failure);
+    }
+
+    fn broadcast(&self, message: &ToRanks) {
+        self.nodes.iter().for_each(|it| it.channel.send(message));
+    }
+}
