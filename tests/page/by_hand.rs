@@ -1,4 +1,4 @@
-//! The page's benchmark and its pictures. Both take minutes, and run only when named: see docs/page.md.
+//! The page's benchmark and its pictures. Both take minutes, and run only when named: see docs/administering/page.md.
 
 use std::{
     fs,

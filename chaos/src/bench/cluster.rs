@@ -78,8 +78,8 @@ impl Cluster {
     }
 
     /// The largest of the daemons' `VmRSS` (their memory now) or `VmHWM` (their peak).
-    pub fn max_daemon_mib(&self, key: &str) -> f64 {
-        self.daemons.iter().map(|daemon| processes::mib(&[daemon.id()], "status", key)).fold(0.0, f64::max)
+    pub fn max_daemon_mib(&self, memory: processes::Memory) -> f64 {
+        self.daemons.iter().map(|daemon| processes::mib(&[daemon.id()], memory)).fold(0.0, f64::max)
     }
 
     pub fn daemon(&self, node: usize) -> u32 {

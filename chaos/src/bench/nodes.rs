@@ -64,7 +64,7 @@ fn measure_catching_up(binary: &Path, jobs: usize) -> Result<()> {
         let (began, node) = (Instant::now(), cluster.add()?);
         let has_all = || cluster.request(node, &GetStatus).is_ok_and(|it| it.pending_tasks == jobs as u64);
         await_that("the new node to catch up", has_all)?;
-        let mib = processes::mib(&[cluster.daemon(node)], "status", "VmRSS");
+        let mib = processes::mib(&[cluster.daemon(node)], processes::Memory::Resident);
         row += &format!(" {:.2} | {mib:.0} |", began.elapsed().as_secs_f64());
     }
     println!("{row}");
@@ -84,7 +84,7 @@ fn measure_idle(binary: &Path, nodes: usize) -> Result<()> {
     let (kilobytes, percent) =
         (sent.sum::<u64>() as f64 / 1e3 / node_seconds, 100.0 * cpu.as_secs_f64() / node_seconds);
     let most = pids.iter().map(|&pid| after.values().filter(|it| it.owner == pid).count()).max().unwrap_or(0);
-    let (memory, connections) = (processes::mib(&pids, "status", "VmRSS") / nodes as f64, after.len() / nodes);
+    let (memory, connections) = (processes::mib(&pids, processes::Memory::Resident) / nodes as f64, after.len() / nodes);
     let spreads = Samples::take(CHANGES, |change| spread(&cluster, nodes, change))?;
     println!("| {nodes} | {spreads} | {memory:.1} | {percent:.2} | {kilobytes:.1} | {connections} | {most} |");
     cluster.check_calm()

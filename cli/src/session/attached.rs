@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use nix::libc::{EIO, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
 use peerq_api::{Client, ClientError, JobOutput, Mail, StreamSource, request};
 use peerq_model::{Error, JobNumber, JobState, text::duration_text};
-use peerq_supervisor::{Pumped, Session, protocol::CLIENT_PATIENCE, terminal};
+use peerq_supervisor::{PumpResult, Session, protocol::CLIENT_TIMEOUT, terminal};
 
 use super::{
     outcome::report_end,
@@ -99,7 +99,7 @@ pub fn submit_attached(spec: JobSpec, program: Program) -> Result<SubmittedJob> 
     let mut submission = prepare(spec, program)?;
     submission.request.attached = true;
     // A job that has had no client for this long is ended anyway, so a longer lease would only delay the news.
-    submission.request.lease.get_or_insert(CLIENT_PATIENCE);
+    submission.request.lease.get_or_insert(CLIENT_TIMEOUT);
     send(submission, Mail::default())
 }
 
@@ -159,7 +159,7 @@ impl AttachedJob {
             match self.connect(limit.map(|limit| limit.saturating_sub(began.elapsed()))) {
                 Ok(stream) => return Ok(stream.map(|stream| self.stream.insert(stream).0.node.clone())),
                 Err(ClientError::Interrupted) => last_heard = Instant::now(),
-                Err(error) if error.is_transient() && last_heard.elapsed() < 2 * CLIENT_PATIENCE => {}
+                Err(error) if error.is_transient() && last_heard.elapsed() < 2 * CLIENT_TIMEOUT => {}
                 Err(ClientError::Refused(error)) if error.kind == peerq_model::ErrorKind::Unavailable => {
                     bail!(error.within(format!("cannot get the output of job {}", self.job.number)))
                 }
@@ -182,22 +182,22 @@ impl AttachedJob {
                 }
             };
             match self.session.pump(client.into_stream()) {
-                Pumped::Finished => return Ok(Stop::Finished),
-                Pumped::Left => return Ok(Stop::Detached),
-                Pumped::Refused(cause) => return Ok(Stop::Refused(Error::failed(cause))),
-                Pumped::Disconnected => {}
+                PumpResult::Finished => return Ok(Stop::Finished),
+                PumpResult::Detached => return Ok(Stop::Detached),
+                PumpResult::Refused(cause) => return Ok(Stop::Refused(Error::failed(cause))),
+                PumpResult::Disconnected => {}
                 // That is how a terminal says that it has hung up.
-                Pumped::OutputFailed(_, error) if self.keep.is_some() && error.raw_os_error() == Some(EIO) => {
+                PumpResult::OutputFailed(_, error) if self.keep.is_some() && error.raw_os_error() == Some(EIO) => {
                     return Ok(Stop::Detached);
                 }
-                Pumped::OutputFailed(_, error) if self.keep.is_some() => {
+                PumpResult::OutputFailed(_, error) if self.keep.is_some() => {
                     return Ok(Stop::Refused(Error::failed(error).within("cannot write its output")));
                 }
-                Pumped::OutputFailed(_, error) if error.kind() == ErrorKind::BrokenPipe => {
+                PumpResult::OutputFailed(_, error) if error.kind() == ErrorKind::BrokenPipe => {
                     self.has_broken_pipe = true;
                     self.session.signal(SIGPIPE);
                 }
-                Pumped::OutputFailed(_, error) => bail!(Error::failed(error).within("cannot write the job's output")),
+                PumpResult::OutputFailed(_, error) => bail!(Error::failed(error).within("cannot write the job's output")),
             }
             if let Some(signal) = self.fatal_signal() {
                 return Ok(Stop::Interrupted(signal));

@@ -12,7 +12,7 @@ use peerq_gossip::{NodeId, WallTime};
 use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, JobNumber, Outcome, Payload, Result, User};
 use peerq_sizing::Trace;
 use peerq_supervisor::{
-    protocol::{Reach, Wanted},
+    protocol::{Reach, FetchScope},
     step::StepKey,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -67,7 +67,7 @@ calls! {
     OpenStep { key: StepKey, is_new: bool } -> ();
     TakeStepSlots { claim: ClaimId, request: SlotRequest } -> ();
     ForwardPort { user: User, port: u16 } -> ();
-    FetchFiles { info: Arc<JobInfo>, wanted: Wanted } -> ();
+    FetchFiles { info: Arc<JobInfo>, wanted: FetchScope } -> ();
 
     /// That node's history, the latest first.
     ListEntries { filter: Filter, before: Cursor, count: usize } -> Page<Entry>;

@@ -14,8 +14,8 @@ use peerq_model::{ClaimId, Error, Result, text::listed};
 use peerq_net::write_frame;
 use peerq_placement::{Attempt, Runner};
 use peerq_supervisor::{
-    Fallback, Launched,
-    protocol::{Cause, Command, Event, Gap, Handle, Hello, Open},
+    Fallback, LaunchedRun,
+    protocol::{Cause, Command, Event, Limitation, Handle, Hello, Open},
 };
 use tokio::{
     net::UnixStream,
@@ -29,7 +29,7 @@ pub struct SupervisorStatus {
     pub is_stalled: bool,
     /// It is from an earlier release. It keeps the jobs that it has, gets no new one, and is replaced once they have ended.
     pub is_outdated: bool,
-    pub not_enforced: Vec<Gap>,
+    pub not_enforced: Vec<Limitation>,
     pub fences_devices: bool,
     /// What last went wrong in starting it, or in clearing up after a job.
     pub trouble: Option<String>,
@@ -216,7 +216,7 @@ impl Supervisor {
             return Vec::new();
         }
         link.status.pid = Some(pid);
-        let runs: Vec<Launched> = runner.running().filter(|it| it.is_launched()).map(launched).collect();
+        let runs: Vec<LaunchedRun> = runner.running().filter(|it| it.is_launched()).map(launched).collect();
         let mut events = link.fallback.supervise(runner.next_claim().0, &runs);
         events.retain(|it| !matches!(it, Event::Started { run, .. } if link.handles.contains_key(&ClaimId(*run))));
         events
@@ -229,9 +229,9 @@ pub(super) fn stop_for_policy(claim: ClaimId, reason: String) -> Command {
     Command::Stop { run: claim.0, line, cause: Cause::Policy(reason) }
 }
 
-fn launched(attempt: &Attempt) -> Launched {
+fn launched(attempt: &Attempt) -> LaunchedRun {
     let request = &attempt.info.request;
-    Launched {
+    LaunchedRun {
         run: attempt.claim.0,
         time_limit: request.class.time_limit,
         warning: request.warning,

@@ -12,7 +12,7 @@ use peerq_gossip::codec;
 use peerq_model::{AttemptRecord, ClaimId, Error, Machine, Result};
 use peerq_placement::{Attempt, Batch, HighWater, Runner};
 use peerq_sizing::{GpuSample, Trace};
-use peerq_supervisor::Reading;
+use peerq_supervisor::UsageSample;
 
 use super::{entries, series::Series};
 use crate::{
@@ -72,7 +72,7 @@ impl Recorder {
         self.series.borrow().get(&claim).map(|series| series.age)
     }
 
-    pub(super) fn add(&self, claim: ClaimId, age: Duration, reading: Reading, gpus: Vec<GpuSample>) {
+    pub(super) fn add(&self, claim: ClaimId, age: Duration, reading: UsageSample, gpus: Vec<GpuSample>) {
         self.series_of(claim).add(age, reading, gpus);
     }
 

@@ -10,7 +10,7 @@ use nix::time::{ClockId, clock_gettime};
 use peerq_gossip::WallTime;
 use peerq_model::ClaimId;
 use peerq_placement::{Attempt, Runner};
-use peerq_supervisor::{Gauge, protocol::Handle};
+use peerq_supervisor::{UsageSampler, protocol::Handle};
 use tokio::{task::spawn_blocking, time::sleep};
 
 use super::recorder::Recorder;
@@ -29,7 +29,7 @@ const REST_FACTOR: u32 = 50;
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 
 pub async fn keep_sampling(core: Core, supervisor: Rc<Supervisor>, devices: Rc<Devices>, recorder: Rc<Recorder>) {
-    let (mut gauges, mut saved) = (BTreeMap::<ClaimId, Gauge>::new(), Instant::now());
+    let (mut gauges, mut saved) = (BTreeMap::<ClaimId, UsageSampler>::new(), Instant::now());
     loop {
         core.wait_until(SLOWEST, || !supervisor.handles().is_empty()).await;
         sleep(FASTEST).await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use peerq_sizing::{Sample, Trace};
-use peerq_supervisor::Reading;
+use peerq_supervisor::UsageSample;
 use serde::{Deserialize, Serialize};
 
 /// An attempt's samples, with the counters from which the next one starts.
@@ -21,7 +21,7 @@ pub struct Series {
 }
 
 impl Series {
-    pub fn add(&mut self, age: Duration, reading: Reading, gpus: Vec<peerq_sizing::GpuSample>) {
+    pub fn add(&mut self, age: Duration, reading: UsageSample, gpus: Vec<peerq_sizing::GpuSample>) {
         let span = age.saturating_sub(self.age);
         let moved = reading.read_bytes.saturating_sub(self.read_bytes) as f32
             + reading.written_bytes.saturating_sub(self.written_bytes) as f32;
@@ -52,7 +52,7 @@ mod tests {
         let mut series = Series::default();
         for (age_s, cpu_s, was_paused) in [(1, 1, false), (2, 16, true), (3, 17, false)] {
             series.was_paused = was_paused;
-            let reading = Reading { cpu_time: Duration::from_secs(cpu_s), ..Reading::default() };
+            let reading = UsageSample { cpu_time: Duration::from_secs(cpu_s), ..UsageSample::default() };
             series.add(Duration::from_secs(age_s), reading, Vec::new());
         }
         assert_eq!((series.trace.seconds(), series.trace.whole().cpus), (3.0, 1.0));

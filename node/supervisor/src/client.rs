@@ -28,7 +28,7 @@ const BACKGROUND_MILLIS: u16 = 250;
 
 /// Why [`Session::pump`] returned.
 #[derive(Debug)]
-pub enum Pumped {
+pub enum PumpResult {
     /// The run has ended, and all of its output is written.
     Finished,
     /// Connect again, and pump again.
@@ -37,7 +37,7 @@ pub enum Pumped {
     /// Our own stdout or stderr failed, as when a pipe's reader has gone. Pumping again drops that stream's output.
     OutputFailed(Stream, io::Error),
     /// The person has typed the escape, or hung up on a job that is kept.
-    Left,
+    Detached,
 }
 
 /// Relays an attached run over any number of connections, one after another, and loses or repeats nothing.
@@ -97,7 +97,7 @@ impl Session {
     }
 
     /// Relays over `stream`, which is past its `Open::Attach` frame, for as long as it can.
-    pub fn pump(&mut self, stream: UnixStream) -> Pumped {
+    pub fn pump(&mut self, stream: UnixStream) -> PumpResult {
         self.outbox.clear();
         self.send(&ToJob::Ack { offset: self.output_written });
         for (index, signal) in (self.signals_acknowledged..).zip(self.signals.clone()) {
@@ -107,7 +107,7 @@ impl Session {
         self.send_input(0);
         let _raw = self.escape.and_then(|_| RawMode::enter());
         if stream.set_nonblocking(true).is_err() {
-            return Pumped::Disconnected;
+            return PumpResult::Disconnected;
         }
         let mut inbox = Inbox::default();
         loop {
@@ -117,11 +117,11 @@ impl Session {
         }
     }
 
-    fn step(&mut self, stream: &UnixStream, inbox: &mut Inbox) -> Result<(), Pumped> {
+    fn step(&mut self, stream: &UnixStream, inbox: &mut Inbox) -> Result<(), PumpResult> {
         self.flush(stream);
         // One byte is left for a tilde that was held back.
         let stdin = self.stdin.as_ref().filter(|_| self.input.len() + 1 < WINDOW_BYTES);
-        let in_background = stdin.is_some_and(terminal::is_behind);
+        let in_background = stdin.is_some_and(terminal::is_in_background);
         let timeout = if in_background { BACKGROUND_MILLIS.into() } else { PollTimeout::NONE };
         let stdin = stdin.filter(|_| !in_background).map(|file| (file, PollFlags::POLLIN));
         if self.wait(stream, PollFlags::POLLIN, stdin, timeout) {
@@ -129,19 +129,19 @@ impl Session {
         }
         self.catch_signals();
         if self.has_left {
-            return Err(Pumped::Left);
+            return Err(PumpResult::Detached);
         }
-        inbox.fill(stream).map_err(|_| Pumped::Disconnected)?;
-        let unreadable = |error| Pumped::Refused(format!("cannot understand the job's node: {error}"));
+        inbox.fill(stream).map_err(|_| PumpResult::Disconnected)?;
+        let unreadable = |error| PumpResult::Refused(format!("cannot understand the job's node: {error}"));
         while let Some(frame) = inbox.take(MAX_STREAM_FRAME_BYTES).map_err(unreadable)? {
             match frame {
                 FromJob::Output { offset, stream: which, bytes } => self.write_output(stream, which, offset, &bytes)?,
                 FromJob::Ack { input, input_closed, signals } => self.acknowledged(input, input_closed, signals)?,
-                FromJob::Refused(reason) => return Err(Pumped::Refused(reason)),
+                FromJob::Refused(reason) => return Err(PumpResult::Refused(reason)),
                 FromJob::Finished => {
                     self.send(&ToJob::Bye);
                     self.flush(stream);
-                    return Err(Pumped::Finished);
+                    return Err(PumpResult::Finished);
                 }
             }
         }
@@ -199,7 +199,7 @@ impl Session {
             Ok(1..) => self.look_for_escape(held),
             Err(error) if sys::would_block(&error) => {}
             // We were put in the background just now.
-            Err(_) if terminal::is_behind(stdin) => {}
+            Err(_) if terminal::is_in_background(stdin) => {}
             _ => self.stdin = None,
         }
         self.send_input(held);
@@ -234,7 +234,7 @@ impl Session {
         }
     }
 
-    fn acknowledged(&mut self, input: u64, input_closed: bool, signals: u64) -> Result<(), Pumped> {
+    fn acknowledged(&mut self, input: u64, input_closed: bool, signals: u64) -> Result<(), PumpResult> {
         let newly = |total: u64, before, held: usize| {
             let count = total.checked_sub(before).filter(|&count| count <= held as u64);
             count.map(|count| count as usize).ok_or_else(another_client)
@@ -246,7 +246,7 @@ impl Session {
         Ok(())
     }
 
-    fn write_output(&mut self, stream: &UnixStream, which: Stream, offset: u64, bytes: &[u8]) -> Result<(), Pumped> {
+    fn write_output(&mut self, stream: &UnixStream, which: Stream, offset: u64, bytes: &[u8]) -> Result<(), PumpResult> {
         if self.is_kept && self.escape.is_some() {
             // What scrolled by while we were away is gone.
             self.output_written = self.output_written.max(offset);
@@ -268,7 +268,7 @@ impl Session {
                 Err(error) if sys::would_block(&error) => {}
                 Err(error) => {
                     self.outputs[which as usize] = None;
-                    return Err(Pumped::OutputFailed(which, error));
+                    return Err(PumpResult::OutputFailed(which, error));
                 }
             }
             // A signal interrupts the write, so it gets through even while a pager holds up the output.
@@ -280,6 +280,6 @@ impl Session {
     }
 }
 
-fn another_client() -> Pumped {
-    Pumped::Refused("another client has been attached to this job".into())
+fn another_client() -> PumpResult {
+    PumpResult::Refused("another client has been attached to this job".into())
 }

@@ -40,9 +40,9 @@ mod sys;
 mod table;
 pub mod terminal;
 
-pub use client::{Pumped, Session};
-pub use fallback::{Fallback, Launched};
-pub use fence::{Gauge, LoginFence, Reading, activity, freeze, run_of};
+pub use client::{PumpResult, Session};
+pub use fallback::{Fallback, LaunchedRun};
+pub use fence::{UsageSampler, LoginFence, UsageSample, activity, freeze, run_of};
 pub use server::{IDLE_LIMIT, main};
 pub use state_dir::{connect, pid};
 pub use sys::now;

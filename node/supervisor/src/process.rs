@@ -15,7 +15,7 @@ use nix::{
 };
 
 use crate::{
-    protocol::{Gap, Reach, Status},
+    protocol::{Limitation, Reach, Status},
     sys::{self, Pid},
 };
 
@@ -58,8 +58,8 @@ pub fn detach() -> io::Result<bool> {
 }
 
 /// Takes what privileges there are, and adds to `not_enforced` what could not be had.
-pub fn raise_limits(not_enforced: &mut Vec<Gap>) -> io::Result<ChildDefaults> {
-    let gap = |what: String, setting: &str| Gap {
+pub fn raise_limits(not_enforced: &mut Vec<Limitation>) -> io::Result<ChildDefaults> {
+    let limitation = |what: String, setting: &str| Limitation {
         what,
         cause: "the node lacks CAP_SYS_RESOURCE".into(),
         remedy: if geteuid().is_root() {
@@ -70,18 +70,18 @@ pub fn raise_limits(not_enforced: &mut Vec<Gap>) -> io::Result<ChildDefaults> {
         in_cgroups: false,
     };
     if fs::write(OOM_SCORE, "-1000").is_err() {
-        not_enforced.push(gap("The OOM killer may pick the supervisor.".into(), "OOMScoreAdjust=-1000"));
+        not_enforced.push(limitation("The OOM killer may pick the supervisor.".into(), "OOMScoreAdjust=-1000"));
     }
     if setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_err() {
         let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         setrlimit(Resource::RLIMIT_MEMLOCK, most, most)?;
         let what = format!("Jobs can lock only {} KiB of memory, which may break RDMA.", most >> 10);
-        not_enforced.push(gap(what, "LimitMEMLOCK=infinity"));
+        not_enforced.push(limitation(what, "LimitMEMLOCK=infinity"));
     }
     if !geteuid().is_root() {
         let what = format!("Only jobs of uid {} run here.", geteuid());
         let (cause, remedy) = ("the node runs without root".into(), "run `peerq up` as root".into());
-        not_enforced.push(Gap { what, cause, remedy, in_cgroups: false });
+        not_enforced.push(Limitation { what, cause, remedy, in_cgroups: false });
     }
     let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     // The hard limit may be above what the kernel now allows, and then the soft one has to do.

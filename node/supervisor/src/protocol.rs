@@ -42,7 +42,7 @@ pub const GRACE: Duration = Duration::from_secs(10);
 /// How long a user lookup or a file system may hang before a launch is declined, or a read fails.
 pub const HANG_LIMIT: Duration = Duration::from_secs(10);
 /// How long an attached run, or its last output, waits for a client.
-pub const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Names a run. The daemon never uses one twice.
 pub type RunId = u64;
@@ -78,13 +78,13 @@ pub enum Open {
     /// Answered by how often this was asked of the run before.
     NumberStep { run: RunId },
     /// Sends files of `folder`, as `user` may read them, in a tar. It counts as one of [`MAX_READERS`].
-    Fetch { user: User, folder: ByteBuf, wanted: Wanted },
+    Fetch { user: User, folder: ByteBuf, wanted: FetchScope },
     /// Answered by closing the connection, which shows that the supervisor's loop is running.
     Ping,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wanted {
+pub enum FetchScope {
     /// What was made or changed since [`Launch::bundle`] was unpacked there.
     Results,
     Paths(Vec<ByteBuf>),
@@ -107,8 +107,8 @@ pub enum Command {
     Suspend { run: RunId },
     /// Undoes `Suspend`. A run whose lease is over stays frozen. Each one is answered by `Resumed`.
     Resume { run: RunId },
-    /// Answered by `Weighed`, if the run is live.
-    Weigh { run: RunId },
+    /// Answered by `MemoryMeasured`, if the run is live.
+    MeasureMemory { run: RunId },
     /// Sends TERM to every process, and KILL after [`GRACE`]. A run that is frozen, suspended or not yet started is
     /// killed at once. The first cause stands. `line` is appended to the output, as by `Note`.
     Stop { run: RunId, cause: Cause, line: Option<String> },
@@ -166,7 +166,7 @@ pub struct Launch {
     pub attached: bool,
     /// An attached run's streams are a terminal.
     pub terminal: Option<Size>,
-    /// Replaces [`CLIENT_PATIENCE`]. A terminal that waits so keeps only its latest output, and never holds up the job.
+    /// Replaces [`CLIENT_TIMEOUT`]. A terminal that waits so keeps only its latest output, and never holds up the job.
     pub keep: Option<Duration>,
     /// Holds the fence and the scratch folder for ranks. It has no command or output, and no signal reaches it. Once
     /// stopped, it ends as soon as its ranks have. If attached, it also ends at its first byte of input, which is its
@@ -249,7 +249,7 @@ pub enum Event {
         handle: Handle,
     },
     /// A step has come or gone in a run that has no cgroup.
-    Regrouped {
+    HandleChanged {
         run: RunId,
         handle: Handle,
     },
@@ -267,7 +267,7 @@ pub enum Event {
         run: RunId,
     },
     /// The run's memory now, without page cache. It is 0 if it cannot be read.
-    Weighed {
+    MemoryMeasured {
         run: RunId,
         held_bytes: u64,
     },
@@ -291,7 +291,7 @@ pub enum Event {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub pid: u32,
-    pub not_enforced: Vec<Gap>,
+    pub not_enforced: Vec<Limitation>,
     /// Whether [`Limits::denied_devices`] is enforced.
     pub fences_devices: bool,
     /// Every run held. One that is not listed has no process left, apart from `survivors`.
@@ -302,7 +302,7 @@ pub struct Hello {
 
 /// Something that is not enforced on this node, in words for people.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gap {
+pub struct Limitation {
     /// A sentence.
     pub what: String,
     pub cause: String,

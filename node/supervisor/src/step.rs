@@ -23,7 +23,7 @@ pub const MAX_STEPS: usize = 1024;
 pub const MAX_LINE_BYTES: usize = 64 << 10;
 /// How long a client and a step runner go on without each other. A shorter time would end steps whose jobs keep their
 /// leases. Time spent frozen or suspended does not count.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(300);
 /// The value that comes with a signal that the supervisor sent to every process of a run. Each rank has had that one
 /// already, so a client does not forward it.
 pub const SENT_TO_ALL: usize = 0x7065_6572;

@@ -21,11 +21,11 @@ pub type Size = (u16, u16);
 
 /// Whether a person could be typing at this process, and seeing all that it writes.
 pub fn is_interactive() -> bool {
-    io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() && !is_behind(io::stdin())
+    io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() && !is_in_background(io::stdin())
 }
 
 /// Whether `file` is our terminal, and we are in its background.
-pub fn is_behind(file: impl AsFd) -> bool {
+pub fn is_in_background(file: impl AsFd) -> bool {
     tcgetpgrp(file).is_ok_and(|group| group != getpgrp())
 }
 
@@ -69,7 +69,7 @@ pub struct RawMode(Termios);
 impl RawMode {
     /// `None` where stdin is no terminal of ours.
     pub fn enter() -> Option<Self> {
-        let before = tcgetattr(io::stdin()).ok().filter(|_| !is_behind(io::stdin()))?;
+        let before = tcgetattr(io::stdin()).ok().filter(|_| !is_in_background(io::stdin()))?;
         let mut raw = before.clone();
         cfmakeraw(&mut raw);
         tcsetattr(io::stdin(), SetArg::TCSADRAIN, &raw).ok().map(|()| Self(before))

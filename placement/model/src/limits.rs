@@ -1,4 +1,4 @@
-//! The sizes past which a request is refused. `docs/limits.md` lists them for users.
+//! The sizes past which a request is refused. `docs/administering/limits.md` lists them for users.
 
 use std::{ops::RangeInclusive, time::Duration};
 

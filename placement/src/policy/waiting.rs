@@ -56,14 +56,14 @@ pub enum Remedy {
     Nodes(u32),
 }
 
-pub struct Inquiry<'a> {
+pub struct WaitAnalysis<'a> {
     gossip: &'a Gossip<Shared>,
     planner: Planner<'a>,
     /// The jobs that have their turns first.
     pub ahead: Vec<&'a Summary>,
 }
 
-impl<'a> Inquiry<'a> {
+impl<'a> WaitAnalysis<'a> {
     /// Plans up to this job's turn. Without one it plans for all, which serves a whole list nearly as well.
     pub fn new(gossip: &'a Gossip<Shared>, now: WallTime, until: Option<&Summary>) -> Self {
         let mut planner = Planner::new(gossip.state(), now, open_targets(gossip).collect(), None);

@@ -1,4 +1,4 @@
-//! Scenarios: a run as lines of text. `docs/simulator.md` lists the commands.
+//! Scenarios: a run as lines of text. `docs/internals/simulator.md` lists the commands.
 //!
 //! A seed's plan does nothing but write such lines, so every run can be saved, shortened and replayed exactly.
 

@@ -17,7 +17,7 @@ use nix::{
     unistd::read,
 };
 use peerq_model::Error;
-use peerq_supervisor::terminal::{is_behind, size_of};
+use peerq_supervisor::terminal::{is_in_background, size_of};
 use ratatui::{
     buffer::Cell,
     crossterm::{cursor, execute, terminal},
@@ -53,7 +53,7 @@ pub struct Screen {
 
 impl Screen {
     pub fn open() -> Result<Self> {
-        if is_behind(io::stdin()) {
+        if is_in_background(io::stdin()) {
             bail!(Error::invalid("this process is in the background").remedy("`peerq top` in the foreground"));
         }
         let fatal = SigSet::from_iter([SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM]);

@@ -5,7 +5,7 @@ use std::{fs::File, io::Read, sync::mpsc, thread::sleep, time::Duration};
 use anyhow::Result;
 use peerq_supervisor::{
     protocol::MAX_CHUNK_BYTES,
-    terminal::{Escape, is_behind},
+    terminal::{Escape, is_in_background},
 };
 
 use super::{event::Event, signals::spawn};
@@ -25,7 +25,7 @@ pub fn read(mut input: File, is_keyboard: bool, sender: mpsc::Sender<Event>) -> 
                 }
                 Ok(count @ 1..) => Event::Input(Some(buffer[..count].into())),
                 // With TTIN blocked, a read from the background fails instead of stopping the process.
-                Err(_) if is_behind(&input) => {
+                Err(_) if is_in_background(&input) => {
                     sleep(BACKGROUND_PAUSE);
                     continue;
                 }

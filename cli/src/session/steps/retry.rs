@@ -4,7 +4,7 @@ use std::{thread::sleep, time::Duration};
 
 use peerq_api::{Client, Request};
 use peerq_model::{Error, Result};
-use peerq_supervisor::step::PATIENCE;
+use peerq_supervisor::step::RECONNECT_TIMEOUT;
 
 use crate::{client::Daemon, output::remark};
 
@@ -22,8 +22,8 @@ pub struct Backoff {
 impl Backoff {
     /// Pauses before another try, or gives up.
     pub fn wait(&mut self, error: Error) -> Result<()> {
-        if self.waited >= PATIENCE {
-            return Err(error.within(format!("gave up after {} s", PATIENCE.as_secs())));
+        if self.waited >= RECONNECT_TIMEOUT {
+            return Err(error.within(format!("gave up after {} s", RECONNECT_TIMEOUT.as_secs())));
         }
         let pause = (self.waited / 4).clamp(MIN_PAUSE, MAX_PAUSE);
         if (self.waited..self.waited + pause).contains(&QUIET_WAIT) {

@@ -14,7 +14,7 @@ use peerq_model::{
     text::{counted, duration_text, listed},
 };
 use peerq_placement::Peer;
-use peerq_supervisor::protocol::Gap;
+use peerq_supervisor::protocol::Limitation;
 
 use crate::{
     cluster::{
@@ -128,7 +128,7 @@ fn fence(supervisor: &Supervisor) -> Vec<Check> {
     if supervisor.not_enforced.iter().all(|gap| !gap.in_cgroups) {
         checks.push(Check::ok("cgroups", "devices, cores, memory and processes are all fenced"));
     }
-    checks.extend(supervisor.not_enforced.iter().map(|Gap { what, cause, remedy, in_cgroups }| {
+    checks.extend(supervisor.not_enforced.iter().map(|Limitation { what, cause, remedy, in_cgroups }| {
         let finding = format!("{}: {cause}", what.trim_end_matches('.'));
         Check::warning(if *in_cgroups { "cgroups" } else { "limits" }, finding, remedy)
     }));

@@ -20,7 +20,7 @@ use peerq_placement::{
     Attempt,
     policy::{Action, Actor},
 };
-use peerq_supervisor::step::{PATIENCE, StepKey};
+use peerq_supervisor::step::{RECONNECT_TIMEOUT, StepKey};
 use tokio::{
     task::spawn_local,
     time::{sleep, timeout},
@@ -74,7 +74,7 @@ impl Steps<'_> {
         client.after_reply(async move |stream| {
             until_closed(stream).await;
             for (peer, claim) in peers {
-                spawn_local(timeout(PATIENCE, end(rpc.clone(), peer, StepKey { run: claim.0, id, uid })));
+                spawn_local(timeout(RECONNECT_TIMEOUT, end(rpc.clone(), peer, StepKey { run: claim.0, id, uid })));
             }
         });
         Ok(master)

@@ -9,7 +9,7 @@ use peerq_api::{
 use peerq_gossip::NodeId;
 use peerq_model::{Error, Result, Summary, text::listed};
 use peerq_placement::policy::{Action, Actor};
-use peerq_supervisor::protocol::{MAX_CHUNK_BYTES, Wanted};
+use peerq_supervisor::protocol::{MAX_CHUNK_BYTES, FetchScope};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -103,15 +103,15 @@ pub async fn fetch(
         FetchTarget::Paths(paths) if paths.iter().map(|path| path.len() + 3).sum::<usize>() > MAX_CHUNK_BYTES / 2 => {
             return Err(Error::invalid("the paths are over the limit of 32 KiB in all").remedy("their folder"));
         }
-        FetchTarget::Paths(paths) => Wanted::Paths(paths),
+        FetchTarget::Paths(paths) => FetchScope::Paths(paths),
         _ if !job.info.request.has_bundle => {
             let cause = format!("job {number} was not submitted with --send, so its results are not known");
             return Err(
                 Error::invalid(cause).remedy(format!("`peerq fetch {number} PATH...`, with paths within its folder"))
             );
         }
-        FetchTarget::Results => Wanted::Results,
-        FetchTarget::Removal if job.state().is_final() => Wanted::Removal,
+        FetchTarget::Results => FetchScope::Results,
+        FetchTarget::Removal if job.state().is_final() => FetchScope::Removal,
         FetchTarget::Removal => {
             return Err(
                 Error::invalid(format!("job {number} has not ended")).remedy(format!("`peerq wait {number}` first"))

@@ -7,7 +7,7 @@ use peerq_gossip::NodeId;
 use peerq_model::{Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
     Peer,
-    policy::{Gate, Inquiry, Obstacle, own_obstacle},
+    policy::{Gate, WaitAnalysis, Obstacle, own_obstacle},
 };
 
 use super::reasons::{self, Audience, tenants};
@@ -21,7 +21,7 @@ pub struct JobViewer<'a> {
     peer: &'a Peer,
     audience: Audience,
     cache: ReasonCache,
-    inquiry: Option<Inquiry<'a>>,
+    analysis: Option<WaitAnalysis<'a>>,
 }
 
 pub fn job(peer: &Peer, job: &Summary) -> JobView {
@@ -38,7 +38,7 @@ pub fn jobs(peer: &Peer, jobs: &[Arc<Summary>], cache: &mut ReasonCache) -> Vec<
 
 impl<'a> JobViewer<'a> {
     pub fn new(peer: &'a Peer, audience: Audience) -> Self {
-        Self { peer, audience, cache: ReasonCache::new(), inquiry: None }
+        Self { peer, audience, cache: ReasonCache::new(), analysis: None }
     }
 
     pub fn view(&mut self, job: &Summary) -> JobView {
@@ -132,7 +132,7 @@ impl<'a> JobViewer<'a> {
         let mut find = || {
             // A job's own obstacles need no plan, and a list would otherwise make one for each page.
             let obstacle = own_obstacle(job, &gossip.state().queue, now)
-                .unwrap_or_else(|| self.inquiry.get_or_insert_with(|| Inquiry::new(gossip, now, None)).obstacle(job));
+                .unwrap_or_else(|| self.analysis.get_or_insert_with(|| WaitAnalysis::new(gossip, now, None)).obstacle(job));
             (pending_reason(&obstacle), reasons::pending(gossip, job, &obstacle, now, self.audience))
         };
         if job.last_decline.is_some() || job.claimable == 0 {

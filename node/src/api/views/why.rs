@@ -8,7 +8,7 @@ use peerq_model::{
 };
 use peerq_placement::{
     Peer, Shared,
-    policy::{Gate, Inquiry, Obstacle, Remedy},
+    policy::{Gate, WaitAnalysis, Obstacle, Remedy},
 };
 
 use super::{
@@ -25,26 +25,26 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     if job.waiting == 0 {
         return why;
     }
-    let inquiry = Inquiry::new(gossip, now, Some(job));
-    let obstacle = inquiry.obstacle(job);
+    let analysis = WaitAnalysis::new(gossip, now, Some(job));
+    let obstacle = analysis.obstacle(job);
     why.obstacle =
         reasons::trouble(peer, job).or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
-    why.ahead_count = inquiry.ahead.len();
-    why.ahead = inquiry.ahead.iter().take(MAX_LISTED).map(|other| job_and_owner(gossip, other.key)).collect();
+    why.ahead_count = analysis.ahead.len();
+    why.ahead = analysis.ahead.iter().take(MAX_LISTED).map(|other| job_and_owner(gossip, other.key)).collect();
     if let Obstacle::Short(_, _, holders) = &obstacle {
         why.holders = holders.iter().take(MAX_LISTED).map(|tenant| holder(gossip, tenant, now)).collect();
     }
     why.start_ms = match obstacle {
         Obstacle::None => Some(now),
         Obstacle::Gate(Gate::Begins(at)) => Some(at),
-        Obstacle::Short(..) | Obstacle::Booked(..) | Obstacle::MixedGpus => inquiry.start(job),
+        Obstacle::Short(..) | Obstacle::Booked(..) | Obstacle::MixedGpus => analysis.start(job),
         _ => None,
     }
     .map(|at| at.0);
     why.remedy = match obstacle {
         Obstacle::None | Obstacle::Declined => None,
         Obstacle::Held(_) => Some(format!("`peerq release {}`", job.info.number)),
-        _ => inquiry.remedy(job).map(|remedy| remedy_text(job, remedy)),
+        _ => analysis.remedy(job).map(|remedy| remedy_text(job, remedy)),
     };
     why
 }

@@ -80,7 +80,7 @@ impl SupervisorEvents {
 
     pub(super) fn on_event(&self, event: Event) {
         match event {
-            Event::Started { run, handle } | Event::Regrouped { run, handle } => {
+            Event::Started { run, handle } | Event::HandleChanged { run, handle } => {
                 self.supervisor.set_handle(ClaimId(run), handle);
                 self.core.send(Input::Started(ClaimId(run)));
                 self.core.notify_change();
@@ -96,7 +96,7 @@ impl SupervisorEvents {
             Event::Thawed { .. } => tracing::info!("thawed a job whose lease was renewed"),
             Event::Suspended { run } => self.suspensions.on_answer(ClaimId(run), Answer::Suspended),
             Event::Resumed { run } => self.suspensions.on_answer(ClaimId(run), Answer::Resumed),
-            Event::Weighed { run, held_bytes } => {
+            Event::MemoryMeasured { run, held_bytes } => {
                 self.suspensions.on_answer(ClaimId(run), Answer::Weighed { held_bytes })
             }
             Event::Unpinned { run, token: [term, count] } => {

@@ -151,7 +151,7 @@ fn to_move(job: &Control, processes: &[Process]) -> Result<Moved> {
 }
 
 async fn check_fit(job: &Control, moved: &Moved, limit_mib: u64) -> Result<()> {
-    let weigh = Command::Weigh { run: job.claim.0 };
+    let weigh = Command::MeasureMemory { run: job.claim.0 };
     let held_mib = job.ask(&weigh, |answer| match answer {
         Answer::Weighed { held_bytes } => Some(held_bytes >> 20),
         _ => None,

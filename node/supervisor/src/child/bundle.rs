@@ -17,7 +17,7 @@ use super::scratch;
 use crate::{
     bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES},
     error::context,
-    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, Wanted},
+    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, FetchScope},
     sys,
 };
 
@@ -67,14 +67,14 @@ fn changed_at(metadata: &Metadata) -> (i64, i64) {
 }
 
 /// Sends the total size, and then a tar.
-pub fn send(folder: &Path, wanted: &Wanted, socket: &mut impl Write) -> io::Result<()> {
+pub fn send(folder: &Path, wanted: &FetchScope, socket: &mut impl Write) -> io::Result<()> {
     let paths = match wanted {
-        Wanted::Removal => return require_own(folder).and_then(|()| scratch::remove(folder)),
-        Wanted::Results => {
+        FetchScope::Removal => return require_own(folder).and_then(|()| scratch::remove(folder)),
+        FetchScope::Results => {
             let since = changed_at(&require_own(folder).and_then(|()| folder.join(STAMP).metadata())?);
             list(folder, Path::new(""), |path, metadata| changed_at(metadata) >= since && path != Path::new(STAMP))?
         }
-        Wanted::Paths(paths) => {
+        FetchScope::Paths(paths) => {
             let listed = paths.iter().map(|path| {
                 let path = bundle::inner_path(sys::path(path)).filter(|path| !bundle::is_behind_link(folder, path));
                 list(folder, &path.ok_or(io::Error::other("a path leads outside the folder"))?, |_, _| true)

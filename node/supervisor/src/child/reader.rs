@@ -18,7 +18,7 @@ use super::{account::Account, bundle, setup};
 use crate::{
     error::{cannot, one_line},
     process::ChildDefaults,
-    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User, Wanted},
+    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User, FetchScope},
     sys::{self, Pid, absolute},
 };
 
@@ -35,7 +35,7 @@ pub struct Reader {
     pub account: Option<Account>,
     pub path: ByteBuf,
     /// With this, `path` is a folder.
-    pub wanted: Option<Wanted>,
+    pub wanted: Option<FetchScope>,
     pub offset: u64,
     /// When following, the pipe that brings [`STARTED`] and [`ENDED`].
     pub progress: Option<File>,

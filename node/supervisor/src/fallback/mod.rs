@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A run that the daemon has launched, and has not seen end.
-pub struct Launched {
+pub struct LaunchedRun {
     pub run: RunId,
     pub time_limit: Option<Duration>,
     pub warning: Option<Warning>,
@@ -131,13 +131,13 @@ impl Fallback {
 
     /// Withdraws the launches that have not started, and does what is due to the rest. Returns what the supervisor
     /// would have said. Each ending's resources are withheld, since only the supervisor can clean up after a run.
-    pub fn supervise(&mut self, next_run: RunId, runs: &[Launched]) -> Vec<Event> {
+    pub fn supervise(&mut self, next_run: RunId, runs: &[LaunchedRun]) -> Vec<Event> {
         let Some(supervisor) = &self.supervisor else { return Vec::new() };
         supervisor.table.withdrawn_below.fetch_max(next_run, SeqCst);
         let (slots, first_run) =
             (BTreeMap::from_iter(supervisor.table.runs()), supervisor.table.first_run.load(SeqCst));
         let mut events = Vec::new();
-        for launched @ &Launched { run, .. } in runs {
+        for launched @ &LaunchedRun { run, .. } in runs {
             let Some(&slot) = slots.get(&run) else {
                 // An older one may have run under an earlier supervisor.
                 events.extend((first_run != 0 && run >= first_run).then(|| ended(run, Outcome::Lost, false)));
@@ -184,7 +184,7 @@ fn set_frozen(processes: &mut Processes, frozen: bool) -> io::Result<()> {
 }
 
 /// Follows the same rules as the supervisor's own `stop`, `kill` and `supervise`.
-fn enforce(processes: &mut Processes, launched: &Launched, requests: &mut Requests) {
+fn enforce(processes: &mut Processes, launched: &LaunchedRun, requests: &mut Requests) {
     let (slot, now) = (processes.slot, sys::now());
     let has_run_for = |time: Option<Duration>| time.zip(slot.run_time()).is_some_and(|(time, ran)| ran >= time);
     let may_run = slot.run_time().is_some() && !slot.is_frozen.load(SeqCst);

@@ -27,12 +27,12 @@ use nix::unistd::geteuid;
 use peerq_gossip::codec;
 use process_tree::Leader;
 use serde::{Deserialize, Serialize};
-pub use usage::{Gauge, Reading, activity};
+pub use usage::{UsageSampler, UsageSample, activity};
 
 use crate::{
     error::context,
     process::MemorySample,
-    protocol::{Gap, Handle, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
+    protocol::{Limitation, Handle, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
     state_dir::StateDir,
     sys::{self, Pid},
 };
@@ -203,7 +203,7 @@ impl Fences {
         self.hierarchies.as_ref().is_some_and(|hierarchies| hierarchies.root(controller).is_some())
     }
 
-    pub fn not_enforced(&self) -> Vec<Gap> {
+    pub fn not_enforced(&self) -> Vec<Limitation> {
         let is_root = geteuid().is_root();
         let no_cgroup = MissingController {
             cause: "no cgroup is writable",
@@ -221,7 +221,7 @@ impl Fences {
                 "run `peerq up` as root"
             },
         };
-        let gaps = [
+        let limitations = [
             ("devices", "A job can open GPUs that it was not given."),
             ("memory", "Memory limits are not enforced."),
             ("pids", "The number of processes is not limited."),
@@ -235,9 +235,9 @@ impl Fences {
                 Some(hierarchies) if hierarchies.v2 && controller == "devices" => no_filter,
                 Some(hierarchies) => hierarchies.why_missing,
             };
-            Gap { what: what.into(), cause: cause.into(), remedy: remedy.into(), in_cgroups: true }
+            Limitation { what: what.into(), cause: cause.into(), remedy: remedy.into(), in_cgroups: true }
         };
-        gaps.into_iter().filter(|(controller, _)| !self.has(controller)).map(describe).collect()
+        limitations.into_iter().filter(|(controller, _)| !self.has(controller)).map(describe).collect()
     }
 
     /// A cgroup with these limits, or `None` where there are no cgroups.

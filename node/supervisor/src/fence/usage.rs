@@ -25,7 +25,7 @@ const MAX_THREADS: usize = 512;
 
 /// Counters only rise, and count from the run's start.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reading {
+pub struct UsageSample {
     pub cpu_time: Duration,
     pub read_bytes: u64,
     pub written_bytes: u64,
@@ -38,11 +38,11 @@ pub struct Reading {
 }
 
 #[derive(Default)]
-pub struct Gauge {
+pub struct UsageSampler {
     cgroup: Option<CgroupDirs>,
-    total: Reading,
+    total: UsageSample,
     /// The sums over its processes at the last reading. They fall when one ends that no member waits for.
-    last: Reading,
+    last: UsageSample,
     last_cgroup_time: Option<Duration>,
 }
 
@@ -53,9 +53,9 @@ struct CgroupDirs {
     memory: Option<PathBuf>,
 }
 
-impl Gauge {
+impl UsageSampler {
     /// `None` once the run has no process.
-    pub fn read(&mut self, handle: &Handle) -> Option<Reading> {
+    pub fn read(&mut self, handle: &Handle) -> Option<UsageSample> {
         let pids = match &handle.tracking {
             Tracking::Cgroup { freezer, .. } => {
                 let dirs = self.cgroup.get_or_insert_with(|| CgroupDirs::of(freezer, handle.pid));
@@ -68,10 +68,10 @@ impl Gauge {
         let cgroup_time = self.cgroup.as_ref().and_then(CgroupDirs::cpu_time);
         let (time, earlier) = cgroup_time.zip(self.last_cgroup_time).unwrap_or((now.cpu_time, self.last.cpu_time));
         let memory = self.cgroup.as_ref().and_then(|it| files::sample_memory(it.memory.as_ref()?, it.is_v2));
-        let grown = |count: fn(&Reading) -> u64| {
+        let grown = |count: fn(&UsageSample) -> u64| {
             count(&self.total).saturating_add(count(&now).saturating_sub(count(&self.last)))
         };
-        self.total = Reading {
+        self.total = UsageSample {
             cpu_time: self.total.cpu_time + time.saturating_sub(earlier),
             read_bytes: grown(|it| it.read_bytes),
             written_bytes: grown(|it| it.written_bytes),
@@ -105,8 +105,8 @@ impl CgroupDirs {
 }
 
 /// Each process counts the children that it has waited for.
-fn sum_over(pids: &[Pid]) -> Reading {
-    let (mut sum, mut ticks, mut threads) = (Reading::default(), 0, Vec::new());
+fn sum_over(pids: &[Pid]) -> UsageSample {
+    let (mut sum, mut ticks, mut threads) = (UsageSample::default(), 0, Vec::new());
     // States come first, and the newest processes first, as a short command is soon gone.
     for pid in pids.iter().rev() {
         threads.extend(sys::numbered_entries(&format!("/proc/{pid}/task")).into_iter().map(|thread| (pid, thread)));
@@ -127,7 +127,7 @@ fn sum_over(pids: &[Pid]) -> Reading {
             sum.written_bytes += io.write_bytes;
         }
     }
-    Reading { cpu_time: Duration::from_secs(ticks) / procfs::ticks_per_second().max(1) as u32, ..sum }
+    UsageSample { cpu_time: Duration::from_secs(ticks) / procfs::ticks_per_second().max(1) as u32, ..sum }
 }
 
 fn state(thread_dir: &str) -> Option<char> {

@@ -177,7 +177,7 @@ impl Server {
                 Command::Limit { run, time_limit } => self.with_run(run, |run, _| run.set_limit(time_limit)),
                 Command::Suspend { run } => self.with_run(run, Run::suspend),
                 Command::Resume { run } => self.with_run(run, Run::resume),
-                Command::Weigh { run } => self.with_run(run, Run::report_memory),
+                Command::MeasureMemory { run } => self.with_run(run, Run::report_memory),
                 Command::Stop { run, cause, line } => {
                     self.with_run(run, |run, ctx| run.stop(ctx, cause, line.as_deref()))
                 }

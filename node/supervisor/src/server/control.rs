@@ -209,7 +209,7 @@ impl Run {
     pub fn report_memory(&mut self, ctx: &mut Context) {
         if let Some((fence, first)) = self.fence.as_ref().zip(self.first).filter(|_| self.is_live()) {
             let held_bytes = fence.sample_memory(first).map_or(0, |sample| sample.held_bytes);
-            ctx.emit(&Event::Weighed { run: self.id, held_bytes });
+            ctx.emit(&Event::MemoryMeasured { run: self.id, held_bytes });
         }
     }
 

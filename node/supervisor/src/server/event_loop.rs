@@ -28,7 +28,7 @@ use crate::{
     link::Link,
     poller::{Poller, READ, Token, Watched},
     process,
-    protocol::{CLIENT_PATIENCE, Cause, Ending, Gap, Launch, Micros, RunId},
+    protocol::{CLIENT_TIMEOUT, Cause, Ending, Limitation, Launch, Micros, RunId},
     relay::Relay,
     spool,
     state_dir::{RESULT, SCRATCH, StateDir},
@@ -46,7 +46,7 @@ const MAX_OLD_LOG_BYTES: u64 = 1 << 20;
 pub struct Server {
     pub ctx: Context,
     pub runs: BTreeMap<RunId, Box<Run>>,
-    pub not_enforced: Vec<Gap>,
+    pub not_enforced: Vec<Limitation>,
     pub listener: UnixListener,
     pub listener_watch: Watched,
     pub accept_again_at: Option<Micros>,
@@ -325,7 +325,7 @@ impl Server {
 }
 
 fn client_timeout(relay: &Relay) -> Duration {
-    relay.keep.filter(|_| !relay.run_ended).unwrap_or(CLIENT_PATIENCE)
+    relay.keep.filter(|_| !relay.run_ended).unwrap_or(CLIENT_TIMEOUT)
 }
 
 /// Reads away the notice that made a descriptor ready.

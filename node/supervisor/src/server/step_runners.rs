@@ -46,7 +46,7 @@ impl Run {
         if self.fence.as_mut().is_some_and(|fence| ctx.fences.follow(fence, &self.step_runners))
             && let Some(handle) = self.handle().filter(|_| self.is_live())
         {
-            ctx.emit(&Event::Regrouped { run: self.id, handle });
+            ctx.emit(&Event::HandleChanged { run: self.id, handle });
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::{
     protocol::{Micros, RunId, StepKey},
     relay::Relay,
-    step::PATIENCE,
+    step::RECONNECT_TIMEOUT,
     sys::Pid,
 };
 
@@ -25,7 +25,7 @@ impl Steps {
     }
 
     pub fn next_wake(&self) -> Option<Micros> {
-        self.0.values().filter_map(|(_, relay)| relay.gives_up_at(PATIENCE)).min()
+        self.0.values().filter_map(|(_, relay)| relay.gives_up_at(RECONNECT_TIMEOUT)).min()
     }
 
     /// A client cannot connect again while it is frozen.
@@ -36,7 +36,7 @@ impl Steps {
     /// Ends the steps whose clients have been gone too long, except in a run that is frozen.
     pub fn end_abandoned(&mut self, now: Micros, is_frozen: impl Fn(RunId) -> bool) {
         self.0.retain(|key, (_, relay)| {
-            if relay.gives_up_at(PATIENCE).is_none_or(|time| now < time) {
+            if relay.gives_up_at(RECONNECT_TIMEOUT).is_none_or(|time| now < time) {
                 return true;
             }
             relay.restart_wait();

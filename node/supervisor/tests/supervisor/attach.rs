@@ -11,7 +11,7 @@ use std::{
 };
 
 use nix::{sys::signal::Signal, unistd::geteuid};
-use peerq_supervisor::{Pumped, Session, protocol::*};
+use peerq_supervisor::{PumpResult, Session, protocol::*};
 
 use crate::harness::*;
 
@@ -61,8 +61,8 @@ fn broken_connections_lose_and_repeat_nothing() {
         connections += 1;
         match session.pump(failing_daemon(node.open(&Open::Attach { run, client: 0 }), connections * 37_123 % 300_000))
         {
-            Pumped::Finished => break,
-            Pumped::Disconnected => assert!(connections < 5000),
+            PumpResult::Finished => break,
+            PumpResult::Disconnected => assert!(connections < 5000),
             other => panic!("{other:?}"),
         }
     }
@@ -77,12 +77,12 @@ fn output_waits_for_a_client_that_comes_after_the_end() {
     let job = Launch { time_limit: Some(Duration::from_secs(1)), ..attached(&mut node, "echo out; exec sleep 600") };
     let run = job.run;
     node.finish(job);
-    assert!(matches!(session(&node, b"unread").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Finished));
+    assert!(matches!(session(&node, b"unread").pump(node.open(&Open::Attach { run, client: 0 })), PumpResult::Finished));
     assert_eq!(written(&node, "stdout"), "out\n");
     assert!(written(&node, "stderr").contains("time limit"));
     for run in [run, 99] {
         eventually("it is refused", || {
-            matches!(session(&node, b"").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Refused(_))
+            matches!(session(&node, b"").pump(node.open(&Open::Attach { run, client: 0 })), PumpResult::Refused(_))
         });
     }
 }
@@ -92,7 +92,7 @@ fn an_output_file_takes_the_output_of_an_attached_run() {
     let mut node = Node::start();
     let job = Launch { attached: true, ..node.job("cat") };
     let (run, _) = node.begin(job);
-    assert!(matches!(session(&node, b"typed\n").pump(node.open(&Open::Attach { run, client: 0 })), Pumped::Finished));
+    assert!(matches!(session(&node, b"typed\n").pump(node.open(&Open::Attach { run, client: 0 })), PumpResult::Finished));
     assert_eq!((node.output(run), written(&node, "stdout")), ("typed\n".into(), String::new()));
 }
 

@@ -219,9 +219,9 @@ impl Node {
     }
 
     pub fn weigh(&mut self, id: RunId) -> u64 {
-        self.send(Command::Weigh { run: id });
+        self.send(Command::MeasureMemory { run: id });
         self.expect(|event| match event {
-            Event::Weighed { run, held_bytes } if *run == id => Some(*held_bytes),
+            Event::MemoryMeasured { run, held_bytes } if *run == id => Some(*held_bytes),
             _ => None,
         })
     }

@@ -4,7 +4,7 @@ use std::{hint::black_box, path::Path, process::ExitCode, thread, time::Duration
 
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use peerq_gossip::codec;
-use peerq_supervisor::{Pumped, Session, protocol::Open};
+use peerq_supervisor::{PumpResult, Session, protocol::Open};
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().collect();
@@ -28,7 +28,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
             let mut stream = peerq_supervisor::connect(Path::new(dir))?;
             codec::write_frame(&mut stream, &Open::Attach { run: run.parse()?, client: 0 })?;
             match session.pump(stream) {
-                Pumped::Finished => Ok(ExitCode::SUCCESS),
+                PumpResult::Finished => Ok(ExitCode::SUCCESS),
                 other => Err(format!("{other:?}").into()),
             }
         }
