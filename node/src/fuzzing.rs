@@ -1,7 +1,7 @@
 //! Feeds noise to the decoder of everything that a node reads from its port, its sockets or a ticket.
 
 #[path = "../../tests/support/noise.rs"]
-mod noise;
+pub mod noise;
 
 use std::any::type_name;
 
@@ -18,7 +18,7 @@ const TRIES: usize = 500;
 /// Nothing panics or aborts, and whatever is accepted is written back in a form that reads the same.
 fn check<T: Serialize + DeserializeOwned>() {
     let mut noise = Noise::new();
-    let accepted: Vec<T> = (0..TRIES).filter_map(|_| noise.value()).collect();
+    let accepted: Vec<T> = (0..TRIES).filter_map(|_| codec::decode(&noise.damaged::<T>()?).ok()).collect();
     assert!((5..TRIES).contains(&accepted.len()), "{} took {} of {TRIES}", type_name::<T>(), accepted.len());
     for bytes in accepted.iter().map(codec::encode) {
         assert_eq!(codec::encode(&codec::decode::<T>(&bytes).unwrap()), bytes);

@@ -10,6 +10,7 @@
 //! | `cluster` | This node's identity and addresses, joining, guests, and calls between nodes |
 //! | `execution` | The link to the supervisor, launches, devices, suspension and steps |
 //! | `history`, `mail` | What ran here and what it used; mail about jobs |
+//! | `migration` | The conversion of a state folder from format 1 |
 //! | `api` | The local socket and the web page |
 //! | `daemon` | Builds the services, connects them, and carries out the peer's effects |
 //!
@@ -26,6 +27,7 @@ mod execution;
 mod fuzzing;
 mod history;
 mod mail;
+mod migration;
 #[cfg(test)]
 mod released;
 mod store;

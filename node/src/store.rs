@@ -7,6 +7,7 @@
 mod checksum;
 mod history;
 mod mark;
+mod migration;
 
 use std::{
     fs::{self, File},
@@ -33,7 +34,7 @@ use self::{
 };
 
 /// Raise this with a migration whenever the tables or the codec's format change.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"PEEQ");
 
 /// `logs` can find an attempt's output for this long, unless the retention is shorter.
@@ -55,10 +56,8 @@ const TABLES: &str = "
 pub enum StoreError {
     #[error("the store {0} is corrupt: {1}")]
     Corrupt(PathBuf, String),
-    #[error(
-        "the store {0} is from a newer release (format {1}; this release reads up to {VERSION}), and was left untouched"
-    )]
-    Newer(PathBuf, u32),
+    #[error("the store {0} is from a newer release ({1}), and was left untouched")]
+    Newer(PathBuf, String),
     #[error("cannot use the store {0}: {1}")]
     Unusable(PathBuf, String),
 }
@@ -87,6 +86,7 @@ pub struct Store {
     pub path: PathBuf,
     connection: Connection,
     marker: Option<Marker>,
+    version: u32,
 }
 
 impl Store {
@@ -107,9 +107,10 @@ impl Store {
             return Err(StoreError::Corrupt(path, "it does not start as a store does".into()));
         }
         check_version(&path, u32::from_be_bytes([header[60], header[61], header[62], header[63]]))?;
-        let store = Self::connect(path)?;
+        let mut store = Self::connect(path)?;
         let version = store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
-        check_version(&store.path, version.map_err(|error| store.explain(&error))?)?;
+        store.version = version.map_err(|error| store.explain(&error))?;
+        check_version(&store.path, store.version)?;
         // The quick check skips the indexes, through which a flipped bit could hide a note or revive a record.
         for check in ["PRAGMA quick_check", "PRAGMA integrity_check(notes)", "PRAGMA integrity_check(large_records)"] {
             let verdict = store.connection.query_row(check, [], |row| row.get::<_, String>(0));
@@ -158,7 +159,7 @@ impl Store {
             "PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {TABLES}"
         );
         connection.execute_batch(&setup).map_err(|error| unusable(&error))?;
-        Self { path: draft.clone(), connection, marker: None }.set_note(note, &value(&draft))?;
+        Self { path: draft.clone(), connection, marker: None, version: VERSION }.set_note(note, &value(&draft))?;
         drop(fs::remove_file(dir.join(format!("{STORE_NAME}-wal"))));
         let renamed = File::open(&draft).and_then(|file| file.sync_all()).and_then(|()| fs::rename(&draft, &path));
         renamed.and_then(|()| File::open(dir)?.sync_all()).map_err(|error| unusable(&error))?;
@@ -233,14 +234,19 @@ impl Store {
     }
 
     pub fn unreadable(&self, error: &DecodeError) -> StoreError {
-        self.corrupt(&format!("a record cannot be read, as {error}"))
+        match error {
+            DecodeError::Newer => {
+                StoreError::Newer(self.path.clone(), "it has a kind of record that this one lacks".into())
+            }
+            error => self.corrupt(&format!("a record cannot be read, as {error}")),
+        }
     }
 
     fn connect(path: PathBuf) -> Result<Self, StoreError> {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(&path, flags);
         let connection = connection.map_err(|error| StoreError::Unusable(path.clone(), error.to_string()))?;
-        let store = Self { path, connection, marker: None };
+        let store = Self { path, connection, marker: None, version: VERSION };
         let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                      PRAGMA journal_size_limit = 8388608;";
         store.connection.execute_batch(setup).map_err(|error| store.explain(&error))?;
@@ -325,7 +331,9 @@ impl Store {
 }
 
 fn check_version(path: &Path, version: u32) -> Result<(), StoreError> {
-    if version > VERSION { Err(StoreError::Newer(path.into(), version)) } else { Ok(()) }
+    let newer =
+        || StoreError::Newer(path.into(), format!("it has format {version}, and this one reads up to {VERSION}"));
+    if version > VERSION { Err(newer()) } else { Ok(()) }
 }
 
 #[cfg(test)]

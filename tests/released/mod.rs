@@ -4,7 +4,6 @@
 
 mod recording;
 mod rolling;
-mod supervisor;
 
 use std::{
     fs,

@@ -2,7 +2,7 @@
 
 use peerq_gossip::codec::{self, FORMAT};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
 pub struct Noise(StdRng);
 
@@ -36,9 +36,19 @@ impl Noise {
         bytes
     }
 
-    /// Offers the decoder each prefix of some noise, and returns the value that one of them may spell.
+    /// Reads some noise as plain bincode, where no length has to fit, and so makes a value with every field filled.
     pub fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
-        let bytes = self.bytes();
-        (0..=bytes.len()).find_map(|length| codec::decode(&bytes[..length]).ok())
+        let bytes = [&[1], &self.bytes()[1..], &[0; 200]].concat();
+        codec::decode_format_1::<(T, codec::Unknown)>(&bytes, |_, count| count).ok().map(|(value, _)| value)
+    }
+
+    /// The encoding of such a value, with a few of its bytes replaced.
+    pub fn damaged<T: Serialize + DeserializeOwned>(&mut self) -> Option<Vec<u8>> {
+        let mut bytes = codec::encode(&self.value::<T>()?);
+        for byte in self.bytes().into_iter().skip(1).take(self.0.random_range(0..4)) {
+            let at = self.0.random_range(1..bytes.len());
+            bytes[at] = byte;
+        }
+        Some(bytes)
     }
 }

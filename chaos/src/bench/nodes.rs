@@ -84,7 +84,8 @@ fn measure_idle(binary: &Path, nodes: usize) -> Result<()> {
     let (kilobytes, percent) =
         (sent.sum::<u64>() as f64 / 1e3 / node_seconds, 100.0 * cpu.as_secs_f64() / node_seconds);
     let most = pids.iter().map(|&pid| after.values().filter(|it| it.owner == pid).count()).max().unwrap_or(0);
-    let (memory, connections) = (processes::mib(&pids, processes::Memory::Resident) / nodes as f64, after.len() / nodes);
+    let (memory, connections) =
+        (processes::mib(&pids, processes::Memory::Resident) / nodes as f64, after.len() / nodes);
     let spreads = Samples::take(CHANGES, |change| spread(&cluster, nodes, change))?;
     println!("| {nodes} | {spreads} | {memory:.1} | {percent:.2} | {kilobytes:.1} | {connections} | {most} |");
     cluster.check_calm()

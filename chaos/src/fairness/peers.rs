@@ -68,7 +68,7 @@ impl<'a> Cluster<'a> {
             let (key, name) = (NodeKey(random.random()), format!("node{number}"));
             let (addresses, release, zone, part_time) = Default::default();
             let profile = Profile { key, name, addresses, release, zone, part_time };
-            Member { generation: 0, boot: 0, number, joined: now.wall, profile }
+            Member { generation: 0, boot: 0, number, joined: now.wall, profile, unknown: Default::default() }
         };
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let host = |member: &Member| {

@@ -53,6 +53,11 @@ impl Install {
         // An upgrade that dropped `--config` would let any job open the declared GPUs.
         let kept = former.as_deref().filter(|_| !self.reset_options).map_or("", unit::options_in);
         let words = unit::merge_options(kept, &stated);
+        // The packages run the same check, at a time when they have no new program to ask.
+        let check = Command::new("/bin/sh").args(["-c", include_str!("../../../packaging/preinstall")]).status();
+        if !check.context("cannot run /bin/sh")?.success() {
+            return Ok(ExitCode::FAILURE);
+        }
         if former.is_some() {
             systemctl(&["stop", unit::NAME])?;
         }

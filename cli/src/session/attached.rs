@@ -197,7 +197,9 @@ impl AttachedJob {
                     self.has_broken_pipe = true;
                     self.session.signal(SIGPIPE);
                 }
-                PumpResult::OutputFailed(_, error) => bail!(Error::failed(error).within("cannot write the job's output")),
+                PumpResult::OutputFailed(_, error) => {
+                    bail!(Error::failed(error).within("cannot write the job's output"))
+                }
             }
             if let Some(signal) = self.fatal_signal() {
                 return Ok(Stop::Interrupted(signal));

@@ -12,7 +12,7 @@ use peerq_gossip::{NodeId, WallTime};
 use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, JobNumber, Outcome, Payload, Result, User};
 use peerq_sizing::Trace;
 use peerq_supervisor::{
-    protocol::{Reach, FetchScope},
+    protocol::{FetchScope, Reach},
     step::StepKey,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};

@@ -1,9 +1,9 @@
-//! Opens a node's store: it resumes with the identity in it, or else founds or joins a cluster under a new one.
+//! A node resumes with the identity in its store, or else founds or joins a cluster under a new one.
 
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use peerq_model::Error;
+use peerq_model::{Error, ErrorKind};
 use peerq_net::Ticket;
 
 use super::{
@@ -20,10 +20,10 @@ pub enum Start {
     Founded,
 }
 
-pub async fn open_store(path: &Path, options: &Options) -> Result<(Store, Identity, Start)> {
+pub async fn enrol(found: Option<Store>, path: &Path, options: &Options) -> Result<(Store, Identity, Start)> {
     let mut fresh = Identity::generate();
-    let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose()?;
-    if let Some(mut store) = Store::open(path)? {
+    let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose();
+    if let Some(mut store) = found {
         let mut identity = Identity::load(&store)?;
         let is_copy = identity.store_location != StoreLocation::of(&store.path) && !options.moved;
         let dir = path.display();
@@ -32,8 +32,14 @@ pub async fn open_store(path: &Path, options: &Options) -> Result<(Store, Identi
             (None, _) if !is_copy => {
                 identity.update(options)?;
                 identity.store_location = StoreLocation::of(&store.path);
-                if let Some(ticket) = &ticket {
-                    join::refresh(&mut identity, ticket, &store, path).await?;
+                match ticket {
+                    // A start script may still give the ticket with which the node once joined.
+                    Err(error) if error.kind == ErrorKind::Unsupported => {
+                        tracing::warn!("ignoring --join: {}", error.cause)
+                    }
+                    Err(error) => bail!(error),
+                    Ok(Some(ticket)) => join::refresh(&mut identity, &ticket, &store, path).await?,
+                    Ok(None) => {}
                 }
                 return Ok((store, identity, Start::Resumed));
             }
@@ -55,6 +61,7 @@ pub async fn open_store(path: &Path, options: &Options) -> Result<(Store, Identi
             (None, Some(_)) => {}
         }
     }
+    let ticket = ticket?;
     fresh.update(options)?;
     if let Some(ticket) = &ticket {
         join::join(&mut fresh, ticket, path, options.name.is_none()).await?;

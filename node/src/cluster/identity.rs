@@ -22,10 +22,7 @@ use crate::{
 };
 
 pub const NOTE: &str = "identity";
-const ADVERTISE_NOTE: &str = "advertise";
 pub const HINTS_NOTE: &str = "hints";
-/// Where the first release kept a guest's hints, with no host names.
-const CONTACTS_NOTE: &str = "contacts";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -41,10 +38,9 @@ pub struct Identity {
     pub retired: Option<String>,
     /// Set on a guest, to the user that the cluster takes it for.
     pub guest_of: Option<String>,
-    /// These two have notes of their own, since the stored layout of the rest is fixed.
-    #[serde(skip)]
     pub advertise: Option<Advertise>,
-    /// Where a ticket or a member last said that some members are. A guest knows of no others.
+    /// Where a ticket or a member last said that some members are. A guest knows of no others, and rewrites
+    /// them often, so they have a note of their own.
     #[serde(skip)]
     pub hints: Vec<Contact>,
 }
@@ -82,24 +78,12 @@ impl Identity {
 
     pub fn load(store: &Store) -> Result<Self> {
         let mut identity: Self = store.note(NOTE)?.ok_or_else(|| store.corrupt("it has no key"))?;
-        identity.advertise = store.note(ADVERTISE_NOTE)?.flatten();
-        identity.hints = match store.note(HINTS_NOTE)? {
-            Some(hints) => hints,
-            None => {
-                let introduced = identity.introduction.iter().filter(|_| identity.guest_of.is_some());
-                let introduced = introduced.map(|it| (it.profile.key, it.profile.addresses.clone())).collect();
-                let contacts: Vec<_> = store.note(CONTACTS_NOTE)?.unwrap_or(introduced);
-                contacts.into_iter().map(|(key, addresses)| Contact::at(key, addresses)).collect()
-            }
-        };
+        identity.hints = store.note(HINTS_NOTE)?.unwrap_or_default();
         Ok(identity)
     }
 
     pub fn save(&self, store: &Store) -> Result<()> {
         store.set_note(NOTE, self)?;
-        if store.note(ADVERTISE_NOTE)?.flatten() != self.advertise {
-            store.set_note(ADVERTISE_NOTE, &self.advertise)?;
-        }
         if store.note::<Vec<Contact>>(HINTS_NOTE)?.unwrap_or_default() != self.hints {
             store.set_note(HINTS_NOTE, &self.hints)?;
         }
@@ -151,14 +135,8 @@ impl Identity {
 
     pub fn profile(&self, location: &Location) -> Profile {
         let Self { name, zone, part_time, .. } = self.clone();
-        Profile {
-            key: self.secret.key(),
-            name,
-            addresses: location.addresses.clone(),
-            release: RELEASE.into(),
-            zone,
-            part_time,
-        }
+        let addresses = location.addresses.clone();
+        Profile { addresses, zone, part_time, ..Profile::new(self.secret.key(), name, RELEASE.into()) }
     }
 }
 

@@ -15,6 +15,6 @@ pub mod rpc;
 pub use admission::Admission;
 pub use data_loss::DataLoss;
 pub use directory::MemberWatcher;
-pub use enrolment::{Start, open_store};
+pub use enrolment::{Start, enrol};
 pub use identity::{HINTS_NOTE, Identity, check_name};
 pub use local_node::LocalNode;

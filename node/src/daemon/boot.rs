@@ -1,6 +1,6 @@
 //! Starts a node: it founds, joins or resumes, and then builds the services from the bottom up and sets them going.
 
-use std::{net::SocketAddr, rc::Rc, time::Duration};
+use std::{net::SocketAddr, path::Path, rc::Rc, time::Duration};
 
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     api,
-    cluster::{self, Admission, DataLoss, LocalNode, MemberWatcher, Start, guests::Guests, rpc::Rpc},
+    cluster::{self, Admission, DataLoss, Identity, LocalNode, MemberWatcher, Start, guests::Guests, rpc::Rpc},
     config::{Config, Options},
     core::{Core, Driver, clock},
     execution::{
@@ -33,6 +33,7 @@ use crate::{
     },
     history::{self, History, LocalHistory, Recorder},
     mail::Mailer,
+    migration,
     store::{Store, StoreError},
     system::{StateDir, systemd, users::Users},
 };
@@ -55,7 +56,7 @@ pub fn enrol(options: Options) -> Result<Enrolment> {
         read_config(&options)?;
         OptionFuture::from(options.http.map(api::web::listen)).await.transpose()?;
         let dir = StateDir::lock(&options.dir, true)?;
-        let (store, identity, start) = cluster::open_store(&dir.path, &options).await?;
+        let (store, identity, start) = open_store(&dir.path, &options).await?;
         identity.save(&store)?;
         let listen = identity.guest_of.is_none().then_some(identity.listen);
         Ok(Enrolment { name: identity.name, listen, is_new: start != Start::Resumed })
@@ -76,6 +77,14 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     result.map_err(|error| error.downcast::<StoreError>().map_or_else(|other| other, |it| Error::from(it).into()))
 }
 
+async fn open_store(dir: &Path, options: &Options) -> Result<(Store, Identity, Start)> {
+    let found = Store::open(dir)?;
+    found.iter().try_for_each(|store| migration::begin(store, dir))?;
+    let (mut store, identity, start) = cluster::enrol(found, dir, options).await?;
+    migration::finish(&mut store, &identity, dir)?;
+    Ok((store, identity, start))
+}
+
 fn read_config(options: &Options) -> Result<(Capacity, Rc<Config>)> {
     let config = options.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
     Ok((Capacity::find(options, &config)?, config.into()))
@@ -90,7 +99,7 @@ async fn serve(options: Options) -> Result<()> {
     // Before joining, so that a port that is taken leaves nothing half done.
     let page = OptionFuture::from(options.http.map(api::web::listen)).await.transpose()?;
     let last_seen = Store::last_written(&dir.path);
-    let (store, identity, start) = cluster::open_store(&dir.path, &options).await?;
+    let (store, identity, start) = open_store(&dir.path, &options).await?;
     if let Some(user) = identity.guest_of.clone() {
         drop(page);
         identity.save(&store)?;

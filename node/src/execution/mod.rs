@@ -11,7 +11,7 @@ mod supervisor;
 mod suspension;
 mod variables;
 
-pub use devices::{Capacity, Devices, check_driver, check_fault};
+pub use devices::{Capacity, Devices, KnownGpus, check_driver, check_fault};
 pub use launch::Launcher;
 pub use scripts::ArrayScripts;
 pub use step_slots::StepSlots;

@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     io, mem,
     path::{Path, PathBuf},
@@ -10,12 +10,12 @@ use std::{
 };
 
 use peerq_gossip::codec;
-use peerq_model::{ClaimId, Error, Result, text::listed};
+use peerq_model::{CAPABILITIES, ClaimId, Error, Result, text::listed};
 use peerq_net::write_frame;
 use peerq_placement::{Attempt, Runner};
 use peerq_supervisor::{
     Fallback, LaunchedRun,
-    protocol::{Cause, Command, Event, Limitation, Handle, Hello, Open},
+    protocol::{Cause, Command, Event, Handle, Hello, Limitation, Open},
 };
 use tokio::{
     net::UnixStream,
@@ -27,8 +27,8 @@ pub struct SupervisorStatus {
     /// `None` while none is connected or known to be stalled.
     pub pid: Option<u32>,
     pub is_stalled: bool,
-    /// It is from an earlier release. It keeps the jobs that it has, gets no new one, and is replaced once they have ended.
-    pub is_outdated: bool,
+    /// Those that it shares with this daemon. It outlives an upgrade, so it may have fewer.
+    pub capabilities: BTreeSet<String>,
     pub not_enforced: Vec<Limitation>,
     pub fences_devices: bool,
     /// What last went wrong in starting it, or in clearing up after a job.
@@ -61,9 +61,6 @@ pub(super) struct Connection {
 
 impl Link {
     fn queue(&mut self, command: &Command) {
-        if let (&Command::Unpin { run, deadline, .. }, true) = (command, self.status.is_outdated) {
-            return self.queue(&Command::Extend { run, deadline: Some(deadline) });
-        }
         self.fallback.note(command, self.connection.is_some());
         if self.connection.is_some() {
             self.queued.extend(codec::frame(command));
@@ -146,13 +143,13 @@ impl Supervisor {
         self.link.borrow().is_dismissed
     }
 
-    pub(super) fn on_connected(&self, connection: Connection, hello: &Hello, is_outdated: bool, next_claim: ClaimId) {
+    pub(super) fn on_connected(&self, connection: Connection, hello: &Hello, next_claim: ClaimId) {
         let mut link = self.link.borrow_mut();
         let survivors = listed(hello.survivors.iter().map(u32::to_string));
         link.status = SupervisorStatus {
             pid: Some(hello.pid),
             is_stalled: link.status.is_stalled,
-            is_outdated,
+            capabilities: hello.capabilities.iter().filter(|it| CAPABILITIES.contains(&it.as_str())).cloned().collect(),
             not_enforced: hello.not_enforced.clone(),
             fences_devices: hello.fences_devices,
             trouble: (!survivors.is_empty()).then(|| format!("processes {survivors} of lost jobs cannot be killed")),

@@ -17,3 +17,4 @@ pub use local::LocalHistory;
 pub use recorder::Recorder;
 pub use retention::keep_pruning;
 pub use sampler::keep_sampling;
+pub use series::Series;

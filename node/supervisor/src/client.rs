@@ -246,7 +246,13 @@ impl Session {
         Ok(())
     }
 
-    fn write_output(&mut self, stream: &UnixStream, which: Stream, offset: u64, bytes: &[u8]) -> Result<(), PumpResult> {
+    fn write_output(
+        &mut self,
+        stream: &UnixStream,
+        which: Stream,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), PumpResult> {
         if self.is_kept && self.escape.is_some() {
             // What scrolled by while we were away is gone.
             self.output_written = self.output_written.max(offset);

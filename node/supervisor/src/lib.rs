@@ -42,7 +42,7 @@ pub mod terminal;
 
 pub use client::{PumpResult, Session};
 pub use fallback::{Fallback, LaunchedRun};
-pub use fence::{UsageSampler, LoginFence, UsageSample, activity, freeze, run_of};
+pub use fence::{LoginFence, UsageSample, UsageSampler, activity, freeze, run_of};
 pub use server::{IDLE_LIMIT, main};
 pub use state_dir::{connect, pid};
 pub use sys::now;

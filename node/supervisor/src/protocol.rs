@@ -242,8 +242,7 @@ pub enum Cause {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// The greeting of a supervisor that cannot read this release's `Launch` or `Unpin`.
-    OutdatedHello(Hello),
+    Hello(Hello),
     Started {
         run: RunId,
         handle: Handle,
@@ -285,7 +284,6 @@ pub enum Event {
         run: RunId,
         token: [u64; 2],
     },
-    Hello(Hello),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -298,6 +296,8 @@ pub struct Hello {
     pub runs: Vec<(RunId, State)>,
     /// Processes of a dead supervisor's jobs that were sent KILL and have not died yet.
     pub survivors: Vec<u32>,
+    /// Its release's [`peerq_model::CAPABILITIES`].
+    pub capabilities: Vec<String>,
 }
 
 /// Something that is not enforced on this node, in words for people.

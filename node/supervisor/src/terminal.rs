@@ -21,7 +21,10 @@ pub type Size = (u16, u16);
 
 /// Whether a person could be typing at this process, and seeing all that it writes.
 pub fn is_interactive() -> bool {
-    io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() && !is_in_background(io::stdin())
+    io::stdin().is_terminal()
+        && io::stdout().is_terminal()
+        && io::stderr().is_terminal()
+        && !is_in_background(io::stdin())
 }
 
 /// Whether `file` is our terminal, and we are in its background.

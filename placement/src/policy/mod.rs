@@ -22,6 +22,6 @@ pub use order::{Order, Precedence, SortKey, usage};
 pub use plan::{EndEstimate, Planner, Start, TargetNode, is_grantable, open_targets};
 pub use room::{Fit, Room, Shortage, choose_cores};
 pub use terms::{allows, check_dependencies, check_time_limit, settle};
-pub use waiting::{WaitAnalysis, Obstacle, Remedy, own_obstacle, willing_nodes};
+pub use waiting::{Obstacle, Remedy, WaitAnalysis, own_obstacle, willing_nodes};
 
 pub use peerq_model::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, kind_matches, text::*};

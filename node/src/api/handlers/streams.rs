@@ -9,7 +9,7 @@ use peerq_api::{
 use peerq_gossip::NodeId;
 use peerq_model::{Error, Result, Summary, text::listed};
 use peerq_placement::policy::{Action, Actor};
-use peerq_supervisor::protocol::{MAX_CHUNK_BYTES, FetchScope};
+use peerq_supervisor::protocol::{FetchScope, MAX_CHUNK_BYTES};
 use tokio::time::{sleep, timeout};
 
 use super::{

@@ -7,7 +7,7 @@ use peerq_gossip::NodeId;
 use peerq_model::{Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
     Peer,
-    policy::{Gate, WaitAnalysis, Obstacle, own_obstacle},
+    policy::{Gate, Obstacle, WaitAnalysis, own_obstacle},
 };
 
 use super::reasons::{self, Audience, tenants};
@@ -131,8 +131,9 @@ impl<'a> JobViewer<'a> {
         let (gossip, now) = (self.peer.gossip(), clock::wall());
         let mut find = || {
             // A job's own obstacles need no plan, and a list would otherwise make one for each page.
-            let obstacle = own_obstacle(job, &gossip.state().queue, now)
-                .unwrap_or_else(|| self.analysis.get_or_insert_with(|| WaitAnalysis::new(gossip, now, None)).obstacle(job));
+            let obstacle = own_obstacle(job, &gossip.state().queue, now).unwrap_or_else(|| {
+                self.analysis.get_or_insert_with(|| WaitAnalysis::new(gossip, now, None)).obstacle(job)
+            });
             (pending_reason(&obstacle), reasons::pending(gossip, job, &obstacle, now, self.audience))
         };
         if job.last_decline.is_some() || job.claimable == 0 {

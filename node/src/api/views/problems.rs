@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, Problem};
-use peerq_gossip::{Gossip, NodeId};
+use peerq_gossip::{Gossip, NodeId, Profile};
 use peerq_model::{
     Held, JobNumber, Summary, limits,
     text::{counted, duration_text, listed},
@@ -19,8 +19,11 @@ use crate::cluster::addresses::{self, IF_ALL_MOVED};
 
 pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem> {
     let gossip = peer.gossip();
-    (peer.degradations().into_iter().map(|it| degradation(gossip, it)))
-        .chain(down_nodes(nodes, health::full_voters(gossip) > 1))
+    let members = gossip.members().current().map(|member| &member.profile);
+    let outdated: Vec<&Profile> = members.filter(|profile| profile.is_outdated()).collect();
+    (outdated_nodes(&outdated).into_iter())
+        .chain(peer.degradations().into_iter().map(|it| degradation(gossip, it)))
+        .chain(down_nodes(nodes, &outdated, health::full_voters(gossip) > 1))
         .chain(nodes.iter().filter_map(unhealthy_node))
         .chain(declined_jobs(gossip))
         .chain(gpus(peer).into_iter().filter_map(faulty_gpu))
@@ -122,8 +125,18 @@ pub fn lack_of_failover(gossip: &Gossip<Shared>) -> Option<Problem> {
     })
 }
 
-fn down_nodes(nodes: &[NodeView], has_failover: bool) -> Option<Problem> {
-    let down: Vec<_> = nodes.iter().filter(|node| node.state == NodeState::Down).map(|node| &node.name).collect();
+fn outdated_nodes(outdated: &[&Profile]) -> Option<Problem> {
+    let (release, names) = (&outdated.first()?.release, listed(outdated.iter().map(|it| &it.name)));
+    Some(Problem::new(
+        format!("{} had release {release} when last heard from: {names}", counted(outdated.len(), "node")),
+        "that release cannot work with this one, so such a node counts as down, even if it is running",
+        "stop each of them, and start this release there; if a machine is gone for good, run `peerq forget NODE`",
+    ))
+}
+
+fn down_nodes(nodes: &[NodeView], outdated: &[&Profile], has_failover: bool) -> Option<Problem> {
+    let down = nodes.iter().filter(|node| node.state == NodeState::Down).map(|node| &node.name);
+    let down: Vec<_> = down.filter(|&name| outdated.iter().all(|it| it.name != *name)).collect();
     let what = match down[..] {
         [] => return None,
         [name] => format!("Node {name} is down"),

@@ -1,14 +1,16 @@
 //! What keeps a job waiting, who is in its way, and what would let it start.
 
+use std::collections::BTreeSet;
+
 use peerq_api::WhyView;
 use peerq_gossip::{Gossip, WallTime};
 use peerq_model::{
     Summary, Tenancy, Tenant,
-    text::{duration_text, size_text},
+    text::{duration_text, listed, size_text},
 };
 use peerq_placement::{
     Peer, Shared,
-    policy::{Gate, WaitAnalysis, Obstacle, Remedy},
+    policy::{Gate, Obstacle, Remedy, WaitAnalysis},
 };
 
 use super::{
@@ -29,6 +31,9 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     let obstacle = analysis.obstacle(job);
     why.obstacle =
         reasons::trouble(peer, job).or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
+    if let (Some(text), Some(declining), true) = (&mut why.obstacle, declining_nodes(gossip, job), job.claimable > 0) {
+        *text += &declining;
+    }
     why.ahead_count = analysis.ahead.len();
     why.ahead = analysis.ahead.iter().take(MAX_LISTED).map(|other| job_and_owner(gossip, other.key)).collect();
     if let Obstacle::Short(_, _, holders) = &obstacle {
@@ -47,6 +52,16 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
         _ => analysis.remedy(job).map(|remedy| remedy_text(job, remedy)),
     };
     why
+}
+
+/// Names the nodes that the job could use, but for their release.
+fn declining_nodes(gossip: &Gossip<Shared>, job: &Summary) -> Option<String> {
+    let needs = &job.class().needs;
+    let allowed = gossip.members().current().filter(|member| needs.allows(&member.profile.name));
+    let lacking = allowed.filter_map(|it| Some((&it.profile.name, gossip.state().machine(it.id())?.lacks(needs)?)));
+    let (names, capabilities): (Vec<_>, BTreeSet<_>) = lacking.unzip();
+    let (names, capabilities) = (listed(names), listed(capabilities));
+    (!names.is_empty()).then(|| format!("; it needs {capabilities}, which the release on {names} does not support"))
 }
 
 fn holder(gossip: &Gossip<Shared>, tenant: &Tenant, now: WallTime) -> String {

@@ -19,9 +19,6 @@ use super::{
 };
 use crate::{config::Config, execution::supervisor::SupervisorStatus};
 
-const OUTDATED_SUPERVISOR: &str =
-    "its supervisor is from an earlier release, so it takes no new job until those that run there have ended";
-
 /// What one attempt gets of this node's devices.
 #[derive(Default)]
 pub struct DeviceGrant {
@@ -147,7 +144,6 @@ impl Inventory {
             _ => None,
         });
         problems.extend(supervisor.trouble.clone());
-        problems.extend(supervisor.is_outdated.then(|| OUTDATED_SUPERVISOR.into()));
         problems.extend(self.config_problems());
         let gaps = supervisor.not_enforced.iter().map(|gap| gap.what.clone());
         let mut unenforced: Vec<String> = gaps.chain(self.capacity.unenforced.clone()).collect();
@@ -159,7 +155,15 @@ impl Inventory {
         }
         let Capacity { cpus, mem_mib, tmp_mib, .. } = self.capacity;
         Hardware {
-            machine: Machine { can_lend_gpus: self.can_lend_gpus, cpus, mem_mib, tmp_mib, gpus, unenforced, problems },
+            machine: Machine {
+                can_lend_gpus: self.can_lend_gpus,
+                cpus,
+                mem_mib,
+                tmp_mib,
+                gpus,
+                unenforced,
+                problems,
+                capabilities: supervisor.capabilities.clone(), unknown: Default::default() },
             cores: self.capacity.cores.clone(),
         }
     }
@@ -183,8 +187,7 @@ impl Inventory {
         let reading = |gpu: &peerq_gpu::Gpu| GpuReading {
             gpu: GpuId::of(&gpu.uuid),
             use_percent: gpu.reading.use_percent,
-            used_mib: gpu.reading.memory_used_mib,
-        };
+            used_mib: gpu.reading.memory_used_mib, unknown: Default::default() };
         self.present.iter().filter(|gpu| gpu.vendor != Vendor::Declared).map(reading).collect()
     }
 }

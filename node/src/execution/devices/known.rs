@@ -86,6 +86,5 @@ pub fn describe(gpu: &peerq_gpu::Gpu) -> Gpu {
         is_mig: gpu.mig_parent.is_some() || is_profile,
         numa: gpu.numa_node,
         links: Vec::new(),
-        trouble: None,
-    }
+        trouble: None, unknown: Default::default() }
 }

@@ -10,4 +10,5 @@ mod usage;
 pub use capacity::Capacity;
 pub use checks::{check_driver, check_fault};
 pub use inventory::DeviceGrant;
+pub use known::KnownGpus;
 pub use service::Devices;

@@ -37,7 +37,7 @@ pub async fn keep_connected(supervisor: Rc<Supervisor>, events: Rc<SupervisorEve
             let ended = exchange(&supervisor, &events, stream).await;
             let status = supervisor.status();
             has_greeted = status.pid.is_some();
-            if has_greeted && !supervisor.is_dismissed() && !status.is_stalled && !status.is_outdated {
+            if has_greeted && !supervisor.is_dismissed() && !status.is_stalled {
                 let cause = ended.err().map_or("stalled".into(), |error| error.to_string());
                 tracing::warn!("lost the supervisor ({cause}); starting another");
             }
@@ -81,13 +81,11 @@ async fn exchange(supervisor: &Supervisor, events: &SupervisorEvents, stream: Un
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader);
     let (commands, mut unwritten) = mpsc::channel::<Vec<u8>>(MAX_UNREAD);
-    let (hello, is_outdated) = match read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? {
-        Event::Hello(hello) => (hello, false),
-        Event::OutdatedHello(hello) => (hello, true),
-        _ => return Err(io::Error::other("its first message was not a greeting")),
+    let Event::Hello(hello) = read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? else {
+        return Err(io::Error::other("its first message was not a greeting"));
     };
     let (_hang_up, hung_up) = oneshot::channel();
-    events.on_hello(Connection { writer: commands, _hang_up }, hello, is_outdated);
+    events.on_hello(Connection { writer: commands, _hang_up }, hello);
     let writing = async {
         while let Some(bytes) = unwritten.recv().await {
             writer.write_all(&bytes).await?;

@@ -35,15 +35,11 @@ impl SupervisorEvents {
         self.devices.publish_hardware();
     }
 
-    pub(super) fn on_hello(&self, connection: Connection, hello: Hello, is_outdated: bool) {
+    pub(super) fn on_hello(&self, connection: Connection, hello: Hello) {
         let next_claim = self.core.read(|peer| peer.runner().next_claim());
-        self.supervisor.on_connected(connection, &hello, is_outdated, next_claim);
+        self.supervisor.on_connected(connection, &hello, next_claim);
         self.set_stalled(false);
         self.core.send(Input::Supervised(hello.runs.iter().map(|(run, _)| ClaimId(*run)).collect()));
-        if is_outdated {
-            self.core.send(Input::Unsupervised);
-            self.supervisor.queue(&Command::Shutdown);
-        }
         for (run, state) in hello.runs {
             match state {
                 State::Starting => {}
@@ -102,7 +98,7 @@ impl SupervisorEvents {
             Event::Unpinned { run, token: [term, count] } => {
                 self.core.send(Input::Unpinned(ClaimId(run), Epoch { term, count }))
             }
-            Event::Hello(_) | Event::OutdatedHello(_) => {}
+            Event::Hello(_) => {}
         }
     }
 
@@ -163,7 +159,6 @@ fn outcome_of(ending: &Ending) -> model::Outcome {
         peak_mem_mib: used.peak_memory_bytes.map(mib),
         read_bytes: used.read_bytes,
         written_bytes: used.written_bytes,
-        gpus: Vec::new(),
-    };
-    model::Outcome { cause, exit_code: Some(exit_code), usage: Some(usage.into()) }
+        gpus: Vec::new(), unknown: Default::default() };
+    model::Outcome { cause, exit_code: Some(exit_code), usage: Some(usage.into()), unknown: Default::default() }
 }

@@ -17,7 +17,7 @@ use super::scratch;
 use crate::{
     bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES},
     error::context,
-    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, FetchScope},
+    protocol::{ByteBuf, FetchScope, FromFile, MAX_CHUNK_BYTES},
     sys,
 };
 

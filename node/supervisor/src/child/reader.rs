@@ -18,7 +18,7 @@ use super::{account::Account, bundle, setup};
 use crate::{
     error::{cannot, one_line},
     process::ChildDefaults,
-    protocol::{ByteBuf, FromFile, MAX_CHUNK_BYTES, User, FetchScope},
+    protocol::{ByteBuf, FetchScope, FromFile, MAX_CHUNK_BYTES, User},
     sys::{self, Pid, absolute},
 };
 

@@ -27,12 +27,12 @@ use nix::unistd::geteuid;
 use peerq_gossip::codec;
 use process_tree::Leader;
 use serde::{Deserialize, Serialize};
-pub use usage::{UsageSampler, UsageSample, activity};
+pub use usage::{UsageSample, UsageSampler, activity};
 
 use crate::{
     error::context,
     process::MemorySample,
-    protocol::{Limitation, Handle, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
+    protocol::{Handle, Limitation, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
     state_dir::StateDir,
     sys::{self, Pid},
 };

@@ -129,6 +129,7 @@ impl Server {
         self.runs.values_mut().for_each(|run| run.sync_from_slot(&mut self.ctx));
         link.socket.set_token(Token::Control);
         link.send(&Event::Hello(Hello {
+            capabilities: peerq_model::CAPABILITIES.iter().map(ToString::to_string).collect(),
             pid: std::process::id(),
             not_enforced: self.not_enforced.clone(),
             fences_devices: self.ctx.fences.has("devices"),

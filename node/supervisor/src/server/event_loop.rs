@@ -28,7 +28,7 @@ use crate::{
     link::Link,
     poller::{Poller, READ, Token, Watched},
     process,
-    protocol::{CLIENT_TIMEOUT, Cause, Ending, Limitation, Launch, Micros, RunId},
+    protocol::{CLIENT_TIMEOUT, Cause, Ending, Launch, Limitation, Micros, RunId},
     relay::Relay,
     spool,
     state_dir::{RESULT, SCRATCH, StateDir},

@@ -77,7 +77,10 @@ fn output_waits_for_a_client_that_comes_after_the_end() {
     let job = Launch { time_limit: Some(Duration::from_secs(1)), ..attached(&mut node, "echo out; exec sleep 600") };
     let run = job.run;
     node.finish(job);
-    assert!(matches!(session(&node, b"unread").pump(node.open(&Open::Attach { run, client: 0 })), PumpResult::Finished));
+    assert!(matches!(
+        session(&node, b"unread").pump(node.open(&Open::Attach { run, client: 0 })),
+        PumpResult::Finished
+    ));
     assert_eq!(written(&node, "stdout"), "out\n");
     assert!(written(&node, "stderr").contains("time limit"));
     for run in [run, 99] {
@@ -92,7 +95,10 @@ fn an_output_file_takes_the_output_of_an_attached_run() {
     let mut node = Node::start();
     let job = Launch { attached: true, ..node.job("cat") };
     let (run, _) = node.begin(job);
-    assert!(matches!(session(&node, b"typed\n").pump(node.open(&Open::Attach { run, client: 0 })), PumpResult::Finished));
+    assert!(matches!(
+        session(&node, b"typed\n").pump(node.open(&Open::Attach { run, client: 0 })),
+        PumpResult::Finished
+    ));
     assert_eq!((node.output(run), written(&node, "stdout")), ("typed\n".into(), String::new()));
 }
 
