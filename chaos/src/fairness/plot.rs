@@ -26,7 +26,8 @@ pub fn save(path: &Path, panels: &[(&str, Comparison)]) -> Result<()> {
         let mut chart = ChartBuilder::on(area)
             .caption(title, ("sans-serif", 17, FontStyle::Bold))
             .margin(10)
-            .set_left_and_bottom_label_area_size(45)
+            .x_label_area_size(45)
+            .y_label_area_size(65)
             .build_cartesian_2d(-0.5..sizes.len() as f64 - 0.5, 0.0..longest * 1.1)?;
         let size_at = |x: &f64| sizes.get(*x as usize).filter(|_| x.fract() == 0.0).cloned().unwrap_or_default();
         let mut axes = chart.configure_mesh();
