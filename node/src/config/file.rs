@@ -259,7 +259,7 @@ mod tests {
         check(&format!("{GPU}devices = [\"/dev/null\"]\n"), "line 4: /dev/null is a standard device");
         check(&format!("{GPU}devices = [\"/etc/passwd\"]\n"), "line 4: /etc/passwd is not a character device");
         check(&format!("{GPU}\n[[gpu]]\ntype = \"t4\"\n"), "line 5: this table needs \"memory\"");
-        check(&GPU.replace("40G", "40X"), "line 3: \"X\" is no unit of size");
+        check(&GPU.replace("40G", "40X"), "line 3: \"X\" is not a unit of size");
         check(&format!("{GPU}Type = \"t4\"\n"), "\"type\" is given twice");
         check("\nprolog = \n", "line 2");
     }

@@ -47,7 +47,7 @@ impl Driver {
         let mut has_written = false;
         let effects = peer.commit(now, |batch| {
             has_written = true;
-            self.journal.commit(&batch).map_err(|error| error.cause)
+            self.journal.commit(&batch)
         });
         if has_written && peer.disk_failure().is_none() {
             self.journal.raise_high_water(peer.high_water());

@@ -34,7 +34,7 @@ pub fn count(totals: &mut Totals, entry: &Entry, filter: &Filter) {
 #[cfg(test)]
 mod tests {
     use peerq_gossip::WallTime;
-    use peerq_placement::model::{JobKey, JobState, LedgerId};
+    use peerq_model::{JobKey, JobState, LedgerId};
     use peerq_sizing::GpuUse;
     use proptest::prelude::*;
 

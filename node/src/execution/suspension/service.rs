@@ -49,7 +49,7 @@ impl Suspensions {
         self.spawn(claim, &Stage::Suspending, async move |this, job| {
             if job.read(|attempt| attempt.allocation.gpus.is_empty())? {
                 job.freeze().await?;
-                return Ok(Input::Suspended(claim, Ok(())));
+                return Ok(Input::Suspended(claim, None));
             }
             // An earlier daemon may have left it half way.
             this.thaw(job).await?;
@@ -62,7 +62,7 @@ impl Suspensions {
                 this.thaw(job).await?;
                 job.freeze().await?;
             }
-            Ok(Input::Suspended(claim, freed.map_err(|error| error.cause)))
+            Ok(Input::Suspended(claim, freed.err().map(|error| error.cause)))
         });
     }
 
