@@ -66,9 +66,8 @@ impl<'a> Cluster<'a> {
         let now = Now { time: Time(1), wall: WallTime(DAWN.0 - 2 * WARM_UP.as_millis() as u64) };
         let member = |number| {
             let (key, name) = (NodeKey(random.random()), format!("node{number}"));
-            let (addresses, release, zone, part_time) = Default::default();
-            let profile = Profile { key, name, addresses, release, zone, part_time };
-            Member { generation: 0, boot: 0, number, joined: now.wall, profile, unknown: Default::default() }
+            let profile = Profile::new(key, name, String::new());
+            Member::admitted(profile, number, now.wall)
         };
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let host = |member: &Member| {

@@ -40,10 +40,12 @@ impl Ledger {
             submitted: at,
             lease: LEASE,
             on_lost: OnLost::Retry,
-            request: Request::default(), unknown: Default::default() };
+            request: Request::default(),
+            unknown: Default::default(),
+        };
         let payload = Payload { command: Command::Program(Vec::new()), ..Payload::default() };
         let mut state = LedgerState::genesis(LedgerId(1), origin, Keepers::default(), at);
-        state.apply(Entry { at, change: Change::Submit(info.into(), payload.into()) });
+        state.apply(Entry { at, change: Change::submit(info.into(), payload.into()) });
         Self::of(state)
     }
 

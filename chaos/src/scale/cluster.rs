@@ -62,8 +62,8 @@ impl Cluster {
         let member = |number: u32| {
             let (key, name) = (NodeKey(random.random()), format!("node{number}"));
             let (addresses, release) = (vec![((0x0a00_0000 + number).to_be_bytes(), 7070).into()], "0.1.0".into());
-            let profile = Profile { key, name, addresses, release, zone: None, part_time: false };
-            Member { generation: 0, boot: 0, number, joined: DAWN, profile, unknown: Default::default() }
+            let profile = Profile { addresses, ..Profile::new(key, name, release) };
+            Member::admitted(profile, number, DAWN)
         };
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let (mut peers, mut inboxes) = (Vec::new(), Vec::new());

@@ -59,8 +59,7 @@ fn memory_mib() -> f64 {
 /// Runs the tasks as one array, or as a job each, at a few thousand a simulated second. Then it rests.
 pub fn finish(tasks: u32, is_array: bool) -> Result<Remains> {
     let now = Now { time: Time(1), wall: WallTime(1_800_000_000_000) };
-    let (addresses, release, zone, part_time) = Default::default();
-    let profile = Profile { key: NodeKey([7; 32]), name: "alone".into(), addresses, release, zone, part_time };
+    let profile = Profile::new(NodeKey([7; 32]), "alone".into(), String::new());
     let machine = Machine { cpus: SLOTS, mem_mib: 512 << 10, ..Machine::default() };
     let inbox = vec![Input::Hardware(Hardware { machine, cores: Vec::new() }), Input::Supervised(BTreeSet::new())];
     let peer = Peer::recover(now, 0, profile, Vec::new(), &Records::new())?;

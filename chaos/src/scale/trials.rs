@@ -94,7 +94,9 @@ fn publish_readings(cluster: &mut Cluster) -> Result<()> {
         let reading = |_| GpuReading {
             gpu: GpuId(random.random()),
             use_percent: Some(random.random_range(50..100)),
-            used_mib: Some(random.random_range(1000..60_000)), unknown: Default::default() };
+            used_mib: Some(random.random_range(1000..60_000)),
+            unknown: Default::default(),
+        };
         let readings = (0..GPUS_PER_NODE).map(reading).collect();
         cluster.give(node, Input::Readings(readings));
         cluster.pass(READINGS_GAP)?;

@@ -184,7 +184,7 @@ impl World {
             let Some(daemon) = &mut self.hosts[contact].daemon else { return };
             if daemon.peer.gossip().members().get(id).is_none() {
                 let number = daemon.peer.gossip().members().unused_number();
-                let member = Member { generation: 0, boot: 0, number, joined: now.wall, profile, unknown: Default::default() };
+                let member = Member::admitted(profile, number, now.wall);
                 daemon.peer.handle(now, Input::Membership(MemberFact::Member(member)));
             }
             daemon.admitted.push(joiner);

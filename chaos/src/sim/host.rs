@@ -134,6 +134,8 @@ impl World {
     pub fn add_host(&mut self, shape: Shape) -> HostId {
         let key = NodeKey(self.dice.0.random());
         let profile = Profile {
+            format: peerq_gossip::codec::FORMAT,
+            unknown: Default::default(),
             key,
             name: shape.name.split('.').next().unwrap_or_default().into(),
             addresses: Vec::new(),

@@ -46,7 +46,9 @@ pub fn locate(listen: SocketAddr, advertise: Option<&Advertise>, dir: &Path) -> 
         revision: 0,
         addresses: addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect(),
         host: name.map(|name| Host { name, port }),
-        fingerprint: fingerprint(&interfaces, dir, listen), unknown: Default::default() }
+        fingerprint: fingerprint(&interfaces, dir, listen),
+        unknown: Default::default(),
+    }
 }
 
 /// Where a member says that it is.

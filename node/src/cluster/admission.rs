@@ -52,7 +52,10 @@ impl Admission {
         let hash = Ticket::hash_of(&secret);
         // The two kinds are recorded apart, so that a guest's ticket can never be taken for a member's.
         let record = match guest_user {
-            Some(user) => Input::Set(Setting::Guest(hash, Guest { user, expires, machine: None, unknown: Default::default() }.into())),
+            Some(user) => Input::Set(Setting::Guest(
+                hash,
+                Guest { user, expires, machine: None, unknown: Default::default() }.into(),
+            )),
             None => Input::Membership(MemberFact::Ticket(hash, expires)),
         };
         self.core.write(record).await?;
@@ -172,7 +175,7 @@ impl Admission {
         let drains = self.core.read(|peer| inherited_drains(peer, key.id(), fingerprint)).into_iter().map(Input::Set);
         // A machine that was reinstalled takes its name back. Its old key is only revoked: its jobs may have survived.
         let revocations = namesakes(&name).into_iter().map(|former| MemberFact::Removal(former.id, Removal::Revoked));
-        let member = MemberFact::Member(Member { generation: 0, boot: 0, number, joined: clock::wall(), profile, unknown: Default::default() });
+        let member = MemberFact::Member(Member::admitted(profile, number, clock::wall()));
         let location = MemberFact::Location(key.id(), Location { generation: 0, revision: 0, ..location });
         self.core.write_all(drains.chain(revocations.chain([member, location]).map(Input::Membership))).await?;
         Ok(name)

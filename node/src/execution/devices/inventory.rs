@@ -163,7 +163,9 @@ impl Inventory {
                 gpus,
                 unenforced,
                 problems,
-                capabilities: supervisor.capabilities.clone(), unknown: Default::default() },
+                capabilities: supervisor.capabilities.clone(),
+                unknown: Default::default(),
+            },
             cores: self.capacity.cores.clone(),
         }
     }
@@ -187,7 +189,9 @@ impl Inventory {
         let reading = |gpu: &peerq_gpu::Gpu| GpuReading {
             gpu: GpuId::of(&gpu.uuid),
             use_percent: gpu.reading.use_percent,
-            used_mib: gpu.reading.memory_used_mib, unknown: Default::default() };
+            used_mib: gpu.reading.memory_used_mib,
+            unknown: Default::default(),
+        };
         self.present.iter().filter(|gpu| gpu.vendor != Vendor::Declared).map(reading).collect()
     }
 }

@@ -86,5 +86,7 @@ pub fn describe(gpu: &peerq_gpu::Gpu) -> Gpu {
         is_mig: gpu.mig_parent.is_some() || is_profile,
         numa: gpu.numa_node,
         links: Vec::new(),
-        trouble: None, unknown: Default::default() }
+        trouble: None,
+        unknown: Default::default(),
+    }
 }

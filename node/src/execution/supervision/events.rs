@@ -5,7 +5,7 @@ use std::rc::Rc;
 use peerq_model as model;
 use peerq_model::{ClaimId, text::listed};
 use peerq_placement::{Epoch, Hold, Input};
-use peerq_supervisor::protocol::{Cause, Command, Ending, Event, Fault, Hello, Outcome, State, Status, Withheld};
+use peerq_supervisor::protocol::{Cause, Ending, Event, Fault, Hello, Outcome, State, Status, Withheld};
 
 use crate::{
     core::Core,
@@ -159,6 +159,8 @@ fn outcome_of(ending: &Ending) -> model::Outcome {
         peak_mem_mib: used.peak_memory_bytes.map(mib),
         read_bytes: used.read_bytes,
         written_bytes: used.written_bytes,
-        gpus: Vec::new(), unknown: Default::default() };
+        gpus: Vec::new(),
+        unknown: Default::default(),
+    };
     model::Outcome { cause, exit_code: Some(exit_code), usage: Some(usage.into()), unknown: Default::default() }
 }
