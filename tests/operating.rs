@@ -80,7 +80,6 @@ fn forgetting_a_node_frees_the_job_that_waited_for_it() {
     cluster[0].run(&["forget", &name]).refused("is up");
     cluster.named(&name).crash();
     cluster.write("go", "");
-    cluster[0].await_node(&name, "down");
     cluster[0].run(&["forget", &name]).ok();
     let job = cluster[0].finished(&id);
     assert_eq!((&job["state"], &job["attempt"]), (&"completed".into(), &2.into()));

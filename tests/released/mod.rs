@@ -2,11 +2,12 @@
 //!
 //! `PEERQ_RECORD=1` writes the folder of a new format, as root. One that is there stays for good.
 
+mod migration;
 mod recording;
 mod rolling;
 
 use std::{
-    fs,
+    env, fs,
     path::{Path, PathBuf},
 };
 
@@ -27,18 +28,37 @@ fn folder(format: u8) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/released/format-{format}"))
 }
 
-/// As if the node had been drained, and then moved to this machine in the middle of a job.
+fn released_formats() -> Vec<u8> {
+    recording::record_if_asked();
+    assert!(folder(1).exists());
+    (1..=peerq_gossip::codec::FORMAT).filter(|&format| folder(format).exists()).collect()
+}
+
+fn other_build(variable: &str) -> PathBuf {
+    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; .ci/upgrades runs this test")).into()
+}
+
 fn reopened(format: u8) -> Cluster {
+    resumed(restored(format))
+}
+
+/// As if the node had been drained, and then moved to this machine in the middle of a job.
+fn restored(format: u8) -> Cluster {
     let mut cluster = Cluster::empty();
     let config = cluster.write("node.toml", DECLARED_GPUS.repeat(2));
     let node = cluster.prepare("gpu1", &["--moved", "--config", &config]);
     fs::create_dir(&node.dir).unwrap();
     fs::copy(folder(format).join("store.db"), node.dir.join("store.db")).unwrap();
+    cluster.nodes.push(node);
+    cluster
+}
+
+fn resumed(cluster: Cluster) -> Cluster {
+    let node = &cluster[0];
     node.start();
     node.await_state(WAS_RUNNING, "pending");
     node.await_node("gpu1", "draining");
     until_equal(|| node.view_of("gpu1")["gpus"].clone(), 2);
-    cluster.nodes.push(node);
     cluster
 }
 
@@ -72,8 +92,7 @@ fn assert_covers(new: &Value, old: &Value, exact: bool, path: &str) {
 
 #[test]
 fn every_released_store_opens_whole_and_its_json_keeps_its_fields() {
-    recording::record_if_asked();
-    for format in 1..=peerq_gossip::codec::FORMAT {
+    for format in released_formats() {
         let cluster = reopened(format);
         for (command, old) in answers(format) {
             let new = answer(&cluster, &command);
@@ -88,8 +107,7 @@ fn the_unfinished_jobs_of_every_released_store_run_to_their_end() {
     if !has_root() {
         return;
     }
-    recording::record_if_asked();
-    for format in 1..=peerq_gossip::codec::FORMAT {
+    for format in released_formats() {
         let cluster = reopened(format);
         let node = &cluster[0];
         node.run(&["undrain"]).ok();

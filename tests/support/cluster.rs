@@ -37,6 +37,8 @@ pub struct Node {
     pub env: Vec<(OsString, OsString)>,
     /// A command that the daemon is started through, such as `unshare`.
     pub wrapper: Vec<String>,
+    /// The binary of both its daemon and its clients.
+    pub program: PathBuf,
     /// Runs the daemon, and the commands that ask it, as this user.
     pub uid: Option<u32>,
     work: PathBuf,
@@ -84,6 +86,7 @@ impl Cluster {
             // So that a machine's real GPUs stay out of the tests.
             env: vec![("PEERQ_NVML_LIBRARY".into(), self.work.join("no-such-library").into())],
             wrapper: Vec::new(),
+            program: BINARY.into(),
             uid: None,
             work: self.work.clone(),
             daemon: RefCell::default(),
@@ -312,7 +315,7 @@ impl Node {
         if uid.is_some() && !reachable.exists() && fs::hard_link(BINARY, &reachable).is_err() {
             assert!(Command::new("cp").arg(BINARY).arg(&reachable).status().unwrap().success());
         }
-        if uid.is_some() { reachable } else { BINARY.into() }
+        if uid.is_some() { reachable } else { self.program.clone() }
     }
 }
 

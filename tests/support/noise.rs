@@ -43,6 +43,7 @@ impl Noise {
     }
 
     /// The encoding of such a value, with a few of its bytes replaced.
+    #[allow(dead_code, reason = "only the daemon's own tests use it")]
     pub fn damaged<T: Serialize + DeserializeOwned>(&mut self) -> Option<Vec<u8>> {
         let mut bytes = codec::encode(&self.value::<T>()?);
         for byte in self.bytes().into_iter().skip(1).take(self.0.random_range(0..4)) {

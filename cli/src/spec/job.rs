@@ -89,7 +89,9 @@ impl JobSpec {
             environment: environment.map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
             umask: current_umask(),
             open_files: getrlimit(Resource::RLIMIT_NOFILE).map_err(Error::failed)?.0,
-            bundle: bundle.into(), unknown: Default::default() };
+            bundle: bundle.into(),
+            unknown: Default::default(),
+        };
         // The usual generator first asks what the processor can do, which is slow in a virtual machine.
         Ok(Submission { token: Token(OsRng.unwrap_err().random()), request, payload: payload.into() })
     }
