@@ -30,9 +30,9 @@ fn check_that_the_cluster_outlives(victim: &str) {
     assert_eq!(ran, queued);
 
     let job = others[1].finished(&running);
-    let heir = job["nodes"][0].as_str().unwrap();
+    let successor = job["nodes"][0].as_str().unwrap();
     assert_eq!((&job["state"], &job["attempt"]), (&"completed".into(), &2.into()));
-    let log = format!("1 {victim}\npeerq: attempt 2 of job {running} starts on {heir}\n2 {heir}\n");
+    let log = format!("1 {victim}\npeerq: attempt 2 of job {running} starts on {successor}\n2 {successor}\n");
     assert_eq!(others[1].run(&["logs", &running]).ok(), log);
 }
 

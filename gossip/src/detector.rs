@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{LARGE_CLUSTER, Members, NodeId};
+use crate::{Members, NodeId};
+
+/// Past this many members, what every node does for each change costs more than a little delay does.
+pub const LARGE_CLUSTER: usize = 64;
 
 pub const PING_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -13,11 +13,11 @@ mod protocol;
 mod replica;
 mod time;
 
-pub use detector::Route;
+pub use detector::{LARGE_CLUSTER, Route};
 pub use id::{NodeId, NodeKey};
 pub use layers::{FactRecord, fact_record_key, stored_fact};
 pub use members::{Fingerprint, Host, Location, Member, MemberFact, Members, Profile, Removal, TicketHash, Verdict};
-pub use protocol::{Gossip, LARGE_CLUSTER, MESH_DEGREES, Message, Output};
+pub use protocol::{Gossip, MESH_DEGREES, Message, Output};
 pub use replica::{PAGE_BYTES, State};
 pub use time::{Now, Time, WallTime};
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Member, MemberFact, Members, NodeId, Now, Profile, Random, Route, State, Time, Verdict,
     codec::{DecodeError, Unknown},
-    detector::{Answer, Detector, PING_INTERVAL},
+    detector::{Answer, Detector, LARGE_CLUSTER, PING_INTERVAL},
     journal::{Journal, Records},
     layers::{Layer, Layers},
     replica::{Delta, Replica, Versions},
@@ -33,9 +33,6 @@ const HEARSAY_ROUNDS: u64 = 10;
 /// nodes, one more has to wait its turn.
 const PROBE_ROUNDS: u64 = 20;
 const MAX_PROBED: usize = 256;
-
-/// Past this many members, what every node does for each change costs more than a little delay does.
-pub const LARGE_CLUSTER: usize = 64;
 
 /// How many others a node passes each broadcast on to: at least, as a rule, and at most. Every node pays for each copy,
 /// and anti-entropy repairs what a thin mesh misses.

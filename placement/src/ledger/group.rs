@@ -46,7 +46,7 @@ impl Group {
     }
 
     pub fn state(&self) -> &LedgerState {
-        &self.raft.state()
+        self.raft.state()
     }
 
     /// A halted copy counts too: it cannot tell, and must not be rebuilt over.
