@@ -20,7 +20,7 @@ fn a_dead_node_shows_as_down_everywhere_and_comes_back_unaided() {
     for watcher in [&cluster[0], &cluster[2]] {
         watcher.await_node("b", "down");
     }
-    assert!(cluster[2].run(&["status"]).ok().contains("Down: b."));
+    assert!(cluster[2].run(&["status"]).ok().contains("Node b is down."));
     cluster[1].start();
     for watcher in &cluster.nodes {
         watcher.await_node("b", "up");

@@ -93,7 +93,7 @@ fn a_job_fails_only_once_every_node_has_declined_and_sets_none_aside() {
     let submit = || cluster[0].run(&["submit", "--", "no-such-command"]).ok().trim().to_string();
     let ids: Vec<String> = (0..5).map(|_| submit()).collect();
     until("the other two to decline", || {
-        cluster[0].show(&ids[4])["reason"].as_str().unwrap_or_default().starts_with("waiting for c (down)")
+        cluster[0].show(&ids[4])["reason"].as_str().unwrap_or_default().starts_with("it is waiting for c (down)")
     });
     ids.iter().for_each(|id| drop(cluster[0].run(&["cancel", id]).ok()));
     cluster[2].start();

@@ -72,7 +72,12 @@ fn a_guests_key_gets_no_gossip_or_call_and_cannot_stop_its_host() {
         let ((net, _events), host) = (peerq_net::Net::start(&secret, None).unwrap(), members[0].key.id());
         net.set_directory(peerq_net::Directory { members, ..Default::default() });
         let mut visit = net.caller().visit(host).await.unwrap();
-        let _welcome: (u32, Vec<peerq_net::Contact>) = peerq_net::read_frame(&mut visit, 4096).await.unwrap();
+        // The tag of `Greeting::Welcome`, and its body.
+        let (1u32, _): (_, peerq_supervisor::protocol::ByteBuf) =
+            peerq_net::read_frame(&mut visit, 4096).await.unwrap()
+        else {
+            panic!("the guest is not welcome")
+        };
         peerq_net::write_frame(&mut visit, &AnyRequest::Down(Down { cancel_jobs: false })).await.unwrap();
         peerq_net::read_frame::<Frame<Down>>(&mut visit, 4096).await.unwrap()
     });

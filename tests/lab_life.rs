@@ -202,10 +202,12 @@ fn a_cut_off_runners_job_is_frozen_before_it_is_retried_elsewhere() {
         let (alone, rest): (Vec<usize>, Vec<usize>) = (0..3).partition(|&place| nodes[place].name == runner);
         let cut = lab.switch.part(&alone, &rest)?;
         assert_ne!(lab.witness.await_attempt("train", 2)?.machine, runner);
-        await_status(&nodes[alone[0]], "Frozen here for want of a lease: 1 job")?;
+        await_status(&nodes[alone[0]], "This node has frozen 1 job")?;
 
         lab.switch.heal(cut)?;
-        until("the frozen attempt to be killed", || Ok(!nodes[alone[0]].ask(&["status"])?.contains("Frozen here")))?;
+        until("the frozen attempt to be killed", || {
+            Ok(!nodes[alone[0]].ask(&["status"])?.contains("This node has frozen"))
+        })?;
         lab.witness.finish("train")?;
         all_see_completed(nodes, id)?;
         let runs = lab.witness.runs("train")?;
@@ -221,7 +223,7 @@ fn a_frozen_job_thaws_and_goes_on_when_its_lease_is_regained() {
         let last_beat = |lab: &Lab| Ok::<_, anyhow::Error>(lab.witness.runs(&running.job.label)?[0].last());
         // With every node alone, no majority can call the attempt lost.
         let cuts = [lab.switch.part(&[0], &[1, 2])?, lab.switch.part(&[1], &[2])?];
-        await_status(&nodes[1], "Frozen here")?;
+        await_status(&nodes[1], "This node has frozen")?;
         until("the job to stand still for longer than its lease", || Ok(last_beat(lab)? + 7 * SECOND < now()))?;
 
         let healed = now();

@@ -44,7 +44,7 @@ fn every_dialect_asks_for_mail() {
     node.finished("11");
     assert_eq!(cluster.read("sent11"), "");
     let odd = node.shell("sbatch --mail-type=END --mail-user=-Sx --wrap true");
-    assert!(odd.code == Some(0) && odd.err.contains("no mail will be sent: \"-Sx\" is no mail address"), "{odd:?}");
+    assert!(odd.code == Some(0) && odd.err.contains("no mail will be sent: \"-Sx\" is not a mail address"), "{odd:?}");
 }
 
 #[test]

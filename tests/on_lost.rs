@@ -52,7 +52,7 @@ fn the_daemon_freezes_the_job_when_the_supervisor_cannot() {
     cluster.await_line("beats");
     let stopped = [cluster[2].supervisor_pid(), cluster[0].pid(), cluster[1].pid()];
     stopped.into_iter().for_each(|pid| signal(pid, Signal::SIGSTOP));
-    until("the freeze", || cluster[2].run(&["status"]).ok().contains("Frozen here"));
+    until("the freeze", || cluster[2].run(&["status"]).ok().contains("This node has frozen"));
     // One beat may have been under way, and asking the node twenty times takes longer than two more.
     let beats = beats_of(&cluster, "1");
     (0..20).for_each(|_| drop(cluster[2].run(&["status"])));

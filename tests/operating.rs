@@ -19,7 +19,7 @@ fn a_drained_node_finishes_its_job_and_takes_no_other_until_undrained() {
     cluster.write("go", "");
     assert_eq!(cluster[0].finished(&running)["state"], "completed");
     assert_eq!(cluster[1].view_of("b")["reason"], "new fan");
-    until_equal(|| cluster[0].show(&queued)["reason"].clone(), "waiting for b (draining)");
+    until_equal(|| cluster[0].show(&queued)["reason"].clone(), "it is waiting for b (draining)");
     cluster.write("undrained", "");
     cluster[1].run(&["undrain"]).ok();
     assert_eq!(cluster[0].finished(&queued)["state"], "completed");
@@ -99,7 +99,7 @@ fn forgetting_a_majority_rebuilds_the_queue_and_repeats_no_running_job() {
     for name in ["a", "b"] {
         cluster.named(name).crash();
     }
-    until("status to tell", || cluster[2].run(&["status"]).ok().contains("no quorum without"));
+    until("status to tell", || cluster[2].run(&["status"]).ok().contains("cannot be updated without"));
     for name in ["a", "b"] {
         cluster[2].await_node(name, "down");
         cluster[2].run(&["forget", name]).ok();

@@ -31,7 +31,8 @@ fn higher_priority_goes_first_and_then_the_older_job() {
 fn a_waiting_job_says_what_is_short() {
     let cluster = Cluster::of(1);
     cluster[0].await_state(&cluster[0].submit(&["--cpus", "2", "--mem", "3G"], AWAIT_GO), "running");
-    let short = [(["--cpus", "3"], "waiting for 3 free cores"), (["--mem", "2G"], "waiting for 2G of free memory")];
+    let short =
+        [(["--cpus", "3"], "it is waiting for 3 free cores"), (["--mem", "2G"], "it is waiting for 2G of free memory")];
     let ids = short.map(|(options, reason)| {
         let id = cluster[0].submit(&options, "test -e go");
         until_equal(|| cluster[0].show(&id)["reason"].clone(), reason);

@@ -185,7 +185,7 @@ fn status_check_fails_exactly_while_something_is_degraded() {
     cluster[2].kill();
     cluster[0].await_node("c", "down");
     let degraded = check();
-    assert!(degraded.code == Some(1) && degraded.out.contains("Down: c"), "{degraded:?}");
+    assert!(degraded.code == Some(1) && degraded.out.contains("Node c is down"), "{degraded:?}");
     assert_eq!(cluster[0].run(&["status", "--check", "--json"]).code, Some(1));
     cluster[0].run(&["status"]).ok();
     cluster[2].start();

@@ -66,7 +66,7 @@ fn steps_run_at_once_each_with_a_port_of_its_own_up_to_the_limit() {
         "for i in $(seq 256); do step -- sh -c 'echo $MASTER_PORT >>ports; exec sleep 600' & done
          {AWAIT_GO}; step -- true"
     );
-    let id = cluster[0].submit(&[], &with_step(&shell));
+    let id = cluster[0].submit(&["--mem", "4G"], &with_step(&shell));
     let mut ports = cluster.await_lines("ports", 256);
     ports.sort_unstable();
     ports.dedup();

@@ -17,7 +17,7 @@ fn links_are_made_again_and_never_over_another_program() {
         assert!(node.shell(&format!("bin/{name} --help")).ok().starts_with(&format!("Usage: {name} ")));
     }
     cluster.write("qsub", "the real one");
-    node.run(&["links", "."]).refused("is no link to peerq");
+    node.run(&["links", "."]).refused("is not a link to peerq");
     assert_eq!((cluster.read("qsub").as_str(), cluster.work.join("sbatch").exists()), ("the real one", false));
 }
 
@@ -102,7 +102,7 @@ fn bsub_takes_commands_appends_and_waits_for_names() {
     let first = node.shell(&format!("bsub -J first -o log '{AWAIT_GO}; echo one'"));
     assert_eq!(first.ok(), "Job <11> is submitted to default queue <main>.\n");
     let second = node.queue("bsub -w 'done(fir*)' -o log echo \"it's  \\$two\" '|' tr t T");
-    assert_eq!(node.show(&second)["reason"], "waiting for job 11 to complete");
+    assert_eq!(node.show(&second)["reason"], "it is waiting for job 11 to complete");
     cluster.write("go", "");
     node.finished(&second);
     assert_eq!(cluster.read("log"), "one\niT's  $Two\n");

@@ -43,7 +43,7 @@ fn bkill_signals_a_job_on_another_node() {
     cluster.await_lines("log", 2);
     cluster[0].run(&["signal", "USR2", &id]).ok();
     assert_eq!(cluster.await_lines("log", 3), ["ready", "got", "got"]);
-    cluster[0].shell("bkill -s NOISE 11").refused("is no signal");
+    cluster[0].shell("bkill -s NOISE 11").refused("is not a signal");
     cluster.write("go", "");
     assert_eq!(cluster[0].finished(&id)["state"], "completed");
 }

@@ -78,7 +78,7 @@ fn a_suspended_job_lends_its_gpu_and_gets_it_back_once_the_borrower_ends() {
     node.start();
     node.run(&["resume", id]).ok();
     let next = bench.borrow_gpu("true");
-    await_reason(node, id, "once what it lent out is free again");
+    await_reason(node, id, "once the resources that it gave up are free again");
     assert_eq!(bench.calls(), "lock checkpoint");
     cancel(node, &borrower);
     node.await_state(id, "running");

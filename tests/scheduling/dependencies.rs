@@ -20,11 +20,11 @@ fn each_kind_of_dependency_holds_across_origins() {
     let unmet = [
         (
             after("--after-ok", &doomed, "echo > wrong"),
-            format!("job {doomed} to complete, and that ended as cancelled"),
+            format!("job {doomed} to complete, but that job ended as cancelled"),
         ),
-        (after("--after-start", &doomed, "echo > wrong"), "and that never did".into()),
-        (after("--after-not-ok", &good, "echo > wrong"), "and that completed".into()),
-        (doomed, format!("job {bad} to complete, and that ended as failed")),
+        (after("--after-start", &doomed, "echo > wrong"), "but that job ended without starting".into()),
+        (after("--after-not-ok", &good, "echo > wrong"), "but that job completed".into()),
+        (doomed, format!("job {bad} to complete, but that job ended as failed")),
     ];
     cluster[0].await_reason(&start, &format!("waiting for job {good} to start"));
     cluster[1].run(&["release", &good]).ok();
@@ -74,5 +74,5 @@ fn a_job_begins_no_sooner_than_it_says() {
     let job = cluster[0].finished(&cluster[0].submit(&["--begin", "+2s"], "true"));
     // The time was read a moment before the submit.
     assert!(job["started_ms"].as_u64().unwrap() >= cluster[0].show(&later)["submitted_ms"].as_u64().unwrap() + 2000);
-    cluster[0].await_reason(&later, "waiting to begin, in 59m");
+    cluster[0].await_reason(&later, "waiting for its begin time, which is in 59m");
 }

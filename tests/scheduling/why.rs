@@ -18,7 +18,7 @@ fn it_names_the_short_resource_its_holders_the_jobs_ahead_and_a_start() {
     let why = cluster[2].json(&["why", &id]);
     assert_eq!(
         json!([why["obstacle"], why["remedy"], why["ahead_count"]]),
-        json!(["waiting for 2 free a100 GPUs", "--gpus h100:2", 1])
+        json!(["it is waiting for 2 free a100 GPUs", "--gpus h100:2", 1])
     );
     let wait_ms = why["start_ms"].as_u64().unwrap() - cluster[2].show(&holder)["started_ms"].as_u64().unwrap();
     assert_eq!((wait_ms + 150_000) / 300_000 * 5, 180);

@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Node;
 
-/// `Call::Checkup`, with no users.
-const CHECKUP: (u32, u32) = (10, 0);
+/// The tag of the call `CheckHealth`, with no users.
+const CHECK_HEALTH: u32 = 6 << 1;
 
 #[derive(Debug, PartialEq)]
 pub struct Served {
@@ -24,7 +24,12 @@ pub fn secret_of(node: &Node) -> Secret {
     let store = rusqlite::Connection::open(node.dir.join("store.db")).unwrap();
     let note: Vec<u8> =
         store.query_row("SELECT value FROM notes WHERE name = 'identity'", [], |row| row.get(0)).unwrap();
-    codec::decode(&note[..33]).unwrap()
+    #[derive(serde::Deserialize)]
+    struct Identity {
+        secret: Secret,
+    }
+    // A checksum follows the value.
+    codec::decode::<Identity>(&note[..note.len() - 4]).unwrap().secret
 }
 
 /// Stays connected to `member` while that runs a job.
@@ -39,7 +44,7 @@ pub fn served(secret: &Secret, member: &Node) -> Served {
         let _connection = net.caller().ask_to_join(id).await.unwrap();
         let mut answer = Vec::new();
         if let Ok(mut call) = net.caller().call(id, Search::Thorough).await {
-            drop((call.write_all(&codec::frame(&CHECKUP)).await, call.read_to_end(&mut answer).await));
+            drop((call.write_all(&codec::frame(&CHECK_HEALTH)).await, call.read_to_end(&mut answer).await));
         }
         assert!(tokio::task::spawn_blocking(move || job.status()).await.unwrap().unwrap().success());
         let mut gossip = false;

@@ -36,10 +36,13 @@ impl Noise {
         bytes
     }
 
-    /// Reads some noise as plain bincode, where no length has to fit, and so makes a value with every field filled.
+    /// Reads some noise as plain bincode, where no length has to fit. Zeros take over where the noise makes no sense.
     pub fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
-        let bytes = [&[1], &self.bytes()[1..], &[0; 200]].concat();
-        codec::decode_format_1::<(T, codec::Unknown)>(&bytes, |_, count| count).ok().map(|(value, _)| value)
+        let noise = self.bytes();
+        [200, 50, 12].into_iter().find_map(|length| {
+            let bytes = [&[1], &noise[1..length], &[0; 200]].concat();
+            codec::decode_format_1::<(T, codec::Unknown)>(&bytes, |_, count| count).ok().map(|(value, _)| value)
+        })
     }
 
     /// The encoding of such a value, with a few of its bytes replaced.

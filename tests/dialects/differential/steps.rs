@@ -55,7 +55,8 @@ fn the_output_and_status_of_steps_agree_with_slurms() {
         srun --no-such-option true; echo "status $?"
     "#;
     run_script(&twins, "-w gpu-node-[01-02] --ntasks-per-node=2 -n 4", script);
-    twins.agree("cat out");
+    // Slurm says these when it has not yet cleared away the step before.
+    twins.agree("grep -v -e 'step creation temporarily disabled' -e 'Step created for job' out");
     twins.submit(
         "srun -Q --mem=1G -w gpu-node-03 -n 2 -l sh -c 'echo $SLURM_JOB_ID $SLURM_JOB_NAME $SLURM_NTASKS' | sort",
     );
