@@ -37,9 +37,7 @@ pub use edits::{JobEdit, sort_edits};
 pub use effect::{Effect, Launch};
 pub use ledger::{EXPIRY_MARGIN, Ledgers};
 pub use peer::{Batch, HighWater, Input, Peer};
-use peerq_model::{
-    self as model, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Submission, Submitted,
-};
+use peerq_model::{self as model, Setting, SettingKey, Submission, Submitted};
 pub use replicated::{queue::Queue, settings::Settings, shared::Shared};
 pub use runner::{Attempt, Hold, Runner, Stage};
 pub use wire::Epoch;

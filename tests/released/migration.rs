@@ -7,14 +7,23 @@ use serde_json::{Value, json};
 use super::{answer, answers, assert_covers, other_build, recording::EXACT, restored, resumed};
 use crate::support::{AWAIT_GO, BINARY, Cluster, Node, Outcome, is_alive, until, until_equal};
 
-fn format_of(node: &Node) -> u32 {
+/// The format of its store, and every value in it.
+fn contents(node: &Node) -> (u32, Vec<Vec<u8>>) {
     // A copy, since SQLite would otherwise clear away what a crash left.
     let copy = tempfile::tempdir().unwrap();
     for file in ["store.db", "store.db-wal"] {
         drop(fs::copy(node.dir.join(file), copy.path().join(file)));
     }
     let store = rusqlite::Connection::open(copy.path().join("store.db")).unwrap();
-    store.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+    let tables = ["notes", "records", "large_records", "attempts", "history", "traces"];
+    let mut values =
+        store.prepare(&tables.map(|table| format!("SELECT value FROM {table}")).join(" UNION ALL ")).unwrap();
+    let values = values.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect();
+    (store.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap(), values)
+}
+
+fn format_of(node: &Node) -> u32 {
+    contents(node).0
 }
 
 #[test]
@@ -23,7 +32,7 @@ fn a_migration_that_is_cut_short_leaves_the_old_store_and_is_done_again() {
     let mut cut_short = 0;
     for blocks in (1..).step_by(24) {
         let mut cluster = restored(1);
-        let before = fs::read(cluster[0].dir.join("store.db")).unwrap();
+        let before = contents(&cluster[0]);
         cluster.nodes[0].wrapper =
             ["sh", "-c", &format!("ulimit -c 0; ulimit -f {blocks}; exec \"$0\" \"$@\"")].map(Into::into).into();
         let mut daemon = cluster[0].up().stderr(std::process::Stdio::null()).spawn().unwrap();
@@ -32,7 +41,7 @@ fn a_migration_that_is_cut_short_leaves_the_old_store_and_is_done_again() {
         });
         drop((daemon.kill(), daemon.wait()));
         let is_migrated = format_of(&cluster[0]) == 2;
-        assert!(is_migrated || fs::read(cluster[0].dir.join("store.db")).unwrap() == before);
+        assert!(is_migrated || contents(&cluster[0]) == before);
 
         cluster.nodes[0].wrapper.clear();
         let cluster = resumed(cluster);

@@ -24,4 +24,4 @@ pub use room::{Fit, Room, Shortage, choose_cores};
 pub use terms::{allows, check_dependencies, check_time_limit, settle};
 pub use waiting::{Obstacle, Remedy, WaitAnalysis, own_obstacle, willing_nodes};
 
-pub(crate) use peerq_model::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, kind_matches, text::*};
+pub(crate) use peerq_model::{kind_matches, text::*};
