@@ -1,18 +1,32 @@
 //! Requests that decode, and that no `peerq` would send.
 
-use std::{
-    io::{Read, Write},
-    os::unix::net::UnixStream,
-};
+use std::{io::Write, os::unix::net::UnixStream, path::Path};
 
 use peerq_api::{
-    Frame, MAX_REQUEST_BYTES, SOCKET_NAME,
+    Client, ClientError, Frame, MAX_REQUEST_BYTES, SOCKET_NAME,
     request::{AnyRequest, GetStatus, Logs, Submit},
 };
 use peerq_gossip::codec;
 use peerq_model::ErrorKind;
 
 use crate::support::{Cluster, PATIENCE, noise::Noise};
+
+/// Decodes every item and the reply as the types that belong to the request.
+fn ask(dir: &Path, request: &AnyRequest) -> Result<(), ClientError> {
+    macro_rules! ask_as {
+        ($($name:ident),*) => {
+            match request {
+                $(AnyRequest::$name(request) => Client::send(dir, request)?.receive_within(PATIENCE).map(drop),)*
+            }
+        };
+    }
+    ask_as! {
+        GetStatus, ListNodes, ListGpus, ListShares, GetSettings, Doctor, ListJobs, GetPruned, Show, Wait, Why,
+        ListTasks, Submit, Rerun, ChangeJobs, SignalJobs, Logs, Attach, Fetch, GetStepContext, TakeSlots, OpenStep,
+        ConnectStep, Forward, GetReport, GetHistory, GetUsage, Invite, Down, Leave, RemoveNode, Drain, Set, EditRules,
+        CheckLogin
+    }
+}
 
 #[test]
 fn every_senseless_request_gets_an_answer() {
@@ -32,16 +46,11 @@ fn every_senseless_request_gets_an_answer() {
             Some(AnyRequest::Logs(Logs { follow: true, .. })) => continue,
             Some(request) => request,
         };
-        let mut socket = UnixStream::connect(node.dir.join(SOCKET_NAME)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        codec::write_frame(&mut socket, &request).unwrap();
-        let mut header = [0; 4];
-        socket.read_exact(&mut header).unwrap_or_else(|error| panic!("{request:?} got {error}"));
-        let mut answer = vec![0; codec::frame_length(header, codec::MAX_FRAME_BYTES).unwrap()];
-        socket.read_exact(&mut answer).unwrap();
-        // The type of a reply depends on the request, but a refusal reads the same for all.
-        let refusal = codec::decode::<Frame<GetStatus>>(&answer).ok().and_then(Result::err);
-        assert!(refusal.as_ref().is_none_or(|it| it.kind != ErrorKind::Unavailable), "{request:?} got {refusal:?}");
+        match ask(&node.dir, &request) {
+            Ok(()) => {}
+            Err(ClientError::Refused(refusal)) if refusal.kind != ErrorKind::Unavailable => {}
+            Err(error) => panic!("{request:?} got {error:?}"),
+        }
         sent += 1;
     }
     assert_eq!(node.show(&finished)["state"], "failed");
