@@ -15,7 +15,7 @@ use peerq_gossip::{NodeId, NodeKey};
 use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::{Semaphore, mpsc},
     time::{Instant, sleep, timeout},
 };
@@ -23,7 +23,7 @@ use tokio::{
 use crate::{
     Caller, Event, ResumableStream, Search, Stream,
     caller::{Dial, Purpose},
-    read_frame,
+    links, read_frame,
     resumable::{self, Pump},
     transport::HANDSHAKE_LIMIT,
     write_frame,
@@ -72,7 +72,7 @@ pub enum PeerKind {
     Stranger,
 }
 
-/// Answers the carriers that others open.
+/// Answers the streams that others open.
 pub struct Callee {
     me: NodeId,
     caller: Caller,
@@ -161,17 +161,36 @@ impl Callee {
         Arc::new(Self { me, caller, events, served: Mutex::default(), relays: Semaphore::new(MAX_CALLS) })
     }
 
+    /// Serves a new stream as its first byte asks.
+    pub async fn accept(self: Arc<Self>, key: NodeKey, peer_kind: PeerKind, is_removed: bool, mut stream: Stream) {
+        let Ok(Ok(purpose)) = timeout(HANDSHAKE_LIMIT, stream.read_u8()).await else { return };
+        if is_removed {
+            let refusal = async {
+                stream.write_u8(links::REMOVED).await?;
+                stream.shutdown().await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+            };
+            drop(timeout(HANDSHAKE_LIMIT, refusal).await);
+        } else if purpose == Purpose::Join as u8 {
+            drop(self.events.try_send(Event::Join(key, stream)));
+        } else if purpose == Purpose::Link as u8 && peer_kind == PeerKind::Member {
+            links::receive(key.id(), stream, &self.events).await;
+        } else if purpose == Purpose::Call as u8 {
+            drop(self.accept_carrier(key, peer_kind, stream).await);
+        }
+    }
+
     /// A guest can only visit, so a relay never turns its stream into a call. A stranger can only be told that it is none.
-    pub async fn accept(&self, key: NodeKey, peer_kind: PeerKind, mut carrier: Stream) -> io::Result<()> {
+    async fn accept_carrier(&self, key: NodeKey, peer_kind: PeerKind, mut carrier: Stream) -> io::Result<()> {
         let may_open = |request: &CallRequest| request.is_visit != (peer_kind == PeerKind::Member);
         match timeout(HANDSHAKE_LIMIT, read_frame(&mut carrier, HEADER_BYTES)).await?? {
             Header::Open(request) if request.to == self.me && may_open(&request) => {
-                self.serve(key, request, peer_kind == PeerKind::Stranger, carrier).await
+                self.serve(key, request, peer_kind, carrier).await
             }
             _ if peer_kind == PeerKind::Stranger => Ok(()),
             Header::Open(request) if may_open(&request) => self.relay(key, request, carrier).await,
             Header::Relayed(key, request) if request.to == self.me && peer_kind == PeerKind::Member => {
-                self.serve(key, request, false, carrier).await
+                self.serve(key, request, peer_kind, carrier).await
             }
             Header::CanReach(to, dial) => {
                 let can_reach = self.relays.available_permits() > 0 && self.caller.open(to, dial).await.is_ok();
@@ -181,30 +200,16 @@ impl Callee {
         }
     }
 
-    async fn serve(
-        &self,
-        key: NodeKey,
-        request: CallRequest,
-        is_stranger: bool,
-        mut carrier: Stream,
-    ) -> io::Result<()> {
+    /// `via` is the peer at the other end of the carrier: the caller, or its relay.
+    async fn serve(&self, key: NodeKey, request: CallRequest, via: PeerKind, mut carrier: Stream) -> io::Result<()> {
         if request.resumes {
-            let handover = {
-                let served = self.served();
-                served
-                    .get(&key)
-                    .filter(|it| it.boot == request.boot)
-                    .and_then(|it| it.streams.get(&request.number))
-                    .cloned()
+            let find = |served: &Served| served.streams.get(&request.number).cloned();
+            let Some(handover) = self.served().get(&key).filter(|it| it.boot == request.boot).and_then(find) else {
+                let refusal = Error::unavailable("the other node stopped waiting for the stream to resume");
+                return write_frame(&mut carrier, &HeaderReply::Err(refusal)).await;
             };
-            let reply: HeaderReply = handover
-                .as_ref()
-                .map(drop)
-                .ok_or_else(|| Error::unavailable("the other node stopped waiting for the stream to resume"));
-            write_frame(&mut carrier, &reply).await?;
-            if let Some(handover) = handover {
-                drop(handover.send(carrier).await);
-            }
+            write_frame(&mut carrier, &HeaderReply::Ok(())).await?;
+            drop(handover.send(carrier).await);
             return Ok(());
         }
         let admitted = self.admit(key, request);
@@ -213,7 +218,8 @@ impl Callee {
         let (stream, pump) = resumable::pair();
         let (event, resume_window) = match request.is_visit {
             false => (Event::Call(key.id(), stream), MEMBER_RESUME_WINDOW),
-            true => (Event::Visit(key, stream), if is_stranger { Duration::ZERO } else { GUEST_RESUME_WINDOW }),
+            true if via == PeerKind::Stranger => (Event::Visit(key, stream), Duration::ZERO),
+            true => (Event::Visit(key, stream), GUEST_RESUME_WINDOW),
         };
         drop(self.events.send(event).await);
         keep_serving(pump, carrier, carriers, resume_window).await;

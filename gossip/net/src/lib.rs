@@ -7,7 +7,6 @@ mod caller;
 mod calls;
 mod contact;
 mod frames;
-mod handshakes;
 mod identity;
 mod keepalive;
 mod links;
@@ -19,7 +18,6 @@ mod resolver;
 mod resumable;
 mod routes;
 mod service;
-mod stream;
 mod streams;
 mod ticket;
 mod transport;
@@ -35,6 +33,6 @@ pub use self::{
     resolver::resolve,
     resumable::ResumableStream,
     routes::Search,
-    stream::Stream,
+    streams::Stream,
     ticket::{MAX_TICKET_BYTES, Ticket},
 };

@@ -109,7 +109,7 @@ async fn carry(
     }
 }
 
-pub async fn receive(from: NodeId, stream: Stream, events: mpsc::Sender<Event>) {
+pub async fn receive(from: NodeId, stream: Stream, events: &mpsc::Sender<Event>) {
     let mut stream = BufReader::new(stream);
     while let Ok(body) = frames::read_body(&mut stream, MAX_FRAME_BYTES).await {
         if events.send(Event::Received(from, body)).await.is_err() {

@@ -1,11 +1,12 @@
 //! The connections of those who are not members: strangers, who get little and not for long, and guests.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     time::Duration,
 };
 
-use libp2p::{PeerId, swarm::ConnectionId};
+use libp2p::swarm::ConnectionId;
+use peerq_gossip::NodeKey;
 use tokio::time::Instant;
 
 /// A stranger has this long to join. When there are too many, the oldest makes way.
@@ -19,7 +20,7 @@ pub const MAX_STRANGER_STREAMS: usize = MAX_STRANGERS * STREAMS_PER_STRANGER;
 const CONNECTIONS_PER_GUEST: usize = 2;
 
 struct Outsider {
-    peer: PeerId,
+    key: Option<NodeKey>,
     connection: ConnectionId,
     since: Instant,
     streams: usize,
@@ -27,17 +28,17 @@ struct Outsider {
 
 #[derive(Default)]
 pub struct Outsiders {
-    pub guests: HashSet<PeerId>,
+    pub guests: BTreeSet<NodeKey>,
     /// The oldest comes first.
     connected: VecDeque<Outsider>,
 }
 
 impl Outsiders {
     /// Returns a connection that must make way.
-    pub fn add(&mut self, peer: PeerId, connection: ConnectionId) -> Option<ConnectionId> {
-        self.connected.push_back(Outsider { peer, connection, since: Instant::now(), streams: 0 });
-        let (competing, max): (Vec<_>, _) = if self.guests.contains(&peer) {
-            (self.connected.iter().filter(|it| it.peer == peer).collect(), CONNECTIONS_PER_GUEST)
+    pub fn add(&mut self, key: Option<NodeKey>, connection: ConnectionId) -> Option<ConnectionId> {
+        self.connected.push_back(Outsider { key, connection, since: Instant::now(), streams: 0 });
+        let (competing, max): (Vec<_>, _) = if key.is_some_and(|key| self.guests.contains(&key)) {
+            (self.connected.iter().filter(|it| it.key == key).collect(), CONNECTIONS_PER_GUEST)
         } else {
             (self.strangers().collect(), MAX_STRANGERS)
         };
@@ -57,11 +58,11 @@ impl Outsiders {
     pub fn allows_stream(&mut self, connection: ConnectionId) -> bool {
         self.connected.iter_mut().find(|it| it.connection == connection).is_some_and(|it| {
             it.streams = it.streams.saturating_add(1);
-            it.streams <= STREAMS_PER_STRANGER || self.guests.contains(&it.peer)
+            it.streams <= STREAMS_PER_STRANGER || it.key.is_some_and(|key| self.guests.contains(&key))
         })
     }
 
     fn strangers(&self) -> impl Iterator<Item = &Outsider> {
-        self.connected.iter().filter(|it| !self.guests.contains(&it.peer))
+        self.connected.iter().filter(|it| it.key.is_none_or(|key| !self.guests.contains(&key)))
     }
 }

@@ -19,22 +19,19 @@ use libp2p::{
 use peerq_gossip::{MESH_DEGREES, NodeId, NodeKey, PAGE_BYTES};
 use sha2::{Digest, Sha256};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     sync::{mpsc, oneshot},
-    time::{Instant, MissedTickBehavior, interval, sleep_until, timeout},
+    time::{Instant, MissedTickBehavior, interval, sleep_until},
 };
 
 use crate::{
-    Caller, Directory, Event, Secret, Stream,
-    caller::{Dial, Purpose},
+    Caller, Directory, Event, Secret,
+    caller::Dial,
     calls::{Callee, PeerKind},
-    handshakes::Handshakes,
     identity::{node_key, peer_id},
-    links,
     members_only::MembersOnly,
     outsiders::Outsiders,
     streams::{Inbound, Reply, Streams},
-    transport::{self, HANDSHAKE_LIMIT},
+    transport,
 };
 
 const MAX_CONNECTIONS: u32 = 8192;
@@ -55,7 +52,6 @@ pub enum Command {
 #[derive(NetworkBehaviour)]
 struct Behaviour {
     limits: connection_limits::Behaviour,
-    handshakes: Handshakes,
     streams: Streams,
     broadcast: MembersOnly<gossipsub::Behaviour>,
 }
@@ -78,7 +74,6 @@ pub struct Service {
     members: HashMap<NodeId, Member>,
     ids: HashMap<PeerId, NodeId>,
     removed: BTreeSet<NodeKey>,
-    guests: BTreeSet<NodeKey>,
     outsiders: Outsiders,
     callee: Arc<Callee>,
     events: mpsc::Sender<Event>,
@@ -98,7 +93,6 @@ impl Service {
         let topic = gossipsub::IdentTopic::new("peerq");
         let behaviour = Behaviour {
             limits: connection_limits::Behaviour::new(limits),
-            handshakes: Handshakes::default(),
             streams: Streams::default(),
             broadcast: MembersOnly::new(broadcaster(&topic)?),
         };
@@ -109,9 +103,9 @@ impl Service {
         if let Some(address) = listen {
             transport::listen(&mut swarm, address)?;
         }
-        let (members, ids, removed, guests, outsiders) = Default::default();
+        let (members, ids, removed, outsiders) = Default::default();
         let callee = Callee::new(secret.key().id(), caller, events.clone());
-        Ok(Self { swarm, topic, members, ids, removed, guests, outsiders, callee, events })
+        Ok(Self { swarm, topic, members, ids, removed, outsiders, callee, events })
     }
 
     pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
@@ -123,7 +117,7 @@ impl Service {
                 event = self.swarm.select_next_some() => self.on_event(event),
                 command = commands.recv() => match command {
                     Some(Command::Directory(directory)) => self.set_directory(directory),
-                    Some(Command::Guests(guests)) => self.set_guests(guests),
+                    Some(Command::Guests(guests)) => self.outsiders.guests = guests,
                     Some(Command::Open(node, dial, reply)) => self.open(node, dial, reply),
                     // It fails when no member is connected. Anti-entropy covers that.
                     Some(Command::Broadcast(bytes)) => {
@@ -145,20 +139,14 @@ impl Service {
     fn set_directory(&mut self, directory: Directory) {
         let mut former = mem::take(&mut self.members);
         for contact in &directory.members {
-            let known = former.remove(&contact.key.id()).filter(|member| member.key == contact.key);
+            let key = contact.key;
+            let known = former.remove(&key.id()).filter(|member| member.key == key);
             let new = || {
-                let (connections, waiting, latecomers, addresses) = Default::default();
-                Some(Member {
-                    key: contact.key,
-                    peer: peer_id(&contact.key)?,
-                    addresses,
-                    connections,
-                    waiting,
-                    latecomers,
-                })
+                let (addresses, connections, waiting, latecomers) = Default::default();
+                peer_id(&key).map(|peer| Member { key, peer, addresses, connections, waiting, latecomers })
             };
             if let Some(member) = known.or_else(new) {
-                self.members.insert(contact.key.id(), Member { addresses: transport::multiaddrs(contact), ..member });
+                self.members.insert(key.id(), Member { addresses: transport::multiaddrs(contact), ..member });
             }
         }
         for gone in former.into_values() {
@@ -167,15 +155,8 @@ impl Service {
         self.ids = self.members.iter().map(|(id, member)| (member.peer, *id)).collect();
         self.swarm.behaviour_mut().broadcast.members = self.ids.keys().copied().collect();
         let addresses = directory.members.iter().flat_map(|contact| &contact.addresses);
-        self.swarm.behaviour_mut().handshakes.members = addresses.map(SocketAddr::ip).collect();
+        self.swarm.behaviour_mut().streams.member_addresses = addresses.map(SocketAddr::ip).collect();
         self.removed = directory.removed;
-    }
-
-    fn set_guests(&mut self, guests: BTreeSet<NodeKey>) {
-        if guests != self.guests {
-            self.outsiders.guests = guests.iter().filter_map(peer_id).collect();
-            self.guests = guests;
-        }
     }
 
     fn open(&mut self, node: NodeId, dial: Dial, reply: Reply) {
@@ -234,7 +215,7 @@ impl Service {
             SwarmEvent::ConnectionEstablished { peer_id, connection_id, .. } => {
                 let is_admitted = self.swarm.behaviour().broadcast.is_admitted(connection_id);
                 let Some(member) = self.member(&peer_id).filter(|_| is_admitted) else {
-                    let displaced = self.outsiders.add(peer_id, connection_id);
+                    let displaced = self.outsiders.add(node_key(&peer_id), connection_id);
                     return self.drop_outsider(displaced);
                 };
                 member.connections.push(connection_id);
@@ -256,12 +237,10 @@ impl Service {
                 self.ids.get(&peer).copied().into_iter().for_each(|node| self.dial(node));
             }
             SwarmEvent::Behaviour(BehaviourEvent::Streams(inbound)) => self.on_inbound(inbound),
-            SwarmEvent::Behaviour(BehaviourEvent::Broadcast(gossipsub::Event::Message {
-                propagation_source,
-                message,
-                ..
-            })) => {
-                if let Some(&from) = self.ids.get(&propagation_source) {
+            SwarmEvent::Behaviour(BehaviourEvent::Broadcast(event)) => {
+                if let gossipsub::Event::Message { propagation_source, message, .. } = event
+                    && let Some(&from) = self.ids.get(&propagation_source)
+                {
                     drop(self.events.try_send(Event::Received(from, message.data)));
                 }
             }
@@ -279,10 +258,9 @@ impl Service {
             return;
         }
         if is_member || self.outsiders.allows_stream(connection) {
-            let outsider = if self.guests.contains(&key) { PeerKind::Guest } else { PeerKind::Stranger };
-            let (peer_kind, is_removed) =
-                (if is_member { PeerKind::Member } else { outsider }, self.removed.contains(&key));
-            tokio::spawn(accept(stream, key, peer_kind, is_removed, self.callee.clone(), self.events.clone()));
+            let outsider = if self.outsiders.guests.contains(&key) { PeerKind::Guest } else { PeerKind::Stranger };
+            let peer_kind = if is_member { PeerKind::Member } else { outsider };
+            tokio::spawn(self.callee.clone().accept(key, peer_kind, self.removed.contains(&key), stream));
         }
     }
 }
@@ -301,31 +279,6 @@ impl Member {
             other => io::Error::other(other.to_string()),
         };
         self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(crate::caller::clone_error(&cause)))));
-    }
-}
-
-async fn accept(
-    mut stream: Stream,
-    key: NodeKey,
-    peer_kind: PeerKind,
-    is_removed: bool,
-    callee: Arc<Callee>,
-    events: mpsc::Sender<Event>,
-) {
-    let Ok(Ok(purpose)) = timeout(HANDSHAKE_LIMIT, stream.read_u8()).await else { return };
-    if is_removed {
-        let refusal = async {
-            stream.write_u8(links::REMOVED).await?;
-            stream.shutdown().await?;
-            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
-        };
-        drop(timeout(HANDSHAKE_LIMIT, refusal).await);
-    } else if purpose == Purpose::Join as u8 {
-        drop(events.try_send(Event::Join(key, stream)));
-    } else if purpose == Purpose::Link as u8 && peer_kind == PeerKind::Member {
-        links::receive(key.id(), stream, events).await;
-    } else if purpose == Purpose::Call as u8 {
-        drop(callee.accept(key, peer_kind, stream).await);
     }
 }
 

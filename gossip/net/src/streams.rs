@@ -1,9 +1,12 @@
 //! A libp2p behaviour that hands over plain streams, in both directions.
+//!
+//! It also bounds the connections that have yet to show a key, so that silent ones cannot keep a member out.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    convert::Infallible,
+    collections::{HashMap, HashSet, VecDeque},
     io,
+    net::IpAddr,
+    pin::Pin,
     sync::{Arc, Weak},
     task::{Context, Poll},
 };
@@ -11,18 +14,32 @@ use std::{
 use libp2p::{
     Multiaddr, PeerId, StreamProtocol,
     core::{Endpoint, transport::PortUse, upgrade::ReadyUpgrade},
+    multiaddr::Protocol,
     swarm::{
         ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm, NetworkBehaviour,
         NotifyHandler, SubstreamProtocol, ToSwarm, handler::ConnectionEvent,
     },
 };
-use tokio::sync::oneshot;
-
-use crate::Stream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::oneshot,
+};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/peerq/2");
+const MAX_HANDSHAKES_PER_ADDRESS: usize = 64;
+/// Members' addresses are not held to this.
+const MAX_HANDSHAKES: usize = 512;
 
+type Upgrade = ReadyUpgrade<StreamProtocol>;
 pub type Reply = oneshot::Sender<io::Result<Stream>>;
+
+/// A stream between two nodes, which keeps its connection open for as long as it lives.
+#[derive(Debug)]
+pub struct Stream {
+    inner: Compat<libp2p::Stream>,
+    _connection: Arc<()>,
+}
 
 #[derive(Debug)]
 pub struct Inbound {
@@ -33,6 +50,8 @@ pub struct Inbound {
 
 #[derive(Default)]
 pub struct Streams {
+    pub member_addresses: HashSet<IpAddr>,
+    handshakes: HashMap<ConnectionId, IpAddr>,
     actions: VecDeque<ToSwarm<Inbound, Reply>>,
     uses: HashMap<ConnectionId, Use>,
 }
@@ -45,7 +64,7 @@ struct Use {
 
 pub struct Handler {
     token: Arc<()>,
-    actions: VecDeque<ConnectionHandlerEvent<ReadyUpgrade<StreamProtocol>, Reply, Stream>>,
+    actions: VecDeque<ConnectionHandlerEvent<Upgrade, Reply, Stream>>,
 }
 
 impl Streams {
@@ -71,17 +90,33 @@ impl Streams {
 
     pub fn open(&mut self, peer_id: PeerId, connection: ConnectionId, reply: Reply) {
         self.note_use(connection);
-        self.actions.push_back(ToSwarm::NotifyHandler {
-            peer_id,
-            handler: NotifyHandler::One(connection),
-            event: reply,
-        });
+        let handler = NotifyHandler::One(connection);
+        self.actions.push_back(ToSwarm::NotifyHandler { peer_id, handler, event: reply });
     }
 }
 
 impl NetworkBehaviour for Streams {
     type ConnectionHandler = Handler;
     type ToSwarm = Inbound;
+
+    fn handle_pending_inbound_connection(
+        &mut self,
+        connection: ConnectionId,
+        _: &Multiaddr,
+        remote: &Multiaddr,
+    ) -> Result<(), ConnectionDenied> {
+        let ip = match remote.iter().next() {
+            Some(Protocol::Ip4(ip)) => ip.into(),
+            Some(Protocol::Ip6(ip)) => ip.to_canonical(),
+            _ => return Err(ConnectionDenied::new(io::Error::other("it has no address"))),
+        };
+        let is_full = self.handshakes.len() >= MAX_HANDSHAKES && !self.member_addresses.contains(&ip);
+        if is_full || self.handshakes.values().filter(|&&other| other == ip).count() >= MAX_HANDSHAKES_PER_ADDRESS {
+            return Err(ConnectionDenied::new(io::Error::other("too many handshakes")));
+        }
+        self.handshakes.insert(connection, ip);
+        Ok(())
+    }
 
     fn handle_established_inbound_connection(
         &mut self,
@@ -90,6 +125,7 @@ impl NetworkBehaviour for Streams {
         _: &Multiaddr,
         _: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
+        self.handshakes.remove(&connection);
         Ok(self.handler(connection))
     }
 
@@ -104,7 +140,11 @@ impl NetworkBehaviour for Streams {
         Ok(self.handler(connection))
     }
 
-    fn on_swarm_event(&mut self, _: FromSwarm) {}
+    fn on_swarm_event(&mut self, event: FromSwarm) {
+        if let FromSwarm::ListenFailure(failure) = event {
+            self.handshakes.remove(&failure.connection_id);
+        }
+    }
 
     fn on_connection_handler_event(&mut self, peer: PeerId, connection: ConnectionId, stream: Stream) {
         self.note_use(connection);
@@ -120,8 +160,8 @@ impl NetworkBehaviour for Streams {
 impl ConnectionHandler for Handler {
     type FromBehaviour = Reply;
     type ToBehaviour = Stream;
-    type InboundProtocol = ReadyUpgrade<StreamProtocol>;
-    type OutboundProtocol = ReadyUpgrade<StreamProtocol>;
+    type InboundProtocol = Upgrade;
+    type OutboundProtocol = Upgrade;
     type InboundOpenInfo = ();
     type OutboundOpenInfo = Reply;
 
@@ -138,23 +178,37 @@ impl ConnectionHandler for Handler {
         self.actions.push_back(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol });
     }
 
-    fn on_connection_event(
-        &mut self,
-        event: ConnectionEvent<Self::InboundProtocol, Self::OutboundProtocol, (), Reply>,
-    ) {
+    fn on_connection_event(&mut self, event: ConnectionEvent<Upgrade, Upgrade, (), Reply>) {
+        let stream = |inner: libp2p::Stream| Stream { inner: inner.compat(), _connection: self.token.clone() };
         match event {
             ConnectionEvent::FullyNegotiatedInbound(inbound) => {
-                let stream = Stream::new(inbound.protocol, self.token.clone());
-                self.actions.push_back(ConnectionHandlerEvent::NotifyBehaviour(stream));
+                self.actions.push_back(ConnectionHandlerEvent::NotifyBehaviour(stream(inbound.protocol)));
             }
-            ConnectionEvent::FullyNegotiatedOutbound(outbound) => {
-                drop(outbound.info.send(Ok(Stream::new(outbound.protocol, self.token.clone()))))
-            }
+            ConnectionEvent::FullyNegotiatedOutbound(opened) => drop(opened.info.send(Ok(stream(opened.protocol)))),
             ConnectionEvent::DialUpgradeError(failure) => {
-                let error: libp2p::swarm::StreamUpgradeError<Infallible> = failure.error;
-                drop(failure.info.send(Err(io::Error::other(error.to_string()))));
+                drop(failure.info.send(Err(io::Error::other(failure.error.to_string()))));
             }
             _ => {}
         }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(context)
     }
 }
