@@ -9,7 +9,6 @@ mod protocol;
 pub mod request;
 pub mod rules;
 pub mod sockets;
-mod steps;
 pub mod text;
 pub mod units;
 mod views;
@@ -18,7 +17,7 @@ pub use client::{Client, ClientError, SOCKET_NAME, STORE_NAME, with_socket_path}
 pub use mail::Mail;
 pub use protocol::{Frame, HandsOver, MAX_REQUEST_BYTES, NoItems, Request, Response};
 pub use request::{
-    DrainChange, DrainTarget, FetchTarget, Invitation, JobChange, JobOutput, JobResult, RuleEdit, StreamSource,
+    AttemptRef, DrainChange, DrainTarget, FetchTarget, Invitation, JobChange, JobOutput, JobResult, RuleEdit,
+    SlotReply, SlotRequest, StepContext, StepSlot, StreamSource,
 };
-pub use steps::{AttemptRef, SlotReply, SlotRequest, StepContext, StepSlot};
 pub use views::*;

@@ -1,9 +1,11 @@
 //! Every request, and what answers it.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use peerq_gossip::{Removal, WallTime};
-use peerq_model::{Dialect, Error, JobNumber, JobState, Reach, RuleKind, Setting, Submission, Submitted, Token};
+use peerq_model::{
+    ClaimId, Dialect, Error, JobInfo, JobNumber, JobState, Reach, RuleKind, Setting, Submission, Submitted, Token,
+};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -11,7 +13,6 @@ use crate::{
     history::{Cursor, Filter, HistoryPage, ReportData, UsageTotals},
     mail::Mail,
     protocol::{HandsOver, requests},
-    steps::{AttemptRef, SlotRequest, StepContext},
     views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView},
 };
 
@@ -74,7 +75,7 @@ requests! {
         /// Whose variables to give. The default is the job's own dialect.
         dialect: Option<Dialect>,
     } streams String => StepContext;
-    /// The stream brings [`SlotReply`](crate::SlotReply) frames.
+    /// The stream brings [`SlotReply`] frames.
     TakeSlots { attempt: AttemptRef, slots: SlotRequest } => StreamSource;
     /// Answered with the address of the step's first node. The step ends when the client goes.
     OpenStep {
@@ -209,4 +210,54 @@ pub struct RuleEdit {
     pub pairs: Option<Vec<(String, String)>>,
     /// Whether the keys that are left out stay as they are.
     pub keeps_rest: bool,
+}
+
+/// Names the running attempt that a step belongs to.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum AttemptRef {
+    /// An attempt on this node.
+    Claim(ClaimId),
+    /// An attempt on any node. One that runs here is found without asking another.
+    Job(JobNumber, Option<u32>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepContext {
+    pub info: Arc<JobInfo>,
+    pub task: Option<u32>,
+    pub nodes: Vec<String>,
+    /// `cpus` and `gpus` are what the job has on each node.
+    pub cpus: u32,
+    pub gpus: u32,
+    /// The dialect's variables that are the same on every node. One without a value is not to be inherited.
+    pub variables: Vec<(String, Option<ByteBuf>)>,
+}
+
+/// A step's share of one of its job's nodes. Nodes and GPUs are named by their indexes in the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepSlot {
+    pub node: u32,
+    pub cpus: u32,
+    pub gpus: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SlotRequest {
+    New {
+        among: Vec<u32>,
+        /// Cores and GPUs, for each node that it wants.
+        needs: Vec<(u32, u32)>,
+        /// It neither waits for other steps nor makes them wait.
+        overlaps: bool,
+    },
+    /// Tells a daemon that has restarted what the step holds.
+    Again(Vec<StepSlot>),
+}
+
+/// The step slots are held until the connection closes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum SlotReply {
+    Waiting,
+    Granted { step: u32, slots: Vec<StepSlot> },
+    Refused(Error),
 }

@@ -1,21 +1,27 @@
-//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension and requeues.
+//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension, requeues and signals.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use peerq_api::{JobChange, JobResult, request::ChangeJobs};
-use peerq_model::{Amendment, Error, Eviction, JobKey, JobState, Result, Summary, limits};
+use futures::future::join_all;
+use peerq_api::{
+    JobChange, JobResult,
+    request::{ChangeJobs, SignalJobs},
+};
+use peerq_gossip::NodeId;
+use peerq_model::{Amendment, Error, Eviction, JobKey, JobState, Result, Summary, limits, text::listed};
 use peerq_placement::{
     Input, JobEdit, Peer,
     policy::{Action, Actor, authorize},
     sort_edits,
 };
+use peerq_supervisor::protocol::MAX_RUNS;
 use tokio::task::yield_now;
 
 use super::{
     client::Client,
-    lookup::{Lookup, PAGE_ITEMS, array_of},
+    lookup::{Lookup, PAGE_ITEMS, Unfinished, array_of},
 };
-use crate::api::views;
+use crate::{api::views, cluster::calls, core::Core};
 
 /// How long changes are waited for before the client hears that they are only recorded.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
@@ -27,18 +33,21 @@ const MAX_EDITS_PER_COMMIT: usize = 20_000;
 /// A job and the edits that one change makes to it, or else the change's result.
 type Planned = Result<(Arc<Summary>, Vec<JobEdit>), JobResult>;
 
+type Target = (JobKey, Option<u32>);
+/// Whether each runner that answered had something of each target to signal.
+type Deliveries = BTreeMap<(NodeId, Target), bool>;
+
 /// A refusal for one job does not stop the changes to the others.
 pub async fn change(
     lookup: Lookup<'_>,
-    actor: &Actor,
     ChangeJobs { changes }: ChangeJobs,
     client: &mut Client<ChangeJobs>,
 ) -> Result<()> {
-    let core = lookup.core;
+    let Lookup { core, actor, .. } = lookup;
     let is_cancel = changes.iter().all(|(_, it)| matches!(it, JobChange::Cancel | JobChange::CancelTasks(..)));
     let numbers = changes.iter().map(|(number, _)| *number).collect();
-    let jobs = lookup.unfinished_jobs(numbers, actor, if is_cancel { Action::Cancel } else { Action::Change }).await?;
-    let plan = |(job, (_, change)): (Result<Arc<Summary>, _>, _)| {
+    let jobs = lookup.unfinished_jobs(numbers, if is_cancel { Action::Cancel } else { Action::Change }).await?;
+    let plan = |(job, (_, change)): (Unfinished, _)| {
         let job = job?;
         core.read(|peer| edits_for(peer, actor, &job, change)).map(|edits| (job, edits)).map_err(JobResult::Refused)
     };
@@ -164,5 +173,63 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
         }
         // A job may requeue itself, and must not wait for its own end.
         Amendment::Evict(_) | Amendment::Retry(_) => true,
+    }
+}
+
+/// A signal goes straight to the runners, and leaves no record.
+/// A runner signals all of its jobs in one step, so that one which starts in the place of another is spared.
+pub async fn signal(
+    lookup: Lookup<'_>,
+    SignalJobs { targets, signal, reach }: SignalJobs,
+    client: &mut Client<SignalJobs>,
+) -> Result<()> {
+    if !limits::SIGNALS.contains(&signal) {
+        return Err(Error::invalid("a signal's number must be from 1 to 64"));
+    }
+    let jobs = lookup.unfinished_jobs(targets.iter().map(|(number, _)| *number).collect(), Action::Signal).await?;
+    let mut by_runner: BTreeMap<NodeId, Vec<Target>> = BTreeMap::new();
+    for (job, (_, task)) in jobs.iter().zip(&targets) {
+        let Ok(job) = job else { continue };
+        job.nodes.iter().for_each(|&runner| by_runner.entry(runner).or_default().push((job.key, *task)));
+    }
+    let deliver = async |(runner, targets): (NodeId, Vec<Target>)| {
+        let mut deliveries = Deliveries::new();
+        for page in targets.chunks(MAX_RUNS) {
+            let call = calls::SignalJobs { targets: page.into(), signal, reach };
+            let Ok(arrived) = lookup.rpc.call(runner, call).await else { break };
+            deliveries.extend(page.iter().map(|&target| (runner, target)).zip(arrived));
+        }
+        deliveries
+    };
+    let deliveries: Deliveries = join_all(by_runner.into_iter().map(deliver)).await.into_iter().flatten().collect();
+    let results = jobs.into_iter().zip(targets).map(|(job, (_, task))| match job {
+        Ok(job) => {
+            check_delivery(lookup.core, &job, task, &deliveries).err().map_or(JobResult::Done, JobResult::Refused)
+        }
+        Err(result) => result,
+    });
+    for page in results.collect::<Vec<_>>().chunks(PAGE_ITEMS) {
+        client.send(page.into()).await?;
+    }
+    Ok(())
+}
+
+fn check_delivery(core: &Core, job: &Summary, task: Option<u32>, deliveries: &Deliveries) -> Result<()> {
+    let (number, answer) = (job.info.number, |runner| deliveries.get(&(runner, (job.key, task))));
+    // A node that ran an earlier attempt or task has nothing to miss.
+    let is_needed = |runner| job.class().is_gang() || job.live.iter().any(|live| live.runner == runner);
+    let silent = job.nodes.iter().filter(|&&runner| answer(runner).is_none() && is_needed(runner));
+    let silent = listed(silent.map(|&runner| core.name_of(runner)));
+    let has_arrived = job.nodes.iter().any(|&runner| answer(runner) == Some(&true));
+    match task {
+        Some(_) if has_arrived && !job.class().is_gang() => Ok(()),
+        _ if !silent.is_empty() => {
+            Err(Error::unavailable(format!("the signal did not reach job {number} on {silent}"))
+                .remedy("`peerq nodes`"))
+        }
+        _ if has_arrived => Ok(()),
+        Some(task) => Err(Error::invalid(format!("task {task} of job {number} is not running"))
+            .remedy(format!("`peerq show {number}`"))),
+        None => Err(Error::invalid(format!("job {number} is not running")).remedy(format!("`peerq why {number}`"))),
     }
 }

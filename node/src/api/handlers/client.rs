@@ -1,18 +1,14 @@
-//! One connection as its handler sees it: who is asking, and what may be sent back.
+//! One connection as its handler sees it: what may be sent back, and what becomes of it afterwards.
 
 use std::marker::PhantomData;
 
 use futures::future::LocalBoxFuture;
 use peerq_api::{Frame, HandsOver, Request, Response};
-use peerq_model::{Error, JobInfo, Result};
+use peerq_model::{Error, Result};
 use peerq_net::write_frame;
-use peerq_placement::policy::{self, Action, Actor};
 use tokio::{io::AsyncReadExt, net::UnixStream};
 
-use crate::{
-    cluster::rpc::{Pipe, splice},
-    core::Core,
-};
+use crate::cluster::rpc::{Pipe, splice};
 
 type AfterReply = Box<dyn FnOnce(UnixStream) -> LocalBoxFuture<'static, ()>>;
 
@@ -64,12 +60,4 @@ impl<R: HandsOver> Client<R> {
 /// Keeps a connection open until the client closes it.
 pub async fn until_closed(mut stream: UnixStream) {
     drop(stream.read_u8().await);
-}
-
-pub fn authorize(core: &Core, actor: &Actor, action: Action, job: &JobInfo) -> Result<()> {
-    core.read(|peer| policy::authorize(actor, action, job, peer.gossip().state()))
-}
-
-pub fn require_admin(core: &Core, actor: &Actor, deed: &str) -> Result<()> {
-    core.read(|peer| actor.require_admin(deed, &peer.gossip().state().settings))
 }

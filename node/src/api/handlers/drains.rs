@@ -1,4 +1,4 @@
-//! Drains and maintenance windows, of named nodes or of all at once.
+//! Admins' drains and maintenance windows, of named nodes or of all at once.
 
 use std::collections::BTreeSet;
 
@@ -8,9 +8,9 @@ use peerq_model::{
     Error, GpuId, Maintenance, Result, Setting, limits,
     text::{counted, duration_text},
 };
-use peerq_placement::{Input, Peer, policy::Actor};
+use peerq_placement::{Input, Peer};
 
-use super::{client::require_admin, membership::member_named};
+use super::membership::member_named;
 use crate::core::{Core, clock};
 
 const DRAINED: &str = "takes no new job; what runs there goes on";
@@ -23,8 +23,7 @@ struct Plan {
     lines: Vec<String>,
 }
 
-pub async fn drain(core: &Core, actor: &Actor, Drain { target, change }: Drain) -> Result<Vec<String>> {
-    require_admin(core, actor, "drain or undrain")?;
+pub async fn drain(core: &Core, Drain { target, change }: Drain) -> Result<Vec<String>> {
     if matches!(&change, DrainChange::Drain { reason, .. } if reason.len() > limits::NAME_BYTES) {
         return Err(Error::invalid(format!("a reason takes at most {} bytes; shorten it", limits::NAME_BYTES)));
     }

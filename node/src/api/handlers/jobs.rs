@@ -8,13 +8,10 @@ use peerq_api::{
     request::{GetReport, ListJobs, Show, Wait},
 };
 use peerq_model::{JobState, Result, Summary};
-use peerq_placement::{
-    Input, JobEdit,
-    policy::{Action, Actor},
-};
+use peerq_placement::{Input, JobEdit, policy::Action};
 
 use super::{
-    client::{Client, authorize, until_closed},
+    client::{Client, until_closed},
     lookup::{Lookup, array_of, no_such_task},
 };
 use crate::{
@@ -45,14 +42,14 @@ pub async fn show(lookup: Lookup<'_>, Show { job, task }: Show) -> Result<JobVie
     task_view(lookup, &*lookup.job(job).await?, task).await
 }
 
-pub async fn wait(lookup: Lookup<'_>, actor: &Actor, request: Wait, client: &mut Client<Wait>) -> Result<JobView> {
+pub async fn wait(lookup: Lookup<'_>, request: Wait, client: &mut Client<Wait>) -> Result<JobView> {
     let (core, job) = (lookup.core, lookup.job(request.job).await?);
     if let Some(task) = request.task {
         let places = places_of(&job, task)?;
         let ended = core.wait_for_job(&job, |job| task_state(core, job, places.clone()).is_final());
         task_view(lookup, &*client.while_connected(ended).await??, task).await
     } else if request.cancels_on_disconnect {
-        authorize(core, actor, Action::Tether, &job.info)?;
+        lookup.authorize(Action::Tether, &job.info)?;
         wait_or_cancel(core, &job, client).await
     } else {
         client.while_connected(final_view(core, &job)).await?

@@ -2,25 +2,16 @@
 
 use std::path::PathBuf;
 
-use peerq_api::request::CheckLogin;
 use peerq_model::{Error, Result};
 use peerq_placement::policy::Actor;
 
-use super::client::require_admin;
 use crate::{
     core::Core,
     execution::Devices,
     system::users::{Users, is_operator, uid_named},
 };
 
-pub async fn check(
-    core: &Core,
-    users: &Users,
-    devices: &Devices,
-    actor: &Actor,
-    CheckLogin { user }: CheckLogin,
-) -> Result<Option<Vec<PathBuf>>> {
-    require_admin(core, actor, "ask about a login")?;
+pub async fn check(core: &Core, users: &Users, devices: &Devices, user: String) -> Result<Option<Vec<PathBuf>>> {
     let uid = uid_named(user.clone()).await?.ok_or(Error::not_found(format!("this machine has no user {user}")))?;
     let login = Actor { user: users.with_uid(uid).await?, is_operator: is_operator(uid), is_guest: false };
     Ok(core.read(|peer| {

@@ -1,18 +1,17 @@
-//! Finds a job by its id, and the node that ran its latest attempt.
+//! Finds a job by its id for a user, and the node that ran its latest attempt.
 
 use std::{collections::BTreeSet, rc::Rc, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use peerq_api::JobResult;
 use peerq_gossip::NodeId;
-use peerq_model::{Array, Error, ErrorKind, JobNumber, Result, Summary, limits, text::listed};
+use peerq_model::{Array, Error, ErrorKind, JobInfo, JobNumber, Result, Summary, limits, text::listed};
 use peerq_placement::{
     Input, Peer,
-    policy::{Action, Actor},
+    policy::{Action, Actor, authorize},
 };
 use tokio::task::yield_now;
 
-use super::client::authorize;
 use crate::{
     cluster::{
         DataLoss,
@@ -29,11 +28,15 @@ const OWN_LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 /// Items handled between yields, and results in one frame, so that a long list delays no lease.
 pub const PAGE_ITEMS: usize = 1000;
 
+/// A job that has not ended and that the user may act on, or else the result that says why not.
+pub type Unfinished = Result<Arc<Summary>, JobResult>;
+
 #[derive(Clone, Copy)]
 pub struct Lookup<'a> {
     pub core: &'a Core,
     pub rpc: &'a Rc<Rpc>,
     pub data_loss: Option<&'a DataLoss>,
+    pub actor: &'a Actor,
 }
 
 #[derive(Default)]
@@ -49,18 +52,22 @@ impl Lookup<'_> {
         self.known_job(number)
     }
 
+    /// The job, if the user may do this to it.
+    pub async fn job_for(self, action: Action, number: JobNumber) -> Result<Arc<Summary>> {
+        let job = self.job(number).await?;
+        self.authorize(action, &job.info).map(|()| job)
+    }
+
+    pub fn authorize(self, action: Action, job: &JobInfo) -> Result<()> {
+        self.core.read(|peer| authorize(self.actor, action, job, peer.gossip().state()))
+    }
+
     pub async fn view<T>(self, number: JobNumber, view: fn(&Peer, &Summary) -> T) -> Result<T> {
         let job = self.job(number).await?;
         Ok(self.core.read(|peer| view(peer, &job)))
     }
 
-    /// Each job that has not ended and that `actor` may act on, or else the result that says why not.
-    pub async fn unfinished_jobs(
-        self,
-        numbers: Vec<JobNumber>,
-        actor: &Actor,
-        action: Action,
-    ) -> Result<Vec<Result<Arc<Summary>, JobResult>>> {
+    pub async fn unfinished_jobs(self, numbers: Vec<JobNumber>, action: Action) -> Result<Vec<Unfinished>> {
         if numbers.len() > limits::JOB_CHANGES {
             let cause = format!("one command makes at most {} changes", limits::JOB_CHANGES);
             return Err(Error::invalid(cause).remedy("fewer jobs at a time"));
@@ -68,7 +75,7 @@ impl Lookup<'_> {
         self.catch_up(&numbers).await;
         let find = |&number: &JobNumber| {
             let job = self.known_job(number).map_err(JobResult::Refused)?;
-            authorize(self.core, actor, action, &job.info).map_err(JobResult::Refused)?;
+            self.authorize(action, &job.info).map_err(JobResult::Refused)?;
             if job.state().is_final() { Err(JobResult::Ended(job.state())) } else { Ok(job) }
         };
         let mut jobs = Vec::new();

@@ -1,7 +1,8 @@
 //! Invitations, and the ways in which a node stops or goes: down, leave, revoke and forget. All are for admins.
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
+use futures::future::OptionFuture;
 use peerq_api::{
     Invitation,
     request::{Down, Invite, Leave, RemoveNode},
@@ -11,9 +12,9 @@ use peerq_model::{
     Amendment, Error, Eviction, JobKey, Result, Setting, User,
     text::{counted, listed},
 };
-use peerq_placement::{Attempt, Input, JobEdit, Peer, policy::Actor};
+use peerq_placement::{Attempt, Input, JobEdit, Peer};
 
-use super::client::{Client, require_admin, until_closed};
+use super::client::{Client, until_closed};
 use crate::{
     cluster::{
         Admission, LocalNode,
@@ -39,23 +40,18 @@ pub async fn invite(
     core: &Core,
     admission: &Admission,
     users: &Users,
-    listen: SocketAddr,
-    actor: &Actor,
+    local_node: &LocalNode,
     Invite { lifetime, user }: Invite,
 ) -> Result<Invitation> {
-    require_admin(core, actor, "invite a node")?;
     if lifetime > MAX_TICKET_LIFETIME {
         return Err(Error::invalid("a ticket lasts a year at most").remedy("a shorter --expires"));
     }
-    let user = match user {
-        Some(name) => Some(user_for_guest(core, users, name).await?),
-        None => None,
-    };
+    let user = OptionFuture::from(user.map(|name| user_for_guest(core, users, name))).await.transpose()?;
     let ticket = admission.invite(lifetime, user).await?;
     let is_local = ticket.contacts.iter().all(|contact| {
         !contact.addresses.is_empty() && contact.addresses.iter().all(|address| address.ip().is_loopback())
     });
-    let cause = match listen.ip().is_loopback() {
+    let cause = match local_node.listen().ip().is_loopback() {
         true => "this node listens on loopback",
         false => "this machine has no address but loopback",
     };
@@ -76,20 +72,18 @@ async fn user_for_guest(core: &Core, users: &Users, name: String) -> Result<User
     }
 }
 
-pub async fn down(core: &Core, actor: &Actor, request: Down, client: &mut Client<Down>) -> Result<String> {
-    require_admin(core, actor, "stop the node")?;
+pub async fn down(core: &Core, request: Down, client: &mut Client<Down>) -> Result<String> {
     if request.cancel_jobs {
         // The votes go at once and the daemon stays, so that no new job takes the place of a cancelled one.
         core.send(Input::Stop);
         core.send(Input::Edit(core.read(cancels_of_running)));
         core.wait_until(CANCEL_LIMIT, || core.read(|peer| peer.runner().attempts().next().is_none())).await;
     }
-    let left = match core.read(|peer| peer.runner().running().count()) {
-        0 => String::new(),
-        count => {
-            format!("; {} left running, for `peerq up` to take back (`--cancel-jobs` ends them)", counted(count, "job"))
-        }
-    };
+    let (mut done, left) = (format!("stopped {}", core.name()), core.read(|peer| peer.runner().running().count()));
+    if left > 0 {
+        let jobs = counted(left, "job");
+        done += &format!("; {jobs} left running, for `peerq up` to take back (`--cancel-jobs` ends them)");
+    }
     let stopping = core.clone();
     client.after_reply(async move |stream| {
         if !stopping.is_stopping() {
@@ -98,11 +92,10 @@ pub async fn down(core: &Core, actor: &Actor, request: Down, client: &mut Client
         // The client takes the end of the connection for the end of the daemon.
         until_closed(stream).await;
     });
-    Ok(format!("stopped {}{left}", core.name()))
+    Ok(done)
 }
 
-pub async fn leave(core: &Core, local_node: &LocalNode, actor: &Actor, client: &mut Client<Leave>) -> Result<String> {
-    require_admin(core, actor, "take a node out of the cluster")?;
+pub async fn leave(core: &Core, local_node: &LocalNode, client: &mut Client<Leave>) -> Result<String> {
     let (node, name) = (core.id(), core.name());
     core.read(|peer| check_that_others_can_go_on(peer, node))?;
     // A leave can be interrupted, and must then not have cost the node the reason for an earlier drain.
@@ -129,13 +122,7 @@ pub async fn leave(core: &Core, local_node: &LocalNode, actor: &Actor, client: &
     Ok(format!("{name} has left the cluster"))
 }
 
-pub async fn remove(
-    core: &Core,
-    rpc: &Rpc,
-    actor: &Actor,
-    RemoveNode { node: name, removal }: RemoveNode,
-) -> Result<String> {
-    require_admin(core, actor, "revoke or forget a node")?;
+pub async fn remove(core: &Core, rpc: &Rpc, RemoveNode { node: name, removal }: RemoveNode) -> Result<String> {
     // A member may have taken a guest's name since. The guest goes first, as that is the one that loses no work.
     if let Some(revocation) = core.read(|peer| guests::revocation(peer, &name)).filter(|_| removal == Removal::Revoked)
     {
@@ -146,9 +133,8 @@ pub async fn remove(
     let name = core.name_of(node);
     let done = match removal {
         _ if node == core.id() => {
-            return Err(
-                Error::invalid(format!("{name} is this node")).remedy("`peerq leave`, or this command on another node")
-            );
+            let remedy = "`peerq leave`, or this command on another node";
+            return Err(Error::invalid(format!("{name} is this node")).remedy(remedy));
         }
         Removal::Forgotten if !is_down(core, rpc, node).await => {
             return Err(Error::invalid(format!("{name} is up, and forgetting it could run its jobs twice"))

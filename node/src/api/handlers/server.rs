@@ -18,11 +18,11 @@ use tokio::{
 };
 
 use super::{
-    changes, client::Client, doctor, drains, jobs, logins, lookup::Lookup, membership, rules, settings, signals, steps,
-    streams, submit::Submitter,
+    changes, client::Client, doctor, drains, jobs, logins, lookup::Lookup, membership, settings, steps, streams,
+    submit::Submitter,
 };
 use crate::{
-    api::views::{self, LocalStatus},
+    api::views,
     cluster::{Admission, DataLoss, LocalNode, rpc::Rpc},
     core::Core,
     execution::{ArrayScripts, Devices, Launcher, Supervisor},
@@ -112,9 +112,12 @@ impl Server {
     async fn route(&self, request: AnyRequest, actor: &Actor, stream: UnixStream) {
         let Services { core, rpc, users, local_node, devices, launcher, history, .. } = &self.services;
         let Services { data_loss, admission, supervisor, scripts, mailer, .. } = &self.services;
-        let lookup = Lookup { core, rpc, data_loss: data_loss.as_ref() };
-        let submitter = Submitter { lookup, scripts, mailer, actor };
-        let steps = steps::Steps { lookup, launcher, actor };
+        let lookup = Lookup { core, rpc, data_loss: data_loss.as_ref(), actor };
+        let submitter = Submitter { lookup, scripts, mailer };
+        let steps = steps::Steps { lookup, launcher };
+        // The handlers of admins' requests get the core only from here.
+        let as_admin =
+            |deed| core.read(|peer| actor.require_admin(deed, &peer.gossip().state().settings)).map(|()| core);
         route!(request, stream, |it, client| {
             GetStatus => Ok(self.status(actor)),
             ListNodes => Ok(core.read(views::nodes)),
@@ -125,16 +128,16 @@ impl Server {
             ListJobs => jobs::list(core, it, client).await,
             GetPruned => Ok(core.read(|peer| peer.gossip().state().queue.pruned_through())),
             Show => jobs::show(lookup, it).await,
-            Wait => jobs::wait(lookup, actor, it, client).await,
+            Wait => jobs::wait(lookup, it, client).await,
             Why => lookup.view(it.job, views::why).await,
             ListTasks => lookup.view(it.job, views::tasks).await,
             Submit => submitter.submit(it, client).await,
             Rerun => submitter.rerun(it, client).await,
-            ChangeJobs => changes::change(lookup, actor, it, client).await,
-            SignalJobs => signals::signal(lookup, actor, it, client).await,
-            Logs => streams::logs(lookup, actor, it, client).await,
-            Attach => streams::attach(lookup, actor, it, client).await,
-            Fetch => streams::fetch(lookup, actor, it, client).await,
+            ChangeJobs => changes::change(lookup, it, client).await,
+            SignalJobs => changes::signal(lookup, it, client).await,
+            Logs => streams::logs(lookup, it, client).await,
+            Attach => streams::attach(lookup, it, client).await,
+            Fetch => streams::fetch(lookup, it, client).await,
             GetStepContext => steps.context(it, client).await,
             TakeSlots => steps.take_slots(it, client).await,
             OpenStep => steps.open(it, client).await,
@@ -143,14 +146,14 @@ impl Server {
             GetReport => jobs::report(lookup, history, it, client).await,
             GetHistory => client.while_connected(history.entries(&it.filter, it.before, it.count.max(1))).await,
             GetUsage => client.while_connected(history.usage(&it.filter)).await,
-            Invite => membership::invite(core, admission, users, local_node.listen(), actor, it).await,
-            Down => membership::down(core, actor, it, client).await,
-            Leave => membership::leave(core, local_node, actor, client).await,
-            RemoveNode => membership::remove(core, rpc, actor, it).await,
-            Drain => drains::drain(core, actor, it).await,
-            Set => settings::set(core, history, actor, it).await,
-            EditRules => rules::edit(core, actor, it).await,
-            CheckLogin => logins::check(core, users, devices, actor, it).await,
+            Invite => membership::invite(as_admin("invite a node")?, admission, users, local_node, it).await,
+            Down => membership::down(as_admin("stop the node")?, it, client).await,
+            Leave => membership::leave(as_admin("take a node out of the cluster")?, local_node, client).await,
+            RemoveNode => membership::remove(as_admin("revoke or forget a node")?, rpc, it).await,
+            Drain => drains::drain(as_admin("drain or undrain")?, it).await,
+            Set => settings::set(as_admin("change a setting")?, history, it).await,
+            EditRules => settings::edit_rules(as_admin("change a setting")?, it.edits).await,
+            CheckLogin => logins::check(as_admin("ask about a login")?, users, devices, it.user).await,
         });
     }
 
@@ -158,8 +161,8 @@ impl Server {
         let Services { core, dir, is_private, data_loss, supervisor, .. } = &self.services;
         // The folder is how a client tells that the node is its own machine's.
         let dir = if actor.is_guest { String::new() } else { dir.display().to_string() };
-        let local = LocalStatus { dir, is_private: *is_private, supervisor_pid: supervisor.status().pid };
-        core.read(|peer| views::status(peer, data_loss.as_ref(), local))
+        let status = core.read(|peer| views::status(peer, data_loss.as_ref()));
+        StatusView { dir, private: *is_private, supervisor_pid: supervisor.status().pid, ..status }
     }
 }
 

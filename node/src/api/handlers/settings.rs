@@ -1,23 +1,21 @@
-//! Admins' changes to the cluster's settings, other than drains and rules.
+//! Admins' changes to the cluster's settings and to its rules: partitions, limits and shares.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use peerq_api::request::Set;
+use peerq_api::{RuleEdit, request::Set, rules};
 use peerq_model::{
-    Error, Result, Setting, limits,
+    Error, Result, Rule, RuleKind, Setting, limits,
     text::{counted, duration_text, listed},
 };
-use peerq_placement::{Input, policy::Actor};
+use peerq_placement::{Input, Settings};
 
-use super::client::require_admin;
 use crate::{core::Core, history::History};
 
 /// A record that a new retention would delete within this time counts as deleted by it. Otherwise a retention of a
 /// minute would pass unasked whenever the last job had only just ended.
 const DELETION_HORIZON: Duration = Duration::from_secs(600);
 
-pub async fn set(core: &Core, history: &History, actor: &Actor, request: Set) -> Result<Vec<String>> {
-    require_admin(core, actor, "change a setting")?;
+pub async fn set(core: &Core, history: &History, request: Set) -> Result<Vec<String>> {
     check(&request.setting)?;
     let remark = match request.setting {
         Setting::Retention(span) if span < core.read(|peer| peer.gossip().state().settings.retention()) => {
@@ -68,4 +66,40 @@ async fn confirm_deletion(history: &History, span: Duration, is_confirmed: bool)
                 .remedy("a longer one (m is minutes, and a month is 30d), or again with --yes to delete them for good"))
         }
     }
+}
+
+/// All are checked before any is written, and all are written in one commit.
+pub async fn edit_rules(core: &Core, edits: Vec<RuleEdit>) -> Result<()> {
+    let edited = core.read(|peer| apply_all(&peer.gossip().state().settings, edits))?;
+    let settings = edited.into_iter().map(|((kind, name), rule)| Setting::Rule(kind, name, rule.map(Into::into)));
+    core.write_all(settings.map(Input::Set)).await
+}
+
+fn apply_all(settings: &Settings, edits: Vec<RuleEdit>) -> Result<BTreeMap<(RuleKind, String), Option<Rule>>> {
+    let mut edited = BTreeMap::new();
+    for edit in edits {
+        let rule = apply(settings, &edit).map_err(|error| Error {
+            cause: format!("{} {}: {}. Nothing was changed", edit.kind.word(), edit.name, error.cause),
+            ..error
+        })?;
+        edited.insert((edit.kind, edit.name), rule);
+    }
+    for kind in RuleKind::ALL {
+        let held = settings.rules(kind);
+        let new = edited.keys().filter(|(of, name)| *of == kind && !held.contains_key(name)).count();
+        if new > 0 && held.len() + new > limits::RULES {
+            return Err(Error::invalid(format!("a cluster takes at most {} {} rules", limits::RULES, kind.word())));
+        }
+    }
+    Ok(edited)
+}
+
+fn apply(settings: &Settings, edit: &RuleEdit) -> Result<Option<Rule>> {
+    let held = settings.rule(edit.kind, Some(&edit.name));
+    let Some(pairs) = &edit.pairs else {
+        return held.map(|_| None).ok_or(Error::not_found("there is none").remedy("`peerq set`, which lists them"));
+    };
+    let mut rule = held.filter(|_| edit.keeps_rest).cloned().unwrap_or_default();
+    pairs.iter().try_for_each(|(key, value)| rules::set(&mut rule, edit.kind, key, value))?;
+    rules::check(edit.kind, &edit.name, &rule).map(|()| Some(rule))
 }

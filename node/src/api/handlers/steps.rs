@@ -16,10 +16,7 @@ use peerq_api::{
 };
 use peerq_gossip::NodeId;
 use peerq_model::{ClaimId, Dialect, Error, JobNumber, Result};
-use peerq_placement::{
-    Attempt,
-    policy::{Action, Actor},
-};
+use peerq_placement::{Attempt, policy::Action};
 use peerq_supervisor::step::{RECONNECT_TIMEOUT, StepKey};
 use tokio::{
     task::spawn_local,
@@ -27,7 +24,7 @@ use tokio::{
 };
 
 use super::{
-    client::{Client, authorize, until_closed},
+    client::{Client, until_closed},
     lookup::{Lookup, array_of},
     streams::relay,
 };
@@ -48,7 +45,6 @@ const SLOW_ANSWER: Duration = Duration::from_secs(2);
 pub struct Steps<'a> {
     pub lookup: Lookup<'a>,
     pub launcher: &'a Launcher,
-    pub actor: &'a Actor,
 }
 
 impl Steps<'_> {
@@ -62,15 +58,11 @@ impl Steps<'_> {
     }
 
     /// Ends the step on all of its nodes once the client has gone.
-    pub async fn open(
-        &self,
-        OpenStep { attempt, id, nodes }: OpenStep,
-        client: &mut Client<OpenStep>,
-    ) -> Result<IpAddr> {
-        let peers = self.target(attempt, None).await?.peers.into_iter().zip(0..);
-        let peers: Vec<_> = peers.filter(|(_, index)| nodes.contains(index)).map(|(peer, _)| peer).collect();
+    pub async fn open(&self, step: OpenStep, client: &mut Client<OpenStep>) -> Result<IpAddr> {
+        let peers = self.target(step.attempt, None).await?.peers.into_iter().zip(0..);
+        let peers: Vec<_> = peers.filter(|(_, index)| step.nodes.contains(index)).map(|(peer, _)| peer).collect();
         let master = self.master_address(&peers).await?;
-        let (rpc, uid) = (self.lookup.rpc.clone(), self.actor.user.uid);
+        let (rpc, id, uid) = (self.lookup.rpc.clone(), step.id, self.lookup.actor.user.uid);
         client.after_reply(async move |stream| {
             until_closed(stream).await;
             for (peer, claim) in peers {
@@ -81,7 +73,7 @@ impl Steps<'_> {
     }
 
     pub async fn connect(&self, request: ConnectStep, client: &mut Client<ConnectStep>) -> Result<StreamSource> {
-        let (ConnectStep { attempt, id, node, is_new }, uid) = (request, self.actor.user.uid);
+        let (ConnectStep { attempt, id, node, is_new }, uid) = (request, self.lookup.actor.user.uid);
         let call = |claim: ClaimId| calls::OpenStep { key: StepKey { run: claim.0, id, uid }, is_new };
         self.relay(client, attempt, node, call).await
     }
@@ -91,7 +83,7 @@ impl Steps<'_> {
     }
 
     pub async fn forward(&self, request: Forward, client: &mut Client<Forward>) -> Result<StreamSource> {
-        let call = calls::ForwardPort { user: self.actor.user.clone(), port: request.port };
+        let call = calls::ForwardPort { user: self.lookup.actor.user.clone(), port: request.port };
         self.relay(client, request.attempt, request.node, |_| call).await
     }
 
@@ -117,41 +109,14 @@ impl Steps<'_> {
         let own = core.read(|peer| peer.runner().running().find(is_wanted).map(|attempt| attempt.claim));
         let target = match (own.and_then(|claim| self.launcher.step_target(claim, dialect)), wanted) {
             (Some(target), _) => target,
-            (None, AttemptRef::Job(number, task)) => self.remote_target(number, task, dialect).await?,
+            (None, AttemptRef::Job(number, task)) => remote_target(self.lookup, number, task, dialect).await?,
             (None, AttemptRef::Claim(_)) => {
                 let cause = format!("the job that this environment comes from is not running on {}", core.name());
                 return Err(Error::invalid(cause).remedy("`peerq step` in the job's script"));
             }
         };
-        authorize(core, self.actor, Action::Enter, &target.context.info)?;
+        self.lookup.authorize(Action::Enter, &target.context.info)?;
         Ok(target)
-    }
-
-    async fn remote_target(
-        &self,
-        number: JobNumber,
-        task: Option<u32>,
-        dialect: Option<Dialect>,
-    ) -> Result<StepTarget> {
-        let (lookup, job) = (self.lookup, self.lookup.job(number).await?);
-        authorize(lookup.core, self.actor, Action::Enter, &job.info)?;
-        let name = match (array_of(&job), task) {
-            (Ok(_), None) => {
-                let remedy = format!("one of its tasks, as in {number}_5");
-                return Err(Error::invalid(format!("job {number} is an array")).remedy(remedy));
-            }
-            (Err(error), Some(_)) => return Err(error.remedy(format!("{number} alone"))),
-            _ => task.map_or(number.to_string(), |task| format!("{number}_{task}")),
-        };
-        let not_running = Error::invalid(format!("job {name} is not running")).remedy(format!("`peerq why {number}`"));
-        let search = lookup.attempt(&job, task).await;
-        let (runner, found) = match (search.latest.filter(|(_, found)| found.ending.is_none()), search.silent.last()) {
-            (Some(running), _) => running,
-            (None, Some(&silent)) if job.running > 0 => return Err(lookup.no_answer_from(silent)),
-            (None, _) => return Err(not_running),
-        };
-        let target = lookup.rpc.call(runner, calls::DescribeAttempt { claim: found.claim, dialect }).await;
-        target.map_err(|error| lookup.cannot_reach(runner, error))?.ok_or(not_running)
     }
 
     /// The first of the first node's addresses that the most others can reach.
@@ -166,6 +131,32 @@ impl Steps<'_> {
                 .remedy("`peerq up --listen IP:PORT`")
         })
     }
+}
+
+async fn remote_target(
+    lookup: Lookup<'_>,
+    number: JobNumber,
+    task: Option<u32>,
+    dialect: Option<Dialect>,
+) -> Result<StepTarget> {
+    let job = lookup.job_for(Action::Enter, number).await?;
+    let name = match (array_of(&job), task) {
+        (Ok(_), None) => {
+            let remedy = format!("one of its tasks, as in {number}_5");
+            return Err(Error::invalid(format!("job {number} is an array")).remedy(remedy));
+        }
+        (Err(error), Some(_)) => return Err(error.remedy(format!("{number} alone"))),
+        _ => task.map_or(number.to_string(), |task| format!("{number}_{task}")),
+    };
+    let not_running = Error::invalid(format!("job {name} is not running")).remedy(format!("`peerq why {number}`"));
+    let search = lookup.attempt(&job, task).await;
+    let (runner, found) = match (search.latest.filter(|(_, found)| found.ending.is_none()), search.silent.last()) {
+        (Some(running), _) => running,
+        (None, Some(&silent)) if job.running > 0 => return Err(lookup.no_answer_from(silent)),
+        (None, _) => return Err(not_running),
+    };
+    let target = lookup.rpc.call(runner, calls::DescribeAttempt { claim: found.claim, dialect }).await;
+    target.map_err(|error| lookup.cannot_reach(runner, error))?.ok_or(not_running)
 }
 
 async fn end(rpc: Rc<Rpc>, node: NodeId, key: StepKey) {

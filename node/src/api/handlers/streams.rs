@@ -8,12 +8,12 @@ use peerq_api::{
 };
 use peerq_gossip::NodeId;
 use peerq_model::{Error, Result, Summary, text::listed};
-use peerq_placement::policy::{Action, Actor};
+use peerq_placement::policy::Action;
 use peerq_supervisor::protocol::{FetchScope, MAX_CHUNK_BYTES};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    client::{Client, authorize},
+    client::Client,
     lookup::{AttemptSearch, Lookup, array_of, no_such_task},
 };
 use crate::{
@@ -26,10 +26,9 @@ const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time between two searches, since a busy array's summary changes all the time.
 const SEARCH_PAUSE: Duration = Duration::from_millis(2);
 
-pub async fn logs(lookup: Lookup<'_>, actor: &Actor, request: Logs, client: &mut Client<Logs>) -> Result<JobOutput> {
+pub async fn logs(lookup: Lookup<'_>, request: Logs, client: &mut Client<Logs>) -> Result<JobOutput> {
     let Logs { job: number, task, follow, stderr, resume } = request;
-    let (core, job) = (lookup.core, lookup.job(number).await?);
-    authorize(core, actor, Action::ReadOutput, &job.info)?;
+    let (core, job) = (lookup.core, lookup.job_for(Action::ReadOutput, number).await?);
     let mut info = job.info.clone();
     if stderr && info.request.error.is_some() {
         let request = &mut Arc::make_mut(&mut info).request;
@@ -64,14 +63,8 @@ pub async fn logs(lookup: Lookup<'_>, actor: &Actor, request: Logs, client: &mut
     Ok(JobOutput::Stream(StreamSource { node: runner, attempt, path, remark }))
 }
 
-pub async fn attach(
-    lookup: Lookup<'_>,
-    actor: &Actor,
-    request: Attach,
-    client: &mut Client<Attach>,
-) -> Result<JobOutput> {
-    let job = lookup.job(request.job).await?;
-    authorize(lookup.core, actor, Action::Attach, &job.info)?;
+pub async fn attach(lookup: Lookup<'_>, request: Attach, client: &mut Client<Attach>) -> Result<JobOutput> {
+    let job = lookup.job_for(Action::Attach, request.job).await?;
     let (job, search) = client.while_connected(await_attempt(lookup, job, None, 0, true)).await?;
     let has_exited = job.outcome.as_ref().is_some_and(|outcome| outcome.exit_code.is_some());
     match (search.latest, search.silent.last()) {
@@ -85,19 +78,12 @@ pub async fn attach(
     }
 }
 
-pub async fn fetch(
-    lookup: Lookup<'_>,
-    actor: &Actor,
-    request: Fetch,
-    client: &mut Client<Fetch>,
-) -> Result<StreamSource> {
+pub async fn fetch(lookup: Lookup<'_>, request: Fetch, client: &mut Client<Fetch>) -> Result<StreamSource> {
     let Fetch { job: number, node, target } = request;
-    let (core, job) = (lookup.core, lookup.job(number).await?);
-    authorize(core, actor, Action::FetchFiles, &job.info)?;
+    let (core, job) = (lookup.core, lookup.job_for(Action::FetchFiles, number).await?);
     let Some(&runner) = job.nodes.iter().find(|&&runner| core.name_of(runner).eq_ignore_ascii_case(&node)) else {
-        return Err(
-            Error::not_found(format!("job {number} has not run on {node}")).remedy(format!("`peerq show {number}`"))
-        );
+        let cause = format!("job {number} has not run on {node}");
+        return Err(Error::not_found(cause).remedy(format!("`peerq show {number}`")));
     };
     let wanted = match target {
         FetchTarget::Paths(paths) if paths.iter().map(|path| path.len() + 3).sum::<usize>() > MAX_CHUNK_BYTES / 2 => {
@@ -106,16 +92,14 @@ pub async fn fetch(
         FetchTarget::Paths(paths) => FetchScope::Paths(paths),
         _ if !job.info.request.has_bundle => {
             let cause = format!("job {number} was not submitted with --send, so its results are not known");
-            return Err(
-                Error::invalid(cause).remedy(format!("`peerq fetch {number} PATH...`, with paths within its folder"))
-            );
+            let remedy = format!("`peerq fetch {number} PATH...`, with paths within its folder");
+            return Err(Error::invalid(cause).remedy(remedy));
         }
         FetchTarget::Results => FetchScope::Results,
         FetchTarget::Removal if job.state().is_final() => FetchScope::Removal,
         FetchTarget::Removal => {
-            return Err(
-                Error::invalid(format!("job {number} has not ended")).remedy(format!("`peerq wait {number}` first"))
-            );
+            let cause = format!("job {number} has not ended");
+            return Err(Error::invalid(cause).remedy(format!("`peerq wait {number}` first")));
         }
     };
     relay(lookup, client, runner, job.attempt, calls::FetchFiles { info: job.info.clone(), wanted }).await

@@ -9,11 +9,11 @@ use peerq_api::{
 use peerq_model::{Array, Error, JobState, Result, RuleKind, Submission, Submitted, Summary, User, limits};
 use peerq_placement::{
     Peer,
-    policy::{self, Action, Actor},
+    policy::{self, Action},
 };
 
 use super::{
-    client::{Client, authorize},
+    client::Client,
     jobs::wait_or_cancel,
     lookup::{Lookup, array_of},
 };
@@ -23,23 +23,18 @@ pub struct Submitter<'a> {
     pub lookup: Lookup<'a>,
     pub scripts: &'a ArrayScripts,
     pub mailer: &'a Rc<Mailer>,
-    pub actor: &'a Actor,
 }
 
 impl Submitter<'_> {
-    pub async fn submit(
-        &self,
-        Submit { mut submission, mail }: Submit,
-        client: &mut Client<Submit>,
-    ) -> Result<Submitted> {
-        let core = self.lookup.core;
+    pub async fn submit(&self, request: Submit, client: &mut Client<Submit>) -> Result<Submitted> {
+        let (core, Submit { mut submission, mail }) = (self.lookup.core, request);
         submission.request.check()?;
         for dependency in &mut submission.request.after {
             let other = self.lookup.job(dependency.number).await;
             dependency.job = Some(other.map_err(|error| error.within("this job's dependency is unknown"))?.key);
         }
         let class = Arc::make_mut(&mut submission.request.class);
-        class.is_raised = core.read(|peer| self.actor.raises(class.priority, &peer.gossip().state().settings));
+        class.is_raised = core.read(|peer| self.lookup.actor.raises(class.priority, &peer.gossip().state().settings));
         for (kind, name) in [
             (RuleKind::Partition, &class.partition),
             (RuleKind::Qos, &class.qos),
@@ -55,15 +50,14 @@ impl Submitter<'_> {
             mail = None;
         }
         mail.iter().try_for_each(|mail| self.mailer.record(token, mail))?;
-        let submitted = self.submit_as(self.actor.user.clone(), submission, client).await;
+        let submitted = self.submit_as(self.lookup.actor.user.clone(), submission, client).await;
         mail.into_iter().for_each(|mail| self.mailer.follow_submit(token, mail));
         submitted
     }
 
     /// A ledger drops a script when its job ends, so the origin keeps each array's for this.
     pub async fn rerun(&self, rerun: Rerun, client: &mut Client<Rerun>) -> Result<Submitted> {
-        let (core, job) = (self.lookup.core, self.lookup.job(rerun.job).await?);
-        authorize(core, self.actor, Action::Rerun, &job.info)?;
+        let (core, job) = (self.lookup.core, self.lookup.job_for(Action::Rerun, rerun.job).await?);
         let (array, origin) = (core.read(|peer| failed_tasks(peer, &job))?, core.name_of(job.info.origin));
         let recalled = self.lookup.rpc.call(job.info.origin, RecallScript { number: rerun.job }).await;
         // Not `Unavailable`, after which a client could not be sure that nothing was queued.
@@ -102,9 +96,10 @@ impl Submitter<'_> {
         copies.take_if(|_| core.read(|peer| peer.gossip().members().current().count() == 1));
         if is_attached {
             let (number, core, rpc) = (*number, core.clone(), self.lookup.rpc.clone());
+            let actor = self.lookup.actor.clone();
             client.after_reply(async move |stream| {
                 let mut client = Client::new(stream);
-                let job = Lookup { core: &core, rpc: &rpc, data_loss: None }.job(number).await;
+                let job = Lookup { core: &core, rpc: &rpc, data_loss: None, actor: &actor }.job(number).await;
                 let ended = async { wait_or_cancel(&core, &job?, &mut client).await }.await;
                 client.finish(ended).await;
             });

@@ -2,21 +2,17 @@
 //!
 //! A reason is a clause that starts in lower case, so that it can follow "because" or a colon.
 
+mod cluster;
 mod jobs;
 mod nodes;
 mod problems;
 mod reasons;
-mod settings;
-mod status;
-mod tasks;
 mod why;
 
 pub use self::{
-    jobs::{JobViewer, ReasonCache, job, job_state, jobs, task},
+    cluster::{settings, shares, status},
+    jobs::{JobViewer, ReasonCache, job, job_state, jobs, task, tasks},
     nodes::{gpus, nodes},
     reasons::Audience,
-    settings::{settings, shares},
-    status::{LocalStatus, status},
-    tasks::tasks,
     why::why,
 };

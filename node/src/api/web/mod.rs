@@ -4,7 +4,6 @@
 //! log or path. It shares the daemon's one thread, so all its work is bounded, cached and done in slices.
 
 mod http;
-mod idle;
 mod metrics;
 mod snapshot;
 
@@ -25,7 +24,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::{http::Response, idle::IdleGpus, snapshot::Snapshot};
+use self::{
+    http::Response,
+    snapshot::{IdleGpus, Snapshot},
+};
 use crate::{api::views, cluster::DataLoss, core::Core, history::History};
 
 /// A connection beyond either limit is closed unread.
@@ -39,6 +41,7 @@ const CACHE_TIME_FACTOR: u32 = 10;
 /// A report calls on other nodes, so few are made at once, and each is followed by a pause.
 const MAX_REPORTS: usize = 4;
 const MIN_REPORT_PAUSE: Duration = Duration::from_millis(100);
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 
 const JSON: &str = "application/json";
 const ASSETS: [(&str, &str, &str); 3] = [
@@ -99,7 +102,7 @@ impl Site {
     async fn watch_idle_gpus(self: Rc<Self>) {
         loop {
             self.core.read(|peer| self.idle.borrow_mut().update(peer));
-            sleep(idle::INTERVAL).await;
+            sleep(IDLE_INTERVAL).await;
         }
     }
 

@@ -10,13 +10,14 @@ use std::{
 };
 
 use peerq_api::{GpuState, GpuView, HolderView, JobView, NodeState, NodeView, Problem};
-use peerq_model::{JobState, Summary};
+use peerq_model::{GpuId, JobKey, JobState, Summary, Tenancy};
+use peerq_placement::Peer;
+use peerq_sizing::IDLE_PERCENT;
 use serde::Serialize;
 use tokio::task::yield_now;
 
-use super::idle::IdleGpus;
 use crate::{
-    api::views::{self, Audience, JobViewer, LocalStatus},
+    api::views::{self, Audience, JobViewer},
     cluster::DataLoss,
     core::{Core, clock},
 };
@@ -25,6 +26,8 @@ const MAX_JOBS: usize = 20_000;
 const MAX_RECENT: usize = 20;
 /// Jobs are put into words for this long between yields.
 const SLICE: Duration = Duration::from_millis(20);
+/// Every job starts with its GPUs idle, and pauses between steps.
+const MIN_IDLE: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize)]
 pub struct Snapshot {
@@ -97,11 +100,14 @@ pub struct JobRow {
 
 impl Snapshot {
     pub async fn take(core: &Core, data_loss: Option<&DataLoss>, idle: &RefCell<IdleGpus>) -> Self {
-        let status = core.read(|peer| views::status(peer, data_loss, LocalStatus::default()));
+        let status = core.read(|peer| views::status(peer, data_loss));
         yield_now().await;
         let mut gpus: HashMap<String, Vec<GpuRow>> = HashMap::new();
         for gpu in core.read(views::gpus) {
-            gpus.entry(gpu.node.clone()).or_default().push(GpuRow::of(idle.borrow().seconds(&gpu), gpu));
+            let idle_s = idle.borrow().seconds(&gpu);
+            let GpuView { node, index, kind, state, reason, mem_mib, used_mem_mib, use_percent, holders, .. } = gpu;
+            let row = GpuRow { index, kind, state, reason, mem_mib, used_mem_mib, use_percent, idle_s, holders };
+            gpus.entry(node).or_default().push(row);
         }
         yield_now().await;
         let mut jobs: Vec<Arc<Summary>> = core.read(|peer| peer.gossip().state().queue.unfinished().cloned().collect());
@@ -164,13 +170,6 @@ impl NodeRow {
     }
 }
 
-impl GpuRow {
-    fn of(idle_s: Option<u64>, gpu: GpuView) -> Self {
-        let GpuView { index, kind, state, reason, mem_mib, used_mem_mib, use_percent, holders, .. } = gpu;
-        Self { index, kind, state, reason, mem_mib, used_mem_mib, use_percent, idle_s, holders }
-    }
-}
-
 impl JobRow {
     fn of(view: JobView) -> Self {
         Self {
@@ -190,5 +189,35 @@ impl JobRow {
             ended_ms: view.ended_ms,
             tasks: view.array.map(|array| array.states),
         }
+    }
+}
+
+type Holder = (Option<JobKey>, Option<u32>);
+
+/// Since when each held GPU has been idle, as this node has seen it in gossip. The key is its node's name and its id.
+#[derive(Default)]
+pub struct IdleGpus(HashMap<(String, u64), (Holder, Instant)>);
+
+impl IdleGpus {
+    pub fn update(&mut self, peer: &Peer) {
+        let (gossip, earlier) = (peer.gossip(), std::mem::take(&mut self.0));
+        for member in gossip.members().current().filter(|member| gossip.is_up(member.id())) {
+            let Some(load) = gossip.state().load(member.id()) else { continue };
+            let readings = gossip.state().readings(member.id()).iter();
+            for reading in readings.filter(|reading| reading.use_percent.is_some_and(|it| it < IDLE_PERCENT)) {
+                let Some(tenant) = load.holders(reading.gpu).find(|it| it.tenancy == Tenancy::Running) else {
+                    continue;
+                };
+                let (key, holder) = ((member.profile.name.clone(), reading.gpu.0), (tenant.job, tenant.task));
+                let known = earlier.get(&key).copied().filter(|(former, _)| *former == holder);
+                self.0.insert(key, known.unwrap_or((holder, Instant::now())));
+            }
+        }
+    }
+
+    fn seconds(&self, gpu: &GpuView) -> Option<u64> {
+        let (_, since) = self.0.get(&(gpu.node.clone(), GpuId::of(&gpu.uuid).0))?;
+        let is_still_idle = !gpu.holders.is_empty() && gpu.use_percent.is_some_and(|it| it < IDLE_PERCENT);
+        Some(since.elapsed()).filter(|idle| is_still_idle && *idle >= MIN_IDLE).map(|idle| idle.as_secs())
     }
 }
