@@ -21,9 +21,9 @@ use tokio::{
 };
 
 use crate::{
-    Caller, Event, ResumableStream, Search, Stream,
-    caller::{Dial, Purpose},
-    links, read_frame,
+    Caller, Event, ResumableStream, Search, Stream, links,
+    net::{Dial, Purpose},
+    read_frame,
     resumable::{self, Pump},
     transport::HANDSHAKE_LIMIT,
     write_frame,

@@ -3,9 +3,7 @@
 //! It carries bytes and knows nothing of what they mean. Every connection is authenticated by node key. A stranger
 //! can ask to join or to visit, and nothing else: it gets no link, no call and no broadcast. Nor does a guest.
 
-mod caller;
 mod calls;
-mod contact;
 mod frames;
 mod identity;
 mod keepalive;
@@ -23,12 +21,10 @@ mod ticket;
 mod transport;
 
 pub use self::{
-    caller::Caller,
     calls::within_open_files,
-    contact::{Contact, MAX_ADDRESSES},
     frames::{read_frame, write_frame},
-    identity::Secret,
-    net::{Directory, Event, Net},
+    identity::{Contact, MAX_ADDRESSES, Secret},
+    net::{Caller, Directory, Event, Net},
     outsiders::MAX_STRANGER_STREAMS,
     resolver::resolve,
     resumable::ResumableStream,

@@ -16,7 +16,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::{Caller, Event, Stream, caller::Purpose, frames};
+use crate::{Caller, Event, Stream, frames, net::Purpose};
 
 /// Frames for a member that is this far behind are dropped. The protocols above resend what matters.
 const BACKLOG_BYTES: usize = 64 << 20;

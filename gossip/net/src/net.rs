@@ -1,17 +1,23 @@
-//! The node's handle on the transport, and the events that it hears from it.
+//! The node's handles on the transport, and the events that it hears from it.
 
 use std::{
     collections::{BTreeSet, HashMap},
     io,
     net::SocketAddr,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
 };
 
 use peerq_gossip::{NodeId, NodeKey};
-use tokio::sync::mpsc;
+use tokio::{
+    io::AsyncWriteExt,
+    sync::{mpsc, oneshot},
+};
 
 use crate::{
-    Caller, Contact, ResumableStream, Secret, Stream,
+    Contact, ResumableStream, Search, Secret, Stream, calls,
     links::Link,
+    routes::Routes,
     service::{Command, Service},
 };
 
@@ -19,6 +25,7 @@ use crate::{
 const EVENT_QUEUE: usize = 1024;
 /// Larger messages take a link of their own, so that a snapshot never delays a heartbeat or a lease.
 const BULK_BYTES: usize = 256 << 10;
+const OPEN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Whom this node serves.
 #[derive(Default)]
@@ -54,7 +61,7 @@ impl Net {
     pub fn start(secret: &Secret, listen: Option<SocketAddr>) -> io::Result<(Self, mpsc::Receiver<Event>)> {
         let (events, inbox) = mpsc::channel(EVENT_QUEUE);
         let (commands, received) = mpsc::unbounded_channel();
-        let caller = Caller::new(commands);
+        let caller = Caller { commands, routes: Arc::default(), boot: rand::random(), calls_made: Arc::default() };
         tokio::spawn(Service::new(secret, listen, caller.clone(), events.clone())?.run(received));
         Ok((Self { caller, events, links: HashMap::new() }, inbox))
     }
@@ -86,4 +93,74 @@ impl Drop for Net {
     fn drop(&mut self) {
         self.caller.send_command(Command::Quit);
     }
+}
+
+/// What a stream is for. It is the stream's first byte.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Link = 1,
+    /// Or a visit.
+    Call = 2,
+    Join = 3,
+}
+
+/// Whether a stream may wait for a new connection.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Dial {
+    Never,
+    IfNeeded,
+}
+
+/// Opens streams to members.
+#[derive(Clone)]
+pub struct Caller {
+    commands: mpsc::UnboundedSender<Command>,
+    pub(crate) routes: Arc<Routes>,
+    /// These two name each call.
+    pub(crate) boot: u64,
+    pub(crate) calls_made: Arc<AtomicU64>,
+}
+
+impl Caller {
+    /// The stream goes through another member whenever the direct link does not work.
+    pub async fn call(&self, node: NodeId, search: Search) -> io::Result<ResumableStream> {
+        calls::open(self, node, false, search).await
+    }
+
+    pub async fn ask_to_join(&self, contact: NodeId) -> io::Result<Stream> {
+        self.open_for(contact, Purpose::Join).await
+    }
+
+    /// As [`Self::call`], for a guest.
+    pub async fn visit(&self, member: NodeId) -> io::Result<ResumableStream> {
+        calls::open(self, member, true, Search::Thorough).await
+    }
+
+    /// Their connections stay open, and may carry any number of visits.
+    pub fn set_guests(&self, guests: BTreeSet<NodeKey>) {
+        self.send_command(Command::Guests(guests));
+    }
+
+    pub(crate) async fn open_for(&self, node: NodeId, purpose: Purpose) -> io::Result<Stream> {
+        let mut stream = self.open(node, Dial::IfNeeded).await?;
+        stream.write_u8(purpose as u8).await?;
+        Ok(stream)
+    }
+
+    /// Success shows that the member has just answered.
+    pub(crate) async fn open(&self, node: NodeId, dial: Dial) -> io::Result<Stream> {
+        let (reply, opened) = oneshot::channel();
+        self.send_command(Command::Open(node, dial, reply));
+        let opened = tokio::time::timeout(OPEN_LIMIT, opened).await?;
+        opened.map_err(|_| io::Error::other("the connection closed"))?
+    }
+
+    pub(crate) fn send_command(&self, command: Command) {
+        // The service ends only when the node does.
+        drop(self.commands.send(command));
+    }
+}
+
+pub fn clone_error(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
 }

@@ -7,7 +7,7 @@ use std::{
 
 use libp2p::swarm::ConnectionId;
 use peerq_gossip::NodeKey;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 /// A stranger has this long to join. When there are too many, the oldest makes way.
 const STRANGER_LIMIT: Duration = Duration::from_secs(10);
@@ -49,9 +49,11 @@ impl Outsiders {
         self.connected.retain(|it| it.connection != connection);
     }
 
-    /// The stranger whose time runs out first.
-    pub fn next_expiry(&self) -> Option<(Instant, ConnectionId)> {
-        self.strangers().next().map(|it| (it.since + STRANGER_LIMIT, it.connection))
+    /// Waits for the first stranger's time to run out. Without one, it returns at once.
+    pub async fn expired(&self) -> Option<ConnectionId> {
+        let oldest = self.strangers().next()?;
+        sleep_until(oldest.since + STRANGER_LIMIT).await;
+        Some(oldest.connection)
     }
 
     /// Counts a stream, and says whether it is to be served.

@@ -15,7 +15,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Caller, caller::Dial, calls, service::Command};
+use crate::{
+    Caller, calls,
+    net::{Dial, clone_error},
+    service::Command,
+};
 
 /// A direct dial has this long before relays are looked for too.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -62,7 +66,7 @@ impl Caller {
             Some(result) => result,
             None => SearchResult { search, relay: self.find_route(to, search).await, ended: Instant::now() },
         };
-        last.insert(result).relay.as_ref().map(|relay| relay.unwrap_or(to)).map_err(crate::caller::clone_error)
+        last.insert(result).relay.as_ref().map(|relay| relay.unwrap_or(to)).map_err(clone_error)
     }
 
     /// A failure is that of the direct dial.

@@ -20,15 +20,15 @@ use peerq_gossip::{MESH_DEGREES, NodeId, NodeKey, PAGE_BYTES};
 use sha2::{Digest, Sha256};
 use tokio::{
     sync::{mpsc, oneshot},
-    time::{Instant, MissedTickBehavior, interval, sleep_until},
+    time::{MissedTickBehavior, interval},
 };
 
 use crate::{
     Caller, Directory, Event, Secret,
-    caller::Dial,
     calls::{Callee, PeerKind},
     identity::{node_key, peer_id},
     members_only::MembersOnly,
+    net::{Dial, clone_error},
     outsiders::Outsiders,
     streams::{Inbound, Reply, Streams},
     transport,
@@ -112,7 +112,6 @@ impl Service {
         let mut sweeps = interval(IDLE_LIMIT);
         sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let expiry = self.outsiders.next_expiry();
             tokio::select! {
                 event = self.swarm.select_next_some() => self.on_event(event),
                 command = commands.recv() => match command {
@@ -129,9 +128,7 @@ impl Service {
                     Some(Command::Quit) | None => return,
                 },
                 _ = sweeps.tick() => self.close_unused(),
-                () = async { sleep_until(expiry.map_or_else(Instant::now, |(at, _)| at)).await }, if expiry.is_some() => {
-                    self.drop_outsider(expiry.map(|(_, connection)| connection));
-                }
+                Some(connection) = self.outsiders.expired() => self.drop_outsider(connection),
             }
         }
     }
@@ -199,11 +196,9 @@ impl Service {
         unused.into_iter().for_each(|connection| _ = self.swarm.close_connection(connection));
     }
 
-    fn drop_outsider(&mut self, connection: Option<ConnectionId>) {
-        if let Some(connection) = connection {
-            self.outsiders.remove(connection);
-            self.swarm.close_connection(connection);
-        }
+    fn drop_outsider(&mut self, connection: ConnectionId) {
+        self.outsiders.remove(connection);
+        self.swarm.close_connection(connection);
     }
 
     fn member(&mut self, peer: &PeerId) -> Option<&mut Member> {
@@ -216,7 +211,7 @@ impl Service {
                 let is_admitted = self.swarm.behaviour().broadcast.is_admitted(connection_id);
                 let Some(member) = self.member(&peer_id).filter(|_| is_admitted) else {
                     let displaced = self.outsiders.add(node_key(&peer_id), connection_id);
-                    return self.drop_outsider(displaced);
+                    return displaced.into_iter().for_each(|connection| self.drop_outsider(connection));
                 };
                 member.connections.push(connection_id);
                 for reply in mem::take(&mut member.waiting).into_iter().chain(mem::take(&mut member.latecomers)) {
@@ -226,9 +221,9 @@ impl Service {
             SwarmEvent::ConnectionClosed { peer_id, connection_id, .. } => {
                 self.outsiders.remove(connection_id);
                 let Some(member) = self.member(&peer_id) else { return };
-                let was_last = member.connections == [connection_id];
+                let (node, was_last) = (member.key.id(), member.connections == [connection_id]);
                 member.connections.retain(|connection| *connection != connection_id);
-                if let Some(node) = was_last.then(|| member.key.id()) {
+                if was_last {
                     drop(self.events.try_send(Event::Disconnected(node)));
                 }
             }
@@ -278,7 +273,7 @@ impl Member {
             }
             other => io::Error::other(other.to_string()),
         };
-        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(crate::caller::clone_error(&cause)))));
+        self.waiting.drain(..).for_each(|reply| drop(reply.send(Err(clone_error(&cause)))));
     }
 }
 

@@ -27,7 +27,7 @@ use libp2p::{
 use peerq_gossip::Host;
 use socket2::SockRef;
 
-use crate::{Contact, contact::MAX_DIALS, keepalive::SilenceWatchdog, muxer::Yamux, resolve};
+use crate::{Contact, identity::MAX_DIALS, keepalive::SilenceWatchdog, muxer::Yamux, resolve};
 
 /// A dial into a partition hangs until this, and the next one cannot start sooner.
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
