@@ -180,14 +180,11 @@ pub struct Invitation {
     pub remark: Option<String>,
 }
 
+/// An empty list of names means the node that is asked.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum DrainTarget {
     All,
-    /// An empty list means the node that is asked.
-    Named {
-        nodes: Vec<String>,
-        gpu: Option<String>,
-    },
+    Named { nodes: Vec<String>, gpu: Option<String> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -38,12 +38,8 @@ type Target = (JobKey, Option<u32>);
 type Deliveries = BTreeMap<(NodeId, Target), bool>;
 
 /// A refusal for one job does not stop the changes to the others.
-pub async fn change(
-    lookup: Lookup<'_>,
-    ChangeJobs { changes }: ChangeJobs,
-    client: &mut Client<ChangeJobs>,
-) -> Result<()> {
-    let Lookup { core, actor, .. } = lookup;
+pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client<ChangeJobs>) -> Result<()> {
+    let (Lookup { core, actor, .. }, changes) = (lookup, request.changes);
     let is_cancel = changes.iter().all(|(_, it)| matches!(it, JobChange::Cancel | JobChange::CancelTasks(..)));
     let numbers = changes.iter().map(|(number, _)| *number).collect();
     let jobs = lookup.unfinished_jobs(numbers, if is_cancel { Action::Cancel } else { Action::Change }).await?;
@@ -178,11 +174,8 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
 
 /// A signal goes straight to the runners, and leaves no record.
 /// A runner signals all of its jobs in one step, so that one which starts in the place of another is spared.
-pub async fn signal(
-    lookup: Lookup<'_>,
-    SignalJobs { targets, signal, reach }: SignalJobs,
-    client: &mut Client<SignalJobs>,
-) -> Result<()> {
+pub async fn signal(lookup: Lookup<'_>, request: SignalJobs, client: &mut Client<SignalJobs>) -> Result<()> {
+    let SignalJobs { targets, signal, reach } = request;
     if !limits::SIGNALS.contains(&signal) {
         return Err(Error::invalid("a signal's number must be from 1 to 64"));
     }

@@ -65,14 +65,13 @@ pub async fn check(
     let peers = match (&absent[..], reports.len()) {
         ([], 0) => Check::ok("peers", "this node is the only member"),
         ([], count) => Check::ok("peers", format!("{} asked, and all answer", counted(count, "other node"))),
-        (_, answers) => Check::fault(
-            "peers",
-            format!("no answer from {}", listed(&absent)),
-            format!(
-                "start its node, or open its port; {}for a machine that is gone for good, `peerq forget NODE`",
-                if answers == 0 { format!("{IF_ALL_MOVED}; ") } else { String::new() }
-            ),
-        ),
+        (_, answers) => {
+            let moved = if answers == 0 { format!("{IF_ALL_MOVED}; ") } else { String::new() };
+            let remedy = format!(
+                "start its node, or open its port; {moved}for a machine that is gone for good, `peerq forget NODE`"
+            );
+            Check::fault("peers", format!("no answer from {}", listed(&absent)), remedy)
+        }
     };
     let network = vec![port(core, listen, &reports), peers, clocks(&reports)];
     [core.read(|peer| gpus(peer, devices)), fence(supervisor), network, user_ids(&users, &reports)].concat()
@@ -89,11 +88,8 @@ fn sample(peer: &Peer, own: NodeId, user: &User) -> (BTreeMap<String, u32>, Vec<
     asked.truncate(MAX_PEERS);
     // One that seems down may answer through another member.
     asked.extend(down.drain(..down.len().min(MAX_PEERS - asked.len())));
-    (
-        users.map(|(name, uid)| (name.clone(), uid)).collect(),
-        asked,
-        down.iter().map(|&it| gossip.members().name(it)).collect(),
-    )
+    let down = down.iter().map(|&it| gossip.members().name(it)).collect();
+    (users.map(|(name, uid)| (name.clone(), uid)).collect(), asked, down)
 }
 
 /// The node knows more than a fresh look would: the XIDs that it has heard, and the GPUs that it once had.
@@ -153,16 +149,12 @@ fn port(core: &Core, listen: SocketAddr, reports: &[PeerHealth]) -> Check {
 
 fn clocks(reports: &[PeerHealth]) -> Check {
     let off = reports.iter().filter(|report| report.skew > CLOCK_TOLERANCE);
-    match listed(off.map(|report| format!("{} by {}", report.name, duration_text(report.skew.as_secs())))) {
-        off if off.is_empty() => {
-            Check::ok("clocks", format!("no peer differs by over {} s", CLOCK_TOLERANCE.as_secs()))
-        }
-        off => Check::warning(
-            "clocks",
-            format!("clocks differ from this one: {off}; jobs are safe, but their order and times will be off"),
-            "turn on NTP everywhere: `timedatectl set-ntp true`",
-        ),
+    let off = listed(off.map(|report| format!("{} by {}", report.name, duration_text(report.skew.as_secs()))));
+    if off.is_empty() {
+        return Check::ok("clocks", format!("no peer differs by over {} s", CLOCK_TOLERANCE.as_secs()));
     }
+    let finding = format!("clocks differ from this one: {off}; jobs are safe, but their order and times will be off");
+    Check::warning("clocks", finding, "turn on NTP everywhere: `timedatectl set-ntp true`")
 }
 
 fn user_ids(users: &BTreeMap<String, u32>, reports: &[PeerHealth]) -> Vec<Check> {

@@ -69,15 +69,9 @@ pub async fn wait_or_cancel(core: &Core, job: &Arc<Summary>, client: &mut Client
     Ok(view)
 }
 
-pub async fn report(
-    lookup: Lookup<'_>,
-    history: &History,
-    GetReport { job, task }: GetReport,
-    client: &mut Client<GetReport>,
-) -> Result<ReportData> {
+pub async fn report(lookup: Lookup<'_>, history: &History, GetReport { job, task }: GetReport) -> Result<ReportData> {
     let job = lookup.job(job).await?;
-    let state = lookup.core.read(|peer| views::job_state(peer, &job));
-    client.while_connected(history.report_data(&job, task, state)).await?
+    history.report_data(&job, task, lookup.core.read(|peer| views::job_state(peer, &job))).await
 }
 
 async fn final_view(core: &Core, job: &Arc<Summary>) -> Result<JobView> {

@@ -143,7 +143,7 @@ impl Server {
             OpenStep => steps.open(it, client).await,
             ConnectStep => steps.connect(it, client).await,
             Forward => steps.forward(it, client).await,
-            GetReport => jobs::report(lookup, history, it, client).await,
+            GetReport => client.while_connected(jobs::report(lookup, history, it)).await?,
             GetHistory => client.while_connected(history.entries(&it.filter, it.before, it.count.max(1))).await,
             GetUsage => client.while_connected(history.usage(&it.filter)).await,
             Invite => membership::invite(as_admin("invite a node")?, admission, users, local_node, it).await,

@@ -118,7 +118,13 @@ impl Snapshot {
         let mut recent =
             core.read(|peer| peer.gossip().state().queue.all().filter(|job| job.state().is_final()).cloned().collect());
         keep_first(&mut recent, MAX_RECENT, |job| Reverse((job.ended, job.key)));
-        let node_row = |node: NodeView| NodeRow::of(gpus.remove(&node.name).unwrap_or_default(), node);
+        let node_row = |node: NodeView| {
+            let gpus = gpus.remove(&node.name).unwrap_or_default();
+            let NodeView {
+                name, state, reason, cpus, used_cpus, free_cpus, mem_mib, used_mem_mib, free_mem_mib, ..
+            } = node;
+            NodeRow { name, state, reason, cpus, used_cpus, free_cpus, mem_mib, used_mem_mib, free_mem_mib, gpus }
+        };
         Self {
             node: status.node,
             release: status.release,
@@ -160,14 +166,6 @@ async fn rows(core: &Core, jobs: &[Arc<Summary>]) -> Vec<JobRow> {
         yield_now().await;
     }
     rows
-}
-
-impl NodeRow {
-    fn of(gpus: Vec<GpuRow>, node: NodeView) -> Self {
-        let NodeView { name, state, reason, cpus, used_cpus, free_cpus, mem_mib, used_mem_mib, free_mem_mib, .. } =
-            node;
-        Self { name, state, reason, cpus, used_cpus, free_cpus, mem_mib, used_mem_mib, free_mem_mib, gpus }
-    }
 }
 
 impl JobRow {
