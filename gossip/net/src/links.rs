@@ -16,7 +16,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use crate::{Caller, Event, Stream, caller::Purpose, frames};
+use crate::{Caller, Event, Stream, frames, net::Purpose};
 
 /// Frames for a member that is this far behind are dropped. The protocols above resend what matters.
 const BACKLOG_BYTES: usize = 64 << 20;
@@ -109,7 +109,7 @@ async fn carry(
     }
 }
 
-pub async fn receive(from: NodeId, stream: Stream, events: mpsc::Sender<Event>) {
+pub async fn receive(from: NodeId, stream: Stream, events: &mpsc::Sender<Event>) {
     let mut stream = BufReader::new(stream);
     while let Ok(body) = frames::read_body(&mut stream, MAX_FRAME_BYTES).await {
         if events.send(Event::Received(from, body)).await.is_err() {
