@@ -50,10 +50,8 @@ impl Mailer {
     pub fn check(&self, mail: &Mail) -> Result<()> {
         mail.check()?;
         if !self.program.exists() {
-            return Err(Error::not_found(format!(
-                "{} has no {DEFAULT_MAILER}, and no `mailer` in its --config",
-                self.core.name()
-            )));
+            let name = self.core.name();
+            return Err(Error::not_found(format!("{name} has no {DEFAULT_MAILER}, and no `mailer` in its --config")));
         }
         Ok(())
     }
@@ -73,11 +71,8 @@ impl Mailer {
         let Some(number) = number else { return drop(self.store.remove_note(&pending_note_name(token))) };
         spawn_local(async move {
             let (core, store, name) = (&this.core, &this.store, note_name(number));
-            let find = || {
-                core.read(|peer| {
-                    peer.gossip().state().queue.numbered(number).find(|job| job.info.origin == core.id()).cloned()
-                })
-            };
+            let is_own = |job: &&Arc<Summary>| job.info.origin == core.id();
+            let find = || core.read(|peer| peer.gossip().state().queue.numbered(number).find(is_own).cloned());
             core.wait_until(MAX_CONFIRM_WAIT, || find().is_some()).await;
             // A repeated submit finds the note, so a job has at most one watcher.
             if let Some(job) = find().filter(|_| !matches!(store.note::<(JobKey, Mail)>(&name), Ok(Some(_)))) {
@@ -130,11 +125,8 @@ impl Mailer {
         let view = self.core.read(|peer| (self.view)(peer, job));
         let sent = timeout(self.time_limit, run_mailer(&self.program, &view, mail, event)).await;
         if let Err(error) = sent.unwrap_or_else(|late| Err(late.into())) {
-            tracing::warn!(
-                "the mail about job {} was not sent, as {} failed: {error}",
-                view.id,
-                self.program.display()
-            );
+            let program = self.program.display();
+            tracing::warn!("the mail about job {} was not sent, as {program} failed: {error}", view.id);
         }
     }
 }

@@ -296,19 +296,10 @@ impl Store {
             }
         }
         let mut archive = statement("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)")?;
-        for record in
-            batch.attempts.iter().filter(|record| !record.outcome.cause.nothing_ran() && !record.is_placeholder)
-        {
+        for record in batch.attempts.iter().filter(|it| !it.outcome.cause.nothing_ran() && !it.is_placeholder) {
             let (ledger, ended) = (record.job.ledger.0.cast_signed(), record.ended.0.cast_signed());
-            let value = seal(&[], &codec::encode(record));
-            archive.execute(params![
-                ledger,
-                record.job.index,
-                record.task.unwrap_or(0),
-                record.attempt,
-                ended,
-                value
-            ])?;
+            let (task, value) = (record.task.unwrap_or(0), seal(&[], &codec::encode(record)));
+            archive.execute(params![ledger, record.job.index, task, record.attempt, ended, value])?;
         }
         self.write_history(additions)
     }

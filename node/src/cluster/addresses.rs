@@ -32,14 +32,12 @@ pub const IF_ALL_MOVED: &str = "if they are running but the address of every nod
 /// Where the node with these addresses and this state folder is now.
 pub fn locate(listen: SocketAddr, advertise: Option<&Advertise>, dir: &Path) -> Location {
     let interfaces = interfaces();
-    let (addresses, name, port) = match advertise {
-        Some(Advertise { host, port }) => match host.parse() {
-            Ok(ip) => (vec![ip], None, port.unwrap_or(listen.port())),
-            Err(_) => (Vec::new(), Some(host.clone()), port.unwrap_or(listen.port())),
-        },
-        None if listen.ip().is_loopback() => (vec![listen.ip()], None, listen.port()),
-        None if listen.ip().is_unspecified() => (useful_addresses(&interfaces), own_host_name(), listen.port()),
-        None => (vec![listen.ip()], own_host_name(), listen.port()),
+    let port = advertise.and_then(|advertise| advertise.port).unwrap_or(listen.port());
+    let (addresses, name) = match advertise {
+        Some(Advertise { host, .. }) => host.parse().map_or((Vec::new(), Some(host.clone())), |ip| (vec![ip], None)),
+        None if listen.ip().is_loopback() => (vec![listen.ip()], None),
+        None if listen.ip().is_unspecified() => (useful_addresses(&interfaces), own_host_name()),
+        None => (vec![listen.ip()], own_host_name()),
     };
     Location {
         generation: 0,

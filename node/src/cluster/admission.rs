@@ -51,11 +51,8 @@ impl Admission {
         let (secret, expires) = (rand::random(), clock::wall() + lifetime);
         let hash = Ticket::hash_of(&secret);
         // The two kinds are recorded apart, so that a guest's ticket can never be taken for a member's.
-        let record = match guest_user {
-            Some(user) => Input::Set(Setting::Guest(
-                hash,
-                Guest { user, expires, machine: None, unknown: Default::default() }.into(),
-            )),
+        let record = match guest_user.map(|user| Guest { user, expires, machine: None, unknown: Default::default() }) {
+            Some(guest) => Input::Set(Setting::Guest(hash, guest.into())),
             None => Input::Membership(MemberFact::Ticket(hash, expires)),
         };
         self.core.write(record).await?;

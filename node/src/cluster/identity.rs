@@ -109,12 +109,9 @@ impl Identity {
             std::io::ErrorKind::AddrInUse => Error::invalid(format!("the port {wanted} is in use"))
                 .remedy("stop what listens there, or choose another with --listen IP:PORT"),
             std::io::ErrorKind::AddrNotAvailable => {
-                let remedy = format!(
-                    "`--listen 0.0.0.0:{}`, which follows the machine's addresses as they change",
-                    wanted.port()
-                );
+                let port = wanted.port();
                 Error::invalid(format!("cannot listen on {wanted}, which is not an address of this machine"))
-                    .remedy(remedy)
+                    .remedy(format!("`--listen 0.0.0.0:{port}`, which follows the machine's addresses as they change"))
             }
             _ => Error::failed(format!("cannot listen on {wanted}: {error}"))
                 .remedy("--listen with an address of this machine, and a port above 1023"),
@@ -142,14 +139,11 @@ impl Identity {
 
 /// Names go into paths, variables and lists, so they are kept to what a host name may hold.
 pub fn check_name(name: &str) -> peerq_model::Result<String> {
+    let most = limits::NODE_NAME_BYTES;
     let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
-    if is_plain
-        && name.starts_with(|letter: char| letter.is_ascii_alphanumeric())
-        && name.len() <= limits::NODE_NAME_BYTES
-    {
+    if is_plain && name.starts_with(|letter: char| letter.is_ascii_alphanumeric()) && name.len() <= most {
         return Ok(name.into());
     }
-    let most = limits::NODE_NAME_BYTES;
     Err(Error::invalid(format!("use up to {most} letters, digits, '-', '_' and '.', starting with a letter or digit")))
 }
 

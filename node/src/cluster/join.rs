@@ -1,22 +1,86 @@
-//! What a node does with a ticket: it joins the cluster, or, if it is in that cluster already, finds its peers again.
+//! A node resumes with the identity in its store, or else founds or joins a cluster under a new one.
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use anyhow::{Result, bail};
 use peerq_api::text::printable;
 use peerq_gossip::{Location, Member, NodeKey, Profile, codec::MAX_FRAME_BYTES};
-use peerq_model::Error;
+use peerq_model::{Error, ErrorKind};
 use peerq_net::{Caller, Contact, Directory, Net, Ticket, read_frame, write_frame};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{addresses, identity::Identity};
-use crate::{core::clock, store::Store};
+use super::{
+    addresses, data_loss,
+    identity::{self, Identity, StoreLocation},
+};
+use crate::{config::Options, core::clock, store::Store};
 
 /// Those of the latest ticket, and as many from before.
 const MAX_HINTS: usize = 6;
 
 pub(super) const CONVERSATION_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Resumed,
+    Joined,
+    Founded,
+}
+
+pub async fn enrol(found: Option<Store>, path: &Path, options: &Options) -> Result<(Store, Identity, Start)> {
+    let mut fresh = Identity::generate();
+    let ticket = options.join.as_deref().map(str::parse::<Ticket>).transpose();
+    if let Some(mut store) = found {
+        let mut identity = Identity::load(&store)?;
+        let is_copy = identity.store_location != StoreLocation::of(&store.path) && !options.moved;
+        let dir = path.display();
+        let lost = if is_copy { None } else { data_loss::check(&mut store, &identity, path)? };
+        match (identity.retired.as_ref().or(lost.as_ref()), &options.join) {
+            (None, _) if !is_copy => {
+                identity.update(options)?;
+                identity.store_location = StoreLocation::of(&store.path);
+                match ticket {
+                    // A start script may still give the ticket with which the node once joined.
+                    Err(error) if error.kind == ErrorKind::Unsupported => {
+                        tracing::warn!("ignoring --join: {}", error.cause)
+                    }
+                    Err(error) => bail!(error),
+                    Ok(Some(ticket)) => refresh(&mut identity, &ticket, &store, path).await?,
+                    Ok(None) => {}
+                }
+                return Ok((store, identity, Start::Resumed));
+            }
+            (Some(reason), None) => {
+                let remedy = format!(
+                    "`peerq up --join TICKET`, which ends its jobs and gives it a new key and an empty store; \
+                     then `peerq forget {}`, which frees whatever waits for the old key",
+                    identity.name
+                );
+                bail!(Error::invalid(format!("the node in {dir} cannot go on under its key: {reason}")).remedy(remedy));
+            }
+            (None, None) => {
+                let cause = format!(
+                    "the store in {dir} was copied or moved from elsewhere, and two nodes must never share a key"
+                );
+                bail!(Error::invalid(cause).remedy("`peerq up --join TICKET` to join as a new node, or `peerq up --moved` if this is the only and latest copy"));
+            }
+            (Some(_), Some(_)) => fresh = Identity { secret: fresh.secret, retired: None, guest_of: None, ..identity },
+            (None, Some(_)) => {}
+        }
+    }
+    let ticket = ticket?;
+    fresh.update(options)?;
+    if let Some(ticket) = &ticket {
+        join(&mut fresh, ticket, path, options.name.is_none()).await?;
+    }
+    let mut store = Store::create(path, identity::NOTE, |file| {
+        fresh.store_location = StoreLocation::of(file);
+        fresh.clone()
+    })?;
+    data_loss::check(&mut store, &fresh, path)?;
+    Ok((store, fresh, if ticket.is_some() { Start::Joined } else { Start::Founded }))
+}
 
 #[derive(Serialize, Deserialize)]
 pub enum JoinRequest {
@@ -51,7 +115,7 @@ pub(super) fn ticket_expired() -> Error {
 }
 
 /// Notes the name and the members that the first member to answer gives.
-pub(super) async fn join(identity: &mut Identity, ticket: &Ticket, dir: &Path, takes_any_name: bool) -> Result<()> {
+async fn join(identity: &mut Identity, ticket: &Ticket, dir: &Path, takes_any_name: bool) -> Result<()> {
     let location = identity.locate(dir);
     let (key, profile) = (identity.secret.key(), identity.profile(&location));
     let request = JoinRequest::Join(Joiner { secret: ticket.secret, profile, location, takes_any_name }.into());
@@ -80,7 +144,7 @@ pub(super) async fn join(identity: &mut Identity, ticket: &Ticket, dir: &Path, t
 }
 
 /// Takes the addresses on a ticket of the node's own cluster, even one that has expired, and refuses any other ticket.
-pub(super) async fn refresh(identity: &mut Identity, ticket: &Ticket, store: &Store, dir: &Path) -> Result<()> {
+async fn refresh(identity: &mut Identity, ticket: &Ticket, store: &Store, dir: &Path) -> Result<()> {
     let unknown = count_unknown_members(identity, ticket, store, dir)?;
     let knows_none = unknown == ticket.contacts.len();
     // They may have joined while this node was away, and a member dials only those whom it knows to be members.

@@ -1,11 +1,14 @@
-//! A running member's own identity, and telling the others when its addresses change.
+//! A running member's own identity, and keeping its addresses and those of the others current.
 
-use std::{cell::RefCell, net::SocketAddr, path::PathBuf, rc::Rc, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, net::SocketAddr, path::PathBuf, rc::Rc, time::Duration};
 
-use peerq_gossip::{Location, Member, MemberFact};
-use peerq_net::Contact;
+use peerq_gossip::{Location, Member, MemberFact, NodeId};
+use peerq_net::{Contact, Directory, Net};
 use peerq_placement::{Input, Peer};
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::{addresses, identity::Identity};
 use crate::{core::Core, store::Store};
@@ -13,6 +16,8 @@ use crate::{core::Core, store::Store};
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// A ticket still works when some of the members that it names are down.
 const MAX_CONTACTS: usize = 3;
+
+const LOG_INTERVAL: Duration = Duration::from_millis(400);
 
 pub struct LocalNode {
     core: Core,
@@ -28,10 +33,6 @@ impl LocalNode {
 
     pub fn listen(&self) -> SocketAddr {
         self.identity.borrow().listen
-    }
-
-    pub(super) fn hints(&self) -> Vec<Contact> {
-        self.identity.borrow().hints.clone()
     }
 
     /// Notes on disk that this node's key must not be used again.
@@ -50,11 +51,8 @@ impl LocalNode {
                 members.current().filter(|it| it.id() != self.core.id() && gossip.is_up(it.id())).collect();
             others.sort_by_key(|member| (member.profile.part_time, member.number));
             let own = addresses::contact_at(gossip.me().profile.key, &location);
-            [own]
-                .into_iter()
-                .chain(others.iter().map(|it| addresses::contact(members, it)))
-                .take(MAX_CONTACTS)
-                .collect()
+            let others = others.iter().map(|it| addresses::contact(members, it));
+            [own].into_iter().chain(others).take(MAX_CONTACTS).collect()
         })
     }
 
@@ -88,6 +86,45 @@ impl LocalNode {
         };
         if gossip.has_caught_up() && self.identity.borrow_mut().hints.extract_if(.., is_stale).count() > 0 {
             self.identity.borrow().save(&self.store).unwrap_or_else(|error| tracing::debug!("{error}"));
+        }
+    }
+}
+
+/// Keeps the transport's directory of members current, and logs who goes down and comes back.
+pub struct MemberWatcher {
+    local_node: Rc<LocalNode>,
+    revision: u64,
+    /// Whether each member was up when last logged.
+    logged: BTreeMap<NodeId, bool>,
+    next_log: Instant,
+}
+
+impl MemberWatcher {
+    pub fn new(local_node: Rc<LocalNode>) -> Self {
+        Self { local_node, revision: 0, logged: BTreeMap::new(), next_log: Instant::now() }
+    }
+
+    pub fn update(&mut self, peer: &Peer, net: &Net) {
+        let (gossip, members) = (peer.gossip(), peer.gossip().members());
+        if std::mem::replace(&mut self.revision, gossip.members_revision()) != gossip.members_revision() {
+            let others = members.current().filter(|member| member.id() != gossip.me().id());
+            let hints = &self.local_node.identity.borrow().hints;
+            let contact = |member| addresses::with_hints(addresses::contact(members, member), hints);
+            let removed = members.ever().filter(|member| members.removal(member.id()).is_some());
+            let removed = removed.map(|member| member.profile.key).collect();
+            net.set_directory(Directory { members: others.map(contact).collect(), removed });
+        }
+        if Instant::now() < self.next_log {
+            return;
+        }
+        self.next_log = Instant::now() + LOG_INTERVAL;
+        for member in members.current() {
+            let is_up = gossip.is_up(member.id());
+            match (self.logged.insert(member.id(), is_up).unwrap_or(true), is_up) {
+                (true, false) => tracing::warn!("{} is down", member.profile.name),
+                (false, true) => tracing::info!("{} is back", member.profile.name),
+                _ => {}
+            }
         }
     }
 }

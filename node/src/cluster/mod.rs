@@ -4,8 +4,6 @@ pub mod addresses;
 mod admission;
 pub mod calls;
 mod data_loss;
-mod directory;
-mod enrolment;
 pub mod guests;
 mod identity;
 pub mod join;
@@ -14,7 +12,6 @@ pub mod rpc;
 
 pub use admission::Admission;
 pub use data_loss::DataLoss;
-pub use directory::MemberWatcher;
-pub use enrolment::{Start, enrol};
 pub use identity::{HINTS_NOTE, Identity, check_name};
-pub use local_node::LocalNode;
+pub use join::{Start, enrol};
+pub use local_node::{LocalNode, MemberWatcher};

@@ -54,24 +54,10 @@ pub struct Keep {
     pub gpus: Vec<String>,
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            gpus: Vec::new(),
-            keep: Keep::default(),
-            scratch: "/tmp".into(),
-            scratch_mib: None,
-            max_processes: None,
-            prolog: None,
-            epilog: None,
-            mailer: None,
-            hook_timeout: Duration::from_secs(60),
-        }
-    }
-}
-
 impl Config {
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
+    /// Without a file, every key has its default.
+    pub fn read(path: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = path else { return Self::parse("").map_err(|error| anyhow!(error.cause)) };
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         if read.with_context(|| format!("cannot read the config file {}", path.display()))? as u64 > MAX_BYTES {
@@ -97,55 +83,47 @@ impl Config {
         let keys =
             ["gpu", "keep", "scratch", "scratch_size", "max_processes", "prolog", "epilog", "mailer", "hook_timeout"];
         let top = Table::new(document.get_ref(), 0, &keys)?;
-        let default = Self::default();
         Ok(Self {
-            gpus: top.read("gpu", declared_gpus)?.unwrap_or_default(),
-            keep: top.read("keep", keep)?.unwrap_or_default(),
-            scratch: top.read("scratch", |value| value.parsed(folder))?.unwrap_or(default.scratch),
-            scratch_mib: top.read("scratch_size", |value| value.parsed(parse_size_mib))?,
-            max_processes: top.read("max_processes", |value| value.parsed(|text| number(text, 16, 1 << 22)))?,
-            prolog: top.read("prolog", |value| value.parsed(program))?,
-            epilog: top.read("epilog", |value| value.parsed(program))?,
-            mailer: top.read("mailer", |value| value.parsed(program))?,
-            hook_timeout: top
-                .read("hook_timeout", |value| value.parsed(parse_duration))?
-                .unwrap_or(default.hook_timeout),
+            gpus: declared_gpus(top.items("gpu"))?,
+            keep: top.get("keep").map(keep).transpose()?.unwrap_or_default(),
+            scratch: top.read("scratch", folder)?.unwrap_or("/tmp".into()),
+            scratch_mib: top.read("scratch_size", parse_size_mib)?,
+            max_processes: top.read("max_processes", |text| number(text, 16, 1 << 22))?,
+            prolog: top.read("prolog", program)?,
+            epilog: top.read("epilog", program)?,
+            mailer: top.read("mailer", program)?,
+            hook_timeout: top.read("hook_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60)),
         })
     }
 }
 
-fn keep(value: Value) -> Result<Keep, ParseError> {
+fn keep(value: &Value) -> Result<Keep, ParseError> {
     let table = value.table(&["cpus", "memory", "gpus"])?;
-    let names = |value: Value| value.items().iter().map(|item| item.parsed(|text| Ok(text.to_string()))).collect();
+    let names = table.items("gpus").into_iter().map(|item| item.parsed(|text| Ok(text.to_string())));
     Ok(Keep {
-        cpus: table.read("cpus", |value| value.parsed(|text| number(text, 0, limits::CPUS)))?.unwrap_or(0),
-        mem_mib: table.read("memory", |value| value.parsed(parse_size_mib))?.unwrap_or(0),
-        gpus: table.read("gpus", names)?.unwrap_or_default(),
+        cpus: table.read("cpus", |text| number(text, 0, limits::CPUS))?.unwrap_or(0),
+        mem_mib: table.read("memory", parse_size_mib)?.unwrap_or(0),
+        gpus: names.collect::<Result<_, _>>()?,
     })
 }
 
-fn declared_gpus(value: Value) -> Result<Vec<DeclaredGpu>, ParseError> {
+fn declared_gpus(items: Vec<Value>) -> Result<Vec<DeclaredGpu>, ParseError> {
     // By device number, since two files can be one device.
     let mut owners: BTreeMap<u64, usize> = BTreeMap::new();
     let mut gpus = Vec::new();
-    for (index, item) in value.items().into_iter().enumerate() {
+    for (index, item) in items.into_iter().enumerate() {
         if index >= limits::GPUS as usize {
             return Err(item.error(format!("a node may have at most {} GPUs", limits::GPUS)));
         }
         let table = item.table(&["type", "memory", "devices"])?;
-        let mut device = |text: &str| match *owners.entry(fenceable_device(Path::new(text))?).or_insert(index) {
-            owner if owner == index => Ok(PathBuf::from(text)),
-            owner => Err(Error::invalid(format!(
-                "the device {text} is already under GPU {owner}; give each device to one GPU"
-            ))),
+        let mut device = |text: &str| {
+            let owner = *owners.entry(fenceable_device(Path::new(text))?).or_insert(index);
+            let cause = format!("the device {text} is already under GPU {owner}; give each device to one GPU");
+            require(owner == index, cause).map(|()| PathBuf::from(text))
         };
-        let devices =
-            table.read("devices", |list| list.items().iter().map(|item| item.parsed(&mut device)).collect())?;
-        gpus.push(DeclaredGpu {
-            kind: table.require("type", |value| value.parsed(gpu_type))?,
-            mem_mib: table.require("memory", |value| value.parsed(parse_size_mib))?,
-            devices: devices.unwrap_or_default(),
-        });
+        let devices = table.items("devices").iter().map(|item| item.parsed(&mut device)).collect::<Result<_, _>>()?;
+        let (kind, mem_mib) = (table.require("type", gpu_type)?, table.require("memory", parse_size_mib)?);
+        gpus.push(DeclaredGpu { kind, mem_mib, devices });
     }
     Ok(gpus)
 }
@@ -153,13 +131,11 @@ fn declared_gpus(value: Value) -> Result<Vec<DeclaredGpu>, ParseError> {
 /// `RTX 4090` becomes `rtx-4090`, as if it had been found.
 fn gpu_type(text: &str) -> Result<String> {
     let kind = text.split_whitespace().collect::<Vec<_>>().join("-").to_lowercase();
-    let is_plain = kind.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.+".contains(letter));
-    if is_plain && kind.starts_with(|letter: char| letter.is_ascii_alphanumeric()) && kind.len() <= MAX_TYPE_BYTES {
-        return Ok(kind);
-    }
-    Err(Error::invalid(format!(
-        "a type has up to {MAX_TYPE_BYTES} letters, digits, '-', '_', '.' and '+', such as a100 or 3g.20gb"
-    )))
+    let is_plain = kind.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+        && kind.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.+".contains(letter));
+    let cause =
+        format!("a type has up to {MAX_TYPE_BYTES} letters, digits, '-', '_', '.' and '+', such as a100 or 3g.20gb");
+    require(is_plain && kind.len() <= MAX_TYPE_BYTES, cause).map(|()| kind)
 }
 
 /// Returns its device number.
@@ -167,54 +143,40 @@ fn fenceable_device(path: &Path) -> Result<u64> {
     let name = path.display();
     let metadata = fs::metadata(absolute(path)?)
         .map_err(|error| Error::invalid(format!("the device {name} is missing: {error}; check the path")))?;
-    if !metadata.file_type().is_char_device() {
-        return Err(Error::invalid(format!(
-            "{name} is not a character device, so it cannot be fenced; name the GPU's file in /dev"
-        )));
-    }
+    let cause = format!("{name} is not a character device, so it cannot be fenced; name the GPU's file in /dev");
+    require(metadata.file_type().is_char_device(), cause)?;
     // Memory devices, terminals, FUSE and TUN, and the control files that every NVIDIA GPU needs.
     let number = (major(metadata.rdev()), minor(metadata.rdev()));
-    if matches!(number, (1 | 4 | 5 | 128..=143, _) | (10, 200 | 229) | (195, 254 | 255))
-        || COMMON_DEVICES.iter().any(|common| path.ends_with(common))
-    {
-        return Err(Error::invalid(format!(
-            "{name} is a standard device that every job needs; list only the GPU's own files"
-        )));
-    }
+    let is_standard = matches!(number, (1 | 4 | 5 | 128..=143, _) | (10, 200 | 229) | (195, 254 | 255))
+        || COMMON_DEVICES.iter().any(|common| path.ends_with(common));
+    require(!is_standard, format!("{name} is a standard device that every job needs; list only the GPU's own files"))?;
     Ok(metadata.rdev())
 }
 
 fn absolute(path: &Path) -> Result<&Path> {
-    if path.is_absolute() {
-        Ok(path)
-    } else {
-        Err(Error::invalid(format!("{} must be an absolute path", path.display())))
-    }
+    require(path.is_absolute(), format!("{} must be an absolute path", path.display())).map(|()| path)
 }
 
 fn folder(text: &str) -> Result<PathBuf> {
-    if absolute(Path::new(text))?.is_dir() {
-        Ok(text.into())
-    } else {
-        Err(Error::invalid(format!("{text} is not a folder; make it first")))
-    }
+    require(absolute(text.as_ref())?.is_dir(), format!("{text} is not a folder; make it first")).map(|()| text.into())
 }
 
 fn program(text: &str) -> Result<PathBuf> {
-    let is_program =
-        fs::metadata(absolute(Path::new(text))?).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-    if is_program {
-        Ok(text.into())
-    } else {
-        Err(Error::invalid(format!("{text} is missing or not executable; check the path, or chmod +x")))
-    }
+    let cause = format!("{text} is missing or not executable; check the path, or chmod +x");
+    require(is_executable(absolute(text.as_ref())?), cause).map(|()| text.into())
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
 
 fn number(text: &str, least: u32, most: u32) -> Result<u32> {
-    text.parse()
-        .ok()
-        .filter(|it| (least..=most).contains(it))
-        .ok_or_else(|| Error::invalid(format!("give a whole number from {least} to {most}")))
+    let number = text.parse().ok().filter(|it| (least..=most).contains(it));
+    number.ok_or_else(|| Error::invalid(format!("give a whole number from {least} to {most}")))
+}
+
+fn require(holds: bool, cause: String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(cause)) }
 }
 
 #[cfg(test)]
@@ -226,7 +188,7 @@ mod tests {
     fn read(text: &str) -> Result<Config> {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, text).unwrap();
-        Config::read(file.path()).map_err(Error::invalid)
+        Config::read(Some(file.path())).map_err(Error::invalid)
     }
 
     fn check(text: &str, expected: &str) {

@@ -1,10 +1,8 @@
 //! What a node is told at its start: its options, and its config file.
 
-mod advertise;
 mod file;
 mod options;
 mod table;
 
-pub use advertise::{Advertise, is_host_name};
-pub use file::Config;
-pub use options::{DEFAULT_PORT, Options};
+pub use file::{Config, is_executable};
+pub use options::{Advertise, DEFAULT_PORT, Options, is_host_name};

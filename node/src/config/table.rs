@@ -21,7 +21,6 @@ pub struct Table<'a> {
 }
 
 /// Several only where `[[gpu]]` and `[[GPU]]` both occur, which TOML takes for two keys.
-#[derive(Clone)]
 pub struct Value<'a>(Vec<&'a Spanned<DeValue<'a>>>);
 
 impl<'a> Table<'a> {
@@ -30,10 +29,8 @@ impl<'a> Table<'a> {
         for (key, value) in table {
             let (name, at) = (key.get_ref().to_lowercase().replace('-', "_"), key.span().start);
             if !known.contains(&name.as_str()) {
-                return Err(ParseError {
-                    at,
-                    cause: format!("unknown key {:?}; use one of {}", key.get_ref(), known.join(", ")),
-                });
+                let cause = format!("unknown key {:?}; use one of {}", key.get_ref(), known.join(", "));
+                return Err(ParseError { at, cause });
             }
             if values.contains_key(&name) && !value.get_ref().is_array() {
                 return Err(ParseError { at, cause: format!("{name:?} is given twice; keep one") });
@@ -43,20 +40,20 @@ impl<'a> Table<'a> {
         Ok(Self { at, values })
     }
 
-    pub fn read<T>(
-        &self,
-        key: &str,
-        read: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
-    ) -> Result<Option<T>, ParseError> {
-        self.values.get(key).cloned().map(read).transpose()
+    pub fn get(&self, key: &str) -> Option<&Value<'a>> {
+        self.values.get(key)
     }
 
-    pub fn require<T>(
-        &self,
-        key: &str,
-        read: impl FnOnce(Value<'a>) -> Result<T, ParseError>,
-    ) -> Result<T, ParseError> {
-        self.read(key, read)?.ok_or_else(|| ParseError { at: self.at, cause: format!("this table needs {key:?}") })
+    pub fn items(&self, key: &str) -> Vec<Value<'a>> {
+        self.get(key).map(Value::items).unwrap_or_default()
+    }
+
+    pub fn read<T>(&self, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>, ParseError> {
+        self.get(key).map(|value| value.parsed(parse)).transpose()
+    }
+
+    pub fn require<T>(&self, key: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T, ParseError> {
+        self.read(key, parse)?.ok_or_else(|| ParseError { at: self.at, cause: format!("this table needs {key:?}") })
     }
 }
 
@@ -76,12 +73,8 @@ impl<'a> Value<'a> {
     }
 
     pub fn table(&self, known: &[&str]) -> Result<Table<'a>, ParseError> {
-        let table = self.0[0].get_ref().as_table();
-        Table::new(
-            table.ok_or_else(|| self.error(format!("give a table of {}", known.join(", "))))?,
-            self.0[0].span().start,
-            known,
-        )
+        let wrong = || self.error(format!("give a table of {}", known.join(", ")));
+        Table::new(self.0[0].get_ref().as_table().ok_or_else(wrong)?, self.0[0].span().start, known)
     }
 
     /// Reads text, or a whole number as its digits.

@@ -127,11 +127,8 @@ impl EventLoop {
             }
             Effect::Freeze(claim) => self.supervisor.freeze(claim),
             Effect::Stop(claim, line) => {
-                queue(Command::Stop {
-                    run: claim.0,
-                    cause: Cause::Cancelled,
-                    line: line.map(|it| format!("peerq: {it}")),
-                });
+                let line = line.map(|it| format!("peerq: {it}"));
+                queue(Command::Stop { run: claim.0, cause: Cause::Cancelled, line });
             }
             Effect::Signal { claim, signal, reach } => queue(Command::Signal { run: claim.0, signal, reach }),
             Effect::Limit(claim, time_limit) => queue(Command::Limit { run: claim.0, time_limit }),

@@ -86,9 +86,8 @@ impl Watch {
         now: Instant,
     ) -> Option<Action> {
         let since = |(place, percent): (usize, Option<u8>)| {
-            percent
-                .is_some_and(|it| it < IDLE_PERCENT)
-                .then(|| self.idle_since.get(place).copied().flatten().unwrap_or(now))
+            let earlier = self.idle_since.get(place).copied().flatten();
+            (percent? < IDLE_PERCENT).then(|| earlier.unwrap_or(now))
         };
         self.idle_since = percents.enumerate().map(since).collect();
         let held = self.idle_since.len();
@@ -107,11 +106,11 @@ impl Watch {
                 (self.warned, self.given_notice) = (Some(now), Some(now));
                 Some(Action::Warn(format!("{}; it is ended in {} unless it uses one", finding(), text(notice))))
             }
-            Some(told) if now - told >= notice => Some(Action::End(format!(
+            Some(told) if now - told < notice => None,
+            _ => Some(Action::End(format!(
                 "its GPUs sat idle for {}; ask for none until it needs them",
                 text(end_after)
             ))),
-            Some(_) => None,
         }
     }
 }

@@ -59,10 +59,8 @@ impl Launcher {
         let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(dialect.names()).any(|it| it.as_bytes() == name);
         let inherited = payload.environment.variables().filter(|(name, _)| !is_stale(name));
         let inherited = inherited.map(|(name, value)| (bytes(name), bytes(value)));
-        let added = native
-            .iter()
-            .chain(&devices.visible)
-            .map(|(name, value)| (bytes(name.as_bytes()), bytes(value.as_bytes())));
+        let added = native.iter().chain(&devices.visible);
+        let added = added.map(|(name, value)| (bytes(name.as_bytes()), bytes(value.as_bytes())));
         let state_dir = (bytes(b"PEERQ_DIR"), bytes(self.state_dir.as_os_str().as_bytes()));
 
         let (script, argv) = match &payload.command {

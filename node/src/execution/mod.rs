@@ -1,5 +1,6 @@
 //! Running jobs on this machine: the link to the supervisor, launches, devices, suspension and steps.
 
+mod cuda_checkpoint;
 mod devices;
 pub mod idle_gpus;
 mod launch;
@@ -8,13 +9,16 @@ mod scripts;
 mod step_slots;
 mod supervision;
 mod supervisor;
+mod supervisor_events;
 mod suspension;
 mod variables;
 
+pub use cuda_checkpoint::CudaCheckpoint;
 pub use devices::{Capacity, Devices, KnownGpus, check_driver, check_fault};
 pub use launch::Launcher;
 pub use scripts::ArrayScripts;
 pub use step_slots::StepSlots;
-pub use supervision::{SUPERVISE_VERB, SupervisorEvents, keep_connected, watch_for_stalls};
+pub use supervision::{SUPERVISE_VERB, keep_connected, watch_for_stalls};
 pub use supervisor::Supervisor;
-pub use suspension::{CudaCheckpoint, Suspensions};
+pub use supervisor_events::SupervisorEvents;
+pub use suspension::Suspensions;

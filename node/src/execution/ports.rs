@@ -48,20 +48,15 @@ pub async fn forward(mut server: TcpStream, stream: &mut impl Pipe) -> io::Resul
 pub async fn connect(user: &User, port: u16) -> Result<TcpStream> {
     let sockets = spawn_blocking(sockets::all).await.unwrap_or_default();
     let listeners: Vec<_> = sockets.iter().filter(|it| it.is_listening && it.local.port() == port).collect();
-    let address = match listeners.first() {
-        None => {
-            return Err(Error::unavailable(format!("nothing listens on port {port} there"))
-                .remedy("again once the job's server is up"));
-        }
+    let refusal = |cause, remedy| Err(Error::unavailable(cause).remedy(remedy));
+    let address = match listeners.first().map(|listener| listener.local.ip()) {
+        None => return refusal(format!("nothing listens on port {port} there"), "again once the job's server is up"),
         Some(_) if listeners.iter().any(|listener| listener.uid != user.uid) => {
-            let error = Error::unavailable(format!("port {port} there is not {}'s", user.name));
-            return Err(error.remedy("another port for the job's server"));
+            return refusal(format!("port {port} there is not {}'s", user.name), "another port for the job's server");
         }
-        Some(listener) => match listener.local.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-            ip => ip,
-        },
+        Some(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Ipv4Addr::LOCALHOST.into(),
+        Some(IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => Ipv6Addr::LOCALHOST.into(),
+        Some(ip) => ip,
     };
     let stream = TcpStream::connect(SocketAddr::new(address, port)).await;
     let stream = stream.and_then(|it| it.set_nodelay(true).map(|()| it));

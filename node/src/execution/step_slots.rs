@@ -50,28 +50,23 @@ impl StepSlots {
 
     /// Returns once the step has gone.
     pub async fn serve(&self, claim: ClaimId, request: SlotRequest, stream: &mut impl Pipe) -> io::Result<()> {
+        let refusal = |cause: &str| SlotReply::Refused(Error::invalid(cause));
         let _reservation = match request {
             SlotRequest::Again(slots) => self.take(claim, slots),
             SlotRequest::New { among, needs, overlaps } => {
                 let mut has_told = false;
                 let slots = loop {
                     let Some((each, started)) = self.size_of(claim) else {
-                        return write_frame(stream, &SlotReply::Refused(Error::invalid("the job has ended"))).await;
+                        return write_frame(stream, &refusal("the job has ended")).await;
                     };
                     if started < self.since.1 {
                         sleep_until(self.since.0 + RETURN_TIME).await;
                     }
                     let taken = if overlaps { Vec::new() } else { self.taken_of(claim) };
-                    match choose(each, &taken, &among, &needs) {
-                        Some(slots) => break slots,
-                        None if taken.is_empty() => {
-                            return write_frame(
-                                stream,
-                                &SlotReply::Refused(Error::invalid("the job is too small for it")),
-                            )
-                            .await;
-                        }
-                        None => {}
+                    if let Some(slots) = choose(each, &taken, &among, &needs) {
+                        break slots;
+                    } else if taken.is_empty() {
+                        return write_frame(stream, &refusal("the job is too small for it")).await;
                     }
                     let freed = self.freed.notified();
                     if !std::mem::replace(&mut has_told, true) {

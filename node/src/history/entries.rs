@@ -1,21 +1,49 @@
-//! Makes entries of history: of attempts that have ended or still run, and of jobs that are known only from gossip.
+//! Makes entries of history, from an attempt's outcome and samples or from what gossip says of a job.
+
+use std::time::Duration;
 
 use peerq_api::history::Entry;
 use peerq_gossip::WallTime;
-use peerq_model::{
-    Allocation, AttemptRecord, Cause, Gpu, GpuUsage, JobKey, JobState, Machine, Outcome, Summary, Tenure,
-};
-use peerq_placement::Attempt;
-use peerq_sizing::{GpuSample, GpuUse};
+use peerq_model::{Allocation, AttemptRecord, Cause, Gpu, GpuUsage, JobKey, JobState, Outcome, Summary, Tenure};
+use peerq_sizing::{GpuSample, GpuUse, Sample, Trace};
+use peerq_supervisor::UsageSample;
+use serde::{Deserialize, Serialize};
 
-use super::series::Series;
-use crate::core::clock;
+/// An attempt's samples, with the counters from which the next one starts.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Series {
+    pub trace: Trace,
+    /// How long the attempt had run at the last reading.
+    pub age: Duration,
+    pub cpu_time: Duration,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    /// It has been paused since. A checkpoint copies on the job's own threads, and that is none of the job's work.
+    #[serde(skip)]
+    pub was_paused: bool,
+}
 
-/// An attempt that runs now, as if it had just ended.
-pub fn running(attempt: &Attempt, machine: Option<&Machine>, series: Option<&Series>) -> Entry {
-    let (id, now) = ((attempt.job, attempt.claim.0), clock::wall());
-    let entry = measured(id, &attempt.tenure(machine, now), (attempt.started, now), None, series);
-    Entry { task: attempt.task, attempt: attempt.number, is_placeholder: attempt.is_placeholder(), ..entry }
+impl Series {
+    pub fn add(&mut self, age: Duration, reading: UsageSample, gpus: Vec<GpuSample>) {
+        let span = age.saturating_sub(self.age);
+        let moved = reading.read_bytes.saturating_sub(self.read_bytes) as f32
+            + reading.written_bytes.saturating_sub(self.written_bytes) as f32;
+        if std::mem::take(&mut self.was_paused) {
+            self.trace.prolong(span.as_millis() as u64);
+        } else if !span.is_zero() {
+            self.trace.push(Sample {
+                span_ms: span.as_millis() as u64,
+                cpus: reading.cpu_time.saturating_sub(self.cpu_time).div_duration_f32(span),
+                runnable: reading.runnable as f32,
+                blocked: reading.blocked as f32,
+                io_mib_per_s: moved / (1 << 20) as f32 / span.as_secs_f32(),
+                mem_mib: reading.held_bytes.div_ceil(1 << 20),
+                gpus,
+            });
+        }
+        (self.age, self.cpu_time) = (age, reading.cpu_time);
+        (self.read_bytes, self.written_bytes) = (reading.read_bytes, reading.written_bytes);
+    }
 }
 
 /// A final job as its summary tells it, which has no samples and nothing of earlier attempts.
@@ -42,7 +70,7 @@ pub fn ended(record: &AttemptRecord, series: Option<&Series>) -> Option<Entry> {
 }
 
 /// The outcome's totals come first. Samples stand in for them while it runs, and if it was lost.
-fn measured(
+pub fn measured(
     (job, serial): (JobKey, u64),
     Tenure { info, allocation, gpus, span }: &Tenure,
     (started, ended): (WallTime, WallTime),
@@ -93,5 +121,21 @@ fn gpu_use(gpu: &Gpu, share_mib: Option<u64>, sampled: GpuSample, total: Option<
         mean_use_percent: sampled.use_percent.or(total.and_then(|it| it.mean_use_percent).map(Into::into)),
         peak_use_percent: sampled.peak_percent,
         peak_mem_mib: sampled.mem_mib.max(total.and_then(|it| it.peak_mem_mib)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_time_spent_during_a_pause_is_in_no_sample() {
+        let mut series = Series::default();
+        for (age_s, cpu_s, was_paused) in [(1, 1, false), (2, 16, true), (3, 17, false)] {
+            series.was_paused = was_paused;
+            let reading = UsageSample { cpu_time: Duration::from_secs(cpu_s), ..UsageSample::default() };
+            series.add(Duration::from_secs(age_s), reading, Vec::new());
+        }
+        assert_eq!((series.trace.seconds(), series.trace.whole().cpus), (3.0, 1.0));
     }
 }

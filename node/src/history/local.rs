@@ -1,23 +1,23 @@
-//! A runner's answers about its own share of history.
+//! A runner's own share of history: its answers about it, and its pruning.
 //!
-//! Each looks at a bounded number of rows and says where it stopped, so that it fits the time limit of a call however
+//! An answer looks at a bounded number of rows and says where it stopped, so that it fits the time limit of a call however
 //! long the history is.
 
-use std::{cmp::Reverse, collections::BTreeMap, rc::Rc};
+use std::{cmp::Reverse, collections::BTreeMap, rc::Rc, time::Duration};
 
 use peerq_api::history::{Cursor, Entry, Filter, Hours, PAGE_ENTRIES, UsageKey};
 use peerq_gossip::WallTime;
 use peerq_model::{ClaimId, Error, JobKey, JobState, Result};
 use peerq_placement::Attempt;
 use peerq_sizing::Trace;
-use tokio::task::yield_now;
+use tokio::{task::yield_now, time::sleep};
 
-use super::{
-    hours,
-    recorder::Recorder,
-    retention::{SLICE_ROWS, kept_since},
+use super::{hours, recorder::Recorder};
+use crate::{
+    cluster::calls::Page,
+    core::{Core, clock},
+    store::Store,
 };
-use crate::{cluster::calls::Page, core::Core, store::Store};
 
 const ROWS_PER_ANSWER: usize = 20_000;
 /// Of an array's tasks on one node, a report looks at this many, and is sent a few of them.
@@ -25,17 +25,20 @@ const MAX_TASKS_SEEN: usize = 20_000;
 const MAX_TASKS_SENT: usize = 32;
 pub const LATEST: Cursor = (WallTime(u64::MAX), u64::MAX);
 
+/// Samples are far larger than entries, so only the latest attempts keep theirs.
+const MAX_TRACES: usize = 20_000;
+const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+/// Rows read or removed between yields, so that a long history delays no lease.
+const SLICE_ROWS: usize = 500;
+const PRUNE_PAUSE: Duration = Duration::from_millis(20);
+
 pub struct LocalHistory {
-    core: Core,
-    store: Rc<Store>,
-    recorder: Rc<Recorder>,
+    pub core: Core,
+    pub store: Rc<Store>,
+    pub recorder: Rc<Recorder>,
 }
 
 impl LocalHistory {
-    pub fn new(core: Core, store: Rc<Store>, recorder: Rc<Recorder>) -> Self {
-        Self { core, store, recorder }
-    }
-
     /// The attempts that have ended and are not in the store yet.
     fn unsaved(&self) -> Vec<Entry> {
         self.core.read(|peer| self.recorder.ended(peer.runner().unsaved()))
@@ -122,10 +125,8 @@ impl LocalHistory {
         let latest: BTreeMap<Option<u32>, &Entry> = seen.iter().map(|entry| (entry.task, entry)).collect();
         let trace = |entry: &Entry| self.recorder.trace(ClaimId(entry.serial));
         let chosen = representative(latest.into_values().collect()).into_iter().enumerate();
-        Ok((
-            chosen.map(|(place, it)| (it.clone(), if place == 0 { trace(it) } else { Trace::default() })).collect(),
-            None,
-        ))
+        let runs = chosen.map(|(place, it)| (it.clone(), if place == 0 { trace(it) } else { Trace::default() }));
+        Ok((runs.collect(), None))
     }
 }
 
@@ -152,4 +153,41 @@ fn representative(tasks: Vec<&Entry>) -> Vec<&Entry> {
         }
     }
     chosen
+}
+
+pub fn time_before(age: Duration) -> WallTime {
+    WallTime(clock::wall().0.saturating_sub(age.as_millis().try_into().unwrap_or(u64::MAX)))
+}
+
+pub fn kept_since(core: &Core) -> WallTime {
+    time_before(core.read(|peer| peer.gossip().state().settings.retention()))
+}
+
+/// Removes the history that is older than the cluster's retention.
+pub async fn keep_pruning(core: Core, store: Rc<Store>) {
+    let mut pause = Duration::ZERO;
+    loop {
+        sleep(std::mem::replace(&mut pause, PRUNE_INTERVAL)).await;
+        // A node that was off may not have heard yet that history is now kept for longer.
+        if core.read(|peer| !peer.gossip().has_caught_up() && peer.gossip().members().current().count() > 1) {
+            continue;
+        }
+        loop {
+            let pruned = store.prune_history(kept_since(&core), MAX_TRACES, SLICE_ROWS);
+            if !pruned.inspect_err(|error| tracing::debug!("cannot prune history: {error}")).unwrap_or(false) {
+                break;
+            }
+            sleep(PRUNE_PAUSE).await;
+        }
+        release_free_memory();
+    }
+}
+
+/// glibc would otherwise keep what pruned jobs took for as long as the daemon runs.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and touches only memory that is already free.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
 }

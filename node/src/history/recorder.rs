@@ -1,24 +1,36 @@
-//! Holds the samples of running attempts, and stores each attempt's history in the commit that ends it.
+//! Samples the running attempts, and stores each attempt's history in the commit that ends it.
 
 use std::{
     cell::{RefCell, RefMut},
     collections::BTreeMap,
     rc::Rc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use nix::time::{ClockId, clock_gettime};
 use peerq_api::history::Entry;
-use peerq_gossip::codec;
+use peerq_gossip::{WallTime, codec};
 use peerq_model::{AttemptRecord, ClaimId, Error, Machine, Result};
 use peerq_placement::{Attempt, Batch, HighWater, Runner};
-use peerq_sizing::{GpuSample, Trace};
-use peerq_supervisor::UsageSample;
+use peerq_sizing::Trace;
+use peerq_supervisor::{UsageSampler, protocol::Handle};
+use tokio::{task::spawn_blocking, time::sleep};
 
-use super::{entries, series::Series};
+use super::entries::{self, Series, measured};
 use crate::{
-    core::{Journal, clock},
+    core::{Core, Journal, clock},
+    execution::{Devices, Supervisor},
     store::{Additions, Store},
 };
+
+/// A young attempt is read often, so that a run of 10 s says enough. Later, the pause is a hundredth of its age.
+const FASTEST: Duration = Duration::from_millis(100);
+const SLOWEST: Duration = Duration::from_secs(1);
+const FIRST_READING: Duration = Duration::from_millis(250);
+/// A round rests this many times as long as it worked, which keeps sampling under 2% of one core.
+const REST_FACTOR: u32 = 50;
+/// What a crash of the daemon can lose.
+const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 
 pub struct Recorder {
     store: Rc<Store>,
@@ -58,8 +70,12 @@ impl Recorder {
         records.iter().filter_map(|record| entries::ended(record, self.series.borrow().get(&record.claim))).collect()
     }
 
+    /// An attempt that runs now, as if it had just ended.
     pub(super) fn running(&self, attempt: &Attempt, machine: Option<&Machine>) -> Entry {
-        entries::running(attempt, machine, self.series.borrow().get(&attempt.claim))
+        let (id, now, series) = ((attempt.job, attempt.claim.0), clock::wall(), self.series.borrow());
+        let tenure = attempt.tenure(machine, now);
+        let entry = measured(id, &tenure, (attempt.started, now), None, series.get(&attempt.claim));
+        Entry { task: attempt.task, attempt: attempt.number, is_placeholder: attempt.is_placeholder(), ..entry }
     }
 
     pub(super) fn trace(&self, claim: ClaimId) -> Trace {
@@ -67,21 +83,8 @@ impl Recorder {
         live.or_else(|| self.store.trace(claim)).unwrap_or_default().trace
     }
 
-    /// How long the attempt had run at its last sample.
-    pub(super) fn sampled_age(&self, claim: ClaimId) -> Option<Duration> {
-        self.series.borrow().get(&claim).map(|series| series.age)
-    }
-
-    pub(super) fn add(&self, claim: ClaimId, age: Duration, reading: UsageSample, gpus: Vec<GpuSample>) {
-        self.series_of(claim).add(age, reading, gpus);
-    }
-
-    pub(super) fn note_pause(&self, claim: ClaimId) {
-        self.series_of(claim).was_paused = true;
-    }
-
     /// Drops the samples of attempts whose endings are stored.
-    pub(super) fn forget_ended(&self, runner: &Runner) {
+    fn forget_ended(&self, runner: &Runner) {
         self.series.borrow_mut().retain(|&claim, _| {
             runner.attempt(claim).is_some_and(|it| it.outcome.is_none())
                 || runner.unsaved().iter().any(|it| it.claim == claim)
@@ -94,4 +97,73 @@ impl Recorder {
             all.entry(claim).or_insert_with(|| self.store.trace(claim).unwrap_or_default())
         })
     }
+}
+
+/// Follows each running attempt's use over time. One that is over within a round is never looked at.
+pub async fn keep_sampling(core: Core, supervisor: Rc<Supervisor>, devices: Rc<Devices>, recorder: Rc<Recorder>) {
+    let (mut gauges, mut saved) = (BTreeMap::<ClaimId, UsageSampler>::new(), Instant::now());
+    loop {
+        core.wait_until(SLOWEST, || !supervisor.handles().is_empty()).await;
+        sleep(FASTEST).await;
+        let due = core.read(|peer| {
+            let runner = peer.runner();
+            recorder.forget_ended(runner);
+            gauges.retain(|claim, _| runner.attempt(*claim).is_some_and(|it| it.outcome.is_none()));
+            runner
+                .running()
+                .filter(|it| it.pause.is_some())
+                .for_each(|it| recorder.series_of(it.claim).was_paused = true);
+            due(runner, &supervisor, &recorder)
+        });
+        if due.is_empty() {
+            continue;
+        }
+        let round = spawn_blocking(move || {
+            let began = thread_time();
+            let read = |(claim, handle)| Some((claim, gauges.entry(claim).or_default().read(&handle)?, clock::wall()));
+            let readings: Vec<_> = due.into_iter().filter_map(read).collect();
+            (gauges, readings, thread_time().saturating_sub(began))
+        });
+        let (readings, worked);
+        (gauges, readings, worked) = round.await.unwrap_or_default();
+        core.read(|peer| {
+            for (claim, reading, when) in readings {
+                // The cgroup of an attempt that ended during the round may already be another's.
+                let is_live = |attempt: &&Attempt| is_awake(attempt) && supervisor.handles().contains_key(&claim);
+                if let Some(attempt) = peer.runner().attempt(claim).filter(is_live) {
+                    let gpus = devices.latest_of(attempt);
+                    recorder.series_of(claim).add(age(attempt, when), reading, gpus);
+                }
+            }
+        });
+        if saved.elapsed() >= SAVE_INTERVAL {
+            saved = Instant::now();
+            recorder.save_traces();
+        }
+        sleep((worked * REST_FACTOR).saturating_sub(FASTEST)).await;
+    }
+}
+
+fn due(runner: &Runner, supervisor: &Supervisor, recorder: &Recorder) -> Vec<(ClaimId, Handle)> {
+    let now = clock::wall();
+    let is_due = |claim: ClaimId| {
+        let Some(age) = runner.attempt(claim).filter(|it| is_awake(it)).map(|it| age(it, now)) else { return false };
+        let last = recorder.series.borrow().get(&claim).map(|series| series.age);
+        // The difference, since the wall clock may have been set back.
+        last.map_or(age >= FIRST_READING, |last| age.abs_diff(last) >= (age / 100).min(SLOWEST))
+    };
+    supervisor.handles().iter().filter(|(claim, _)| is_due(**claim)).map(|(claim, it)| (*claim, it.clone())).collect()
+}
+
+/// A frozen thread reads as if it waited for storage.
+fn is_awake(attempt: &Attempt) -> bool {
+    attempt.outcome.is_none() && attempt.pause.is_none() && !attempt.is_frozen
+}
+
+fn age(attempt: &Attempt, now: WallTime) -> Duration {
+    attempt.tenure(None, now).span
+}
+
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Into::into).unwrap_or_default()
 }

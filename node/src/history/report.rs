@@ -33,7 +33,7 @@ pub fn assemble(
     task: Option<u32>,
     job_state: JobState,
     found: &[(NodeId, Entry, Trace)],
-    missing: Vec<NodeId>,
+    missing_nodes: Vec<String>,
 ) -> ReportData {
     let (info, class, shared) = (&job.info, job.class(), peer.gossip().state());
     let is_one_run = task.is_some() || info.request.array.is_none();
@@ -49,6 +49,7 @@ pub fn assemble(
             .unwrap_or(entry);
         run(entry, if is_over_time(leader) { JobState::Timeout } else { leader.state }, trace.clone())
     };
+    let started = job.started.filter(|_| waited_only_in_queue(job));
     let evidence = Evidence {
         runs: found.iter().map(as_run).collect(),
         nodes: class.nodes,
@@ -56,15 +57,11 @@ pub fn assemble(
         time_limit_s: class.time_limit.map(|limit| limit.as_secs()),
         has_signal: info.request.warning.is_some(),
         is_resumed: is_one_run && first.is_some_and(|entry| entry.attempt > 1),
-        waited_s: job
-            .started
-            .filter(|_| waited_only_in_queue(job))
-            .map_or(0.0, |it| it.since(info.submitted).as_secs_f64()),
+        waited_s: started.map_or(0.0, |it| it.since(info.submitted).as_secs_f64()),
         jobs_alike: jobs_alike(shared, job),
         max_cpus: machines().map(|machine| machine.cpus).max().unwrap_or(0),
         max_mem_mib: machines().map(|machine| machine.mem_mib).max().unwrap_or(0),
     };
-    let names = |nodes: Vec<NodeId>| nodes.into_iter().map(|it| peer.gossip().members().name(it)).collect::<Vec<_>>();
     let mut nodes: Vec<NodeId> = found.iter().map(|(runner, ..)| *runner).collect();
     nodes.dedup();
     let subject = Subject {
@@ -72,8 +69,8 @@ pub fn assemble(
         task,
         name: info.request.name.clone(),
         user: info.user.name.clone(),
-        nodes: names(nodes),
-        missing_nodes: names(missing),
+        nodes: nodes.into_iter().map(|node| peer.gossip().members().name(node)).collect(),
+        missing_nodes,
         gpu_type: info.needs().gpus.as_ref().map(|gpus| gpus.kinds.join("|")).filter(|kinds| !kinds.is_empty()),
     };
     ReportData { subject, state, evidence }

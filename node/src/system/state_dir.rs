@@ -27,11 +27,8 @@ impl StateDir {
     pub fn lock(path: &Path, is_shared: bool) -> Result<Self> {
         let unusable =
             || format!("cannot use {} as the state folder; set PEERQ_DIR to one that you may write", path.display());
-        DirBuilder::new()
-            .recursive(true)
-            .mode(if is_shared { 0o755 } else { 0o700 })
-            .create(path)
-            .with_context(unusable)?;
+        let mode = if is_shared { 0o755 } else { 0o700 };
+        DirBuilder::new().recursive(true).mode(mode).create(path).with_context(unusable)?;
         let path = path.canonicalize().with_context(unusable)?;
         let lock =
             File::options().create(true).append(true).mode(0o600).open(path.join("lock")).with_context(unusable)?;

@@ -54,9 +54,7 @@ pub async fn uid_named(name: String) -> Result<Option<u32>> {
 
 pub async fn gid_of(uid: u32) -> Result<u32> {
     let account = look_up(move || Account::from_uid(Uid::from_raw(uid))).await?;
-    account
-        .map(|account| account.gid.as_raw())
-        .ok_or_else(|| Error::not_found(format!("this machine has no user {uid}")))
+    account.map(|it| it.gid.as_raw()).ok_or_else(|| Error::not_found(format!("this machine has no user {uid}")))
 }
 
 async fn look_up(query: impl FnOnce() -> nix::Result<Option<Account>> + Send + 'static) -> Result<Option<Account>> {

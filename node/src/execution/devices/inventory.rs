@@ -154,20 +154,18 @@ impl Inventory {
             unenforced.push("Shares of declared GPUs are not policed: no driver reports their memory.".into());
         }
         let Capacity { cpus, mem_mib, tmp_mib, .. } = self.capacity;
-        Hardware {
-            machine: Machine {
-                can_lend_gpus: self.can_lend_gpus,
-                cpus,
-                mem_mib,
-                tmp_mib,
-                gpus,
-                unenforced,
-                problems,
-                capabilities: supervisor.capabilities.clone(),
-                unknown: Default::default(),
-            },
-            cores: self.capacity.cores.clone(),
-        }
+        let machine = Machine {
+            can_lend_gpus: self.can_lend_gpus,
+            cpus,
+            mem_mib,
+            tmp_mib,
+            gpus,
+            unenforced,
+            problems,
+            capabilities: supervisor.capabilities.clone(),
+            unknown: Default::default(),
+        };
+        Hardware { machine, cores: self.capacity.cores.clone() }
     }
 
     /// Where the config file disagrees with what was found.
@@ -176,11 +174,8 @@ impl Inventory {
         let absent = self.config.keep.gpus.iter().filter(|name| !is_there(name));
         let absent = absent.map(|name| format!("the config file keeps back GPU {name}, which is not there"));
         let doubled = self.snapshot.iter().flat_map(|snapshot| &snapshot.gpus).filter(|gpu| self.is_declared(gpu));
-        let doubled = doubled.map(|gpu| {
-            format!(
-                "the config file declares {}, which the driver finds, so its use and health are not monitored",
-                gpu.uuid
-            )
+        let doubled = doubled.map(|peerq_gpu::Gpu { uuid, .. }| {
+            format!("the config file declares {uuid}, which the driver finds, so its use and health are not monitored")
         });
         absent.chain(doubled).collect()
     }

@@ -14,7 +14,7 @@ use peerq_placement::{Attempt, Runner};
 use peerq_sizing::GpuSample;
 use peerq_supervisor::protocol::{Command, Handle};
 
-use crate::execution::supervisor::stop_for_policy;
+use crate::{execution::supervisor::stop_for_policy, system::users::Users};
 
 /// A job that is over its share has this long to come back under it.
 const SHARE_GRACE: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ impl GpuUsageTracker {
         gpus: &[Gpu],
         runner: &Runner,
         handles: &BTreeMap<ClaimId, Handle>,
-        user_names: &BTreeMap<u32, String>,
+        users: &Users,
     ) -> Vec<Command> {
         let owner = |process: &Process| {
             let live = peerq_supervisor::run_of(process.pid, handles.iter().map(|(claim, handle)| (claim.0, handle)));
@@ -65,20 +65,14 @@ impl GpuUsageTracker {
             let Some(processes) = &gpu.reading.processes else { continue };
             let is_holders =
                 |process: &Process| holders.iter().any(|it| self.owners.get(&process.pid) == Some(&it.claim));
-            let others = listed(
-                processes.iter().filter(|it| !it.graphics_only && !is_holders(it)).map(|it| describe(it, user_names)),
-            );
-            if others.is_empty() {
-                self.foreign.remove(&id);
-            } else {
-                self.foreign.insert(id, others);
-            }
+            let others = processes.iter().filter(|it| !it.graphics_only && !is_holders(it));
+            self.foreign.insert(id, listed(others.map(|it| describe(it, users))));
         }
         commands
     }
 
     pub fn foreign(&self, gpu: GpuId) -> Option<String> {
-        self.foreign.get(&gpu).cloned()
+        self.foreign.get(&gpu).filter(|others| !others.is_empty()).cloned()
     }
 
     pub fn latest(&self, claim: ClaimId, gpu: GpuId) -> GpuSample {
@@ -117,10 +111,8 @@ impl GpuUsageTracker {
         let excess = format!("{} of GPU memory, over its share of {}", size_text(own?), size_text(share_mib));
         let Some(since) = totals.over_share_since else {
             totals.over_share_since = Some(Instant::now());
-            let text = format!(
-                "peerq: warning: the job uses {excess}, and is ended in {} s unless it frees some",
-                SHARE_GRACE.as_secs()
-            );
+            let grace = SHARE_GRACE.as_secs();
+            let text = format!("peerq: warning: the job uses {excess}, and is ended in {grace} s unless it frees some");
             return Some(Command::Note { run, text });
         };
         (since.elapsed() >= SHARE_GRACE).then(|| {
@@ -130,9 +122,8 @@ impl GpuUsageTracker {
     }
 }
 
-fn describe(process: &Process, user_names: &BTreeMap<u32, String>) -> String {
+fn describe(process: &Process, users: &Users) -> String {
     let command = process.command.as_ref().map(|command| format!(" ({command})")).unwrap_or_default();
-    let name = |uid| user_names.get(&uid).cloned().unwrap_or_else(|| uid.to_string());
-    let user = process.uid.map(|uid| format!(" of user {}", name(uid))).unwrap_or_default();
+    let user = process.uid.map(|uid| format!(" of user {}", users.known_name(uid))).unwrap_or_default();
     format!("PID {}{command}{user}", process.pid)
 }

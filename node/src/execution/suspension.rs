@@ -1,6 +1,7 @@
-//! Moving a job off its GPUs so that they can be lent, and back. Only NVML's word counts for "off".
+//! Suspending and resuming attempts. The runner repeats its order after any restart, so each step may be done twice.
 
 use std::{
+    cell::{Cell, RefCell},
     collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
@@ -11,14 +12,19 @@ use peerq_model::{
     ClaimId, Error, Result,
     text::{listed, size_text},
 };
+use peerq_placement::{Attempt, Input, Stage};
 use peerq_supervisor::protocol::Command;
-use tokio::time::sleep;
+use tokio::{task::spawn_local, time::sleep};
 
 use super::{
-    control::{Answer, Control, Ended, REPEAT_INTERVAL},
     cuda_checkpoint::{self, CudaCheckpoint, State},
+    devices::Devices,
+    supervisor::{Supervisor, stop_for_policy},
 };
-use crate::{execution::devices::Devices, store::Store};
+use crate::{core::Core, store::Store};
+
+/// A command is lost if the supervisor is away just then.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 const MAX_PROCESSES: usize = 256;
 /// Host memory left over for what the job allocates during the copy.
@@ -29,22 +35,141 @@ const CLEARING_LIMIT: Duration = Duration::from_secs(5);
 const CLEARING_POLL: Duration = Duration::from_millis(100);
 const NOTE_PREFIX: &str = "checkpoint-";
 
-/// Each process's GPU memory in MiB, by its pid. It is stored before the first lock, for the daemon may restart.
-type Moved = BTreeMap<u32, u64>;
-
-pub struct Checkpointer {
+pub struct Suspensions {
+    core: Core,
+    supervisor: Rc<Supervisor>,
     devices: Rc<Devices>,
     store: Rc<Store>,
     tool: Option<CudaCheckpoint>,
+    /// For each attempt that is being suspended or resumed, where its task waits for the supervisor's answer.
+    under_way: RefCell<BTreeMap<ClaimId, Rc<Cell<Option<Answer>>>>>,
 }
 
-impl Checkpointer {
-    pub fn new(devices: Rc<Devices>, store: Rc<Store>, tool: Option<CudaCheckpoint>) -> Self {
-        Self { devices, store, tool }
+impl Suspensions {
+    pub fn new(
+        core: Core,
+        supervisor: Rc<Supervisor>,
+        devices: Rc<Devices>,
+        store: Rc<Store>,
+        tool: Option<CudaCheckpoint>,
+    ) -> Self {
+        Self { core, supervisor, devices, store, tool, under_way: RefCell::default() }
     }
 
+    /// With `frees_gpus`, its GPU memory is moved out, so that another job can use them.
+    pub fn suspend(self: &Rc<Self>, claim: ClaimId, frees_gpus: bool) {
+        self.spawn(claim, &Stage::Suspending, async move |this, job| {
+            if job.read(|attempt| attempt.allocation.gpus.is_empty())? {
+                job.freeze().await?;
+                return Ok(Input::Suspended(claim, None));
+            }
+            // An earlier daemon may have left it half way.
+            this.thaw(job).await?;
+            let freed =
+                if frees_gpus { this.vacate(job).await? } else { Err(Error::invalid("it runs on several nodes")) };
+            if freed.is_err() {
+                this.thaw(job).await?;
+                job.freeze().await?;
+            }
+            Ok(Input::Suspended(claim, freed.err().map(|error| error.cause)))
+        });
+    }
+
+    pub fn resume(self: &Rc<Self>, claim: ClaimId) {
+        self.spawn(claim, &Stage::Resuming, async move |this, job| {
+            this.thaw(job).await.map(|()| Input::Resumed(claim))
+        });
+    }
+
+    pub fn on_answer(&self, claim: ClaimId, answer: Answer) {
+        self.under_way.borrow().get(&claim).inspect(|last| last.set(Some(answer)));
+        self.core.notify_change();
+    }
+
+    fn spawn(
+        self: &Rc<Self>,
+        claim: ClaimId,
+        stage: &Stage,
+        work: impl AsyncFnOnce(&Self, &Control) -> Result<Input, Ended> + 'static,
+    ) {
+        let job =
+            Control { claim, core: self.core.clone(), supervisor: self.supervisor.clone(), answer: Rc::default() };
+        // A repeated order that is stale would thaw a job whose GPUs have been lent.
+        let is_wanted = job.read(|attempt| attempt.pause.as_ref().is_some_and(|pause| pause.stage == *stage));
+        if !is_wanted.unwrap_or(false) || self.under_way.borrow().contains_key(&claim) {
+            return;
+        }
+        self.under_way.borrow_mut().insert(claim, job.answer.clone());
+        let this = self.clone();
+        spawn_local(async move {
+            let result = work(&this, &job).await;
+            this.under_way.borrow_mut().remove(&claim);
+            result.into_iter().for_each(|input| this.core.send(input));
+        });
+    }
+
+    /// Lets it run, with its GPU memory back in place. A job that cannot have that is ended.
+    async fn thaw(&self, job: &Control) -> Result<(), Ended> {
+        job.ask(&Command::Resume { run: job.claim.0 }, |answer| (answer == Answer::Resumed).then_some(())).await?;
+        let Err(error) = self.restore(job).await? else { return Ok(()) };
+        let reason = format!("its GPU memory could not be restored: {}", error.cause);
+        // Nothing answers this one, so it is repeated until the job is over.
+        job.ask(&stop_for_policy(job.claim, reason), |_| None).await
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Suspended,
+    Resumed,
+    Weighed { held_bytes: u64 },
+}
+
+/// The attempt has ended, or is about to.
+struct Ended;
+
+/// An attempt that is being suspended or resumed.
+struct Control {
+    claim: ClaimId,
+    core: Core,
+    supervisor: Rc<Supervisor>,
+    /// What the supervisor last said of it.
+    answer: Rc<Cell<Option<Answer>>>,
+}
+
+impl Control {
+    fn read<T>(&self, look: impl FnOnce(&Attempt) -> T) -> Result<T, Ended> {
+        self.core
+            .read(|peer| peer.runner().attempt(self.claim).filter(|it| it.outcome.is_none()).map(look).ok_or(Ended))
+    }
+
+    async fn freeze(&self) -> Result<(), Ended> {
+        self.ask(&Command::Suspend { run: self.claim.0 }, |answer| (answer == Answer::Suspended).then_some(())).await
+    }
+
+    /// Repeats the command until `pick` accepts an answer.
+    async fn ask<T>(&self, command: &Command, pick: impl Fn(Answer) -> Option<T>) -> Result<T, Ended> {
+        self.answer.set(None);
+        let heard = || self.answer.get().and_then(&pick);
+        loop {
+            self.read(|_| ())?;
+            self.supervisor.queue(command);
+            self.supervisor.flush();
+            self.core.wait_until(REPEAT_INTERVAL, || heard().is_some()).await;
+            if let Some(answer) = heard() {
+                return Ok(answer);
+            }
+        }
+    }
+}
+
+/// Each process's GPU memory in MiB, by its pid. It is stored before the first lock, for the daemon may restart.
+type Moved = BTreeMap<u32, u64>;
+
+// Moving a job off its GPUs so that they can be lent, and back. Only NVML's word counts for "off".
+impl Suspensions {
     /// Leaves the job frozen and off its GPUs. On an inner error it may be half way, and needs [`Self::restore`].
-    pub async fn vacate(&self, job: &Control) -> Result<Result<()>, Ended> {
+    async fn vacate(&self, job: &Control) -> Result<Result<()>, Ended> {
         let (allocation, is_frozen) = job.read(|attempt| (attempt.allocation.clone(), attempt.is_frozen))?;
         let tool = match &self.tool {
             None => return Ok(Err(Error::failed(format!("{} has no {}", job.core.name(), cuda_checkpoint::NAME)))),
@@ -64,7 +189,7 @@ impl Checkpointer {
             let mut moved = measure().await?;
             moved.retain(|pid, _| locked.contains_key(pid));
             for (pid, mib) in moved {
-                tool.checkpoint(pid, mib).await?;
+                tool.act("checkpoint", pid, mib).await?;
             }
             let latest = Instant::now() + CLEARING_LIMIT;
             while !scan().await?.is_empty() && Instant::now() < latest {
@@ -84,9 +209,8 @@ impl Checkpointer {
     }
 
     /// Undoes whatever part of [`Self::vacate`] was done to a job, which must be thawed.
-    pub async fn restore(&self, job: &Control) -> Result<Result<()>, Ended> {
-        let noted = self.store.note::<Moved>(&note_name(job.claim));
-        let moved = match noted {
+    async fn restore(&self, job: &Control) -> Result<Result<()>, Ended> {
+        let moved = match self.store.note::<Moved>(&note_name(job.claim)) {
             Ok(Some(moved)) => moved,
             Ok(None) => return Ok(Ok(())),
             Err(error) => return Ok(Err(error.into())),
@@ -163,9 +287,8 @@ async fn check_fit(job: &Control, moved: &Moved, limit_mib: u64) -> Result<()> {
         // Sizes are shown rounded down to a tenth of a GiB, and this one must be enough when it is asked for.
         let rounding_mib = if needed_mib > 1024 { 1024_u64.div_ceil(10) } else { 0 };
         let (needed, limit) = (size_text(needed_mib.saturating_add(rounding_mib)), size_text(limit_mib));
-        return Err(Error::failed(format!(
-            "with its GPU memory it would need {needed} of memory, and its --mem is {limit}"
-        )));
+        let cause = format!("with its GPU memory it would need {needed} of memory, and its --mem is {limit}");
+        return Err(Error::failed(cause));
     }
     Ok(())
 }
@@ -176,12 +299,12 @@ async fn move_back(job: &Control, tool: &CudaCheckpoint, moved: &Moved) -> Resul
     for (pid, mib) in moved.iter().filter(|(pid, _)| is_in_job(job, **pid)) {
         let state = tool.state(*pid).await?;
         if state == State::Checkpointed {
-            tool.restore(*pid, *mib).await?;
+            tool.act("restore", *pid, *mib).await?;
         }
         locked.extend((state != State::Running).then_some(*pid));
     }
     for pid in locked {
-        tool.unlock(pid).await?;
+        tool.act("unlock", pid, 0).await?;
     }
     Ok(())
 }

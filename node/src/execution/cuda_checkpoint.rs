@@ -1,9 +1,11 @@
 //! NVIDIA's cuda-checkpoint, which moves a process's GPU memory into its host memory and back.
 
-use std::{env, os::unix::fs::PermissionsExt, path::PathBuf, process::Stdio, time::Duration};
+use std::{env, path::PathBuf, process::Stdio, time::Duration};
 
 use peerq_model::{Error, Result};
 use tokio::{process::Command, time::timeout};
+
+use crate::config::is_executable;
 
 pub const NAME: &str = "cuda-checkpoint";
 
@@ -28,9 +30,7 @@ impl CudaCheckpoint {
     pub fn find() -> Option<Self> {
         let folders = env::var_os("PATH")?;
         let mut files = env::split_paths(&folders).filter(|dir| dir.is_absolute()).map(|dir| dir.join(NAME));
-        files
-            .find(|file| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0))
-            .map(Self)
+        files.find(|file| is_executable(file)).map(Self)
     }
 
     pub async fn state(&self, pid: u32) -> Result<State> {
@@ -46,16 +46,9 @@ impl CudaCheckpoint {
         self.call(&["--action", "lock", "--timeout", &LOCK_WAIT.as_millis().to_string()], pid, 0).await.map(drop)
     }
 
-    pub async fn checkpoint(&self, pid: u32, mib: u64) -> Result<()> {
-        self.call(&["--action", "checkpoint"], pid, mib).await.map(drop)
-    }
-
-    pub async fn restore(&self, pid: u32, mib: u64) -> Result<()> {
-        self.call(&["--action", "restore"], pid, mib).await.map(drop)
-    }
-
-    pub async fn unlock(&self, pid: u32) -> Result<()> {
-        self.call(&["--action", "unlock"], pid, 0).await.map(drop)
+    /// `action` is `checkpoint`, `restore` or `unlock`.
+    pub async fn act(&self, action: &str, pid: u32, copied_mib: u64) -> Result<()> {
+        self.call(&["--action", action], pid, copied_mib).await.map(drop)
     }
 
     /// Returns what it printed.
@@ -68,10 +61,8 @@ impl CudaCheckpoint {
             Ok(Ok(output)) if output.status.success() => Ok(one_line(&output.stdout)),
             Ok(Ok(output)) => {
                 let message = one_line(&[output.stderr, output.stdout].join(&b' '));
-                Err(Error::failed(format!(
-                    "{call} failed: {}",
-                    if message.is_empty() { output.status.to_string() } else { message }
-                )))
+                let cause = if message.is_empty() { output.status.to_string() } else { message };
+                Err(Error::failed(format!("{call} failed: {cause}")))
             }
             Ok(Err(error)) => Err(Error::failed(format!("{call} cannot be run: {error}"))),
             Err(_) => Err(Error::failed(format!("{call} did not end within {} s", limit.as_secs()))),
@@ -80,11 +71,6 @@ impl CudaCheckpoint {
 }
 
 fn one_line(output: &[u8]) -> String {
-    String::from_utf8_lossy(output)
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
-        .chars()
-        .take(MAX_MESSAGE_CHARS)
-        .collect()
+    let line = String::from_utf8_lossy(output).split_whitespace().collect::<Vec<_>>().join(" ");
+    line.chars().take(MAX_MESSAGE_CHARS).collect()
 }

@@ -2,22 +2,19 @@
 
 use std::rc::Rc;
 
-use peerq_model as model;
-use peerq_model::{ClaimId, text::listed};
+use peerq_model::{self as model, ClaimId, text::listed};
 use peerq_placement::{Epoch, Hold, Input};
 use peerq_supervisor::protocol::{Cause, Ending, Event, Fault, Hello, Outcome, State, Status, Withheld};
 
-use crate::{
-    core::Core,
-    execution::{
-        devices::Devices,
-        supervisor::{Connection, Supervisor},
-        suspension::{Answer, Suspensions},
-    },
+use super::{
+    devices::Devices,
+    supervisor::{Connection, Supervisor},
+    suspension::{Answer, Suspensions},
 };
+use crate::core::Core;
 
 pub struct SupervisorEvents {
-    core: Core,
+    pub(super) core: Core,
     supervisor: Rc<Supervisor>,
     devices: Rc<Devices>,
     suspensions: Rc<Suspensions>,
@@ -49,11 +46,6 @@ impl SupervisorEvents {
         }
         self.devices.fence_running_jobs();
         self.devices.publish_hardware();
-    }
-
-    pub(super) fn on_disconnected(&self) {
-        self.supervisor.on_disconnected();
-        self.core.send(Input::Unsupervised);
     }
 
     /// The supervisor has left a probe unanswered for another tick.
