@@ -11,7 +11,7 @@ mod migration;
 
 use std::{
     fs::{self, File},
-    io::Read,
+    io::{ErrorKind, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
@@ -95,13 +95,12 @@ impl Store {
         let path = dir.join(STORE_NAME);
         // The header is read by hand, because SQLite writes to a file merely by opening it.
         let mut header = [0; 72];
-        match File::open(&path).and_then(|mut file| file.read_exact(&mut header)) {
-            Ok(()) => {}
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-                return Err(StoreError::Corrupt(path, "it is cut short".into()));
-            }
-            Err(error) => return Err(StoreError::Unusable(path, error.to_string())),
+        if let Err(error) = File::open(&path).and_then(|mut file| file.read_exact(&mut header)) {
+            return match error.kind() {
+                ErrorKind::NotFound => Ok(None),
+                ErrorKind::UnexpectedEof => Err(StoreError::Corrupt(path, "it is cut short".into())),
+                _ => Err(StoreError::Unusable(path, error.to_string())),
+            };
         }
         if !header.starts_with(b"SQLite format 3\0") || header[68..] != APPLICATION_ID.to_be_bytes() {
             return Err(StoreError::Corrupt(path, "it does not start as a store does".into()));
@@ -192,9 +191,7 @@ impl Store {
     }
 
     pub fn remove_notes(&self, is_spent: impl Fn(&str) -> bool) -> rusqlite::Result<()> {
-        let names = self.note_names()?;
-        let mut spent = names.iter().filter(|name| is_spent(name));
-        spent.try_for_each(|name| self.remove_note(name))
+        self.note_names()?.iter().filter(|name| is_spent(name)).try_for_each(|name| self.remove_note(name))
     }
 
     pub fn records(&self) -> Result<Records, StoreError> {

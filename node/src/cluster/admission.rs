@@ -6,7 +6,11 @@ use peerq_gossip::{Fingerprint, Location, Member, MemberFact, Members, NodeId, N
 use peerq_model::{Error, Guest, GuestMachine, Result, Setting, User, limits};
 use peerq_net::{MAX_ADDRESSES, Stream, Ticket, read_frame, write_frame};
 use peerq_placement::{Input, Peer};
-use tokio::{io::AsyncReadExt, sync::Mutex, time::timeout};
+use tokio::{
+    io::AsyncReadExt,
+    sync::{Mutex, Semaphore},
+    time::timeout,
+};
 
 use super::{
     guests::{Guests, MAX_GUESTS},
@@ -20,6 +24,8 @@ use crate::{
 };
 
 const MAX_MEMBERS: usize = 10_000;
+/// Joiners served at once. One more is closed unread.
+const MAX_JOINS: usize = 2 * peerq_net::MAX_STRANGER_STREAMS;
 const MAX_REQUEST_BYTES: usize = 4096;
 /// Long enough for a node that has just died to be seen as down, when its successor asks for its name.
 const NAME_WAIT: Duration = Duration::from_secs(5);
@@ -31,6 +37,7 @@ pub struct Admission {
     guests: Rc<Guests>,
     /// Joiners are admitted one at a time, so that no two get the same name or number.
     turn: Mutex<()>,
+    joins: Semaphore,
 }
 
 /// Another member with the name that a joiner wants.
@@ -43,7 +50,7 @@ struct Namesake {
 
 impl Admission {
     pub fn new(core: Core, local_node: Rc<LocalNode>, guests: Rc<Guests>) -> Self {
-        Self { core, local_node, guests, turn: Mutex::default() }
+        Self { core, local_node, guests, turn: Mutex::default(), joins: Semaphore::new(MAX_JOINS) }
     }
 
     /// With a user, the ticket is for a guest.
@@ -59,7 +66,8 @@ impl Admission {
         Ok(Ticket { secret, expires, contacts: self.local_node.contacts() })
     }
 
-    pub async fn answer(&self, key: NodeKey, mut stream: Stream) {
+    pub async fn answer(self: Rc<Self>, key: NodeKey, mut stream: Stream) {
+        let Ok(_permit) = self.joins.try_acquire() else { return };
         let Ok(Ok(request)) = timeout(CONVERSATION_LIMIT, read_frame(&mut stream, MAX_REQUEST_BYTES)).await else {
             return;
         };

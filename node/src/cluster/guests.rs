@@ -56,7 +56,7 @@ impl Guests {
 
     /// `serve` answers the guest as a local client.
     pub async fn answer<F: Future + 'static>(
-        &self,
+        self: Rc<Self>,
         key: NodeKey,
         mut stream: ResumableStream,
         serve: impl FnOnce(User, UnixStream) -> F,

@@ -26,13 +26,17 @@ pub const STOP_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a service may ask of the driver. It owns no service, so imports run one way.
 #[derive(Clone)]
-pub struct Core(Rc<Inner>);
-
-struct Inner {
+pub struct Core {
     id: NodeId,
-    name: String,
+    name: Rc<str>,
     /// Only the driver borrows it mutably.
-    peer: RefCell<Peer>,
+    peer: Rc<RefCell<Peer>>,
+    mailbox: Rc<Mailbox>,
+}
+
+/// What passes between the services and the driver.
+#[derive(Default)]
+struct Mailbox {
     inputs: RefCell<Vec<Input>>,
     /// Each waits to hear that its inputs were synced, or why they were not.
     writers: RefCell<Vec<oneshot::Sender<Result<()>>>>,
@@ -46,20 +50,20 @@ struct Inner {
 }
 
 /// Keeps a stopping node from exiting until this is dropped, so that it can tell the others that it has left.
-pub struct Leaving(Core);
+pub struct Leaving(Rc<Mailbox>);
 
 impl Core {
     pub fn id(&self) -> NodeId {
-        self.0.id
+        self.id
     }
 
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.name
     }
 
     /// The closure cannot yield to the driver, so it sees only committed state, and may itself use any service.
     pub fn read<T>(&self, look: impl FnOnce(&Peer) -> T) -> T {
-        look(&self.0.peer.borrow())
+        look(&self.peer.borrow())
     }
 
     pub fn name_of(&self, node: NodeId) -> String {
@@ -79,8 +83,8 @@ impl Core {
 
     /// Queues an input for the next commit.
     pub fn send(&self, input: Input) {
-        self.0.inputs.borrow_mut().push(input);
-        self.0.wake_driver.notify_one();
+        self.mailbox.inputs.borrow_mut().push(input);
+        self.mailbox.wake_driver.notify_one();
     }
 
     /// Sends an input, and returns once it is on disk.
@@ -99,15 +103,15 @@ impl Core {
         }
         let (writer, synced) = oneshot::channel();
         inputs.into_iter().for_each(|input| self.send(input));
-        self.0.writers.borrow_mut().push(writer);
-        self.0.wake_driver.notify_one();
+        self.mailbox.writers.borrow_mut().push(writer);
+        self.mailbox.wake_driver.notify_one();
         let synced = synced.await.unwrap_or_else(|_| Err(Error::unavailable("it is stopping")));
         synced.map_err(|error| failure(&error.cause, "the change may or may not last"))
     }
 
     pub async fn submit(&self, user: User, submission: Box<Submission>) -> Result<Submitted> {
         let (reply, result) = oneshot::channel();
-        self.0.submitters.borrow_mut().entry(submission.token).or_default().push(reply);
+        self.mailbox.submitters.borrow_mut().entry(submission.token).or_default().push(reply);
         self.send(Input::Submit(user, submission));
         result.await.map_err(|_| Error::unavailable("the node is stopping"))
     }
@@ -116,7 +120,7 @@ impl Core {
     pub async fn wait_until(&self, limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
         let waiting = async {
             while !holds() {
-                self.0.changed.notified().await;
+                self.mailbox.changed.notified().await;
             }
         };
         timeout(limit, waiting).await.is_ok()
@@ -124,7 +128,7 @@ impl Core {
 
     /// Makes every [`Self::wait_until`] check again.
     pub fn notify_change(&self) {
-        self.0.changed.notify_waiters();
+        self.mailbox.changed.notify_waiters();
     }
 
     /// Checks only when this job changes. It fails if the job is pruned first, as when this node was long cut off.
@@ -137,7 +141,7 @@ impl Core {
                 let cause = format!("job {} has ended, and is no longer kept", job.info.number);
                 return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("`peerq history`"));
             }
-            let changed = self.0.job_watchers.borrow_mut().entry(job.key).or_default().clone();
+            let changed = self.mailbox.job_watchers.borrow_mut().entry(job.key).or_default().clone();
             changed.notified().await;
         }
     }
@@ -145,28 +149,28 @@ impl Core {
     /// The first call starts an orderly stop, and the next cuts it short.
     pub fn stop_or_hurry(&self) {
         let grace = if self.is_stopping() { Duration::ZERO } else { STOP_LIMIT };
-        self.0.stop_deadline.set(Some(Instant::now() + grace));
+        self.mailbox.stop_deadline.set(Some(Instant::now() + grace));
         self.send(Input::Stop);
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.0.stop_deadline.get().is_some()
+        self.mailbox.stop_deadline.get().is_some()
     }
 
     pub fn begin_leaving(&self) -> Leaving {
-        self.0.is_leaving.set(true);
-        Leaving(self.clone())
+        self.mailbox.is_leaving.set(true);
+        Leaving(self.mailbox.clone())
     }
 
     pub fn is_leaving(&self) -> bool {
-        self.0.is_leaving.get()
+        self.mailbox.is_leaving.get()
     }
 }
 
 impl Drop for Leaving {
     fn drop(&mut self) {
-        self.0.0.is_leaving.set(false);
-        self.0.0.wake_driver.notify_one();
+        self.0.is_leaving.set(false);
+        self.0.wake_driver.notify_one();
     }
 }
 
@@ -185,20 +189,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(id: NodeId, name: String, peer: Peer, journal: Rc<dyn Journal>) -> Self {
-        let inner = Inner {
-            id,
-            name,
-            peer: peer.into(),
-            inputs: RefCell::default(),
-            writers: RefCell::default(),
-            job_watchers: RefCell::default(),
-            submitters: RefCell::default(),
-            stop_deadline: Cell::default(),
-            is_leaving: Cell::default(),
-            wake_driver: Notify::new(),
-            changed: Notify::new(),
-        };
-        Self { core: Core(inner.into()), journal }
+        Self { core: Core { id, name: name.into(), peer: Rc::new(peer.into()), mailbox: Rc::default() }, journal }
     }
 
     pub fn core(&self) -> &Core {
@@ -207,8 +198,8 @@ impl Driver {
 
     /// Commits the queued inputs and then `received`. With `saves_all`, changes that could wait are synced too.
     pub fn commit(&mut self, received: Vec<Input>, saves_all: bool) -> Vec<Effect> {
-        let (inputs, writers) = (self.core.0.inputs.take(), self.core.0.writers.take());
-        let (mut peer, now) = (self.core.0.peer.borrow_mut(), clock::now());
+        let (inputs, writers) = (self.core.mailbox.inputs.take(), self.core.mailbox.writers.take());
+        let (mut peer, now) = (self.core.peer.borrow_mut(), clock::now());
         // A write that repeats what gossip has just brought changes nothing, and must reach the disk all the same.
         if saves_all || !writers.is_empty() {
             peer.save_soon();
@@ -238,20 +229,20 @@ impl Driver {
     /// Returns once an input is queued or the peer's next deadline is due.
     pub async fn wait_for_work(&self) {
         let idle = self.core.read(|peer| peer.next_deadline().since(clock::now().time));
-        drop(timeout(idle, self.core.0.wake_driver.notified()).await);
+        drop(timeout(idle, self.core.mailbox.wake_driver.notified()).await);
     }
 
     pub fn notify_job(&self, key: JobKey) {
-        self.core.0.job_watchers.borrow_mut().remove(&key).inspect(|changed| changed.notify_waiters());
+        self.core.mailbox.job_watchers.borrow_mut().remove(&key).inspect(|changed| changed.notify_waiters());
     }
 
     pub fn answer_submit(&self, token: Token, result: &Submitted) {
-        let submitters = self.core.0.submitters.borrow_mut().remove(&token);
+        let submitters = self.core.mailbox.submitters.borrow_mut().remove(&token);
         submitters.into_iter().flatten().for_each(|submitter| drop(submitter.send(result.clone())));
     }
 
     pub fn may_stop(&self) -> bool {
         let is_ready = || self.core.read(Peer::is_ready_to_stop) && !self.core.is_leaving();
-        self.core.0.stop_deadline.get().is_some_and(|deadline| is_ready() || Instant::now() >= deadline)
+        self.core.mailbox.stop_deadline.get().is_some_and(|deadline| is_ready() || Instant::now() >= deadline)
     }
 }

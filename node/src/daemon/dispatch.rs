@@ -57,7 +57,7 @@ impl Dispatcher {
     }
 
     async fn dispatch(&self, from: NodeId, stream: &mut impl Pipe) -> io::Result<()> {
-        let history = &self.history;
+        let Self { history, launcher, supervisor, .. } = self;
         match &rpc::receive(stream).await? {
             Request::FindAttempt(call) => {
                 let find = || self.core.read(|peer| self.find(peer.runner(), call.job, call.task));
@@ -66,10 +66,10 @@ impl Dispatcher {
                 reply(stream, call, Ok(find())).await
             }
             Request::DescribeAttempt(call) => {
-                reply(stream, call, Ok(self.launcher.step_target(call.claim, call.dialect))).await
+                reply(stream, call, Ok(launcher.step_target(call.claim, call.dialect))).await
             }
             Request::EndStep(call) => {
-                reply(stream, call, self.supervisor.open(&Open::EndStep(call.key)).await.map(drop)).await
+                reply(stream, call, supervisor.open(&Open::EndStep(call.key)).await.map(drop)).await
             }
             Request::SignalJobs(call) => reply(stream, call, Ok(self.signal(call))).await,
             Request::RecallScript(call) => reply(stream, call, Ok(self.scripts.recall(call.number))).await,

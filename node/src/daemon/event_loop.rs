@@ -1,6 +1,6 @@
 //! The loop that passes the network's events to the driver, and carries out the effects of each commit.
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
 use anyhow::{Result, bail};
 use peerq_gossip::codec;
@@ -9,7 +9,7 @@ use peerq_net::{Event, Net};
 use peerq_placement::{Effect, Input};
 use peerq_supervisor::protocol::{Cause, Command};
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::mpsc,
     task::{spawn_local, yield_now},
     time::{Instant, sleep},
 };
@@ -25,8 +25,6 @@ use crate::{
 
 /// Events taken into one commit. More would delay the first of them.
 const BATCH_EVENTS: usize = 512;
-/// Joiners served at once. One more is closed unread.
-const MAX_JOINS: usize = 2 * peerq_net::MAX_STRANGER_STREAMS;
 /// Time for the last messages to leave before the process ends.
 const LINGER: Duration = Duration::from_millis(50);
 const SUPERVISOR_EXIT_LIMIT: Duration = Duration::from_secs(1);
@@ -53,9 +51,9 @@ pub struct EventLoop {
 
 impl EventLoop {
     pub async fn run(mut self, mut events: mpsc::Receiver<Event>) -> Result<()> {
-        let (mut arrived, joins) = (Vec::new(), Arc::new(Semaphore::new(MAX_JOINS)));
+        let mut arrived = Vec::new();
         loop {
-            let received = arrived.drain(..).filter_map(|event| self.on_event(event, &joins).transpose());
+            let received = arrived.drain(..).filter_map(|event| self.on_event(event).transpose());
             let received = received.collect::<Result<_>>()?;
             self.step(received, false)?;
             if self.driver.may_stop() {
@@ -80,7 +78,7 @@ impl EventLoop {
         Ok(())
     }
 
-    fn on_event(&self, event: Event, joins: &Arc<Semaphore>) -> Result<Option<Input>> {
+    fn on_event(&self, event: Event) -> Result<Option<Input>> {
         let (core, inbound) = (self.driver.core(), &self.inbound);
         match event {
             Event::Received(from, bytes) => {
@@ -90,20 +88,12 @@ impl EventLoop {
             }
             Event::Disconnected(other) => return Ok(Some(Input::Disconnected(other))),
             Event::Call(from, stream) => drop(spawn_local(inbound.dispatcher.clone().answer(from, stream))),
-            Event::Join(key, stream) => {
-                let (Ok(permit), admission) = (joins.clone().try_acquire_owned(), inbound.admission.clone()) else {
-                    return Ok(None);
-                };
-                spawn_local(async move {
-                    admission.answer(key, stream).await;
-                    drop(permit);
-                });
-            }
+            Event::Join(key, stream) => drop(spawn_local(inbound.admission.clone().answer(key, stream))),
             Event::Visit(key, stream) => {
-                let (guests, server) = (inbound.guests.clone(), inbound.server.clone());
-                spawn_local(async move {
-                    guests.answer(key, stream, |user, client| server.serve_guest(user, client)).await
-                });
+                let server = inbound.server.clone();
+                spawn_local(
+                    inbound.guests.clone().answer(key, stream, |user, client| server.serve_guest(user, client)),
+                );
             }
             Event::Removed(_) if core.is_leaving() => {}
             Event::Removed(witness) => {

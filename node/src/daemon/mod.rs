@@ -31,8 +31,8 @@ use crate::{
     config::{Config, Options},
     core::{Core, Driver, clock},
     execution::{
-        self, ArrayScripts, Capacity, CudaCheckpoint, Devices, Launcher, StepSlots, Supervisor, SupervisorEvents,
-        Suspensions, idle_gpus,
+        ArrayScripts, Capacity, CudaCheckpoint, Devices, Launcher, StepSlots, Supervision, Supervisor, Suspensions,
+        idle_gpus,
     },
     history::{self, History, LocalHistory, Recorder},
     mail::Mailer,
@@ -137,10 +137,7 @@ async fn serve(options: Options) -> Result<()> {
     let launcher = Rc::new(Launcher::new(core.clone(), config.clone(), devices.clone(), dir.path.clone()));
     let suspensions = Rc::new(Suspensions::new(core.clone(), supervisor.clone(), devices.clone(), store.clone(), tool));
     let scripts = Rc::new(ArrayScripts::new(store.clone()));
-    let handler =
-        Rc::new(SupervisorEvents::new(core.clone(), supervisor.clone(), devices.clone(), suspensions.clone()));
-    spawn_local(execution::keep_connected(supervisor.clone(), handler.clone()));
-    spawn_local(execution::watch_for_stalls(supervisor.clone(), handler));
+    Supervision::start(core.clone(), supervisor.clone(), devices.clone(), suspensions.clone());
     spawn_local(idle_gpus::enforce(core.clone(), supervisor.clone(), devices.clone()));
     spawn_local(prune_daily(core.clone(), store.clone(), scripts.clone()));
 

@@ -9,7 +9,6 @@ mod scripts;
 mod step_slots;
 mod supervision;
 mod supervisor;
-mod supervisor_events;
 mod suspension;
 mod variables;
 
@@ -18,7 +17,6 @@ pub use devices::{Capacity, Devices, KnownGpus, check_driver, check_fault};
 pub use launch::Launcher;
 pub use scripts::ArrayScripts;
 pub use step_slots::StepSlots;
-pub use supervision::{SUPERVISE_VERB, keep_connected, watch_for_stalls};
+pub use supervision::{SUPERVISE_VERB, Supervision};
 pub use supervisor::Supervisor;
-pub use supervisor_events::SupervisorEvents;
 pub use suspension::Suspensions;

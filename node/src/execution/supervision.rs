@@ -1,10 +1,13 @@
-//! Keeps a supervisor running: starts one when there is none, and does its most urgent work while it is stalled.
+//! Keeps a supervisor running, and passes on what it says. While it is stalled, its most urgent work is done for it.
 
-use std::{io, path::PathBuf, pin::pin, process::Stdio, rc::Rc, time::Duration};
+use std::{io, pin::pin, process::Stdio, rc::Rc, time::Duration};
 
+use peerq_model::{self as model, ClaimId, text::listed};
 use peerq_net::read_frame;
-use peerq_placement::Input;
-use peerq_supervisor::protocol::{Event, MAX_CONTROL_FRAME_BYTES, Open};
+use peerq_placement::{Epoch, Hold, Input};
+use peerq_supervisor::protocol::{
+    Cause, Ending, Event, Fault, Hello, MAX_CONTROL_FRAME_BYTES, Open, Outcome, State, Status, Withheld,
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
@@ -14,10 +17,11 @@ use tokio::{
 };
 
 use super::{
+    devices::Devices,
     supervisor::{Connection, Supervisor},
-    supervisor_events::SupervisorEvents,
+    suspension::Suspensions,
 };
-use crate::system::systemd;
+use crate::{core::Core, system::systemd};
 
 /// The hidden verb by which the binary becomes a supervisor.
 pub const SUPERVISE_VERB: &str = "supervise";
@@ -40,76 +44,204 @@ const MAX_IDLE_TICKS: u32 = 20;
 /// 60 s for one that is busy all that time, since it may be in an endless loop.
 const MAX_BUSY_TICKS: u32 = 240;
 
-pub async fn keep_connected(supervisor: Rc<Supervisor>, events: Rc<SupervisorEvents>) {
-    while !supervisor.is_dismissed() {
-        let mut has_greeted = false;
-        if let Ok(stream) = connect_or_start(&supervisor, &events).await {
-            let ended = exchange(&supervisor, &events, stream).await;
-            let status = supervisor.status();
-            has_greeted = status.pid.is_some();
-            if has_greeted && !supervisor.is_dismissed() && !status.is_stalled {
-                let cause = ended.err().map_or("stalled".into(), |error| error.to_string());
-                tracing::warn!("lost the supervisor ({cause}); starting another");
+pub struct Supervision {
+    core: Core,
+    supervisor: Rc<Supervisor>,
+    devices: Rc<Devices>,
+    suspensions: Rc<Suspensions>,
+}
+
+impl Supervision {
+    pub fn start(core: Core, supervisor: Rc<Supervisor>, devices: Rc<Devices>, suspensions: Rc<Suspensions>) {
+        let this = Rc::new(Self { core, supervisor, devices, suspensions });
+        spawn_local(this.clone().keep_connected());
+        spawn_local(this.watch_for_stalls());
+    }
+
+    async fn keep_connected(self: Rc<Self>) {
+        while !self.supervisor.is_dismissed() {
+            let mut has_greeted = false;
+            if let Ok(stream) = self.connect_or_start().await {
+                let ended = self.exchange(stream).await;
+                let status = self.supervisor.status();
+                has_greeted = status.pid.is_some();
+                if has_greeted && !self.supervisor.is_dismissed() && !status.is_stalled {
+                    let cause = ended.err().map_or("stalled".into(), |error| error.to_string());
+                    tracing::warn!("lost the supervisor ({cause}); starting another");
+                }
+                self.supervisor.on_disconnected();
+                self.core.send(Input::Unsupervised);
             }
-            supervisor.on_disconnected();
-            events.core.send(Input::Unsupervised);
+            let is_failing = !has_greeted && self.supervisor.status().trouble.is_some();
+            sleep(if is_failing { RESTART_PAUSE } else { CONNECT_RETRY }).await;
         }
-        let is_failing = !has_greeted && supervisor.status().trouble.is_some();
-        sleep(if is_failing { RESTART_PAUSE } else { CONNECT_RETRY }).await;
     }
-}
 
-async fn connect_or_start(supervisor: &Supervisor, events: &Rc<SupervisorEvents>) -> io::Result<UnixStream> {
-    let mut opened = supervisor.connect(&Open::Control).await;
-    if opened.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
-        spawn_local(start(supervisor.dir().into(), events.clone()));
-    }
-    for _ in 0..CONNECT_TRIES {
-        if opened.is_ok() {
-            break;
+    async fn connect_or_start(self: &Rc<Self>) -> io::Result<UnixStream> {
+        let mut opened = self.supervisor.connect(&Open::Control).await;
+        if opened.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
+            spawn_local(self.clone().run_supervisor());
         }
-        sleep(CONNECT_RETRY).await;
-        opened = supervisor.connect(&Open::Control).await;
-    }
-    opened
-}
-
-async fn start(dir: PathBuf, events: Rc<SupervisorEvents>) {
-    // After an upgrade in place the old path names nothing, and the kernel still has the old file.
-    let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
-    let mut command = systemd::supervisor_command(&program);
-    command.arg(SUPERVISE_VERB).arg(&dir).current_dir("/").stdin(Stdio::null());
-    let cause = match command.output().await {
-        Ok(output) if output.status.code().is_none_or(|code| code == 0) => return,
-        Ok(output) if output.stderr.is_empty() => format!("see {}", dir.join("log").display()),
-        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_string(),
-        Err(error) => error.to_string(),
-    };
-    events.on_start_failed(&cause);
-}
-
-async fn exchange(supervisor: &Supervisor, events: &SupervisorEvents, stream: UnixStream) -> io::Result<()> {
-    let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader);
-    let (commands, mut unwritten) = mpsc::channel::<Vec<u8>>(MAX_UNREAD);
-    let Event::Hello(hello) = read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? else {
-        return Err(io::Error::other("its first message was not a greeting"));
-    };
-    let (_hang_up, hung_up) = oneshot::channel();
-    events.on_hello(Connection { writer: commands, _hang_up }, hello);
-    let writing = async {
-        while let Some(bytes) = unwritten.recv().await {
-            writer.write_all(&bytes).await?;
+        for _ in 0..CONNECT_TRIES {
+            if opened.is_ok() {
+                break;
+            }
+            sleep(CONNECT_RETRY).await;
+            opened = self.supervisor.connect(&Open::Control).await;
         }
-        Ok(())
-    };
-    let reading = async {
+        opened
+    }
+
+    async fn run_supervisor(self: Rc<Self>) {
+        let dir = self.supervisor.dir();
+        // After an upgrade in place the old path names nothing, and the kernel still has the old file.
+        let program =
+            std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+        let mut command = systemd::supervisor_command(&program);
+        command.arg(SUPERVISE_VERB).arg(dir).current_dir("/").stdin(Stdio::null());
+        let cause = match command.output().await {
+            Ok(output) if output.status.code().is_none_or(|code| code == 0) => return,
+            Ok(output) if output.stderr.is_empty() => format!("see {}", dir.join("log").display()),
+            Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_string(),
+            Err(error) => error.to_string(),
+        };
+        if self.supervisor.set_trouble(Some(format!("its supervisor cannot start: {cause}"))) {
+            tracing::error!("cannot start the supervisor: {cause}");
+        }
+        self.devices.publish_hardware();
+    }
+
+    async fn exchange(&self, stream: UnixStream) -> io::Result<()> {
+        let (reader, mut writer) = stream.into_split();
+        let mut reader = BufReader::new(reader);
+        let (commands, mut unwritten) = mpsc::channel::<Vec<u8>>(MAX_UNREAD);
+        let Event::Hello(hello) = read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await? else {
+            return Err(io::Error::other("its first message was not a greeting"));
+        };
+        let (_hang_up, hung_up) = oneshot::channel();
+        self.on_hello(Connection { writer: commands, _hang_up }, hello);
+        let writing = async {
+            while let Some(bytes) = unwritten.recv().await {
+                writer.write_all(&bytes).await?;
+            }
+            Ok(())
+        };
+        let reading = async {
+            loop {
+                self.on_event(read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await?);
+                self.supervisor.set_heard(true);
+            }
+        };
+        tokio::select! { _ = hung_up => Ok(()), result = writing => result, result = reading => result }
+    }
+
+    async fn watch_for_stalls(self: Rc<Self>) {
         loop {
-            events.on_event(read_frame(&mut reader, MAX_CONTROL_FRAME_BYTES).await?);
-            supervisor.set_heard(true);
+            let (mut answer, mut silence) = (pin!(self.probe()), Silence::default());
+            while timeout(TICK, &mut answer).await.is_err() {
+                if self.supervisor.set_heard(false) {
+                    silence = Silence::default();
+                    self.set_stalled(false);
+                } else if let Some(pid) = peerq_supervisor::pid(self.supervisor.dir()) {
+                    if silence.tick(peerq_supervisor::activity(pid)) {
+                        self.set_stalled(true);
+                    }
+                    let events = self.core.read(|peer| self.supervisor.stand_in(pid, peer.runner()));
+                    events.into_iter().for_each(|event| self.on_event(event));
+                }
+            }
+            self.set_stalled(false);
+            sleep(PROBE_INTERVAL).await;
         }
-    };
-    tokio::select! { _ = hung_up => Ok(()), result = writing => result, result = reading => result }
+    }
+
+    /// Returns once the supervisor has answered, or there is none. It has a connection of its own, so that it never waits
+    /// behind a burst of launches.
+    async fn probe(&self) {
+        loop {
+            match self.supervisor.connect(&Open::Ping).await {
+                Ok(mut stream) => return drop(stream.read_u8().await),
+                Err(_) if peerq_supervisor::pid(self.supervisor.dir()).is_none() => return,
+                Err(_) => sleep(TICK).await,
+            }
+        }
+    }
+
+    fn on_hello(&self, connection: Connection, hello: Hello) {
+        let next_claim = self.core.read(|peer| peer.runner().next_claim());
+        self.supervisor.on_connected(connection, &hello, next_claim);
+        self.set_stalled(false);
+        self.core.send(Input::Supervised(hello.runs.iter().map(|(run, _)| ClaimId(*run)).collect()));
+        for (run, state) in hello.runs {
+            match state {
+                State::Starting => {}
+                State::Live { handle, .. } => self.on_event(Event::Started { run, handle }),
+                State::Ended(ending) => self.on_event(Event::Ended { run, ending }),
+            }
+        }
+        self.devices.fence_running_jobs();
+        self.devices.publish_hardware();
+    }
+
+    fn set_stalled(&self, is_stalled: bool) {
+        match (self.supervisor.set_stalled(is_stalled), is_stalled) {
+            (false, _) => return,
+            (true, true) => tracing::error!("the supervisor does not answer; taking no jobs until it does"),
+            (true, false) => tracing::info!("the supervisor is no longer stalled"),
+        }
+        self.core.send(Input::Stalled(is_stalled));
+    }
+
+    fn on_event(&self, event: Event) {
+        match event {
+            Event::Started { run, handle } | Event::HandleChanged { run, handle } => {
+                self.supervisor.set_handle(ClaimId(run), handle);
+                self.core.send(Input::Started(ClaimId(run)));
+                self.core.notify_change();
+            }
+            Event::Ended { run, ending } => self.on_ended(ClaimId(run), ending),
+            Event::Released { run, trouble } => {
+                trouble.iter().for_each(|trouble| tracing::warn!("after a job: {trouble}"));
+                self.supervisor.set_trouble(trouble.map(|trouble| format!("after its last job, {trouble}")));
+                self.devices.publish_hardware();
+                self.core.send(Input::Held(ClaimId(run), self.devices.release(ClaimId(run))));
+            }
+            Event::Frozen { .. } => tracing::warn!("froze a job whose lease ran out"),
+            Event::Thawed { .. } => tracing::info!("thawed a job whose lease was renewed"),
+            Event::Suspended { run } | Event::Resumed { run } | Event::MemoryMeasured { run, .. } => {
+                self.suspensions.on_answer(ClaimId(run), event)
+            }
+            Event::Unpinned { run, token: [term, count] } => {
+                self.core.send(Input::Unpinned(ClaimId(run), Epoch { term, count }))
+            }
+            Event::Hello(_) => {}
+        }
+    }
+
+    fn on_ended(&self, claim: ClaimId, ending: Ending) {
+        self.supervisor.remove_handle(claim);
+        let mut outcome = outcome_of(&ending);
+        let is_gang = || self.core.read(|peer| peer.runner().attempt(claim).is_some_and(|it| !it.peers.is_empty()));
+        if outcome.cause == model::Cause::Cancelled && is_gang() && self.supervisor.never_started(claim) {
+            // Its other nodes must not take it for a script that ran.
+            outcome = model::Cause::Cancelled.into();
+        }
+        if let Some(usage) = &mut outcome.usage {
+            usage.gpus = self.devices.take_usage(claim);
+        }
+        let hold = match ending.withheld {
+            None => self.devices.release(claim),
+            Some(Withheld::Cleaning) => Some(Hold::Cleaning),
+            Some(Withheld::Unkillable { pids }) => {
+                let pids = listed(pids.iter().map(u32::to_string));
+                Some(Hold::Quarantine(format!("process {pids} of an ended job cannot be killed")))
+            }
+        };
+        if ending.was_warned {
+            self.core.send(Input::Warned(claim));
+        }
+        self.core.send(Input::Ended(claim, outcome, hold));
+    }
 }
 
 /// How long a probe has gone unanswered, with no other word from the supervisor.
@@ -130,32 +262,40 @@ impl Silence {
     }
 }
 
-pub async fn watch_for_stalls(supervisor: Rc<Supervisor>, events: Rc<SupervisorEvents>) {
-    loop {
-        let (mut answer, mut silence) = (pin!(probe(&supervisor)), Silence::default());
-        while timeout(TICK, &mut answer).await.is_err() {
-            if supervisor.set_heard(false) {
-                silence = Silence::default();
-                events.set_stalled(false);
-            } else if let Some(pid) = peerq_supervisor::pid(supervisor.dir()) {
-                events.on_silence(pid, silence.tick(peerq_supervisor::activity(pid)));
-            }
+fn outcome_of(ending: &Ending) -> model::Outcome {
+    let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+    let (cause, exit_code) = match ending.outcome.clone() {
+        Outcome::Lost => return model::Cause::Unstarted.into(),
+        Outcome::Declined { reason, fault: Fault::Job } => return model::Cause::Declined(reason).into(),
+        Outcome::Declined { reason, fault: Fault::Node } => return model::Cause::NodeFault(reason).into(),
+        Outcome::OutOfMemory { limit_bytes, peak_bytes } => {
+            let cause =
+                model::Cause::OutOfMemory { limit_mib: limit_bytes.map_or(0, mib), peak_mib: peak_bytes.map(mib) };
+            (cause, 128 + nix::libc::SIGKILL)
         }
-        events.set_stalled(false);
-        sleep(PROBE_INTERVAL).await;
-    }
-}
-
-/// Returns once the supervisor has answered, or there is none. It has a connection of its own, so that it never waits
-/// behind a burst of launches.
-async fn probe(supervisor: &Supervisor) {
-    loop {
-        match supervisor.connect(&Open::Ping).await {
-            Ok(mut stream) => return drop(stream.read_u8().await),
-            Err(_) if peerq_supervisor::pid(supervisor.dir()).is_none() => return,
-            Err(_) => sleep(TICK).await,
+        Outcome::Exited { status, cause } => {
+            let (natural, exit_code) = match status {
+                Status::Code(code) => (model::Cause::Exited, code),
+                Status::Signal(signal) => (model::Cause::Signal(signal), 128 + signal),
+            };
+            let stopped = cause.map(|cause| match cause {
+                Cause::Cancelled | Cause::ClientGone => model::Cause::Cancelled,
+                Cause::TimeLimit => model::Cause::TimeLimit,
+                Cause::LeaseLost => model::Cause::Lost,
+                Cause::Policy(reason) => model::Cause::Policy(reason),
+            });
+            (stopped.unwrap_or(natural), exit_code)
         }
-    }
+    };
+    let used = ending.usage;
+    let usage = model::Usage {
+        cpu_time: used.cpu_time,
+        peak_mem_mib: used.peak_memory_bytes.map(mib),
+        read_bytes: used.read_bytes,
+        written_bytes: used.written_bytes,
+        ..Default::default()
+    };
+    model::Outcome { cause, exit_code: Some(exit_code), usage: Some(usage.into()), unknown: Default::default() }
 }
 
 #[cfg(test)]

@@ -15,15 +15,11 @@ const SHORT_JOB: Duration = Duration::from_secs(30);
 const SUBMIT_WINDOW: Duration = Duration::from_secs(600);
 
 pub fn check_task(job: &Summary, task: Option<u32>) -> Result<()> {
-    let number = job.info.number;
-    match (&job.info.request.array, task) {
-        (None, Some(_)) => {
-            Err(Error::invalid(format!("job {number} is not an array")).remedy(format!("the id {number} alone")))
-        }
-        (Some(array), Some(task)) if !array.contains(task) => {
-            Err(Error::invalid(format!("job {number} has no task {task}: its tasks are {array}")))
-        }
-        _ => Ok(()),
+    let (number, Some(task)) = (job.info.number, task) else { return Ok(()) };
+    match &job.info.request.array {
+        None => Err(Error::invalid(format!("job {number} is not an array")).remedy(format!("the id {number} alone"))),
+        Some(array) if array.contains(task) => Ok(()),
+        Some(array) => Err(Error::invalid(format!("job {number} has no task {task}: its tasks are {array}"))),
     }
 }
 

@@ -22,6 +22,8 @@ const TABLES: &str = "
 
 /// An entry's place among those of its job: its task, and then its cursor.
 pub type JobCursor = (u32, Cursor);
+/// The rows that can be read, and the cursor from which to go on if there may be more.
+type Slice<C> = rusqlite::Result<(Vec<Entry>, Option<C>)>;
 
 impl Store {
     /// Part of the caller's transaction.
@@ -45,13 +47,8 @@ impl Store {
         Ok(())
     }
 
-    /// Looks at up to `count` rows, the latest first. Returns those that can be read, and where to go on if there may be more.
-    pub fn entries_before(
-        &self,
-        before: Cursor,
-        since: WallTime,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<Cursor>)> {
+    /// Looks at up to `count` rows, the latest first.
+    pub fn entries_before(&self, before: Cursor, since: WallTime, count: usize) -> Slice<Cursor> {
         let query = "SELECT value, task, ended, claim FROM history WHERE (ended, claim) < (?, ?) AND ended >= ?
                      ORDER BY ended DESC, claim DESC LIMIT ?";
         let (entries, last) =
@@ -60,13 +57,7 @@ impl Store {
     }
 
     /// As [`Self::entries_before`], for one job's tasks from `least_task` up.
-    pub fn entries_of(
-        &self,
-        job: JobKey,
-        least_task: u32,
-        before: JobCursor,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobCursor>)> {
+    pub fn entries_of(&self, job: JobKey, least_task: u32, before: JobCursor, count: usize) -> Slice<JobCursor> {
         let query = "SELECT value, task, ended, claim FROM history INDEXED BY history_by_job
                      WHERE ledger = ? AND job = ? AND task >= ? AND (task, ended, claim) < (?, ?, ?)
                      ORDER BY task DESC, ended DESC, claim DESC LIMIT ?";
@@ -102,12 +93,7 @@ impl Store {
         query.and_then(|mut query| query.exists([])).unwrap_or(true)
     }
 
-    fn entries(
-        &self,
-        query: &str,
-        values: impl Params,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobCursor>)> {
+    fn entries(&self, query: &str, values: impl Params, count: usize) -> Slice<JobCursor> {
         if !self.has_history() {
             return Ok((Vec::new(), None));
         }

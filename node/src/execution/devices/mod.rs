@@ -3,7 +3,6 @@
 mod capacity;
 mod checks;
 mod inventory;
-mod known;
 mod usage;
 
 use std::{
@@ -27,10 +26,12 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::checks::{check_driver, check_fault};
-use self::inventory::Inventory;
-pub use self::{capacity::Capacity, inventory::DeviceGrant, known::KnownGpus};
+use self::inventory::{Inventory, KNOWN_NOTE};
 use crate::{config::Config, core::Core, execution::supervisor::Supervisor, store::Store, system::users::Users};
+
+pub use capacity::Capacity;
+pub use checks::{check_driver, check_fault};
+pub use inventory::{DeviceGrant, KnownGpus};
 
 /// Live readings go to every node, so each node sends them less often as the cluster grows.
 const READINGS_INTERVAL: Duration = Duration::from_millis(1500);
@@ -62,7 +63,7 @@ impl Devices {
         let (latest, snapshots) = watch::channel(None);
         let monitor = Monitor::start(Sources::from_env(), move |snapshot| drop(latest.send(Some(snapshot))));
         let monitor = monitor.context("cannot start the thread that watches GPUs")?;
-        let known = store.note(known::NOTE)?.unwrap_or_default();
+        let known = store.note(KNOWN_NOTE)?.unwrap_or_default();
         let inventory = Inventory::new(capacity, config, core.name(), can_lend_gpus, known).into();
         let (releasing, published) = Default::default();
         let devices = Rc::new(Self { core, supervisor, monitor, inventory, releasing, published });
@@ -156,7 +157,7 @@ impl Devices {
             // Without their names, the owners of foreign processes are shown by number.
             drop(timeout(NAME_WAIT, join_all(owners.iter().map(|&uid| users.with_uid(uid)))).await);
             let known = self.update_known(&snapshot, &mut last_restore);
-            if known != saved && store.set_note(known::NOTE, &known).is_ok() {
+            if known != saved && store.set_note(KNOWN_NOTE, &known).is_ok() {
                 saved = known;
             }
             self.on_snapshot(snapshot, &users);
