@@ -1,6 +1,7 @@
 //! The one adapter around the raft crate, which is driven without ticks. Nothing outside this folder names that crate
 //! or its protobuf encoding, so a new version, or another crate, needs changes only here.
 
+mod in_flight;
 pub mod log;
 mod validate;
 
@@ -17,7 +18,7 @@ use raft::{
     eraftpb::{self, ConfChange, ConfChangeType, EntryType, MessageType},
 };
 
-use self::log::Log;
+use self::{in_flight::InFlight, log::Log};
 use super::state::{Entry, LedgerState};
 use crate::{breaks::Break, model::Keepers, policy::keepers::KeeperChange};
 
@@ -31,7 +32,7 @@ pub mod raft_messages {
 /// A busy ledger always has a few entries in flight, so "caught up" allows for them.
 const CAUGHT_UP_ENTRIES: u64 = 16;
 
-pub struct Raft(RawNode<Log>);
+pub struct Raft(RawNode<Log>, InFlight);
 
 /// A peer's message that has passed the checks.
 pub struct Incoming(eraftpb::Message);
@@ -71,7 +72,7 @@ impl Raft {
             ..Config::default()
         };
         let node = RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()));
-        node.map(Self).map_err(|error| DecodeError::Damaged(error.to_string()))
+        node.map(|node| Self(node, InFlight::default())).map_err(|error| DecodeError::Damaged(error.to_string()))
     }
 
     pub fn log(&self) -> &Log {
@@ -138,6 +139,7 @@ impl Raft {
     }
 
     pub fn step(&mut self, message: Incoming) {
+        self.1.on_received(&message.0);
         // The only error is a message from a node that is no longer a keeper.
         drop(self.0.step(message.0));
     }
@@ -238,7 +240,7 @@ impl Raft {
         let encode = |it: eraftpb::Message| (NodeId(it.to), it.write_to_bytes().expect("it encodes into memory"));
         let rounds = reads.into_iter().filter_map(|read| read.request_ctx.try_into().ok().map(u64::from_be_bytes));
         Ready {
-            messages: messages.chain(rest.take_messages()).map(encode).collect(),
+            messages: messages.chain(rest.take_messages()).map(|it| encode(self.1.without_repeats(it))).collect(),
             committed: committed.into_iter().chain(rest.take_committed_entries()).map(Committed).collect(),
             confirmed_round: rounds.max().unwrap_or(0),
         }
