@@ -139,8 +139,10 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
         cluster.nodes.iter().all(|node| node.run(&["status", "--check"]).code == Some(0))
     });
 
-    for ((new, old), command) in look(&cluster).iter().zip(&before).zip(&past) {
-        assert_covers(new, old, true, command);
+    for ((new, mut old), command) in look(&cluster).iter().zip(before).zip(&past) {
+        // It is a sentence, which a release may reword.
+        old.as_object_mut().map(|fields| fields.remove("reason"));
+        assert_covers(new, &old, true, command);
     }
     let rows = |history: &Value| history.as_array().or(history["jobs"].as_array()).unwrap().clone();
     let rows_after = rows(&history_rows(&cluster));
