@@ -5,13 +5,9 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Instant};
 
-use crate::snapshot::percent;
-use crate::worker::Worker;
-use crate::{
-    Fault, Gpu, PciAddress, Process, Snapshot, Sources, Utilization, Vendor,
-    files::{self, MIB},
-    kind,
-};
+use crate::files::{self, MIB};
+use crate::{Fault, Gpu, PciAddress, Process, Snapshot, Sources, Utilization, Vendor};
+use crate::{kind, snapshot::percent, worker::Worker};
 
 /// Only some server boards have a product name. These PCI device ids, as libdrm's `amdgpu.ids` gives them, name the
 /// common ones that may lack it.
@@ -58,7 +54,7 @@ impl Amd {
             }
         }
         self.states.retain(|node, state| listed.contains_key(node) || state.worker.is_busy());
-        for (node, gpu_id) in listed.iter().map(|(node, gpu_id)| (*node, *gpu_id)) {
+        for (&node, &gpu_id) in &listed {
             let state = self.states.entry(node).or_default();
             if state.gpu_id != gpu_id {
                 (state.gpu_id, state.known) = (gpu_id, None);

@@ -1,21 +1,8 @@
 //! Turns a driver's model name into the type that people write.
 
 /// Words that give the maker, brand or packaging, and do not tell models apart.
-const NOISE: [&str; 13] = [
-    "nvidia",
-    "geforce",
-    "tesla",
-    "amd",
-    "instinct",
-    "pcie",
-    "oam",
-    "dgxs",
-    "fhhl",
-    "generation",
-    "with",
-    "design",
-    "gpu",
-];
+const BRANDS: [&str; 5] = ["nvidia", "geforce", "tesla", "amd", "instinct"];
+const PACKAGING: [&str; 8] = ["pcie", "oam", "dgxs", "fhhl", "generation", "with", "design", "gpu"];
 
 /// Models sold with more than one memory size, which some of their names leave out.
 const SEVERAL_SIZES: [&str; 6] = ["p100", "v100", "a100", "a800", "h100", "h800"];
@@ -28,9 +15,8 @@ pub fn of_model(model: &str, memory_mib: Option<u64>) -> String {
     if let Some(instinct) = words.iter().find(|word| is_numbered(word, "mi")) {
         return (*instinct).to_owned();
     }
-    words.retain(|word| {
-        !(word.is_empty() || NOISE.contains(word) || word.starts_with("sxm") || word.starts_with("hbm"))
-    });
+    words.retain(|word| !(word.is_empty() || BRANDS.contains(word) || PACKAGING.contains(word)));
+    words.retain(|word| !(word.starts_with("sxm") || word.starts_with("hbm")));
     match (words.as_slice(), memory_mib) {
         ([], _) => "gpu".to_owned(),
         ([family], Some(mib)) if SEVERAL_SIZES.contains(family) => format!("{family}-{}gb", mib.div_ceil(1024)),

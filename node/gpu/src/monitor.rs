@@ -1,7 +1,7 @@
 //! Decides when to sample, and joins both vendors' findings into a snapshot.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
@@ -16,45 +16,39 @@ const MIN_PAUSE: Duration = Duration::from_millis(10);
 /// Shorter takes a busy driver for a hung one. Longer delays the neighbours' readings when a hang begins.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(3);
 
+type UuidSet = Mutex<BTreeSet<String>>;
+
 /// Samples the machine's GPUs on a thread of its own until dropped.
 ///
 /// No method waits for the driver, and neither does dropping, so a callback already under way may finish later.
 pub struct Monitor {
-    mailbox: Arc<Mailbox>,
-}
-
-#[derive(Default)]
-struct Mailbox {
-    requests: Mutex<Requests>,
-    arrived: Condvar,
-}
-
-#[derive(Default)]
-struct Requests {
-    refresh: bool,
-    stop: bool,
-    clear: BTreeSet<String>,
+    /// The GPUs whose faults the next round clears. The thread holds it weakly, and stops once it is gone.
+    to_clear: Arc<UuidSet>,
+    /// It has room for one request.
+    refreshes: mpsc::SyncSender<()>,
 }
 
 impl Monitor {
     /// Starts the first round at once. The next follows every second, or every two while there is no GPU.
     /// `on_snapshot` runs on the monitor's thread, and no round begins until it returns.
     pub fn start(sources: Sources, mut on_snapshot: impl FnMut(Snapshot) + Send + 'static) -> io::Result<Self> {
-        let mailbox = Arc::new(Mailbox::default());
-        let monitor = Self { mailbox: mailbox.clone() };
+        let (refreshes, requested) = mpsc::sync_channel(1);
+        let monitor = Self { to_clear: Arc::default(), refreshes };
+        let to_clear = Arc::downgrade(&monitor.to_clear);
         thread::Builder::new().name("gpu-monitor".into()).spawn(move || {
             let mut sampler = Sampler::new(sources);
-            let mut pause = Duration::ZERO;
-            while let Some((began, clear)) = mailbox.next_round(pause) {
+            let take = |set: Arc<UuidSet>| mem::take(&mut *set.lock().unwrap_or_else(PoisonError::into_inner));
+            // The clock is read first, so a round that begins after a request has seen that request.
+            while let (began, Some(clear)) = (Instant::now(), to_clear.upgrade().map(take)) {
                 clear.iter().for_each(|uuid| sampler.nvidia.clear_fault(uuid));
                 let snapshot = sampler.round(began, &|| Instant::now() + DRIVER_TIMEOUT);
                 let period = if snapshot.gpus.is_empty() { IDLE_PERIOD } else { PERIOD };
-                if mailbox.lock().stop {
+                if to_clear.strong_count() == 0 {
                     break;
                 }
                 on_snapshot(snapshot);
                 thread::sleep(MIN_PAUSE);
-                pause = period.saturating_sub(began.elapsed());
+                let _ = requested.recv_timeout(period.saturating_sub(began.elapsed()));
             }
         })?;
         Ok(monitor)
@@ -62,7 +56,7 @@ impl Monitor {
 
     /// Asks for a round that begins after this call. Requests that pile up share one round.
     pub fn refresh(&self) {
-        self.mailbox.post(|requests| requests.refresh = true);
+        let _ = self.refreshes.try_send(());
     }
 
     /// Forgets the GPU's XID and accepts its ECC count as last read, in every snapshot that begins after this call.
@@ -70,37 +64,8 @@ impl Monitor {
     /// A fault of a whole GPU in MIG mode is cleared for all its instances by the UUID of any one. The parent's UUID
     /// also clears each instance's own. A GPU that is still lost or hung stays faulted.
     pub fn clear_fault(&self, uuid: &str) {
-        self.mailbox.post(|requests| {
-            requests.clear.insert(uuid.to_owned());
-            requests.refresh = true;
-        });
-    }
-}
-
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        self.mailbox.post(|requests| requests.stop = true);
-    }
-}
-
-impl Mailbox {
-    fn lock(&self) -> MutexGuard<'_, Requests> {
-        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn post(&self, change: impl FnOnce(&mut Requests)) {
-        change(&mut self.lock());
-        self.arrived.notify_one();
-    }
-
-    /// Waits for the next round, and gives its start and the faults to clear first. `None` means stop.
-    fn next_round(&self, pause: Duration) -> Option<(Instant, BTreeSet<String>)> {
-        let waited =
-            self.arrived.wait_timeout_while(self.lock(), pause, |requests| !requests.refresh && !requests.stop);
-        let (mut requests, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        requests.refresh = false;
-        // The clock is read under the lock, so a round that begins after a request has seen that request.
-        (!requests.stop).then(|| (Instant::now(), mem::take(&mut requests.clear)))
+        self.to_clear.lock().unwrap_or_else(PoisonError::into_inner).insert(uuid.to_owned());
+        self.refresh();
     }
 }
 

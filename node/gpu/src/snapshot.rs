@@ -1,6 +1,8 @@
 //! What one sampling round found.
 
-use std::{fmt, path::PathBuf, time::Instant};
+use std::{path::PathBuf, time::Instant};
+
+use peerq_model::text::counted;
 
 use crate::{PciAddress, Process};
 
@@ -95,31 +97,23 @@ pub struct Utilization {
 }
 
 /// Why a GPU is out of service. `Display` gives the cause in plain words.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     /// The first fatal XID. It stays until [`Monitor::clear_fault`](crate::Monitor::clear_fault).
+    #[error("XID {number}: {meaning}")]
     Xid { number: u64, meaning: &'static str },
     /// Uncorrectable errors beyond those accepted. It stays until cleared, or until a reset zeroes the counter.
+    #[error("{}", counted(*errors, "uncorrectable ECC error"))]
     Ecc { errors: u64 },
     /// It stays while NVML calls the GPU lost.
+    #[error("it has fallen off the bus")]
     OffTheBus,
     /// A call about this GPU has not returned. It ends when the GPU answers in time.
+    #[error("it does not answer the driver")]
     Unresponsive,
     /// The driver cannot describe this GPU. It ends when the driver can.
+    #[error("the driver cannot read it: {cause}")]
     Unreadable { cause: String },
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Xid { number, meaning } => write!(f, "XID {number}: {meaning}"),
-            Self::Ecc { errors: 1 } => write!(f, "1 uncorrectable ECC error"),
-            Self::Ecc { errors } => write!(f, "{errors} uncorrectable ECC errors"),
-            Self::OffTheBus => write!(f, "it has fallen off the bus"),
-            Self::Unresponsive => write!(f, "it does not answer the driver"),
-            Self::Unreadable { cause } => write!(f, "the driver cannot read it: {cause}"),
-        }
-    }
 }
 
 /// Drops a value that is no percentage, such as a driver's marker for "not available".

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-/// The NVML library and the system folders. The default is the real machine.
+/// The NVML library and the system folders.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sources {
     /// A path, or a bare name for the dynamic loader to find.
@@ -24,19 +24,13 @@ impl Sources {
         }
     }
 
-    /// The default, except where `PEERQ_NVML_LIBRARY` or `PEERQ_SYSTEM_ROOT` is set and not empty.
+    /// The real machine, except where `PEERQ_NVML_LIBRARY` or `PEERQ_SYSTEM_ROOT` is set and not empty.
     pub fn from_env() -> Self {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let mut sources = variable("PEERQ_SYSTEM_ROOT").map_or_else(Self::default, Self::under);
+        let mut sources = variable("PEERQ_SYSTEM_ROOT").map_or_else(|| Self::under("/"), Self::under);
         if let Some(library) = variable("PEERQ_NVML_LIBRARY") {
             sources.nvml_library = library.into();
         }
         sources
-    }
-}
-
-impl Default for Sources {
-    fn default() -> Self {
-        Self::under("/")
     }
 }

@@ -6,10 +6,8 @@ use std::path::{Path, PathBuf};
 use peerq_model::Error;
 use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 
-use crate::{
-    Sources,
-    files::{self, MIB},
-};
+use crate::Sources;
+use crate::files::{self, MIB};
 
 /// Well above the kernel's own limit. A list that goes past it is garbage, and would take long to expand.
 const MAX_CORE: u32 = 1 << 16;

@@ -102,14 +102,12 @@ impl Bottleneck {
     fn on_host(run: &Run, steady: &Sample) -> (Self, String) {
         let Sample { cpus, blocked, io_mib_per_s, .. } = *steady;
         let used = format!("{cpus:.1} of {}", counted(run.cpus, "core"));
+        let rate = format!("{io_mib_per_s:.0}M a second");
         if blocked >= cpus.max(MIN_BLOCKED) && steady.demand() + f64::from(blocked) >= IDLE_THREADS {
             let part = percent((blocked / (blocked + cpus)).into());
-            (
-                Self::Io,
-                format!("it spent {part} of its working time waiting for storage, at {io_mib_per_s:.0}M a second"),
-            )
+            (Self::Io, format!("it spent {part} of its working time waiting for storage, at {rate}"))
         } else if io_mib_per_s >= HEAVY_IO_MIB_PER_S && cpus < LIGHT_CPUS {
-            (Self::Io, format!("it used {used}, and read and wrote {io_mib_per_s:.0}M a second"))
+            (Self::Io, format!("it used {used}, and read and wrote {rate}"))
         } else if steady.demand() < IDLE_THREADS || (steady.demand() < 0.5 && f64::from(cpus) < IDLE_THREADS / 2.0) {
             (Self::Waiting, format!("it used {used} and mostly slept, as on a network, a lock or a timer"))
         } else if steady.demand() > f64::from(cpus) * 1.25 + 0.1 {

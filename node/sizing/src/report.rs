@@ -58,13 +58,9 @@ impl Report {
         let nodes: Vec<&Run> =
             if evidence.is_gang() { evidence.runs.iter().collect() } else { lead.into_iter().collect() };
         let gpus = nodes.iter().enumerate().flat_map(|(node_rank, run)| {
+            let is_idle = |usage: GpuUse| usage.is_idle() && run.has_data();
             let gpus = run.gpus.iter().copied().enumerate();
-            gpus.map(move |(index, usage)| GpuReport {
-                node_rank,
-                index,
-                idle: usage.is_idle() && run.has_data(),
-                usage,
-            })
+            gpus.map(move |(index, usage)| GpuReport { node_rank, index, idle: is_idle(usage), usage })
         });
         let used = lead.map(|lead| Used {
             seconds: Some(evidence.longest_s()),

@@ -4,10 +4,8 @@ use std::{
     collections::VecDeque,
     fs::File,
     io::{self, IsTerminal, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
+    os::fd::{AsFd, OwnedFd},
+    os::unix::net::UnixStream,
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -159,9 +157,7 @@ impl Session {
         events.set(PollFlags::POLLOUT, !self.outbox.is_empty());
         let mut fds: Vec<PollFd> = file.iter().map(|(file, events)| PollFd::new(file.as_fd(), *events)).collect();
         fds.extend((!events.is_empty()).then(|| PollFd::new(stream.as_fd(), events)));
-        fds.extend(
-            self.signal_pipe.as_ref().map(|signal_pipe| PollFd::new(signal_pipe.reader.as_fd(), PollFlags::POLLIN)),
-        );
+        fds.extend(self.signal_pipe.as_ref().map(|pipe| PollFd::new(pipe.reader.as_fd(), PollFlags::POLLIN)));
         poll(&mut fds, timeout).is_ok() && file.is_some() && fds[0].any() == Some(true)
     }
 

@@ -1,10 +1,6 @@
 //! Frames over a socket that never blocks.
 
-use std::{
-    collections::VecDeque,
-    io::{self, Write},
-    os::fd::AsFd,
-};
+use std::{collections::VecDeque, io, os::fd::AsFd};
 
 use peerq_gossip::codec;
 use serde::{Serialize, de::DeserializeOwned};
@@ -73,15 +69,11 @@ impl Link {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        while !self.outbox.is_empty() {
-            match self.socket.file.write(self.outbox.as_slices().0) {
-                Ok(count) => drop(self.outbox.drain(..count)),
-                Err(error) if !sys::would_block(&error) => return Err(error),
-                Err(_) if self.outbox.len() > MAX_UNSENT_BYTES => {
-                    return Err(io::Error::other("the peer stopped reading"));
-                }
-                Err(_) => return self.socket.want(READ | WRITE),
-            }
+        sys::write_from(&self.socket.file, &mut self.outbox)?;
+        if self.outbox.len() > MAX_UNSENT_BYTES {
+            return Err(io::Error::other("the peer stopped reading"));
+        } else if !self.outbox.is_empty() {
+            return self.socket.want(READ | WRITE);
         }
         self.outbox.shrink_to(KEPT_BUFFER_BYTES);
         self.socket.want(READ)

@@ -1,6 +1,6 @@
 //! The supervisor's own process: how it detaches, which of its settings jobs must not inherit, and how it reaps.
 
-use std::{fs, fs::File, io, mem, time::Duration};
+use std::{fs, fs::File, io, io::Write, mem, time::Duration};
 
 use nix::{
     sys::{
@@ -11,15 +11,15 @@ use nix::{
         stat::{Mode, umask},
         wait::{Id, WaitPidFlag, WaitStatus, waitid},
     },
-    unistd::{ForkResult, fork, geteuid, getpid, getsid, setsid},
+    unistd::{ForkResult, alarm, fork, geteuid, getpid, getsid, setsid},
 };
 
 use crate::{
-    protocol::{Limitation, Reach, Status},
+    protocol::{HANG_LIMIT, Limitation, Reach, Status},
     sys::{self, Pid},
 };
 
-pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 /// What children must undo of the supervisor's own settings.
 #[derive(Clone, Copy)]
@@ -88,6 +88,32 @@ pub fn raise_limits(not_enforced: &mut Vec<Limitation>) -> io::Result<ChildDefau
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     let oom_exempt = fs::read_to_string(OOM_SCORE).is_ok_and(|score| score.starts_with('-'));
     Ok(ChildDefaults { oom_exempt, open_files })
+}
+
+/// What every forked child does first. It gives up the supervisor's session, descriptors, blocked signals and exemption
+/// from the OOM killer. `streams` become descriptors 0, 1, 2 and so on. A missing one is `/dev/null`.
+///
+/// It comes before anything that can hang, so that a stuck child holds nobody else's pipe open.
+pub fn detach_child(defaults: ChildDefaults, streams: &[Option<&File>]) -> io::Result<()> {
+    setsid()?;
+    sys::copy_fd(io::stdout(), 2)?;
+    for (fd, stream) in (0..).zip(streams) {
+        stream.map_or(Ok(()), |stream| sys::copy_fd(stream, fd))?;
+    }
+    // SAFETY: this is a forked child, which never returns to the values that own them.
+    unsafe { sys::close_from(streams.len().max(3) as i32) };
+    if defaults.oom_exempt {
+        File::options().write(true).open(OOM_SCORE)?.write_all(b"0")?;
+    }
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Dies of ALRM if `work` hangs. Only a fatal signal ends a wait on a dead file server.
+pub fn with_timeout<T>(work: impl FnOnce() -> T) -> T {
+    alarm::set(HANG_LIMIT.as_secs() as u32);
+    let result = work();
+    alarm::cancel();
+    result
 }
 
 /// What a process used, with the children that it waited for.

@@ -242,48 +242,29 @@ pub enum Cause {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
+    /// The first event on each control connection.
     Hello(Hello),
-    Started {
-        run: RunId,
-        handle: Handle,
-    },
+    /// The first process has become the job.
+    Started { run: RunId, handle: Handle },
     /// A step has come or gone in a run that has no cgroup.
-    HandleChanged {
-        run: RunId,
-        handle: Handle,
-    },
-    /// These two follow the lease alone.
-    Frozen {
-        run: RunId,
-    },
-    Thawed {
-        run: RunId,
-    },
-    Suspended {
-        run: RunId,
-    },
-    Resumed {
-        run: RunId,
-    },
+    HandleChanged { run: RunId, handle: Handle },
+    /// Its lease has run out, whether or not it is suspended.
+    Frozen { run: RunId },
+    /// Its lease was renewed. If it is suspended, it stays so.
+    Thawed { run: RunId },
+    /// Answers `Suspend`.
+    Suspended { run: RunId },
+    /// Answers `Resume`.
+    Resumed { run: RunId },
     /// The run's memory now, without page cache. It is 0 if it cannot be read.
-    MemoryMeasured {
-        run: RunId,
-        held_bytes: u64,
-    },
-    Ended {
-        run: RunId,
-        ending: Ending,
-    },
+    MemoryMeasured { run: RunId, held_bytes: u64 },
+    /// The result, which is kept until `Forget`.
+    Ended { run: RunId, ending: Ending },
     /// Frees the resources of a run that ended with [`Ending::withheld`]. It comes even after `Forget`. `trouble` says
     /// why the epilog failed, or the scratch folder could not be removed.
-    Released {
-        run: RunId,
-        trouble: Option<String>,
-    },
-    Unpinned {
-        run: RunId,
-        token: [u64; 2],
-    },
+    Released { run: RunId, trouble: Option<String> },
+    /// Answers `Unpin`.
+    Unpinned { run: RunId, token: [u64; 2] },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -332,11 +313,27 @@ pub struct Handle {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tracking {
-    /// `name` is the job's `PEERQ_CGROUP`, and `freezer` is the file that freezes it.
-    Cgroup { name: String, freezer: PathBuf },
-    /// No cgroups. `start_ticks` tells the first process from a later one with its pid. `step_runners` has the same
-    /// two numbers for each step.
-    Session { start_ticks: u64, step_runners: Vec<(u32, u64)> },
+    Cgroup(CgroupPaths),
+    /// No cgroups: its step runners and its first process.
+    Session(Vec<Leader>),
+}
+
+/// Where a cgroup is. On v1 each controller may have a folder of its own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupPaths {
+    pub v2: bool,
+    /// A job's `PEERQ_CGROUP`. Where v1 hierarchies differ, it is the one that fences devices.
+    pub name: String,
+    pub freezer: PathBuf,
+    pub memory: Option<PathBuf>,
+    pub cpuacct: Option<PathBuf>,
+}
+
+/// The root of a tree of processes. Its start time tells it from a later process with the same pid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leader {
+    pub pid: libc::pid_t,
+    pub start_ticks: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

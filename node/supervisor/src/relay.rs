@@ -1,12 +1,6 @@
 //! The supervisor's side of an attached run: between the job's pipes and whichever connection its client has now.
 
-use std::{
-    collections::VecDeque,
-    fs::File,
-    io::{self, Write},
-    os::unix::fs::fchown,
-    time::Duration,
-};
+use std::{collections::VecDeque, fs::File, io, os::unix::fs::fchown, time::Duration};
 
 use crate::{
     link::Link,
@@ -242,16 +236,9 @@ impl Relay {
 
     fn feed_job(&mut self) {
         let Some(stdin) = &mut self.stdin else { return };
-        let open = loop {
-            if self.input.is_empty() {
-                break !self.input_ended && stdin.want(NOTHING).is_ok();
-            }
-            match stdin.file.write(self.input.as_slices().0) {
-                Ok(count) => drop(self.input.drain(..count)),
-                Err(error) => break sys::would_block(&error) && stdin.want(WRITE).is_ok(),
-            }
-        };
-        if !open {
+        let is_written = sys::write_from(&stdin.file, &mut self.input).is_ok();
+        let interest = if self.input.is_empty() { NOTHING } else { WRITE };
+        if !is_written || (self.input.is_empty() && self.input_ended) || stdin.want(interest).is_err() {
             (self.stdin, self.input) = (None, VecDeque::new());
         }
     }

@@ -3,14 +3,10 @@
 use std::{
     fs::{self, DirBuilder, File, Permissions},
     io,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::{
-            ffi::OsStrExt,
-            fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
-            net::{UnixListener, UnixStream},
-        },
-    },
+    os::fd::{AsRawFd, OwnedFd},
+    os::unix::ffi::OsStrExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::unix::net::{UnixListener, UnixStream},
     path::{Path, PathBuf},
     thread,
     time::Duration,

@@ -1,6 +1,7 @@
 //! The system calls that `std` lacks, and that more than one module needs.
 
 use std::{
+    collections::VecDeque,
     ffi::{CStr, OsStr},
     fmt, fs,
     fs::File,
@@ -95,6 +96,19 @@ pub fn read_into(fd: impl AsFd, buffer: &mut Vec<u8>, most: usize) -> io::Result
     // SAFETY: the kernel has just written that many bytes.
     unsafe { buffer.set_len(buffer.len() + count) };
     Ok(count)
+}
+
+/// Moves bytes from `queue` until it is empty, or `fd` has no room.
+pub fn write_from(fd: impl AsFd, queue: &mut VecDeque<u8>) -> io::Result<()> {
+    while !queue.is_empty() {
+        match nix::unistd::write(&fd, queue.as_slices().0) {
+            Ok(count) => drop(queue.drain(..count)),
+            Err(Errno::EINTR) => {}
+            Err(Errno::EAGAIN) => break,
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
 }
 
 pub fn would_block(error: &io::Error) -> bool {

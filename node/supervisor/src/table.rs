@@ -17,8 +17,7 @@ use std::{
 use peerq_gossip::codec;
 
 use crate::{
-    fence::CgroupRoots,
-    protocol::{Cause, MAX_RUNS, MAX_STREAM_FRAME_BYTES, Micros, RunId, Status},
+    protocol::{Cause, CgroupPaths, MAX_RUNS, MAX_STREAM_FRAME_BYTES, Micros, RunId, Status},
     step::MAX_STEPS_PER_RUN,
     sys::{self, Pid},
 };
@@ -31,7 +30,7 @@ const WAITING: u32 = 1;
 const STARTED: u32 = 2;
 const WITHDRAWN: u32 = 3;
 
-/// All zeroes are an empty table. The [`CgroupRoots`] follow it in its file.
+/// All zeroes are an empty table. The supervisor's [`CgroupPaths`] follow it in its file.
 #[repr(C)]
 pub struct Table {
     /// No run with a lower id may start any more.
@@ -78,14 +77,8 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn create(cgroups: Option<&CgroupRoots>) -> io::Result<Self> {
-        let file = sys::memfd(NAME)?;
-        file.write_all_at(&codec::frame(&cgroups), size_of::<Table>() as u64)?;
-        Self::map(file)
-    }
-
     /// Needs no help from the supervisor, whose process id this is.
-    pub fn open(supervisor: Pid) -> io::Result<(Self, Option<CgroupRoots>)> {
+    pub fn open(supervisor: Pid) -> io::Result<(Self, Option<CgroupPaths>)> {
         let (dir, target) = (format!("/proc/{supervisor}/fd"), format!("/memfd:{} (deleted)", NAME.to_string_lossy()));
         let mut paths = fs::read_dir(dir)?.flatten().map(|entry| entry.path());
         let path = paths.find(|path| fs::read_link(path).is_ok_and(|link| link.as_os_str() == &*target));
@@ -144,8 +137,10 @@ pub struct Entry {
 }
 
 impl Slots {
-    pub fn new(cgroups: Option<&CgroupRoots>) -> io::Result<Self> {
-        let mapping: &'static Mapping = Box::leak(Box::new(Mapping::create(cgroups)?));
+    pub fn new(cgroups: Option<&CgroupPaths>) -> io::Result<Self> {
+        let file = sys::memfd(NAME)?;
+        file.write_all_at(&codec::frame(&cgroups), size_of::<Table>() as u64)?;
+        let mapping: &'static Mapping = Box::leak(Box::new(Mapping::map(file)?));
         Ok(Self { table: mapping, free: (0..MAX_RUNS).rev().collect() })
     }
 

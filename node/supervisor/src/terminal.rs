@@ -3,10 +3,8 @@
 use std::{
     fs::File,
     io::{self, IsTerminal},
-    os::{
-        fd::{AsFd, AsRawFd},
-        unix::fs::fchown,
-    },
+    os::fd::{AsFd, AsRawFd},
+    os::unix::fs::fchown,
 };
 
 use nix::{

@@ -14,12 +14,8 @@ use super::caps::Caps;
 use super::health::Xid;
 use super::links::Links;
 use super::raw::{self, Events, is_missing};
-use crate::snapshot::percent;
-use crate::{
-    Gpu, PciAddress, Process, Sources, Vendor,
-    files::{self, MIB},
-    kind,
-};
+use crate::files::{self, MIB};
+use crate::{Gpu, PciAddress, Process, Sources, Vendor, kind, snapshot::percent};
 
 /// Real cards hold seven instances at most, so a count above this is garbage.
 const MAX_INSTANCES: u32 = 64;
@@ -208,9 +204,8 @@ impl Reader {
         let mut gpu = Gpu { uuid, vendor: Vendor::Nvidia, model: card.model.clone(), ..Gpu::default() };
         (gpu.pci, gpu.numa_node) = (Some(card.pci), card.numa_node);
         let memory = problems.tolerate("memory", raw::memory(device))?;
-        gpu.memory_mib = memory.map(|memory| memory.total_bytes / MIB).or(self.sizes_mib.get(&gpu.uuid).copied());
-        gpu.reading.memory_used_mib =
-            memory.filter(|memory| memory.used_bytes <= memory.total_bytes).map(|memory| memory.used_bytes / MIB);
+        gpu.memory_mib = memory.map(|(total, _)| total / MIB).or(self.sizes_mib.get(&gpu.uuid).copied());
+        gpu.reading.memory_used_mib = memory.filter(|(total, used)| used <= total).map(|(_, used)| used / MIB);
         gpu.reading.processes = self.processes(device, problems)?;
         Ok(Unit { gpu, instance: None, ecc_errors: ecc_errors(device, problems)? })
     }

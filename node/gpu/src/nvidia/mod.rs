@@ -70,8 +70,8 @@ impl Nvidia {
         }
         let mut problems = Vec::new();
         let driver = match self.connection.ready(deadline()) {
-            Ok(session) => {
-                if session.take_renumbered() {
+            Ok((session, is_renumbered)) => {
+                if is_renumbered {
                     self.states.clear();
                 }
                 let answers = session.sample(&self.xids.0, deadline());

@@ -24,20 +24,15 @@ pub fn or_older<T>(newer: Result<T, NvmlError>, older: impl FnOnce() -> Result<T
     newer.or_else(|error| if is_missing(&error) { older() } else { Err(error) })
 }
 
-#[derive(Clone, Copy)]
-pub struct Memory {
-    pub total_bytes: u64,
-    pub used_bytes: u64,
-}
-
-pub fn memory(device: &Device) -> Result<Memory, NvmlError> {
-    or_older(device.memory_info().map(|info| Memory { total_bytes: info.total, used_bytes: info.used }), || {
+/// The total and the used bytes.
+pub fn memory(device: &Device) -> Result<(u64, u64), NvmlError> {
+    or_older(device.memory_info().map(|info| (info.total, info.used)), || {
         let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
         // SAFETY: the handle is live, and the structure is three integers, for which zero is valid.
         unsafe {
             let mut info = mem::zeroed();
             nvml_try(call(device.handle(), &raw mut info))?;
-            Ok(Memory { total_bytes: info.total, used_bytes: info.used })
+            Ok((info.total, info.used))
         }
     })
 }

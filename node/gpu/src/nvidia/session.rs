@@ -2,7 +2,6 @@
 //!
 //! Closing NVML is a call into the driver too, so a [`Session`] is dropped inside the job that opens the next.
 
-use std::mem;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -39,7 +38,6 @@ pub struct Session {
     pub version: String,
     nvml: Arc<Nvml>,
     bound: BoundGpus,
-    renumbered: bool,
     cards: Vec<CardWorker>,
 }
 
@@ -58,16 +56,16 @@ impl Connection {
         self.reopen = true;
     }
 
-    /// A session whose driver answers, or else what is wrong.
-    pub fn ready(&mut self, deadline: Instant) -> Result<&mut Session, Driver> {
+    /// A session whose driver answers, and whether an index may now mean another card than it did before.
+    pub fn ready(&mut self, deadline: Instant) -> Result<(&mut Session, bool), Driver> {
         let bound = files::names(self.sources.proc.join("driver/nvidia/gpus"));
-        if !self.can_keep_session(&bound, deadline)? {
-            let mut session = self.open(bound, deadline)?;
-            let layout = Some((session.bound.clone(), session.cards.len()));
-            session.renumbered = mem::replace(&mut self.layout, layout) != self.layout;
-            (self.session, self.reopen, self.absent) = (Some(session), false, None);
+        if self.can_keep_session(&bound, deadline)? {
+            return Ok((self.session.as_mut().ok_or_else(hung)?, false));
         }
-        self.session.as_mut().ok_or_else(hung)
+        let session = self.open(bound, deadline)?;
+        let earlier = self.layout.replace((session.bound.clone(), session.cards.len()));
+        (self.reopen, self.absent) = (false, None);
+        Ok((self.session.insert(session), earlier != self.layout))
     }
 
     fn can_keep_session(&mut self, bound: &BoundGpus, deadline: Instant) -> Result<bool, Driver> {
@@ -124,12 +122,7 @@ impl Session {
             reader: Arc::new(Mutex::new(Reader::new(nvml.clone(), sources.clone(), index))),
         };
         let cards = (0..nvml.device_count()?.min(MAX_CARDS)).map(card).collect();
-        Ok(Self { version, nvml, bound, renumbered: false, cards })
-    }
-
-    /// True once, if an index may now mean another card than it did in the last session.
-    pub fn take_renumbered(&mut self) -> bool {
-        mem::take(&mut self.renumbered)
+        Ok(Self { version, nvml, bound, cards })
     }
 
     /// Reads all cards side by side. The answers are by index, with `None` for one that did not come in time.

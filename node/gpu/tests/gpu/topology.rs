@@ -70,7 +70,7 @@ fn missing_facts_are_errors_that_name_the_file() {
 fn the_stand_in_shows_the_real_cores_until_told_otherwise() {
     let cores = |sources| Vec::from_iter(topology(&sources).unwrap().nodes.into_iter().map(|node| node.cores));
     let machine = StandIn::new(Script::default());
-    let mut real = cores(Sources::default()).concat();
+    let mut real = cores(Sources::under("/")).concat();
     real.sort_unstable();
     assert_eq!(cores(sources(&machine)), [real]);
     machine.set_topology(&[&[0, 1], &[2, 3]], 4096);

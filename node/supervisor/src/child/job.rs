@@ -19,11 +19,11 @@ use peerq_gossip::codec;
 use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, bundle, output::redirect, program::Program, scratch, setup};
+use super::{account::Account, bundle, output::redirect, program::Program, scratch};
 use crate::{
     error::{cannot, one_line},
     fence::{CgroupTarget, process_tree},
-    process::ChildDefaults,
+    process::{self, ChildDefaults},
     protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome},
     sys::{self, Pid, absolute},
     table::Entry,
@@ -101,7 +101,7 @@ impl Job<'_> {
             send(report, &StartStatus::Failed(outcome));
             return 1;
         }
-        let detached = setup::detach(self.defaults, &[stdin, stdout, stderr, None]);
+        let detached = process::detach_child(self.defaults, &[stdin, stdout, stderr, None]);
         // SAFETY: it was opened above, and stays open until this process execs or exits.
         let report = unsafe { BorrowedFd::borrow_raw(REPORT_FD) };
         let Err(outcome) = detached.map_err(node_fault("detach the job")).and_then(|()| self.become_job(report));

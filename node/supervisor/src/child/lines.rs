@@ -10,12 +10,12 @@ pub struct Lines {
     /// Whether what was passed on stops in the middle of a line.
     is_open: bool,
     /// Passes on every byte as it comes.
-    pub is_eager: bool,
+    is_eager: bool,
 }
 
 impl Lines {
-    pub fn new(label: String) -> Self {
-        Self { label, held: Vec::new(), is_open: false, is_eager: false }
+    pub fn new(label: String, is_eager: bool) -> Self {
+        Self { label, held: Vec::new(), is_open: false, is_eager }
     }
 
     /// Takes more output, and returns what can be passed on now.
@@ -69,7 +69,7 @@ mod tests {
     /// `expected` is what each piece lets through, and then what the end does.
     #[track_caller]
     fn check(label: &str, pieces: &[&str], expected: &[&str]) {
-        let mut lines = Lines::new(label.into());
+        let mut lines = Lines::new(label.into(), false);
         let mut passed: Vec<_> = pieces.iter().map(|piece| lines.push(piece.as_bytes())).collect();
         passed.push(lines.finish(true));
         assert_eq!(passed.iter().map(|bytes| str::from_utf8(bytes).unwrap()).collect::<Vec<_>>(), expected);
@@ -93,7 +93,7 @@ mod tests {
     proptest! {
         #[test]
         fn without_a_label_no_byte_changes(pieces: Vec<Vec<u8>>) {
-            let mut lines = Lines::new(String::new());
+            let mut lines = Lines::new(String::new(), false);
             let mut passed: Vec<u8> = pieces.iter().flat_map(|piece| lines.push(piece)).collect();
             passed.extend(lines.finish(false));
             prop_assert_eq!(passed, pieces.concat());

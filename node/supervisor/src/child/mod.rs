@@ -11,7 +11,5 @@ mod ranks;
 pub mod reader;
 mod routes;
 pub mod scratch;
-mod setup;
-mod stdin;
 mod step_runner;
 pub mod subprocess;

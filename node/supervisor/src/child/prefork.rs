@@ -26,7 +26,7 @@ use nix::{
 };
 use peerq_gossip::codec;
 
-use super::{account::Account, job::Job, program::IS_IN_EXECVE, setup};
+use super::{account::Account, job::Job, program::IS_IN_EXECVE};
 use crate::{
     fence::CgroupTarget,
     process::{self, ChildDefaults},
@@ -121,7 +121,7 @@ fn spawn_worker(defaults: ChildDefaults, table: &'static Table) -> Option<File> 
 }
 
 fn run_worker(defaults: ChildDefaults, table: &'static Table, socket: &File) -> Option<()> {
-    setup::detach(defaults, &[None, None, None, Some(socket)]).ok()?;
+    process::detach_child(defaults, &[None, None, None, Some(socket)]).ok()?;
     let defaults = ChildDefaults { oom_exempt: false, ..defaults };
     let (mut stack, mut buffer) = (vec![0; STACK_BYTES], vec![0; MAX_MESSAGE_BYTES]);
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_PARENT;

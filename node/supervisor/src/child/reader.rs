@@ -14,10 +14,10 @@ use nix::{
 use peerq_gossip::codec;
 use peerq_model::Error;
 
-use super::{account::Account, bundle, setup};
+use super::{account::Account, bundle};
 use crate::{
     error::{cannot, one_line},
-    process::ChildDefaults,
+    process::{self, ChildDefaults, with_timeout},
     protocol::{ByteBuf, FetchScope, FromFile, MAX_CHUNK_BYTES, User},
     sys::{self, Pid, absolute},
 };
@@ -44,7 +44,7 @@ pub struct Reader {
 impl Reader {
     pub fn spawn(self, defaults: ChildDefaults, socket: &File) -> io::Result<Pid> {
         sys::fork(None, |_| {
-            let detached = setup::detach(defaults, &[self.progress.as_ref(), Some(socket)]);
+            let detached = process::detach_child(defaults, &[self.progress.as_ref(), Some(socket)]);
             let socket = detached.and_then(|()| io::stdout().as_fd().try_clone_to_owned());
             let Ok(mut socket) = socket.map(File::from) else { return 1 };
             let sent = self.send(&mut socket);
@@ -57,7 +57,7 @@ impl Reader {
         let path = sys::path(&self.path);
         let failed = |error| cannot(format_args!("read {}", path.display()))(error);
         sys::set_blocking(&*socket, true).map_err(failed)?;
-        let account = self.account.clone().map_or_else(|| setup::with_timeout(|| Account::look_up(&self.user)), Ok)?;
+        let account = self.account.clone().map_or_else(|| with_timeout(|| Account::look_up(&self.user)), Ok)?;
         account.assume().map_err(failed)?;
         // A successor would not count this reader against its limit.
         prctl::set_pdeathsig(Signal::SIGKILL).map_err(io::Error::from).map_err(failed)?;
@@ -66,10 +66,10 @@ impl Reader {
         }
         // Before the start, the file may be missing or hold an earlier attempt's output.
         let mut live = self.progress.is_some() && !run_ends_within(PollTimeout::NONE)?;
-        let file = setup::with_timeout(|| open(path)).map_err(failed)?;
+        let file = with_timeout(|| open(path)).map_err(failed)?;
         let (mut offset, mut buffer) = (self.offset, vec![0; MAX_CHUNK_BYTES]);
         loop {
-            let count = setup::with_timeout(|| file.read_at(&mut buffer, offset)).map_err(failed)?;
+            let count = with_timeout(|| file.read_at(&mut buffer, offset)).map_err(failed)?;
             if count > 0 {
                 codec::write_frame(socket, &FromFile::Data(ByteBuf::from(&buffer[..count]))).map_err(failed)?;
                 offset += count as u64;
@@ -78,7 +78,7 @@ impl Reader {
             } else {
                 live = !run_ends_within(FOLLOW_MILLIS.into())?;
                 // A file that was cut short is read again from its start, as `tail -f` does.
-                if offset > self.offset && setup::with_timeout(|| file.metadata()).map_err(failed)?.len() < offset {
+                if offset > self.offset && with_timeout(|| file.metadata()).map_err(failed)?.len() < offset {
                     offset = 0;
                 }
             }

@@ -1,6 +1,13 @@
 //! Where a rank's input comes from, and where its output goes.
 
-use std::{collections::BTreeSet, fs::File, io, os::unix::fs::OpenOptionsExt};
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io,
+    io::Write,
+    os::fd::{AsFd, BorrowedFd},
+    os::unix::fs::OpenOptionsExt,
+};
 
 use peerq_model::Error;
 
@@ -41,8 +48,8 @@ pub fn prepare_files(ranks: &Ranks) -> Result<(), Error> {
 pub fn connect(ranks: &Ranks, rank: &Rank) -> io::Result<([File; 3], RankPipes)> {
     let output_pipe = |pipe: File, stream| {
         let width = (ranks.world_size - 1).to_string().len();
-        let mut lines = Lines::new(if ranks.label { format!("{:>width$}: ", rank.number) } else { String::new() });
-        lines.is_eager = rank.terminal.is_some() || !(ranks.label || ranks.keeps_lines);
+        let label = if ranks.label { format!("{:>width$}: ", rank.number) } else { String::new() };
+        let lines = Lines::new(label, rank.terminal.is_some() || !(ranks.label || ranks.keeps_lines));
         sys::set_blocking(&pipe, false).map(|()| OutputPipe { pipe, stream, lines })
     };
     if let Some(size) = rank.terminal {
@@ -72,4 +79,47 @@ fn open(path: &[u8], is_written: bool, flags: i32) -> io::Result<File> {
     let mut options = File::options();
     options.read(!is_written).append(is_written).create(is_written);
     options.custom_flags(flags | libc::O_NOCTTY).open(sys::path(path))
+}
+
+/// Gives each piece of a client's input to every rank that reads it.
+#[derive(Default)]
+pub struct StdinFanout {
+    /// Each with how much of `piece` it has had.
+    pipes: Vec<(File, usize)>,
+    piece: Option<Vec<u8>>,
+}
+
+impl StdinFanout {
+    pub fn extend(&mut self, pipe: Option<File>) {
+        self.pipes.extend(pipe.map(|pipe| (pipe, 0)));
+    }
+
+    /// A piece that comes before the last was taken is dropped.
+    pub fn offer(&mut self, piece: Vec<u8>) {
+        self.piece.get_or_insert(piece);
+    }
+
+    /// The pipes that have yet to take the piece.
+    pub fn pending(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let length = self.piece.as_ref().map_or(0, Vec::len);
+        self.pipes.iter().filter(move |(_, had)| *had < length).map(|(pipe, _)| pipe.as_fd())
+    }
+
+    /// Once all have taken the piece, tells whether any is still open.
+    pub fn feed(&mut self) -> Option<bool> {
+        let piece = self.piece.as_ref()?;
+        self.pipes.retain_mut(|(pipe, had)| match pipe.write(&piece[*had..]) {
+            Ok(count) => {
+                *had += count;
+                true
+            }
+            Err(error) => sys::would_block(&error),
+        });
+        if self.pending().next().is_some() {
+            return None;
+        }
+        self.piece = None;
+        self.pipes.iter_mut().for_each(|(_, had)| *had = 0);
+        Some(!self.pipes.is_empty())
+    }
 }

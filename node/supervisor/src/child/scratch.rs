@@ -5,13 +5,9 @@ use std::{
     fs::{DirBuilder, File},
     hash::{BuildHasher, RandomState},
     io,
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::{
-            ffi::OsStrExt,
-            fs::{DirBuilderExt, OpenOptionsExt, fchown},
-        },
-    },
+    os::fd::{AsFd, BorrowedFd},
+    os::unix::ffi::OsStrExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
 };
 

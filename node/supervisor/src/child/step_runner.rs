@@ -3,7 +3,7 @@
 //! It reads [`ToRanks`] and writes [`FromRanks`]. The end of its input means that the client is gone for good. As a
 //! subreaper it has no child left only when nothing of its ranks is left.
 
-use std::{io, os::fd::AsFd};
+use std::{collections::VecDeque, io, os::fd::AsFd};
 
 use nix::{
     errno::Errno,
@@ -17,9 +17,7 @@ use super::{
     account::Account,
     job::Job,
     ranks::{JobSettings, Prepared, Started},
-    routes::OutputPipe,
-    setup,
-    stdin::StdinFanout,
+    routes::{OutputPipe, StdinFanout},
 };
 use crate::{
     error::{cannot, one_line},
@@ -40,7 +38,7 @@ impl Job<'_> {
     pub fn spawn_step_runner(self, account: &Account) -> io::Result<Pid> {
         sys::fork(self.cgroup.and_then(|cgroup| cgroup.clone_into), |is_in_cgroup| {
             let entered = self.cgroup.filter(|_| !is_in_cgroup).map_or(Ok(()), CgroupTarget::enter);
-            if setup::detach(self.defaults, &self.streams.each_ref().map(Option::as_ref)).is_err() {
+            if process::detach_child(self.defaults, &self.streams.each_ref().map(Option::as_ref)).is_err() {
                 return 1;
             }
             let served = entered.and_then(|()| self.become_step_runner(account)).and_then(StepRunner::serve);
@@ -67,7 +65,7 @@ impl Job<'_> {
 struct StepRunner {
     settings: JobSettings,
     inbox: Inbox,
-    outbox: Vec<u8>,
+    outbox: VecDeque<u8>,
     has_client: bool,
     prepared: Option<Prepared>,
     has_started: bool,
@@ -90,7 +88,9 @@ impl StepRunner {
             self.read_signals(&signals);
             self.read_client();
             self.reap();
-            self.feed_ranks();
+            if let Some(wants_more) = self.stdin.feed() {
+                self.send(&FromRanks::InputTaken { wants_more });
+            }
             self.read_ranks(&readable);
             self.flush();
         }
@@ -240,12 +240,6 @@ impl StepRunner {
         }
     }
 
-    fn feed_ranks(&mut self) {
-        if let Some(wants_more) = self.stdin.feed() {
-            self.send(&FromRanks::InputTaken { wants_more });
-        }
-    }
-
     /// Those that were read go to the back, so that a flood from one cannot hold back the others.
     fn read_ranks(&mut self, readable: &[bool]) {
         let mut served = Vec::new();
@@ -294,13 +288,8 @@ impl StepRunner {
     }
 
     fn flush(&mut self) {
-        while !self.outbox.is_empty() {
-            match nix::unistd::write(io::stdout(), &self.outbox) {
-                Ok(count) => drop(self.outbox.drain(..count)),
-                Err(Errno::EAGAIN) => return,
-                Err(Errno::EINTR) => {}
-                Err(_) => self.lose_client(),
-            }
+        if sys::write_from(io::stdout(), &mut self.outbox).is_err() {
+            self.lose_client();
         }
     }
 }

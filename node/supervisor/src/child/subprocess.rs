@@ -18,11 +18,11 @@ use nix::sys::{
 
 use peerq_model::Error;
 
-use super::{account::Account, program::STANDARD_PATH, scratch, setup};
+use super::{account::Account, program::STANDARD_PATH, scratch};
 use crate::{
     error::describe,
     poller::{NOTHING, Poller, READ, Token, Watched},
-    process::ChildDefaults,
+    process::{ChildDefaults, detach_child, with_timeout},
     protocol::{Hook, MAX_CHUNK_BYTES, Micros, Status},
     sys::{self, Pid},
 };
@@ -74,7 +74,7 @@ impl Subprocess {
             // A successor could not enforce its timeout.
             let _ = prctl::set_pdeathsig(Signal::SIGKILL);
             let result =
-                setup::detach(defaults, &[None, Some(&writer), Some(&writer)]).and_then(|()| work.perform(defaults));
+                detach_child(defaults, &[None, Some(&writer), Some(&writer)]).and_then(|()| work.perform(defaults));
             result.map_err(|error| write!(io::stderr(), "{}", describe(error))).map_or(1, |()| 0)
         });
         Ok(Self { pid: pid.map_err(failed)?, until: sys::from_now(limit), name, limit, output, tail: Vec::new() })
@@ -117,10 +117,10 @@ pub fn append_note(defaults: ChildDefaults, account: &Account, path: &Path, text
         let mut file = File::options().append(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK).open(path)?;
         file.write_all(text.as_bytes())
     };
-    sys::fork(None, |_| setup::detach(defaults, &[]).and_then(|()| setup::with_timeout(append)).map_or(1, |()| 0))
+    sys::fork(None, |_| detach_child(defaults, &[]).and_then(|()| with_timeout(append)).map_or(1, |()| 0))
 }
 
 /// Removes a scratch folder whose run is gone. The child may outlive the supervisor.
 pub fn discard_scratch(defaults: ChildDefaults, path: &Path) -> io::Result<Pid> {
-    sys::fork(None, |_| setup::detach(defaults, &[]).and_then(|()| scratch::remove(path)).map_or(1, |()| 0))
+    sys::fork(None, |_| detach_child(defaults, &[]).and_then(|()| scratch::remove(path)).map_or(1, |()| 0))
 }

@@ -10,9 +10,11 @@ use std::{collections::BTreeMap, io, sync::atomic::Ordering::SeqCst, time::Durat
 use processes::Processes;
 
 use crate::{
-    fence::{CgroupRoots, process_tree::Leader},
     process,
-    protocol::{Cause, Command, Ending, Event, GRACE, Micros, Outcome, Reach, RunId, Status, Usage, Warning, Withheld},
+    protocol::{
+        Cause, CgroupPaths, Command, Ending, Event, GRACE, Leader, Micros, Outcome, Reach, RunId, Status, Usage,
+        Warning, Withheld,
+    },
     server::{MAX_WAITING_SIGNALS, time_before_warning},
     sys::{self, Pid},
     table::{Mapping, Slot},
@@ -35,7 +37,7 @@ pub struct Fallback {
 struct Supervisor {
     pid: Pid,
     table: Mapping,
-    cgroups: Option<CgroupRoots>,
+    cgroups: Option<CgroupPaths>,
 }
 
 /// What was asked for a run. The supervisor may have read any part of it before it stalled.
@@ -217,7 +219,7 @@ fn outcome(processes: &Processes, requests: &Requests) -> Option<Outcome> {
         (stopping, _) => stopping.map(|(cause, _)| cause),
     };
     if cause.is_none() && processes.ran_out_of_memory() {
-        let (limit_bytes, peak_bytes) = processes.memory_limit_and_peak();
+        let (limit_bytes, peak_bytes) = processes.cgroup()?.memory_limit_and_peak();
         return Some(Outcome::OutOfMemory { limit_bytes, peak_bytes });
     }
     let killed = cause.as_ref().map(|_| Status::Signal(libc::SIGKILL));

@@ -1,21 +1,14 @@
 //! Reaching a run's processes from the daemon, by what the run table says of them.
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-    sync::atomic::Ordering::SeqCst,
-};
+use std::{fs, io, sync::atomic::Ordering::SeqCst};
 
 use procfs::process::Stat;
 
 use crate::{
-    fence::{
-        CgroupRoots,
-        files::{self, Counter},
-        process_tree::{self, Leader, is_dead},
-    },
+    fence::files::{self, Counter},
+    fence::process_tree::{self, is_dead},
     process,
-    protocol::{Handle, Status, Tracking},
+    protocol::{CgroupPaths, Handle, Leader, Status, Tracking},
     sys::{self, Pid},
     table::Slot,
 };
@@ -23,7 +16,7 @@ use crate::{
 /// The processes of one run of a stalled supervisor.
 pub struct Processes<'a> {
     pub supervisor: Pid,
-    pub cgroups: Option<&'a CgroupRoots>,
+    pub cgroups: Option<&'a CgroupPaths>,
     pub slot: &'a Slot,
     /// Without cgroups, those that were seen earlier. One that has left its session is found no other way once its
     /// parent has gone.
@@ -32,18 +25,12 @@ pub struct Processes<'a> {
 
 impl Processes<'_> {
     pub fn handle(&self) -> Handle {
-        let pid = self.first();
-        let tracking = match self.cgroups {
-            Some(roots) => Tracking::Cgroup {
-                name: self.beneath(&roots.name).to_string_lossy().into(),
-                freezer: files::freezer_file(&self.beneath(&roots.freezer), roots.v2),
-            },
-            None => Tracking::Session {
-                start_ticks: Leader::of(pid).start_ticks,
-                step_runners: self.slot.step_runners().map(|pid| (pid as u32, Leader::of(pid).start_ticks)).collect(),
-            },
-        };
-        Handle { pid: pid as u32, tracking }
+        let session = || Tracking::Session(self.slot.step_runners().chain([self.first()]).map(Leader::of).collect());
+        Handle { pid: self.first() as u32, tracking: self.cgroup().map_or_else(session, Tracking::Cgroup) }
+    }
+
+    pub fn cgroup(&self) -> Option<CgroupPaths> {
+        Some(self.cgroups?.child(self.slot.cgroup.load(SeqCst)))
     }
 
     pub fn first(&self) -> Pid {
@@ -67,15 +54,7 @@ impl Processes<'_> {
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        self.memory_dir().is_some_and(|(dir, v2)| Counter::open(Some(&dir), v2, files::OOM_KILLS).read() > Some(0))
-    }
-
-    pub fn memory_limit_and_peak(&self) -> (Option<u64>, Option<u64>) {
-        self.memory_dir().map(|(dir, v2)| files::memory_limit_and_peak(&dir, v2)).unwrap_or_default()
-    }
-
-    fn memory_dir(&self) -> Option<(PathBuf, bool)> {
-        self.cgroups.and_then(|roots| Some((self.beneath(roots.memory.as_ref()?), roots.v2)))
+        self.cgroup().is_some_and(|it| Counter::open(it.memory.as_deref(), it.v2, files::OOM_KILLS).read() > Some(0))
     }
 
     pub fn members(&mut self) -> Vec<Pid> {
@@ -87,8 +66,8 @@ impl Processes<'_> {
     }
 
     pub fn set_frozen(&mut self, frozen: bool) -> io::Result<()> {
-        match self.cgroups {
-            Some(roots) => return files::set_frozen(&self.beneath(&roots.freezer), roots.v2, frozen),
+        match self.cgroup() {
+            Some(cgroup) => return cgroup.set_frozen(frozen),
             None if frozen => drop(process_tree::stop(|| self.list())),
             None => self.list().into_iter().for_each(|pid| sys::kill(pid, libc::SIGCONT)),
         }
@@ -99,10 +78,10 @@ impl Processes<'_> {
     pub fn kill(&mut self) -> bool {
         // It may not have entered the cgroup yet.
         let is_first_alive = self.is_first_alive();
-        let killed = match self.cgroups {
-            Some(_) if self.slot.cgroup.load(SeqCst) == 0 => Vec::new(),
-            Some(roots) => files::kill(&[self.beneath(&roots.freezer)]),
-            None => {
+        let killed = match (self.cgroups, self.slot.cgroup.load(SeqCst)) {
+            (Some(_), 0) => Vec::new(),
+            (Some(roots), serial) => files::kill(&[roots.child(serial).freezer]),
+            (None, _) => {
                 self.members();
                 process_tree::kill(|| self.list())
             }
@@ -114,8 +93,8 @@ impl Processes<'_> {
     }
 
     fn list(&self) -> Vec<Pid> {
-        if let Some(roots) = self.cgroups {
-            return files::members(&[self.beneath(&roots.freezer)]);
+        if let Some(cgroup) = self.cgroup() {
+            return files::members(&[cgroup.freezer]);
         }
         let leaders: Vec<Pid> = self.slot.step_runners().chain([self.first()]).filter(|&pid| pid != 0).collect();
         process_tree::descendants(sys::numbered_entries("/proc"), |process| {
@@ -127,9 +106,5 @@ impl Processes<'_> {
     fn unreaped_first(&self) -> Option<Stat> {
         process_tree::stat(self.first())
             .filter(|process| process.ppid == self.supervisor && self.slot.status().is_none())
-    }
-
-    fn beneath(&self, root: &Path) -> PathBuf {
-        root.join(self.slot.cgroup.load(SeqCst).to_string())
     }
 }

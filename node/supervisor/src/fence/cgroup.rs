@@ -18,8 +18,7 @@ use super::{
     hierarchy::{Hierarchies, make},
 };
 use crate::{
-    process::MemorySample,
-    protocol::{Binding, Limits, Tracking},
+    protocol::{Binding, CgroupPaths, Limits},
     sys::Pid,
 };
 
@@ -68,25 +67,22 @@ pub struct Cgroup {
     pub settings: CgroupLimits,
     /// The name of its folder.
     pub serial: u64,
-    /// Its path for `PEERQ_CGROUP`. Where v1 hierarchies differ, it is the one that fences devices.
-    pub name: String,
-    v2: bool,
+    pub paths: CgroupPaths,
     /// One for each hierarchy. The freezer's is first.
     dirs: Vec<PathBuf>,
-    memory_dir: Option<PathBuf>,
     devices_dir: Option<PathBuf>,
     /// Kept open for a child to write itself into. cgroups-rs would open them at every start, after the fork.
     attach_files: Vec<File>,
     /// On v2 the processes live in a leaf, which leaves a container runtime free to make siblings for it.
     leaf: Option<File>,
-    /// The folder that `name` names, whose link count shows whether anyone has made a cgroup in it.
+    /// The folder that `PEERQ_CGROUP` names, whose link count shows whether anyone has made a cgroup in it.
     named: File,
     tasks: Counter,
     cpu: Counter,
     charged: Counter,
     oom_kills: Counter,
     /// The CPU counter at the end of the run before.
-    cpu_before: u64,
+    cpu_before: Duration,
     /// Something happened to it that the next run must not inherit.
     pub is_dirty: bool,
 }
@@ -130,38 +126,28 @@ impl Cgroup {
             // `cgroup.procs` takes a machine-wide lock, and can stall for milliseconds. `tasks` does not.
             (None, dirs.iter().map(|dir| open(dir.join("tasks"))).collect::<io::Result<_>>()?)
         };
-        let named = hierarchies.named();
         let counter = |controller, location| Counter::open(dir(controller).as_deref(), hierarchies.v2, location);
         Ok(Self {
             settings,
             serial,
-            name: named.name.join(label).to_string_lossy().into_owned(),
-            v2: hierarchies.v2,
+            paths: hierarchies.paths().child(serial),
             dirs,
-            memory_dir: dir("memory"),
             devices_dir: dir("devices"),
             attach_files,
             leaf,
-            named: File::open(named.dir.join(label))?,
+            named: File::open(hierarchies.named().dir.join(label))?,
             tasks: counter("pids", files::TASKS),
             cpu: counter("cpuacct", files::CPU_TIME),
             charged: counter("memory", files::CHARGED_BYTES),
             oom_kills: counter("memory", files::OOM_KILLS),
-            cpu_before: 0,
+            cpu_before: Duration::ZERO,
             is_dirty: false,
         })
     }
 
     pub fn cgroup_target(&self) -> CgroupTarget<'_> {
-        CgroupTarget {
-            name: &self.name,
-            attach_files: &self.attach_files,
-            clone_into: self.leaf.as_ref().map(AsFd::as_fd),
-        }
-    }
-
-    pub fn tracking(&self) -> Tracking {
-        Tracking::Cgroup { name: self.name.clone(), freezer: files::freezer_file(&self.dirs[0], self.v2) }
+        let clone_into = self.leaf.as_ref().map(AsFd::as_fd);
+        CgroupTarget { name: &self.paths.name, attach_files: &self.attach_files, clone_into }
     }
 
     pub fn members(&self) -> Vec<Pid> {
@@ -170,19 +156,19 @@ impl Cgroup {
 
     pub fn deny_more(&mut self, paths: &[PathBuf]) -> io::Result<()> {
         let (Some(dir), before) = (&self.devices_dir, self.settings.denied.len()) else { return Ok(()) };
-        let result = devices::deny_more(dir, self.v2, &mut self.settings.denied, paths);
+        let result = devices::deny_more(dir, self.paths.v2, &mut self.settings.denied, paths);
         self.is_dirty |= result.is_err() || self.settings.denied.len() > before;
         result
     }
 
     pub fn set_frozen(&mut self, frozen: bool) -> io::Result<()> {
         self.is_dirty = true;
-        files::set_frozen(&self.dirs[0], self.v2, frozen)
+        self.paths.set_frozen(frozen)
     }
 
     /// Sends KILL to every process, and returns those that were there.
     pub fn kill(&mut self) -> Vec<Pid> {
-        let plain = self.named.metadata().is_ok_and(|dir| dir.nlink() == 2 + u64::from(self.v2));
+        let plain = self.named.metadata().is_ok_and(|dir| dir.nlink() == 2 + u64::from(self.paths.v2));
         if plain && self.tasks.read().map_or_else(|| self.members().is_empty(), |count| count == 0) {
             return Vec::new();
         }
@@ -192,23 +178,14 @@ impl Cgroup {
 
     /// The CPU time since this was last called.
     pub fn take_cpu_time(&mut self) -> Option<Duration> {
-        let total = self.cpu.read()?;
-        let used = total.saturating_sub(std::mem::replace(&mut self.cpu_before, total));
-        Some(files::cpu_time(self.v2, used))
-    }
-
-    pub fn sample_memory(&self) -> Option<MemorySample> {
-        files::sample_memory(self.memory_dir.as_ref()?, self.v2)
+        let total = self.paths.cpu_time(&self.cpu)?;
+        Some(total.saturating_sub(std::mem::replace(&mut self.cpu_before, total)))
     }
 
     pub fn ran_out_of_memory(&mut self) -> bool {
         let killed = self.oom_kills.read().is_some_and(|kills| kills > 0);
         self.is_dirty |= killed;
         killed
-    }
-
-    pub fn charged_peak_bytes(&self) -> Option<u64> {
-        files::memory_limit_and_peak(self.memory_dir.as_ref()?, self.v2).1
     }
 
     pub fn is_reusable(&self) -> bool {

@@ -17,6 +17,7 @@ use walkdir::WalkDir;
 use crate::{
     error::context,
     process::MemorySample,
+    protocol::CgroupPaths,
     sys::{self, Pid},
 };
 
@@ -64,24 +65,40 @@ impl Counter {
     }
 }
 
-/// Converts a reading of [`CPU_TIME`].
-pub fn cpu_time(v2: bool, count: u64) -> Duration {
-    if v2 { Duration::from_micros(count) } else { Duration::from_nanos(count) }
-}
+impl CgroupPaths {
+    /// The cgroup of a run, beneath this one.
+    pub fn child(&self, serial: u64) -> Self {
+        let within = |dir: &Path| dir.join(serial.to_string());
+        let [memory, cpuacct] = [&self.memory, &self.cpuacct].map(|dir| dir.as_deref().map(within));
+        Self { v2: self.v2, name: format!("{}/{serial}", self.name), freezer: within(&self.freezer), memory, cpuacct }
+    }
 
-pub fn sample_memory(dir: &Path, v2: bool) -> Option<MemorySample> {
-    let stat = flat_keyed_to_vec(File::open(dir.join("memory.stat")).ok()?).ok()?;
-    let keys = if v2 { ["anon", "shmem", "file_mapped"] } else { ["total_rss", "total_shmem", "total_mapped_file"] };
-    let [anonymous, shared, mapped] = keys.map(|key| stat.iter().find(|it| it.0 == key).map(|it| it.1.max(0) as u64));
-    Some(MemorySample { held_bytes: anonymous? + shared.unwrap_or(0), mapped_bytes: mapped.unwrap_or(0) })
-}
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        set_frozen(&self.freezer, self.v2, frozen)
+    }
 
-/// The kernel's peak counts page cache and earlier runs. Neither matters once the limit has been hit.
-pub fn memory_limit_and_peak(dir: &Path, v2: bool) -> (Option<u64>, Option<u64>) {
-    let stat = MemController::new(dir.into(), PathBuf::new(), v2).memory_stat();
-    // cgroups-rs gives zero for what it cannot read.
-    let known = |bytes: u64| (bytes > 0).then_some(bytes);
-    (known(stat.limit_in_bytes.max(0) as u64), known(stat.max_usage_in_bytes))
+    /// The CPU time of all the runs that it has served, from a counter at [`CPU_TIME`].
+    pub fn cpu_time(&self, counter: &Counter) -> Option<Duration> {
+        counter.read().map(if self.v2 { Duration::from_micros } else { Duration::from_nanos })
+    }
+
+    pub fn sample_memory(&self) -> Option<MemorySample> {
+        let stat = flat_keyed_to_vec(File::open(self.memory.as_ref()?.join("memory.stat")).ok()?).ok()?;
+        let keys =
+            if self.v2 { ["anon", "shmem", "file_mapped"] } else { ["total_rss", "total_shmem", "total_mapped_file"] };
+        let value = |key| stat.iter().find(|it| it.0 == key).map(|it| it.1.max(0) as u64);
+        let [anonymous, shared, mapped] = keys.map(value);
+        Some(MemorySample { held_bytes: anonymous? + shared.unwrap_or(0), mapped_bytes: mapped.unwrap_or(0) })
+    }
+
+    /// The kernel's peak counts page cache and earlier runs. Neither matters once the limit has been hit.
+    pub fn memory_limit_and_peak(&self) -> (Option<u64>, Option<u64>) {
+        let Some(dir) = &self.memory else { return (None, None) };
+        let stat = MemController::new(dir.clone(), PathBuf::new(), self.v2).memory_stat();
+        // cgroups-rs gives zero for what it cannot read.
+        let known = |bytes: u64| (bytes > 0).then_some(bytes);
+        (known(stat.limit_in_bytes.max(0) as u64), known(stat.max_usage_in_bytes))
+    }
 }
 
 /// A cgroup and all beneath it, parents first.
@@ -104,16 +121,7 @@ pub fn members(dirs: &[PathBuf]) -> Vec<Pid> {
     pids
 }
 
-pub fn freezer_file(dir: &Path, v2: bool) -> PathBuf {
-    dir.join(if v2 { "cgroup.freeze" } else { "freezer.state" })
-}
-
-/// The reverse of [`freezer_file`].
-pub fn freezer_dir(file: &Path) -> (&Path, bool) {
-    (file.parent().unwrap_or(file), file.ends_with("cgroup.freeze"))
-}
-
-pub fn set_frozen(dir: &Path, v2: bool, frozen: bool) -> io::Result<()> {
+fn set_frozen(dir: &Path, v2: bool, frozen: bool) -> io::Result<()> {
     let freezer = FreezerController::new(dir.into(), PathBuf::new(), v2);
     if frozen { freezer.freeze() } else { freezer.thaw() }.map_err(io_error)
 }
@@ -123,7 +131,7 @@ pub fn kill(dirs: &[PathBuf]) -> Vec<Pid> {
     if members(dirs).is_empty() {
         return Vec::new();
     }
-    let freezer = dirs.iter().find(|dir| freezer_file(dir, false).exists());
+    let freezer = dirs.iter().find(|dir| dir.join("freezer.state").exists());
     // Both of these outrun a job that forks as fast as it is killed.
     let _ = match freezer {
         Some(dir) => set_frozen(dir, false, true),

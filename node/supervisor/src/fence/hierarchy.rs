@@ -12,10 +12,9 @@ use std::{
 use cgroups_rs::fs::cgroup::get_cgroups_relative_paths;
 use nix::unistd::{AccessFlags, access};
 use procfs::process::MountInfo;
-use serde::{Deserialize, Serialize};
 
 use super::{devices, files, process_tree};
-use crate::{error::context, sys::Pid};
+use crate::{error::context, protocol::CgroupPaths, sys::Pid};
 
 /// The v1 controllers in use. On v2 the first three are part of every cgroup.
 const CONTROLLERS: [&str; 7] = ["freezer", "cpuacct", "devices", "memory", "pids", "cpu", "cpuset"];
@@ -36,15 +35,6 @@ pub struct Hierarchies {
     pub v2: bool,
     pub roots: Vec<Root>,
     pub why_missing: MissingController,
-}
-
-/// What turns the label of a run's cgroup into its paths.
-#[derive(Serialize, Deserialize)]
-pub struct CgroupRoots {
-    pub v2: bool,
-    pub name: PathBuf,
-    pub freezer: PathBuf,
-    pub memory: Option<PathBuf>,
 }
 
 /// Why a controller may be missing, and what to do about it.
@@ -76,13 +66,10 @@ impl Hierarchies {
         self.root("devices").unwrap_or(&self.roots[0])
     }
 
-    pub fn dirs(&self) -> Vec<PathBuf> {
-        self.roots.iter().map(|root| root.dir.clone()).collect()
-    }
-
-    pub fn cgroup_roots(&self) -> CgroupRoots {
-        let memory = self.root("memory").map(|root| root.dir.clone());
-        CgroupRoots { v2: self.v2, name: self.named().name.clone(), freezer: self.roots[0].dir.clone(), memory }
+    pub fn paths(&self) -> CgroupPaths {
+        let [memory, cpuacct] = ["memory", "cpuacct"].map(|controller| Some(self.root(controller)?.dir.clone()));
+        let name = self.named().name.to_string_lossy().into();
+        CgroupPaths { v2: self.v2, name, freezer: self.roots[0].dir.clone(), memory, cpuacct }
     }
 
     fn create_v1(name: &str, own: &HashMap<String, String>) -> Option<Self> {

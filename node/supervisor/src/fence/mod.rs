@@ -20,19 +20,17 @@ use std::{
 
 use cgroup::CgroupLimits;
 pub use cgroup::{Cgroup, CgroupTarget};
-pub use hierarchy::CgroupRoots;
 use hierarchy::{Hierarchies, MissingController};
 pub use login::LoginFence;
 use nix::unistd::geteuid;
 use peerq_gossip::codec;
-use process_tree::Leader;
 use serde::{Deserialize, Serialize};
 pub use usage::{UsageSample, UsageSampler, activity};
 
 use crate::{
     error::context,
     process::MemorySample,
-    protocol::{Handle, Limitation, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
+    protocol::{CgroupPaths, Handle, Leader, Limitation, Limits, MAX_CONTROL_FRAME_BYTES, Micros, RunId, Tracking},
     state_dir::StateDir,
     sys::{self, Pid},
 };
@@ -56,11 +54,8 @@ impl Fence {
 
     pub fn tracking(&self) -> Tracking {
         match self {
-            Fence::Cgroup(cgroup) => cgroup.tracking(),
-            Fence::Session { leader, step_runners, .. } => Tracking::Session {
-                start_ticks: leader.start_ticks,
-                step_runners: step_runners.iter().map(|it| (it.pid as u32, it.start_ticks)).collect(),
-            },
+            Fence::Cgroup(cgroup) => Tracking::Cgroup(cgroup.paths.clone()),
+            Fence::Session { leader, step_runners, .. } => Tracking::Session([&step_runners[..], &[*leader]].concat()),
         }
     }
 
@@ -103,7 +98,7 @@ impl Fence {
     pub fn sample_memory(&self, first: Pid) -> Option<MemorySample> {
         match self {
             Fence::Cgroup(cgroup) => {
-                cgroup.sample_memory().or_else(|| process_tree::memory_of(Leader::of(first).members()))
+                cgroup.paths.sample_memory().or_else(|| process_tree::memory_of(Leader::of(first).members()))
             }
             Fence::Session { .. } => process_tree::memory_of(self.members()),
         }
@@ -111,7 +106,7 @@ impl Fence {
 }
 
 /// What a successor needs in order to kill this supervisor's jobs.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Record {
     /// The supervisor's name and the machine's boot. A record that was copied here, or outlived a reboot, is void.
     owner: String,
@@ -167,12 +162,9 @@ impl Fences {
         let earlier = codec::read_frame::<Record>(&mut record_file, MAX_CONTROL_FRAME_BYTES).ok();
         let survivors = earlier.filter(|record| record.owner == owner).map(|record| record.clear(&env_marker));
         let hierarchies = Hierarchies::create(&state_dir.name);
+        let cgroups = hierarchies.iter().flat_map(|it| &it.roots).map(|root| root.dir.clone()).collect();
         let fences = Self {
-            record: Record {
-                owner,
-                cgroups: hierarchies.as_ref().map(Hierarchies::dirs).unwrap_or_default(),
-                leaders: Vec::new(),
-            },
+            record: Record { owner, cgroups, leaders: Vec::new() },
             hierarchies,
             pool: VecDeque::new(),
             serial: sys::now(),
@@ -195,8 +187,8 @@ impl Fences {
         self.survivors.iter().filter(|process| !process.members().is_empty()).map(|p| p.pid as u32).collect()
     }
 
-    pub fn cgroup_roots(&self) -> Option<CgroupRoots> {
-        self.hierarchies.as_ref().map(Hierarchies::cgroup_roots)
+    pub fn cgroup_roots(&self) -> Option<CgroupPaths> {
+        self.hierarchies.as_ref().map(Hierarchies::paths)
     }
 
     pub fn has(&self, controller: &str) -> bool {
@@ -305,22 +297,23 @@ impl Fences {
 /// Call it only once the last deadline sent for the run has passed, and before sending `Forget`. The next `Extend`
 /// with a deadline ahead then thaws it.
 pub fn freeze(handle: &Handle) -> io::Result<()> {
-    let Tracking::Cgroup { freezer, .. } = &handle.tracking else {
-        process_tree::stop(|| process_tree::members(&Leader::all_of(handle)));
-        return Ok(());
-    };
-    let (dir, v2) = files::freezer_dir(freezer);
-    files::set_frozen(dir, v2, true)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    match &handle.tracking {
+        Tracking::Session(leaders) => drop(process_tree::stop(|| process_tree::members(leaders))),
+        Tracking::Cgroup(paths) => match paths.set_frozen(true) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            frozen => frozen?,
+        },
+    }
+    Ok(())
 }
 
 /// Tells which of `runs` the process `pid` belongs to. A container started under `PEERQ_CGROUP` counts.
 pub fn run_of<'a>(pid: u32, runs: impl IntoIterator<Item = (RunId, &'a Handle)>) -> Option<RunId> {
     let cgroups = cgroups_rs::fs::cgroup::get_cgroups_relative_paths_by_pid(pid).unwrap_or_default();
     let ancestry = std::cell::LazyCell::new(|| process_tree::ancestry(pid as Pid).collect::<Vec<_>>());
-    let holds = |handle: &Handle| match handle.tracking {
-        Tracking::Cgroup { ref name, .. } => cgroups.values().any(|path| Path::new(path).starts_with(name)),
-        Tracking::Session { .. } => Leader::all_of(handle).iter().any(|leader| ancestry.iter().any(|p| leader.is(p))),
+    let holds = |handle: &Handle| match &handle.tracking {
+        Tracking::Cgroup(paths) => cgroups.values().any(|path| Path::new(path).starts_with(&paths.name)),
+        Tracking::Session(leaders) => leaders.iter().any(|leader| ancestry.iter().any(|p| leader.is(p))),
     };
     runs.into_iter().find(|(_, handle)| holds(handle)).map(|(run, _)| run)
 }

@@ -18,11 +18,10 @@ use procfs::{
     FromRead, LoadAverage,
     process::{Process, Stat},
 };
-use serde::{Deserialize, Serialize};
 
 use crate::{
     process::{self, MemorySample},
-    protocol::{Handle, Tracking},
+    protocol::Leader,
     sys::{self, Pid},
 };
 
@@ -53,23 +52,9 @@ pub fn ancestry(pid: Pid) -> impl Iterator<Item = Stat> {
     iter::successors(stat(pid), |process| stat(process.ppid)).take(MAX_ANCESTORS)
 }
 
-/// The root of a tree of processes. Its start time tells it from a later process with the same pid.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leader {
-    pub pid: Pid,
-    pub start_ticks: u64,
-}
-
 impl Leader {
     pub fn of(pid: Pid) -> Self {
         Self { pid, start_ticks: stat(pid).map_or(0, |process| process.starttime) }
-    }
-
-    /// A run's first process and its step runners, if it has no cgroup.
-    pub fn all_of(handle: &Handle) -> Vec<Self> {
-        let Tracking::Session { start_ticks, step_runners } = &handle.tracking else { return Vec::new() };
-        let all = step_runners.iter().copied().chain([(handle.pid, *start_ticks)]);
-        all.map(|(pid, start_ticks)| Self { pid: pid as Pid, start_ticks }).collect()
     }
 
     pub fn is(self, process: &Stat) -> bool {

@@ -1,19 +1,13 @@
 //! Reads what a live run is using, from outside the supervisor. A read of `/proc` can hang, so it needs a thread to
 //! itself.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{fs, slice, time::Duration};
 
-use cgroups_rs::fs::cgroup::get_cgroups_relative_paths_by_pid;
 use procfs::process::{Io, Stat};
 
 use super::{
     files::{self, Counter},
-    hierarchy,
-    process_tree::{self, Leader, parse_file},
+    process_tree::{self, parse_file},
 };
 use crate::{
     protocol::{Handle, Tracking},
@@ -39,35 +33,25 @@ pub struct UsageSample {
 
 #[derive(Default)]
 pub struct UsageSampler {
-    cgroup: Option<CgroupDirs>,
     total: UsageSample,
     /// The sums over its processes at the last reading. They fall when one ends that no member waits for.
     last: UsageSample,
     last_cgroup_time: Option<Duration>,
 }
 
-struct CgroupDirs {
-    is_v2: bool,
-    members: PathBuf,
-    cpu: Option<PathBuf>,
-    memory: Option<PathBuf>,
-}
-
 impl UsageSampler {
     /// `None` once the run has no process.
     pub fn read(&mut self, handle: &Handle) -> Option<UsageSample> {
-        let pids = match &handle.tracking {
-            Tracking::Cgroup { freezer, .. } => {
-                let dirs = self.cgroup.get_or_insert_with(|| CgroupDirs::of(freezer, handle.pid));
-                files::members(std::slice::from_ref(&dirs.members))
-            }
-            Tracking::Session { .. } => process_tree::members_fast(&Leader::all_of(handle)),
+        let (cgroup, pids) = match &handle.tracking {
+            Tracking::Cgroup(paths) => (Some(paths), files::members(slice::from_ref(&paths.freezer))),
+            Tracking::Session(leaders) => (None, process_tree::members_fast(leaders)),
         };
         let now = (!pids.is_empty()).then(|| sum_over(&pids))?;
         // A cgroup's counter misses nothing, but it may have served an earlier run. So only its increases are used.
-        let cgroup_time = self.cgroup.as_ref().and_then(CgroupDirs::cpu_time);
+        let cgroup_time =
+            cgroup.and_then(|it| it.cpu_time(&Counter::open(it.cpuacct.as_deref(), it.v2, files::CPU_TIME)));
         let (time, earlier) = cgroup_time.zip(self.last_cgroup_time).unwrap_or((now.cpu_time, self.last.cpu_time));
-        let memory = self.cgroup.as_ref().and_then(|it| files::sample_memory(it.memory.as_ref()?, it.is_v2));
+        let memory = cgroup.and_then(|it| it.sample_memory());
         let grown = |count: fn(&UsageSample) -> u64| {
             count(&self.total).saturating_add(count(&now).saturating_sub(count(&self.last)))
         };
@@ -80,27 +64,6 @@ impl UsageSampler {
         };
         (self.last, self.last_cgroup_time) = (now, cgroup_time);
         Some(self.total)
-    }
-}
-
-impl CgroupDirs {
-    fn of(freezer: &Path, first: u32) -> Self {
-        let (dir, is_v2) = files::freezer_dir(freezer);
-        let paths = get_cgroups_relative_paths_by_pid(first).unwrap_or_default();
-        let find = |controller: &str| {
-            if is_v2 {
-                return Some(dir.to_owned());
-            }
-            // Where the node has no cgroup of this kind, the process is in one that holds more than the run.
-            let path = Path::new(paths.get(controller)?);
-            let path = Some(path).filter(|path| path.file_name() == dir.file_name())?;
-            hierarchy::locate(controller, path).next().map(|(dir, _)| dir)
-        };
-        Self { is_v2, members: dir.into(), cpu: find("cpuacct"), memory: find("memory") }
-    }
-
-    fn cpu_time(&self) -> Option<Duration> {
-        Some(files::cpu_time(self.is_v2, Counter::open(self.cpu.as_deref(), self.is_v2, files::CPU_TIME).read()?))
     }
 }
 

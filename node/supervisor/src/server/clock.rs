@@ -14,26 +14,18 @@ use crate::{
 /// A job that is warned any sooner dies of the signal before it has set its handler.
 const EARLIEST_WARNING: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub struct Clock {
-    pub suspended_since: Option<Micros>,
-    /// The time spent in earlier suspensions.
-    pub paused: Duration,
-    pub has_warned: bool,
-}
-
 pub fn time_before_warning(time_limit: Option<Duration>, warning: Option<Warning>) -> Option<Duration> {
     Some(time_limit?.saturating_sub(warning?.before).max(EARLIEST_WARNING))
 }
 
 impl Run {
     pub fn is_suspended(&self) -> bool {
-        self.clock.suspended_since.is_some()
+        self.suspended_since.is_some()
     }
 
     /// When a run that started at `since` will have run for `time`. A suspended or stopping run never will.
     fn when_it_has_run(&self, since: Micros, time: Duration) -> Option<Micros> {
-        (self.cause.is_none() && !self.is_suspended()).then(|| sys::after(sys::after(since, self.clock.paused), time))
+        (self.cause.is_none() && !self.is_suspended()).then(|| sys::after(sys::after(since, self.paused), time))
     }
 
     pub fn time_is_up_at(&self, since: Micros) -> Option<Micros> {
@@ -45,11 +37,11 @@ impl Run {
     }
 
     pub fn warn_at(&self, since: Micros) -> Option<Micros> {
-        self.when_it_has_run(since, self.time_before_warning().filter(|_| !self.clock.has_warned)?)
+        self.when_it_has_run(since, self.time_before_warning().filter(|_| !self.has_warned)?)
     }
 
     pub fn warn(&mut self) {
-        self.clock.has_warned = true;
+        self.has_warned = true;
         self.update_slot(|slot| slot.has_warned.store(true, SeqCst));
         if let Some(warning) = self.launch.warning {
             self.signal(warning.signal, warning.reach);
@@ -59,10 +51,10 @@ impl Run {
     pub fn set_limit(&mut self, time_limit: Option<Duration>) {
         self.launch.time_limit = time_limit;
         if let Phase::Running { since, .. } = self.phase {
-            let until = self.clock.suspended_since.unwrap_or_else(sys::now);
-            let has_run = Duration::from_micros(until.saturating_sub(since)).saturating_sub(self.clock.paused);
-            self.clock.has_warned &= self.time_before_warning().is_some_and(|time| time <= has_run);
-            self.update_slot(|slot| slot.has_warned.store(self.clock.has_warned, SeqCst));
+            let until = self.suspended_since.unwrap_or_else(sys::now);
+            let has_run = Duration::from_micros(until.saturating_sub(since)).saturating_sub(self.paused);
+            self.has_warned &= self.time_before_warning().is_some_and(|time| time <= has_run);
+            self.update_slot(|slot| slot.has_warned.store(self.has_warned, SeqCst));
         }
     }
 
@@ -70,16 +62,9 @@ impl Run {
         if !self.is_live() || self.cause.is_some() {
             return;
         }
-        self.clock.suspended_since.get_or_insert_with(sys::now);
+        self.suspended_since.get_or_insert_with(sys::now);
         if self.started && self.apply_freeze(ctx) {
             ctx.emit(&Event::Suspended { run: self.id });
-        }
-    }
-
-    /// Carries out a `Suspend` that came before the start.
-    pub fn apply_early_suspend(&mut self, ctx: &mut Context) {
-        if self.clock.suspended_since.take().is_some() {
-            self.suspend(ctx);
         }
     }
 
@@ -87,8 +72,8 @@ impl Run {
         if !self.is_live() {
             return;
         }
-        if let Some(since) = self.clock.suspended_since.take().filter(|_| self.started) {
-            self.clock.paused += Duration::from_micros(sys::now() - since);
+        if let Some(since) = self.suspended_since.take().filter(|_| self.started) {
+            self.paused += Duration::from_micros(sys::now() - since);
             if !self.apply_freeze(ctx) {
                 return;
             }

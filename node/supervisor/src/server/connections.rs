@@ -16,7 +16,7 @@ use crate::{
     poller::{NOTHING, READ, Token},
     protocol::{
         Command, Ending, Event, Fault, FromJob, HANG_LIMIT, Hello, Launch, MAX_CONTROL_FRAME_BYTES, MAX_RUNS,
-        MAX_STREAM_FRAME_BYTES, Open, RunId, StepKey, Usage,
+        MAX_STREAM_FRAME_BYTES, Open, RunId, StepKey, Usage, User,
     },
     relay::Relay,
     sys,
@@ -61,23 +61,9 @@ impl Server {
             Err(_) | Ok(Some(Open::Ping)) => {}
             Ok(None) => drop(self.new_connections.insert(connection, (link, until))),
             Ok(Some(Open::Control)) => self.accept_daemon(link),
-            Ok(Some(Open::Attach { run, client })) => match ctx.relays.get_mut(&run) {
-                Some(relay) => {
-                    if !relay.admit(client) {
-                        return link.close_with(&FromJob::Refused("another client attached to this job".into()));
-                    }
-                    link.socket.set_token(Token::Relay(run));
-                    relay.attach(link);
-                    ctx.ready_relays.push(run);
-                }
-                None => {
-                    let reason =
-                        "this node has no such attached job: it was not started here, or its output has expired";
-                    link.close_with(&FromJob::Refused(reason.into()));
-                }
-            },
+            Ok(Some(Open::Attach { run, client })) => self.attach(link, run, client),
             Ok(Some(Open::Step { key, is_new })) => self.open_step(link, key, is_new),
-            Ok(Some(Open::EndStep(key))) => ctx.steps.end(key),
+            Ok(Some(Open::EndStep(key))) => drop(ctx.steps.0.remove(&key)),
             Ok(Some(Open::NumberStep { run })) => {
                 if let Some(run) = self.runs.get_mut(&run) {
                     link.close_with(&run.steps_numbered);
@@ -91,6 +77,19 @@ impl Server {
                 self.read(link, Reader { user, path: folder, wanted: Some(wanted), ..Reader::default() }, None)
             }
         }
+    }
+
+    fn attach(&mut self, link: Link, run: RunId, client: u64) {
+        let Some(relay) = self.ctx.relays.get_mut(&run) else {
+            let reason = "this node has no such attached job: it was not started here, or its output has expired";
+            return link.close_with(&FromJob::Refused(reason.into()));
+        };
+        if !relay.admit(client) {
+            return link.close_with(&FromJob::Refused("another client attached to this job".into()));
+        }
+        link.socket.set_token(Token::Relay(run));
+        relay.attach(link);
+        self.ctx.ready_relays.push(run);
     }
 
     fn open_step(&mut self, link: Link, key: StepKey, is_new: bool) {
@@ -172,9 +171,12 @@ impl Server {
             match command {
                 Command::Launch(launch) => self.launch(*launch),
                 Command::Extend { run, deadline } => self.with_run(run, |run, ctx| run.extend(ctx, deadline)),
-                Command::Unpin { run, deadline, token } => {
-                    self.with_run(run, |run, ctx| run.unpin(ctx, deadline, token))
-                }
+                Command::Unpin { run, deadline, token } => self.with_run(run, |run, ctx| {
+                    run.extend(ctx, Some(deadline));
+                    if run.launch.deadline.is_some() {
+                        ctx.emit(&Event::Unpinned { run: run.id, token });
+                    }
+                }),
                 Command::Limit { run, time_limit } => self.with_run(run, |run, _| run.set_limit(time_limit)),
                 Command::Suspend { run } => self.with_run(run, Run::suspend),
                 Command::Resume { run } => self.with_run(run, Run::resume),
@@ -211,20 +213,19 @@ impl Server {
         let mut run = Box::new(Run::new(launch));
         run.slot = ctx.slots.take(id);
         run.update_slot(|slot| slot.set_deadline(run.launch.deadline));
-        let relay = || match run.launch.terminal {
-            Some(size) => Relay::on_terminal(&ctx.poller, Token::Relay(id), run.launch.user.uid, size),
-            None => Relay::new(&ctx.poller, Token::Relay(id), run.launch.user.uid, run.launch.output.is_none()),
+        let Launch { attached, terminal, keep, user: User { uid, .. }, .. } = run.launch;
+        let relay = || match terminal {
+            Some(size) => Relay::on_terminal(&ctx.poller, Token::Relay(id), uid, size),
+            None => Relay::new(&ctx.poller, Token::Relay(id), uid, run.launch.output.is_none()),
         };
-        match run.launch.attached.then(relay).transpose() {
-            Ok(attached) => {
-                if let Some((mut relay, streams)) = attached {
-                    relay.keep = run.launch.keep;
-                    ctx.relays.insert(id, relay);
-                    run.streams = streams;
-                }
+        match attached.then(relay) {
+            None => run.begin(ctx),
+            Some(Ok((mut relay, streams))) => {
+                (relay.keep, run.streams) = (keep, streams);
+                ctx.relays.insert(id, relay);
                 run.begin(ctx);
             }
-            Err(error) => run.abandon(ctx, declined(Fault::Node, cannot("make the job's streams")(error))),
+            Some(Err(error)) => run.abandon(ctx, declined(Fault::Node, cannot("make the job's streams")(error))),
         }
         self.runs.insert(id, run);
     }

@@ -39,13 +39,6 @@ impl Run {
         }
     }
 
-    pub fn unpin(&mut self, ctx: &mut Context, deadline: Micros, token: [u64; 2]) {
-        self.extend(ctx, Some(deadline));
-        if self.launch.deadline.is_some() {
-            ctx.emit(&Event::Unpinned { run: self.id, token });
-        }
-    }
-
     fn set_frozen(&mut self, ctx: &mut Context, frozen: bool) {
         let is_change = std::mem::replace(&mut self.frozen, frozen) != frozen;
         if self.apply_freeze(ctx) && is_change {
@@ -62,7 +55,7 @@ impl Run {
     pub fn apply_freeze(&mut self, ctx: &mut Context) -> bool {
         let frozen = !self.may_run();
         self.update_slot(|slot| {
-            slot.set_paused((!self.is_suspended()).then_some(self.clock.paused));
+            slot.set_paused((!self.is_suspended()).then_some(self.paused));
             slot.is_frozen.store(self.frozen || self.lease_is_over(), SeqCst);
         });
         ctx.steps.restart_wait(self.id);
@@ -126,21 +119,17 @@ impl Run {
     }
 
     pub fn signal(&mut self, signal: i32, reach: Reach) {
-        self.queue_signal(signal, reach);
-        self.deliver_signals();
-    }
-
-    fn queue_signal(&mut self, signal: i32, reach: Reach) {
         if self.is_live() && self.signals.len() < MAX_WAITING_SIGNALS {
             self.signals.push((signal, reach));
         }
+        self.deliver_signals();
     }
 
     /// Signals the first process's group, as a terminal would. One that has to wait goes to every process instead.
     pub fn signal_group(&mut self, signal: i32) {
         match self.first {
             Some(first) if self.takes_signals() => sys::kill(-first, signal),
-            _ => self.queue_signal(signal, Reach::All),
+            _ => self.signal(signal, Reach::All),
         }
     }
 
@@ -202,7 +191,8 @@ impl Run {
     }
 
     pub fn time_limit_line(&self) -> String {
-        let limit = clock_time(self.launch.time_limit.unwrap_or_default());
+        let seconds = self.launch.time_limit.unwrap_or_default().as_secs();
+        let limit = format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
         format!("peerq: stopping the job: its time limit of {limit} is up")
     }
 
@@ -231,9 +221,4 @@ fn bounded(mut cause: Cause) -> Cause {
         reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
     }
     cause
-}
-
-fn clock_time(time: Duration) -> String {
-    let seconds = time.as_secs();
-    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }

@@ -74,17 +74,17 @@ impl Run {
     /// Decides the outcome, unless a failure to start already has.
     fn settle(&mut self, ctx: &mut Context) {
         let cgroup = self.cgroup();
-        let oom_peak = cgroup.and_then(|cgroup| cgroup.ran_out_of_memory().then(|| cgroup.charged_peak_bytes()));
+        let oom_peak =
+            cgroup.and_then(|cgroup| cgroup.ran_out_of_memory().then(|| cgroup.paths.memory_limit_and_peak().1));
         if let (Some(peak_bytes), None, None) = (oom_peak, &self.forced_outcome, &self.cause) {
             let limit_bytes = self.launch.limits.memory_bytes;
             let size = |bytes: Option<u64>, otherwise: &str| {
                 bytes.map_or(otherwise.into(), |bytes| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)))
             };
             let (limit, peak) = (size(limit_bytes, "none"), size(peak_bytes, "unknown"));
-            self.note(
-                ctx,
-                &format!("peerq: the job ran out of memory (limit {limit}, peak {peak}); ask for more with --mem"),
-            );
+            let line =
+                format!("peerq: the job ran out of memory (limit {limit}, peak {peak}); ask for more with --mem");
+            self.note(ctx, &line);
             self.forced_outcome = Some(Outcome::OutOfMemory { limit_bytes, peak_bytes });
         }
     }
@@ -117,7 +117,7 @@ impl Run {
 
     fn publish(&mut self, ctx: &mut Context, withheld: Option<Withheld>) {
         self.update_slot(|slot| slot.has_ended.store(true, SeqCst));
-        let was_warned = self.clock.has_warned;
+        let was_warned = self.has_warned;
         let status = self.status.unwrap_or(Status::Signal(libc::SIGKILL));
         let outcome = self.forced_outcome.take().unwrap_or(Outcome::Exited { status, cause: self.cause.clone() });
         let ending = Ending { outcome, usage: self.usage(ctx.counts_io), was_warned, withheld, trouble: None };

@@ -8,7 +8,6 @@ mod event_loop;
 mod finish;
 mod readers;
 mod run;
-mod slot;
 mod step_runners;
 mod steps;
 

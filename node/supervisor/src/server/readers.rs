@@ -6,7 +6,6 @@ use peerq_gossip::codec;
 
 use crate::{
     child::reader::{ENDED, Reader, STARTED},
-    error::context,
     link::Link,
     poller::{HANGUP, NOTHING, Token, Watched},
     process::ChildDefaults,
@@ -40,24 +39,20 @@ impl Readers {
             }
             io::Result::Ok((reader.spawn(defaults, &link.socket.file)?, follows))
         };
-        let spawned = if self.0.len() >= MAX_READERS {
-            Err(io::Error::other(format!("this node is already sending {MAX_READERS} files; try again shortly")))
-        } else {
-            spawn().map_err(|error| context("cannot start a reader", error))
-        };
-        match spawned {
-            Ok((pid, follows)) => {
+        let is_full = self.0.len() >= MAX_READERS;
+        let refusal = match (!is_full).then(spawn) {
+            None => format!("this node is already sending {MAX_READERS} files; try again shortly"),
+            Some(Err(error)) => format!("cannot start a reader: {error}"),
+            Some(Ok((pid, follows))) => {
                 let mut socket = link.socket;
                 socket.set_token(Token::Reader(pid));
                 let _ = socket.want(HANGUP);
                 self.0.insert(pid, ActiveRead { socket, follows });
-                Some(pid)
+                return Some(pid);
             }
-            Err(error) => {
-                link.close_with(&FromFile::Failed(error.to_string()));
-                None
-            }
-        }
+        };
+        link.close_with(&FromFile::Failed(refusal));
+        None
     }
 
     pub fn run_started(&self, run: RunId) {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, fs::File, path::PathBuf, sync::atomic::Ordering:
 
 use peerq_model::Error;
 
-use super::{clock::Clock, context::Context};
+use super::context::Context;
 use crate::{
     child::{
         account::Account,
@@ -22,7 +22,7 @@ use crate::{
     spool,
     state_dir::SCRATCH,
     sys::{self, Pid},
-    table::Entry,
+    table::{Entry, Slot},
 };
 
 /// Memory is first sampled after this long, and then ever less often.
@@ -71,7 +71,10 @@ pub struct Run {
     pub started: bool,
     /// Because its lease has run out.
     pub frozen: bool,
-    pub clock: Clock,
+    pub suspended_since: Option<Micros>,
+    /// The time spent in earlier suspensions.
+    pub paused: Duration,
+    pub has_warned: bool,
     pub cause: Option<Cause>,
     pub kill_at: Option<Micros>,
     /// Signals that wait for a start or a thaw.
@@ -113,6 +116,36 @@ impl Run {
 
     pub fn lease_is_over(&self) -> bool {
         self.launch.deadline.is_some_and(|deadline| deadline <= sys::now())
+    }
+
+    pub fn update_slot(&self, write: impl FnOnce(&Slot)) {
+        if let Some(slot) = &self.slot {
+            write(slot);
+        }
+    }
+
+    /// Whether it has lost its lease, or the daemon has given it to another node.
+    fn may_not_start(&self) -> bool {
+        self.lease_is_over() || self.is_withdrawn()
+    }
+
+    fn is_withdrawn(&self) -> bool {
+        self.slot.is_some_and(|slot| slot.is_withdrawn())
+    }
+
+    /// Comes before anything else is done to the run, since the supervisor cannot tell that it has been stalled.
+    pub fn sync_from_slot(&mut self, ctx: &mut Context) {
+        let Some(slot) = self.slot.filter(|_| self.is_live()) else { return };
+        if let Some(deadline) = slot.renewal().filter(|deadline| *deadline != self.launch.deadline) {
+            self.extend(ctx, deadline);
+        }
+        self.has_warned |= slot.has_warned.load(SeqCst);
+        if let Some((cause, kill_at)) = slot.stopping().filter(|_| self.cause.is_none()) {
+            if cause == Cause::TimeLimit {
+                self.note(ctx, &self.time_limit_line());
+            }
+            (self.cause, self.kill_at) = (Some(cause), Some(kill_at));
+        }
     }
 
     pub fn begin(&mut self, ctx: &mut Context) {
@@ -221,7 +254,10 @@ impl Run {
             ctx.emit(&Event::Started { run: self.id, handle });
         }
         ctx.readers.run_started(self.id);
-        self.apply_early_suspend(ctx);
+        // A `Suspend` that came before the start is carried out now.
+        if self.suspended_since.take().is_some() {
+            self.suspend(ctx);
+        }
         self.deliver_signals();
         self.write_notes(ctx);
     }

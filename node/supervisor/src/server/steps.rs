@@ -20,10 +20,6 @@ impl Steps {
         }
     }
 
-    pub fn end(&mut self, key: StepKey) {
-        self.0.remove(&key);
-    }
-
     pub fn next_wake(&self) -> Option<Micros> {
         self.0.values().filter_map(|(_, relay)| relay.gives_up_at(RECONNECT_TIMEOUT)).min()
     }

@@ -83,8 +83,8 @@ pub fn in_millis(millis: u64) -> Option<Micros> {
 }
 
 pub fn cgroup_of(handle: &Handle) -> &Path {
-    let Tracking::Cgroup { freezer, .. } = &handle.tracking else { panic!("the run has no cgroup") };
-    freezer.parent().unwrap()
+    let Tracking::Cgroup(paths) = &handle.tracking else { panic!("the run has no cgroup") };
+    &paths.freezer
 }
 
 pub struct Node {
