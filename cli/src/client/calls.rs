@@ -3,12 +3,9 @@
 use std::sync::LazyLock;
 
 use nix::unistd::{User, geteuid};
-use peerq_api::{
-    ClientError, DrainChange, DrainTarget, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView,
-    ShareView, StatusView, TasksView, request,
-};
+use peerq_api::{ClientError, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView, request};
 use peerq_gossip::WallTime;
-use peerq_model::{ErrorKind, JobNumber, Reach, Result};
+use peerq_model::{ErrorKind, JobNumber, ONLY_QUEUE, Reach, Result, Rule, RuleKind};
 
 use super::daemon::{ANSWER_LIMIT, Daemon};
 use crate::{
@@ -21,10 +18,6 @@ pub static USER_NAME: LazyLock<String> =
     LazyLock::new(|| User::from_uid(geteuid()).ok().flatten().map_or_else(|| geteuid().to_string(), |user| user.name));
 
 impl Daemon {
-    pub fn status(&self) -> Result<StatusView> {
-        Ok(self.call(&request::GetStatus)?)
-    }
-
     pub fn nodes(&self) -> Result<Vec<NodeView>> {
         Ok(self.call(&request::ListNodes)?)
     }
@@ -33,16 +26,20 @@ impl Daemon {
         Ok(self.call(&request::ListGpus)?)
     }
 
-    pub fn shares(&self) -> Result<Vec<ShareView>> {
-        Ok(self.call(&request::ListShares)?)
-    }
-
     pub fn settings(&self) -> Result<SettingsView> {
         Ok(self.call(&request::GetSettings)?)
     }
 
-    pub fn drain(&self, target: DrainTarget, change: DrainChange) -> Result<Vec<String>> {
-        Ok(self.call(&request::Drain { target, change })?)
+    pub fn queues(&self) -> Result<Vec<Queue>> {
+        let rules = self.settings()?.rules.remove(&RuleKind::Partition).unwrap_or_default();
+        if rules.is_empty() {
+            let (name, rule) = (ONLY_QUEUE.into(), Rule::default());
+            return Ok(vec![Queue { name, is_default: true, rule, is_partition: false }]);
+        }
+        let is_alone = rules.len() == 1;
+        let queue =
+            |(name, rule): (_, Rule)| Queue { name, is_default: is_alone || rule.is_default, rule, is_partition: true };
+        Ok(rules.into_iter().map(queue).collect())
     }
 
     pub fn show(&self, JobRef(job, task): JobRef) -> Result<JobView> {
@@ -55,10 +52,6 @@ impl Daemon {
 
     pub fn find_job(&self, job: JobNumber) -> Result<Option<JobView>> {
         self.job(job).map(Some).or_else(|error| if error.kind == ErrorKind::UnknownJob { Ok(None) } else { Err(error) })
-    }
-
-    pub fn task_runs(&self, job: JobNumber) -> Result<Vec<TasksView>> {
-        Ok(self.call(&request::ListTasks { job })?)
     }
 
     /// Returns when the job or task has ended, even across a restart of the node.
@@ -114,4 +107,27 @@ impl Daemon {
 
 pub fn is_own(job: &JobView) -> bool {
     job.user == *USER_NAME
+}
+
+/// A partition, or the whole of a cluster that has none.
+pub struct Queue {
+    pub name: String,
+    pub is_default: bool,
+    pub rule: Rule,
+    pub is_partition: bool,
+}
+
+impl Queue {
+    /// Where there are no partitions, a job may name any.
+    pub fn has_name(&self, name: &str) -> bool {
+        !self.is_partition || self.name.eq_ignore_ascii_case(name)
+    }
+
+    pub fn has(&self, node: &NodeView) -> bool {
+        !self.is_partition || node.partitions.contains(&self.name)
+    }
+
+    pub fn max_time_s(&self) -> Option<u64> {
+        self.rule.max_time.map(|limit| limit.as_secs())
+    }
 }

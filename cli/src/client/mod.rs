@@ -2,10 +2,8 @@
 
 mod calls;
 mod daemon;
-mod queue;
 
 pub use self::{
-    calls::{USER_NAME, is_own},
+    calls::{Queue, USER_NAME, is_own},
     daemon::{ANSWER_LIMIT, Daemon, SYSTEM_DIR},
-    queue::Queue,
 };

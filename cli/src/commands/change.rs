@@ -10,29 +10,14 @@ use peerq_model::{Error, JobNumber, JobState, Reach};
 use super::job_options::priority;
 use crate::{
     client::Daemon,
-    output::{remark, success_if},
-    session::report_change,
-    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection, parse_signal},
+    output::{remark, report_change, success_if},
+    spec::{JobRef, parse_id, parse_job_ref, parse_signal},
 };
 
 #[derive(Args)]
 pub struct Jobs {
     #[arg(required = true, value_name = "ID", value_parser = parse_id)]
     ids: Vec<JobNumber>,
-}
-
-#[derive(Args)]
-pub struct Cancel {
-    /// A job, or some tasks of an array as ID_INDEX or ID_FIRST-LAST
-    #[arg(required = true, value_name = "ID", value_parser = parse_selection)]
-    ids: Vec<Selection>,
-}
-
-#[derive(Args)]
-pub struct Requeue {
-    /// A job, or one task of an array as ID_INDEX
-    #[arg(required = true, value_name = "ID", value_parser = parse_job_ref)]
-    ids: Vec<JobRef>,
 }
 
 #[derive(Args)]
@@ -57,18 +42,6 @@ impl Jobs {
     }
 }
 
-impl Cancel {
-    pub fn run(self) -> Result<ExitCode> {
-        send(self.ids.into_iter().map(Selection::cancel))
-    }
-}
-
-impl Requeue {
-    pub fn run(self) -> Result<ExitCode> {
-        send(self.ids.into_iter().map(|JobRef(job, task)| (job, JobChange::Requeue(task))))
-    }
-}
-
 impl Update {
     pub fn run(self) -> Result<ExitCode> {
         let changes = [self.priority.map(JobChange::Priority), self.time.map(|limit| JobChange::TimeLimit(limit.0))];
@@ -81,7 +54,7 @@ fn parse_limit(text: &str) -> Result<Limit, Error> {
 }
 
 /// It is not an error to cancel a job that has ended.
-fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<ExitCode> {
+pub fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<ExitCode> {
     let (changes, mut status): (Vec<_>, _) = (changes.collect(), ExitCode::SUCCESS);
     for (&(job, change), result) in changes.iter().zip(Daemon::find()?.change_jobs(&changes)?) {
         match (change, &result) {

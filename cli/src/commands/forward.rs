@@ -66,12 +66,9 @@ fn parse_ports(text: &str) -> Result<(Option<u16>, u16), Error> {
 
 fn listen(local: Option<u16>, port: u16) -> Result<TcpListener, Error> {
     let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    let is_taken = |error: &io::Error| [ErrorKind::AddrInUse, ErrorKind::PermissionDenied].contains(&error.kind());
     let bound = match bind(local.unwrap_or(port)) {
-        Err(error)
-            if local.is_none() && [ErrorKind::AddrInUse, ErrorKind::PermissionDenied].contains(&error.kind()) =>
-        {
-            bind(0)
-        }
+        Err(error) if local.is_none() && is_taken(&error) => bind(0),
         bound => bound,
     };
     let remedy = format!("0:{port}, which takes any free port");

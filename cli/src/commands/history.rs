@@ -5,8 +5,9 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
+use itertools::Itertools;
 use jiff::{Timestamp, Zoned, civil};
 use peerq_api::{
     history::{Filter, Hours, PAGE_ENTRIES},
@@ -17,10 +18,9 @@ use peerq_gossip::WallTime;
 use peerq_model::{Error, text::listed};
 use serde_json::{Map, Value, json};
 
-use crate::output::render::history as render;
 use crate::{
     client::Daemon,
-    output::{Format, csv, remark},
+    output::{Format, csv, remark, render::history as render},
 };
 
 const MAX_ENTRIES: i64 = 1_000_000;
@@ -72,7 +72,7 @@ pub struct Usage {
     by: Vec<Group>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 enum Group {
     User,
     Account,
@@ -83,10 +83,9 @@ enum Group {
 impl Query {
     fn filter(&self) -> Result<Filter> {
         let (since, until) = (self.since.unwrap_or_default(), self.until.unwrap_or(WallTime(u64::MAX)));
-        ensure!(
-            since < until,
-            Error::invalid("--since is not before --until, so the range is empty").remedy("swap them")
-        );
+        if since >= until {
+            bail!(Error::invalid("--since is not before --until, so the range is empty").remedy("swap them"));
+        }
         Ok(Filter { since, until, user: self.user.clone(), account: self.account.clone() })
     }
 
@@ -146,8 +145,7 @@ impl Usage {
     pub fn run(mut self) -> Result<ExitCode> {
         let filter = self.query.filter()?;
         let usage = Daemon::find()?.call_cluster(&request::GetUsage { filter: filter.clone() })?;
-        let mut seen = BTreeSet::new();
-        self.by.retain(|group| seen.insert(*group));
+        self.by = self.by.into_iter().unique().collect();
         let mut sums: BTreeMap<Vec<Option<String>>, Hours> = BTreeMap::new();
         for (key, hours) in usage.totals {
             let name = |group: &Group| {
@@ -195,9 +193,8 @@ fn parse_when(text: &str, is_end: bool, now: &Zoned) -> Result<WallTime, Error> 
         _ => text.parse::<civil::Date>().ok().filter(|_| !text.contains(':')),
     };
     let when = match day {
-        Some(day) => {
-            if is_end { day.tomorrow() } else { Ok(day) }.and_then(|day| day.to_zoned(zone)).ok().map(Timestamp::from)
-        }
+        Some(day) if is_end => day.tomorrow().and_then(|day| day.to_zoned(zone)).ok().map(Timestamp::from),
+        Some(day) => day.to_zoned(zone).ok().map(Timestamp::from),
         None if text.eq_ignore_ascii_case("now") => Some(now.timestamp()),
         None => text.parse::<Timestamp>().ok().or_else(|| {
             let local = text.parse::<civil::DateTime>().ok().and_then(|when| when.to_zoned(zone).ok());

@@ -1,16 +1,16 @@
-//! The commands that only read: `jobs`, `show`, `why`, `shares`, `nodes`, `gpus`, `status`, and `peerq` alone.
+//! The commands that only read: `jobs`, `show`, `gpus`, `status`, and `peerq` alone.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
 use peerq_api::{ClientError, JobView, StatusView, request};
-use peerq_model::{JobNumber, JobState};
+use peerq_model::JobState;
 
 use crate::{
     client::{Daemon, is_own},
     output::{Format, remark, render, say, success_if},
-    spec::{JobRef, parse_id, parse_job_ref},
+    spec::{JobRef, parse_job_ref},
 };
 
 const SHOWN_JOBS: usize = 10;
@@ -42,43 +42,27 @@ pub struct Show {
     format: Format,
 }
 
-#[derive(Args)]
-pub struct Why {
-    #[arg(value_parser = parse_id)]
-    id: JobNumber,
-    #[command(flatten)]
-    format: Format,
-}
-
-#[derive(Args)]
-pub struct Status {
-    /// Exit with status 1 if anything is degraded
-    #[arg(long)]
-    check: bool,
-    #[command(flatten)]
-    format: Format,
-}
-
 impl Jobs {
     pub fn run(self) -> Result<ExitCode> {
         let daemon = Daemon::find()?;
-        let mut list = render::JobList::new();
+        let (mut table, mut is_empty) = (render::jobs(&[]), true);
         let for_json = daemon.map_jobs(self.all, |mut page| {
             page.retain(|job| self.user.as_ref().is_none_or(|user| *user == job.user));
+            is_empty &= page.is_empty();
             if !self.format.json {
-                page.drain(..).for_each(|job| list.add(&job));
+                render::add_jobs(&mut table, &std::mem::take(&mut page));
             }
             Ok(page)
         })?;
         if self.all {
             daemon.warn_of_pruned(Default::default(), "jobs that ended")?;
         }
-        if list.is_empty && !self.format.json {
+        if is_empty && !self.format.json {
             let none_live = "no job is queued or running; --all adds finished ones";
             remark(if self.all { "there are no jobs" } else { none_live });
             return Ok(ExitCode::SUCCESS);
         }
-        self.format.print(&for_json[..], |_| &list.table)
+        self.format.print(&for_json[..], |_| &table)
     }
 }
 
@@ -88,26 +72,10 @@ impl Show {
     }
 }
 
-impl Why {
-    pub fn run(self) -> Result<ExitCode> {
-        self.format.print(&Daemon::find()?.call(&request::Why { job: self.id })?, render::why)
-    }
-}
-
-impl Status {
-    pub fn run(self) -> Result<ExitCode> {
-        let status = Daemon::find()?.status()?;
-        self.format.print(&status, render::status)?;
-        Ok(success_if(!self.check || status.problems.is_empty()))
-    }
-}
-
-pub fn shares(format: Format) -> Result<ExitCode> {
-    format.print(&Daemon::find()?.shares()?[..], render::shares)
-}
-
-pub fn nodes(format: Format) -> Result<ExitCode> {
-    format.print(&Daemon::find()?.nodes()?[..], render::nodes)
+pub fn status(check: bool, format: Format) -> Result<ExitCode> {
+    let status = Daemon::find()?.call(&request::GetStatus)?;
+    format.print(&status, render::status)?;
+    Ok(success_if(!check || status.problems.is_empty()))
 }
 
 pub fn gpus(format: Format) -> Result<ExitCode> {

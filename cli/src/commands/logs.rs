@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use peerq_api::{ClientError, JobOutput, JobView, StreamSource, request};
 use peerq_gossip::codec;
-use peerq_model::{Error, JobNumber, JobState};
+use peerq_model::{Error, JobState};
 use peerq_supervisor::protocol::{FromFile, MAX_STREAM_FRAME_BYTES};
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     spec::{JobRef, parse_job_ref},
 };
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 pub struct Logs {
     /// Wait for the job to start, and go on until it ends
     #[arg(long, short)]
@@ -34,9 +34,7 @@ pub struct Logs {
 
 struct Reader {
     daemon: Daemon,
-    job: JobNumber,
-    follow: bool,
-    stderr: bool,
+    options: Logs,
     /// The files already printed, since an array's tasks may share one.
     printed: BTreeSet<(String, Option<String>)>,
 }
@@ -50,9 +48,8 @@ enum Outcome {
 
 impl Logs {
     pub fn run(self) -> Result<ExitCode> {
-        let JobRef(job, task) = self.id;
-        let mut reader =
-            Reader { daemon: Daemon::find()?, job, follow: self.follow, stderr: self.errors, printed: BTreeSet::new() };
+        let JobRef(_, task) = self.id;
+        let mut reader = Reader { daemon: Daemon::find()?, options: self, printed: BTreeSet::new() };
         let Some(view) = reader.print(task)? else { return Ok(ExitCode::SUCCESS) };
         let Some(array) = view.array.as_ref().filter(|_| task.is_none()) else {
             remark(no_output(&view, task));
@@ -88,7 +85,7 @@ impl Reader {
             match self.daemon.retry(|| self.read(task, &mut resume))? {
                 Outcome::Failed(error) => return Err(error),
                 Outcome::Nothing(_) if resume.1 > 0 => {
-                    let remedy = format!("`peerq logs {}` again", self.job);
+                    let remedy = format!("`peerq logs {}` again", self.options.id.0);
                     bail!(Error::unavailable("the rest of the output cannot be reached").remedy(remedy))
                 }
                 Outcome::Nothing(view) => return Ok(Some(view).filter(|_| was_at == 0)),
@@ -98,7 +95,7 @@ impl Reader {
                 }
             }
             // A lost attempt is followed by another. In an array, that would be known only when all has ended.
-            if !self.follow || task.is_some() {
+            if !self.options.follow || task.is_some() {
                 return Ok(None);
             }
         }
@@ -106,7 +103,7 @@ impl Reader {
 
     /// Keeps `resume` up to date, so that after a broken connection nothing is printed twice.
     fn read(&self, task: Option<u32>, resume: &mut (u32, u64)) -> Result<Outcome, ClientError> {
-        let Self { job, follow, stderr, .. } = *self;
+        let Logs { id: JobRef(job, _), follow, errors: stderr } = self.options;
         let mut client = self.daemon.send(&request::Logs { job, task, follow, stderr, resume: *resume })?;
         let source = match client.receive()? {
             JobOutput::Stream(source) => source,

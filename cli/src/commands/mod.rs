@@ -1,24 +1,21 @@
-//! The commands, a file each.
+//! The commands. Each has a file, unless it is one call or belongs with another.
 
 mod change;
 mod doctor;
-mod drain;
 mod fetch;
 mod forward;
 mod help;
 mod history;
 mod install;
 mod job_options;
-mod links;
 mod list;
 mod logs;
-mod manuals;
 mod membership;
 mod pam;
 mod report;
 mod rules;
-mod run;
 mod set;
+mod shell;
 mod step;
 mod submit;
 mod systemd_unit;
@@ -30,10 +27,16 @@ use std::{env, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
-use peerq_api::JobChange;
+use peerq_api::{DrainChange, JobChange, request};
 use peerq_gossip::Removal;
+use peerq_model::JobNumber;
 
-use crate::output::{Format, colour};
+use crate::{
+    client::Daemon,
+    output::{Format, colour, render},
+    session,
+    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection},
+};
 
 /// A batch scheduler for GPU machines, with no master.
 #[derive(Parser)]
@@ -48,9 +51,13 @@ enum Command {
     /// Queue a script or a command, and print its id
     Submit(submit::Submit),
     /// Run a command through the queue, attached to this terminal
-    Run(run::Run),
+    Run(submit::Run),
     /// Reattach to a job that was started with `peerq run --keep`
-    Attach(run::Attach),
+    Attach {
+        /// A job that was started with `peerq run --keep`
+        #[arg(value_parser = parse_id)]
+        id: JobNumber,
+    },
     /// Run a command, or a shell, inside a running job
     Exec(step::Exec),
     /// Forward a job's port, such as Jupyter's, to this machine
@@ -64,7 +71,11 @@ enum Command {
     /// Bring a job's results from the node where it ran
     Fetch(fetch::Fetch),
     /// Cancel jobs: TERM, then KILL after 10 s
-    Cancel(change::Cancel),
+    Cancel {
+        /// A job, or some tasks of an array as ID_INDEX or ID_FIRST-LAST
+        #[arg(required = true, value_name = "ID", value_parser = parse_selection)]
+        ids: Vec<Selection>,
+    },
     /// Send a signal to running jobs
     Signal(change::Signal),
     /// List the unfinished jobs
@@ -72,7 +83,12 @@ enum Command {
     /// Show one job
     Show(list::Show),
     /// Say why a job waits, when it should start and what would start it now; or why it ended
-    Why(list::Why),
+    Why {
+        #[arg(value_parser = parse_id)]
+        id: JobNumber,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Compare what a job asked for with what it used, name its bottleneck, and suggest the next request
     Report(report::Report),
     /// List what has run, on any node, with what it used
@@ -90,7 +106,11 @@ enum Command {
     /// Resume suspended jobs
     Resume(change::Jobs),
     /// Stop a running job, and queue it again under the same id
-    Requeue(change::Requeue),
+    Requeue {
+        /// A job, or one task of an array as ID_INDEX
+        #[arg(required = true, value_name = "ID", value_parser = parse_job_ref)]
+        ids: Vec<JobRef>,
+    },
     /// Submit the failed tasks of an array again, and print the new id
     Rerun(submit::Rerun),
     /// Show what each user has used, and what that means for their place in line
@@ -102,7 +122,13 @@ enum Command {
     /// Watch the nodes, the GPUs, the queue and a job's output
     Top,
     /// Show the cluster's health
-    Status(list::Status),
+    Status {
+        /// Exit with status 1 if anything is degraded
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Check this machine's driver, cgroups, port, peers, clock and user ids
     Doctor(Format),
     /// Run a node as a systemd unit, now and at each boot: create a cluster, join one, or upgrade
@@ -116,9 +142,9 @@ enum Command {
     /// Print a ticket that lets other machines join
     Invite(membership::Invite),
     /// Start no new job on a node, or on one of its GPUs
-    Drain(drain::Drain),
+    Drain(membership::Drain),
     /// Put a node or a GPU back in service
-    Undrain(drain::Target),
+    Undrain(membership::Target),
     /// Take this node out of the cluster for good, once its jobs have ended
     Leave,
     /// Revoke the key of a node or a guest, which shuts it out of the cluster
@@ -132,7 +158,10 @@ enum Command {
     /// For pam_exec: keep a login off the GPUs that its user does not hold
     Pam(pam::Pam),
     /// Put sbatch, qsub, bsub and the rest into a folder, as links to this binary
-    Links(links::Links),
+    Links {
+        /// The folder, which is created if it does not exist
+        dir: PathBuf,
+    },
     /// Print a shell's completion script for these commands
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
@@ -174,17 +203,17 @@ impl Command {
         match self {
             Self::Submit(command) => command.run(),
             Self::Run(command) => command.run(),
-            Self::Attach(command) => command.run(),
+            Self::Attach { id } => session::reattach(id),
             Self::Exec(command) => command.run(),
             Self::Fetch(command) => command.run(),
             Self::Forward(command) => command.run(),
             Self::Step(command) => command.run(),
             Self::Wait(command) => command.run(),
             Self::Logs(command) => command.run(),
-            Self::Cancel(command) => command.run(),
+            Self::Cancel { ids } => change::send(ids.into_iter().map(Selection::cancel)),
             Self::Jobs(command) => command.run(),
             Self::Show(command) => command.run(),
-            Self::Why(command) => command.run(),
+            Self::Why { id, format } => format.print(&Daemon::find()?.call(&request::Why { job: id })?, render::why),
             Self::Report(command) => command.run(),
             Self::History(command) => command.run(),
             Self::Usage(command) => command.run(),
@@ -193,12 +222,12 @@ impl Command {
             Self::Update(command) => command.run(),
             Self::Suspend(jobs) => jobs.change(JobChange::Suspend),
             Self::Resume(jobs) => jobs.change(JobChange::Resume),
-            Self::Requeue(command) => command.run(),
+            Self::Requeue { ids } => change::send(ids.iter().map(|id| (id.0, JobChange::Requeue(id.1)))),
             Self::Rerun(command) => command.run(),
-            Self::Shares(format) => list::shares(format),
-            Self::Nodes(format) => list::nodes(format),
+            Self::Shares(format) => format.print(&Daemon::find()?.call(&request::ListShares)?[..], render::shares),
+            Self::Nodes(format) => format.print(&Daemon::find()?.nodes()?[..], render::nodes),
             Self::Gpus(format) => list::gpus(format),
-            Self::Status(command) => command.run(),
+            Self::Status { check, format } => list::status(check, format),
             Self::Doctor(format) => doctor::run(format),
             Self::Install(command) => command.run(),
             Self::Uninstall(command) => command.run(),
@@ -206,7 +235,7 @@ impl Command {
             Self::Down(command) => command.run(),
             Self::Invite(command) => command.run(),
             Self::Drain(command) => command.run(),
-            Self::Undrain(target) => target.undrain(),
+            Self::Undrain(target) => target.send(DrainChange::Undrain),
             Self::Leave => membership::leave(),
             Self::Revoke(node) => node.remove(Removal::Revoked),
             Self::Forget(node) => node.remove(Removal::Forgotten),
@@ -214,10 +243,10 @@ impl Command {
             Self::Signal(command) => command.run(),
             Self::Import(command) => command.run(),
             Self::Pam(command) => command.run(),
-            Self::Links(command) => command.run(),
+            Self::Links { dir } => shell::links(&dir),
             Self::Top => top::run(),
-            Self::Completions { shell } => manuals::completions(parser(), shell),
-            Self::Man { dir } => manuals::man(parser(), &dir),
+            Self::Completions { shell } => shell::completions(parser(), shell),
+            Self::Man { dir } => shell::man(parser(), &dir),
             Self::Supervise { dir } => Ok(peerq_supervisor::main(&dir)),
         }
     }

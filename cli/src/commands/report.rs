@@ -1,8 +1,8 @@
-//! `peerq report`
+//! `peerq report`, and `--like`, which takes a job's size from the report of an earlier one.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 use peerq_api::{history::ReportView, request};
 use peerq_model::{Error, text::listed};
@@ -11,7 +11,7 @@ use peerq_sizing::SCALES;
 use crate::{
     client::Daemon,
     output::{Format, remark, render},
-    spec::{JobRef, parse_job_ref},
+    spec::{JobRef, JobSpec, Per, parse_job_ref},
 };
 
 #[derive(Args)]
@@ -41,7 +41,7 @@ impl Report {
     }
 }
 
-pub fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<ReportView> {
+fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<ReportView> {
     let data = Daemon::find()?.call_cluster(&request::GetReport { job, task })?;
     if !data.subject.missing_nodes.is_empty() {
         let nodes = listed(&data.subject.missing_nodes);
@@ -50,8 +50,47 @@ pub fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<ReportView> {
     Ok(data.report(scale))
 }
 
-pub fn parse_scale(text: &str) -> Result<f64, Error> {
+fn parse_scale(text: &str) -> Result<f64, Error> {
     let scale = text.trim().trim_end_matches(['x', 'X']).parse().ok().filter(|scale| SCALES.contains(scale));
     let (min, max) = SCALES.into_inner();
     scale.ok_or_else(|| Error::invalid(format!("give how many times as much work there is, from {min} to {max}")))
+}
+
+#[derive(Args)]
+pub struct Advice {
+    /// Ask for the cores, memory, GPUs and time that `peerq report ID` advises; other options override them
+    #[arg(long, value_name = "ID", value_parser = parse_job_ref)]
+    like: Option<JobRef>,
+    /// With --like: this job has this many times as much work as that one, not counting start-up
+    #[arg(long, value_name = "FACTOR", requires = "like", value_parser = parse_scale, allow_negative_numbers = true)]
+    scale: Option<f64>,
+}
+
+impl Advice {
+    pub fn apply(&self, spec: &mut JobSpec) -> Result<()> {
+        let Some(earlier) = self.like else { return Ok(()) };
+        let view = fetch(earlier, self.scale.unwrap_or(1.0))?;
+        let (report, shape) = (&view.report, &mut spec.shape);
+        if !report.has_advice() {
+            let cause = format!("there is not enough data on job {earlier} for --like: {}", report.evidence);
+            bail!(Error::invalid(cause).remedy("a run of 10 s or more, or --cpus, --mem and --time"));
+        }
+        if let Some(cpus) = report.suggest.cpus {
+            (shape.cpus, shape.ranks_share_cores) = ([(Per::Node, cpus.into())].into(), true);
+        }
+        report.suggest.mem_mib.into_iter().for_each(|mib| shape.set_memory(Per::Node, mib));
+        shape.gpus = [(Per::Node, report.suggest.gpus.unwrap_or(0).into())].into();
+        // The advice holds only for the kind of hardware that was measured.
+        if let Some(kinds) = view.subject.as_ref().and_then(|subject| subject.gpu_type.as_ref()) {
+            shape.gpu_needs.kinds = kinds.split('|').map(Into::into).collect();
+        }
+        shape.gpu_needs.share_mib = report.gpus.first().and_then(|gpu| gpu.usage.share_mib);
+        if report.node_count > 1 {
+            shape.set_nodes(report.node_count);
+        }
+        let limit = &mut spec.class().time_limit;
+        *limit = report.suggest.time_limit_s.map(Duration::from_secs).or(*limit);
+        remark(format_args!("like job {earlier} ({}): {}", view.state, view.options));
+        Ok(())
+    }
 }

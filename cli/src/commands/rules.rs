@@ -95,10 +95,8 @@ fn parse(text: &str) -> Result<Vec<RuleEdit>, ParseError> {
     for (word, value) in top.get_ref() {
         let wanted = word.get_ref().to_lowercase().replace('-', "_");
         let known = || format!("there is no {wanted:?}; use {}", listed(RuleKind::ALL.map(RuleKind::word)));
-        let kind = RuleKind::ALL
-            .into_iter()
-            .find(|kind| kind.word() == wanted)
-            .ok_or_else(|| (word.span().start, Error::invalid(known())))?;
+        let kind = RuleKind::ALL.into_iter().find(|kind| kind.word() == wanted);
+        let kind = kind.ok_or_else(|| (word.span().start, Error::invalid(known())))?;
         let named: Vec<(&str, &Spanned<DeValue>)> = match kind {
             RuleKind::FairShare => vec![(EVERY, value)],
             _ => table(value, kind)?.iter().map(|(name, value)| (&**name.get_ref(), value)).collect(),

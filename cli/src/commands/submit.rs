@@ -1,4 +1,4 @@
-//! `peerq submit` and `peerq rerun`
+//! `peerq submit`, `rerun` and `run`
 
 use std::{env, ffi::OsString, process::ExitCode, time::Duration};
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use peerq_api::{
     Mail, request,
-    units::{parse_size_mib, parse_time_limit},
+    units::{parse_duration, parse_size_mib, parse_time_limit},
 };
 use peerq_model::{JobNumber, Token};
 use serde_json::json;
@@ -15,9 +15,9 @@ use super::job_options::JobOptions;
 use crate::{
     client::Daemon,
     compat,
-    output::{Format, render, say},
-    session::{self, SubmittedJob},
-    spec::{Program, parse_id},
+    output::{Format, remark, render, say},
+    session::{self, SubmittedJob, terminal_size},
+    spec::{JobSpec, Program, parse_id},
 };
 
 #[derive(Args)]
@@ -63,7 +63,9 @@ impl Submit {
             spec.mail.check()?;
         }
         if self.dry_run {
-            return self.format.print(&session::dry_run(&spec, &program)?, render::dry_run);
+            session::print_warnings(&spec.diagnostics);
+            spec.diagnostics.refusals.iter().for_each(remark);
+            return self.format.print(&spec.summary(&program)?, render::dry_run);
         }
         session::submit(spec, program, |job| print_id(job, self.format))
     }
@@ -93,5 +95,29 @@ impl Rerun {
             request::Rerun { job: self.id, token: Token(rand::random()), time_limit: self.time, mem_mib: self.mem };
         let job = session::send_request(Daemon::find()?, &request)?;
         print_id(&job, self.format).map(|()| job.status())
+    }
+}
+
+#[derive(Args)]
+#[command(override_usage = "peerq run [OPTIONS] -- COMMAND...")]
+pub struct Run {
+    #[command(flatten)]
+    options: JobOptions,
+    /// If this client goes away, keep the job this long for `peerq attach`. To detach, type Enter, ~ and .
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
+    keep: Option<Duration>,
+    /// Give the job pipes, even where this is a terminal
+    #[arg(long)]
+    no_terminal: bool,
+    /// The command and its arguments
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self) -> Result<ExitCode> {
+        let mut spec = self.options.apply(JobSpec::default())?;
+        (spec.request.keep, spec.request.terminal) = (self.keep, terminal_size().filter(|_| !self.no_terminal));
+        session::run_attached(spec, Program::command(self.words)?, |_| Ok(()), |_, _| {})
     }
 }

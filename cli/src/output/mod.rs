@@ -8,6 +8,9 @@ pub mod render;
 mod table;
 
 pub use self::{
-    console::{CLOSED_PIPE, Format, exit_code, is_closed_pipe, print_error, remark, say, set_program_name, success_if},
+    console::{
+        CLOSED_PIPE, Format, exit_code, is_closed_pipe, print_error, remark, report_change, report_end, say,
+        set_program_name, success_if,
+    },
     progress::{ArrayBar, TransferBar, shows_progress},
 };

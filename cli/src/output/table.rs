@@ -81,11 +81,8 @@ impl Table {
             line.clear();
             for &(column, width) in &columns {
                 let (cell, filled) = self.cell(row, column);
-                line.push((
-                    cell,
-                    if colour::is_on() { self.style(row, column, cell) } else { PLAIN },
-                    width + GAP - filled,
-                ));
+                let style = if colour::is_on() { self.style(row, column, cell) } else { PLAIN };
+                line.push((cell, style, width + GAP - filled));
             }
             print(&line)
         })

@@ -16,14 +16,13 @@ use peerq_supervisor::Session;
 
 use super::{
     attached::{AttachedJob, Stop, submit_attached},
-    outcome::report_end,
     prepare::prepare,
     steps::spawn,
     submit::{SubmittedJob, send},
 };
 use crate::{
     client::Daemon,
-    output::{exit_code, print_error},
+    output::{exit_code, print_error, report_end},
     spec::{JobRef, JobSpec, Program},
 };
 
@@ -102,10 +101,6 @@ fn time_out(job: &SubmittedJob) -> Error {
 }
 
 fn never_started(job: JobView) -> Error {
-    Error::failed(format!(
-        "job {} ended as {} before it started: {}",
-        job.id,
-        job.state,
-        job.reason.unwrap_or_default()
-    ))
+    let reason = job.reason.unwrap_or_default();
+    Error::failed(format!("job {} ended as {} before it started: {reason}", job.id, job.state))
 }

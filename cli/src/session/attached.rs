@@ -14,13 +14,12 @@ use peerq_model::{Error, JobNumber, JobState, text::duration_text};
 use peerq_supervisor::{PumpResult, Session, protocol::CLIENT_TIMEOUT, terminal};
 
 use super::{
-    outcome::report_end,
     prepare::prepare,
     submit::{SubmittedJob, send},
 };
 use crate::{
     client::Daemon,
-    output::{exit_code, remark},
+    output::{exit_code, remark, report_end},
     spec::{JobSpec, Program},
 };
 
@@ -80,7 +79,7 @@ pub fn run_attached(
 }
 
 /// Goes back to a job that was run with `--keep`.
-pub fn reattach(number: JobNumber, on_start: impl FnOnce(JobNumber, &str)) -> Result<ExitCode> {
+pub fn reattach(number: JobNumber) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let view = daemon.job(number)?;
     if view.keep_s.is_none() {
@@ -92,6 +91,8 @@ pub fn reattach(number: JobNumber, on_start: impl FnOnce(JobNumber, &str)) -> Re
     }
     let connection = daemon.send(&request::Wait { job: number, task: None, cancels_on_disconnect: false })?;
     let job = SubmittedJob { daemon, number, is_confirmed: true, connection };
+    let on_start =
+        |_, node: &str| remark(format_args!("attached to job {number} on {node}; Enter, ~ and . leave it running"));
     AttachedJob::new(job, Session::new()?, view.has_terminal, view.keep_s.map(Duration::from_secs)).run(true, on_start)
 }
 

@@ -2,18 +2,15 @@
 
 mod allocation;
 mod attached;
-mod bundle;
-mod download;
-mod outcome;
 mod prepare;
 pub mod steps;
 mod submit;
+mod transfer;
 
 pub use self::{
     allocation::Allocation,
     attached::{reattach, run_attached, terminal_size},
-    download::Download,
-    outcome::report_change,
-    prepare::{check_submission, dry_run, print_warnings, read_stdin_script},
+    prepare::{prepare, print_warnings, read_stdin_script},
     submit::{SubmittedJob, send_request, submit},
+    transfer::Download,
 };

@@ -8,9 +8,8 @@ use std::{
 
 use peerq_api::{GpuView, NodeView};
 use peerq_model::{Class, Error, Gpu, GpuNeeds, JobNumber, Result, Submission, kind_matches};
-use serde_json::Value;
 
-use super::bundle;
+use super::transfer;
 use crate::{
     client::{Daemon, is_own},
     output::remark,
@@ -29,25 +28,13 @@ pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission
     let here = env::current_dir().map_err(gone)?;
     let (folder, files) = match (&spec.send_paths[..], &spec.workdir) {
         ([], _) => (here, Vec::new()),
-        (paths, None) => (bundle::choose_folder(), bundle::pack(&here, paths)?),
+        (paths, None) => (transfer::choose_folder(), transfer::pack(&here, paths)?),
         (_, Some(_)) => {
             let cause = "with --send a job has a folder of its own, but its script's directives name another";
             anyhow::bail!(Error::invalid(cause).remedy("`cd` in the script"));
         }
     };
     Ok(spec.into_submission(program, folder, files)?)
-}
-
-/// Fails as a submit would before it sends anything.
-pub fn check_submission(spec: JobSpec, program: Program) -> anyhow::Result<()> {
-    Ok(prepare(spec, program)?.request.check()?)
-}
-
-/// Prints the warnings and refusals that a submit would print, and returns the spec's summary.
-pub fn dry_run(spec: &JobSpec, program: &Program) -> Result<Value> {
-    print_warnings(&spec.diagnostics);
-    spec.diagnostics.refusals.iter().for_each(remark);
-    spec.summary(program)
 }
 
 pub fn print_warnings(diagnostics: &Diagnostics) {

@@ -6,10 +6,10 @@ use anyhow::{Result, bail};
 use peerq_api::{Client, ClientError, Mail, Request, request};
 use peerq_model::{Error, ErrorKind, JobNumber, Submission, Submitted};
 
-use super::{outcome::report_end, prepare::prepare};
+use super::prepare::prepare;
 use crate::{
     client::{ANSWER_LIMIT, Daemon},
-    output::remark,
+    output::{remark, report_end},
     spec::{JobRef, JobSpec, Program},
 };
 

@@ -1,5 +1,7 @@
 //! The warnings and refusals that are collected while a job's options are read.
 
+use std::collections::BTreeMap;
+
 use peerq_model::{Error, Result};
 
 /// A script that is full of mistakes should not fill the screen.
@@ -14,7 +16,7 @@ pub struct Diagnostics {
     pub warnings: Vec<String>,
     pub refusals: Vec<String>,
     /// Of each set of options that exclude each other, the one that this layer gave.
-    exclusive: Vec<(&'static str, &'static str)>,
+    exclusive: BTreeMap<&'static str, &'static str>,
 }
 
 impl Diagnostics {
@@ -31,12 +33,7 @@ impl Diagnostics {
         add(&mut self.refusals, format!("{}{what} is refused: {reason}", self.location));
     }
 
-    /// These two are for an option's setter to end with.
-    pub fn ignored(&mut self, option: &str) -> Result<()> {
-        self.ignore(option);
-        Ok(())
-    }
-
+    /// For an option's setter to end with.
     pub fn refused(&mut self, what: &str, reason: &str) -> Result<()> {
         self.refuse(what, reason);
         Ok(())
@@ -49,12 +46,9 @@ impl Diagnostics {
 
     /// Options for one subject conflict within a layer. Across layers the later one wins.
     pub fn require_exclusive(&mut self, subject: &'static str, option: &'static str) -> Result<()> {
-        match self.exclusive.iter().find(|(other, _)| *other == subject) {
-            Some((_, other)) if *other != option => {
-                return Err(Error::invalid(format!("{other} states the {subject} too; keep one of them")));
-            }
-            Some(_) => {}
-            None => self.exclusive.push((subject, option)),
+        let first = *self.exclusive.entry(subject).or_insert(option);
+        if first != option {
+            return Err(Error::invalid(format!("{first} states the {subject} too; keep one of them")));
         }
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 mod diagnostics;
 mod export;
-mod ids;
 mod job;
 mod program;
 mod shape;
@@ -11,9 +10,11 @@ mod values;
 pub use self::{
     diagnostics::Diagnostics,
     export::Export,
-    ids::{JobRef, Selection, matches_pattern, parse_id, parse_job_ref, parse_selection},
     job::{JobSpec, current_umask},
     program::Program,
     shape::{Per, Shape},
-    values::{Constraint, parse_constraint, parse_gpus, parse_moment, parse_signal, parse_warning},
+    values::{
+        Constraint, JobRef, Selection, matches_pattern, parse_constraint, parse_gpus, parse_id, parse_job_ref,
+        parse_moment, parse_selection, parse_signal, parse_warning,
+    },
 };

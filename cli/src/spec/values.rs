@@ -1,19 +1,18 @@
-//! Parsers for the values of job options.
+//! Parsers for the values of job options, and for the ids of jobs and tasks.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use jiff::{Zoned, civil};
 use nix::sys::signal::Signal;
-use peerq_api::units::parse_duration;
+use peerq_api::{JobChange, units::parse_duration};
 use peerq_gossip::WallTime;
-use peerq_model::{Error, GpuNeeds, Reach, Result, Warning, limits};
+use peerq_model::{Error, GpuNeeds, JobNumber, Reach, Result, Warning, limits};
 
 /// As in Slurm.
 const DEFAULT_NOTICE: Duration = Duration::from_secs(60);
 
 /// A node must have every feature of one of these lists.
-#[derive(Clone)]
-pub struct Constraint(pub Vec<Vec<String>>);
+pub type Constraint = Vec<Vec<String>>;
 
 /// `+2h` or `now+2h`; the next `22:00`; or `2027-01-05 08:00`, in local time.
 pub fn parse_moment(text: &str) -> Result<WallTime> {
@@ -62,10 +61,10 @@ pub fn parse_constraint(text: &str) -> Result<Constraint> {
     let all_of = |text: &str| text.split(['&', ',']).map(|name| name.trim().to_lowercase()).collect::<Vec<_>>();
     let choices: Vec<Vec<String>> = text.split('|').map(all_of).collect();
     let is_plain = |name: &String| !name.is_empty() && !name.contains(['(', ')', '[', ']', '*', '!']);
-    let is_valid = choices.iter().flatten().all(is_plain);
-    is_valid
-        .then_some(Constraint(choices))
-        .ok_or_else(|| Error::invalid("join features with & and |, without brackets"))
+    if !choices.iter().flatten().all(is_plain) {
+        return Err(Error::invalid("join features with & and |, without brackets"));
+    }
+    Ok(choices)
 }
 
 /// A type may be all digits (`3090:1`), so only what follows a colon, or stands alone, is a count.
@@ -77,6 +76,59 @@ pub fn parse_gpus(text: &str) -> Result<GpuNeeds> {
     let count = count.ok_or_else(|| Error::invalid(forms()))?;
     let kinds = kinds.split('|').map(str::trim).filter(|kind| !kind.is_empty()).map(Into::into).collect();
     Ok(GpuNeeds { count, kinds, ..GpuNeeds::default() })
+}
+
+/// A job, or one task of an array.
+#[derive(Clone, Copy)]
+pub struct JobRef(pub JobNumber, pub Option<u32>);
+
+/// A job, or its tasks between two indices.
+#[derive(Clone, Copy)]
+pub struct Selection(pub JobNumber, pub Option<(u32, u32)>);
+
+impl Selection {
+    pub fn cancel(self) -> (JobNumber, JobChange) {
+        (self.0, self.1.map_or(JobChange::Cancel, |(first, last)| JobChange::CancelTasks(first, last)))
+    }
+}
+
+impl fmt::Display for JobRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f).and_then(|()| self.1.map_or(Ok(()), |task| write!(f, "_{task}")))
+    }
+}
+
+pub fn parse_id(text: &str) -> Result<JobNumber> {
+    let number = text.trim().parse().map(JobNumber);
+    number.map_err(|_| Error::invalid("a job's id is the number that `peerq submit` printed"))
+}
+
+pub fn parse_job_ref(text: &str) -> Result<JobRef> {
+    match parse_selection(text)? {
+        Selection(_, Some((first, last))) if first != last => Err(Error::invalid("name one task, as in 11_5")),
+        Selection(job, tasks) => Ok(JobRef(job, tasks.map(|(task, _)| task))),
+    }
+}
+
+/// `11`, `11_5`, `11_5-9` or `11_[5-9]`.
+pub fn parse_selection(text: &str) -> Result<Selection> {
+    let Some((job, tasks)) = text.trim().split_once('_') else {
+        let (job, task) = parse_id(text)?.split_task_id();
+        return Ok(Selection(job, task.map(|task| (task, task))));
+    };
+    let tasks = tasks.trim_start_matches('[').trim_end_matches(']');
+    let (first, last) = tasks.split_once('-').unwrap_or((tasks, tasks));
+    let range = first.parse().ok().zip(last.parse().ok());
+    let range = range.ok_or_else(|| Error::invalid("a task is written ID_INDEX, as in 11_5"))?;
+    Ok(Selection(parse_id(job)?, Some(range)))
+}
+
+/// In `pattern`, `*` stands for any text.
+pub fn matches_pattern(pattern: &str, text: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(head).and_then(|text| text.strip_suffix(tail));
+    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
 }
 
 #[cfg(test)]

@@ -1,17 +1,18 @@
 //! The options of `submit` and `run`, which override a script's directives.
 
-mod advice;
 mod scheduling;
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum, builder::RangedI64ValueParser};
+use itertools::Itertools;
 use peerq_api::units::{parse_array, parse_duration, parse_size_mib, parse_time_limit};
 use peerq_model::{Array, Error, GpuNeeds, OnLost, Warning, limits};
 
+use self::scheduling::Scheduling;
 pub use self::scheduling::priority;
-use self::{advice::Advice, scheduling::Scheduling};
+use super::report::Advice;
 use crate::spec::{JobSpec, Per, Shape, parse_gpus, parse_warning};
 
 #[derive(Args)]
@@ -132,10 +133,7 @@ impl JobOptions {
         self.resize(&mut spec.shape)?;
         let class = spec.class();
         let names = |names: Vec<String>| {
-            let mut names: Vec<String> = names.iter().map(|name| name.trim().into()).collect();
-            names.sort();
-            names.dedup();
-            Some(names).filter(|names| !names.is_empty())
+            (!names.is_empty()).then(|| names.iter().map(|name| name.trim().to_string()).sorted().dedup().collect())
         };
         names(self.on).into_iter().for_each(|names| class.needs.on = names);
         names(self.not_on).into_iter().for_each(|names| class.needs.not_on = names);

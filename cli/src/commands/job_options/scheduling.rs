@@ -72,7 +72,7 @@ impl Scheduling {
         class.preemptible = self.preemptible;
         class.qos = self.qos.or(class.qos.take());
         class.payer.account = self.account.or(class.payer.account.take());
-        self.constraint.into_iter().for_each(|features| class.needs.features = features.0);
+        self.constraint.into_iter().for_each(|features| class.needs.features = features);
     }
 }
 

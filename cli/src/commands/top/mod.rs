@@ -2,7 +2,6 @@
 
 mod screen;
 mod state;
-mod tail;
 mod view;
 
 use std::{

@@ -1,7 +1,8 @@
 //! Draws the totals, a grid of nodes and GPUs, the queue, and one job's output.
 
-use std::{collections::BTreeMap, fmt::Display};
+use std::fmt::Display;
 
+use itertools::Itertools;
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, text::printable};
 use peerq_model::{JobState, text::counted};
 use peerq_sizing::IDLE_PERCENT;
@@ -9,8 +10,10 @@ use ratatui::prelude::{Buffer, Color, Constraint, Layout, Line, Modifier, Rect, 
 use unicode_width::UnicodeWidthStr;
 
 use super::state::State;
-use crate::output::colour::{self, BOLD, DIM, RED, YELLOW, of_state};
-use crate::output::render;
+use crate::output::{
+    colour::{self, BOLD, DIM, RED, YELLOW, of_state},
+    render,
+};
 
 const KEYS: &str = "↑↓ choose   Enter output   m only mine   q quit";
 const LEGEND: &str = "GPUs: % in use, · free, ## held, ! out of service";
@@ -62,13 +65,12 @@ fn totals(state: &State) -> Span<'static> {
         Some(format!("{} running, {waiting} waiting", counted(state.jobs.len() - waiting, "job"))),
         state.only_own.then(|| "(only yours)".into()),
     ];
-    styled(parts.into_iter().flatten().collect::<Vec<_>>().join("   "), BOLD)
+    styled(parts.into_iter().flatten().join("   "), BOLD)
 }
 
 /// A cell for each node, in as many columns as fit.
 fn grid(state: &State, columns: usize) -> Vec<Line<'static>> {
-    let mut gpus: BTreeMap<&str, Vec<&GpuView>> = BTreeMap::new();
-    state.gpus.iter().for_each(|gpu| gpus.entry(&gpu.node).or_default().push(gpu));
+    let gpus = state.gpus.iter().into_group_map_by(|gpu| gpu.node.as_str());
     let max_gpus = gpus.values().map(Vec::len).max().unwrap_or(0);
     let names = state.nodes.iter().map(|node| printable(&node.name).width()).fold("NODE".len(), usize::max);
     let cell = |node: &NodeView| {

@@ -29,16 +29,15 @@ pub struct Header<'a> {
 
 /// Options are read in layers, and each overrides those before: a header, the environment, the command line.
 pub trait OptionReader: Default + 'static {
-    const SYNTAX: &'static Syntax<Setter<Self>>;
-
     fn spec(&mut self) -> &mut JobSpec;
 
-    fn read_header(&mut self, header: &Header) -> Result<()> {
+    fn read_header(&mut self, syntax: &Syntax<Setter<Self>>, header: &Header) -> Result<()> {
+        header.warn(&mut self.spec().diagnostics);
         self.spec().diagnostics.next_layer();
         for (line, text) in &header.directives {
             let location = format!("line {line} of {}", header.script_name);
             self.spec().diagnostics.location = format!("{location}: ");
-            let parsed = header.words(text).and_then(|words| Self::SYNTAX.parse(words, false));
+            let parsed = header.words(text).and_then(|words| syntax.parse(words, false));
             let parsed = parsed.map_err(|error| error.within(&location))?;
             if let Some(stray) = parsed.operands.first() {
                 return Err(stray_word(&stray.to_string_lossy(), header).within(location));

@@ -9,7 +9,11 @@ use super::{
     error::invalid,
     job_row::{JobRow, rows_of},
 };
-use crate::{client::Daemon, output::remark, session::report_change, spec::Selection};
+use crate::{
+    client::Daemon,
+    output::{remark, report_change},
+    spec::Selection,
+};
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -83,7 +87,7 @@ impl JobControl {
 
     /// Drops the jobs that are in no partition, unless the cluster has none and so every name stands for all jobs.
     pub fn keep_partitioned(&self, rows: &mut Vec<JobRow>) -> Result<()> {
-        if self.daemon.queues()?.iter().any(|queue| queue.is_partition()) {
+        if self.daemon.queues()?.iter().any(|queue| queue.is_partition) {
             rows.retain(|row| row.job.partition.is_some());
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use jiff::Timestamp;
-use peerq_api::{JobView, TasksView};
+use peerq_api::{JobView, TasksView, request};
 use peerq_model::{Array, JobNumber, JobState, ONLY_QUEUE, Result, Span};
 
 use super::error::invalid;
@@ -31,7 +31,8 @@ pub fn expand_arrays(daemon: &Daemon, jobs: impl IntoIterator<Item = JobView>) -
             rows.push(whole);
             continue;
         }
-        for TasksView { indices, state, nodes, started_ms, .. } in daemon.task_runs(whole.number())? {
+        let runs = daemon.call(&request::ListTasks { job: whole.number() })?;
+        for TasksView { indices, state, nodes, started_ms, .. } in runs {
             rows.push(JobRow { job: whole.job.clone(), tasks: Some(indices), state, nodes, started_ms });
         }
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use itertools::Itertools;
 use peerq_model::Result;
 
 use super::error::{invalid, reject};
@@ -143,8 +144,7 @@ impl<W: OptionSpec> Syntax<W> {
     fn starting_with(&self, prefix: &str) -> Result<Option<TableEntry<W>>> {
         let mut entries: Vec<_> = self.entries().filter(|entry| entry.has_name(|it| it.starts_with(prefix))).collect();
         if entries.len() > 1 {
-            let names: Vec<_> = entries.iter().map(TableEntry::name).collect();
-            reject!("{prefix} is ambiguous", remedy = "one of {}", names.join(", "));
+            reject!("{prefix} is ambiguous", remedy = "one of {}", entries.iter().map(TableEntry::name).join(", "));
         }
         Ok(entries.pop())
     }

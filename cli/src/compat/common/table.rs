@@ -1,5 +1,6 @@
 //! The cells and lines of the other schedulers' tables.
 
+use itertools::Itertools;
 use jiff::{Timestamp, tz::TimeZone};
 use peerq_api::text::printable;
 use peerq_model::Result;
@@ -38,13 +39,13 @@ pub fn padded(text: &str, width: usize, is_right: bool) -> String {
 
 /// A row of a table with fixed columns. A negative width aligns its cell to the right, and nothing is cut.
 pub fn columns(widths: &[i8], cells: &[&str]) -> String {
-    let cells = widths.iter().zip(cells).map(|(width, cell)| padded(cell, width.unsigned_abs().into(), *width < 0));
-    cells.collect::<Vec<_>>().join(" ").trim_end().into()
+    let mut cells = widths.iter().zip(cells).map(|(width, cell)| padded(cell, width.unsigned_abs().into(), *width < 0));
+    cells.join(" ").trim_end().into()
 }
 
 /// The dashes under the titles of [`columns`].
 pub fn underline(widths: &[i8]) -> String {
-    widths.iter().map(|width| "-".repeat(width.unsigned_abs().into())).collect::<Vec<_>>().join(" ")
+    widths.iter().map(|width| "-".repeat(width.unsigned_abs().into())).join(" ")
 }
 
 pub fn parse_width(digits: &str) -> Result<usize> {

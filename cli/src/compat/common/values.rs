@@ -2,6 +2,7 @@
 
 use std::{os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
+use itertools::Itertools;
 use jiff::{
     ToSpan, Zoned,
     civil::{Date, Time},
@@ -111,10 +112,8 @@ pub fn array(text: &str) -> Result<Array> {
     }
     let (max_running, mut spans) = (array.max_running.filter(|max| *max > 0), array.spans.clone());
     if !array.is_ordered() {
-        let mut indices: Vec<u32> = array.indices().collect();
-        indices.sort_unstable();
-        indices.dedup();
-        spans = indices.into_iter().map(|index| Span { first: index, last: index, step: 1 }).collect();
+        let indices = array.indices().sorted_unstable().dedup();
+        spans = indices.map(|index| Span { first: index, last: index, step: 1 }).collect();
     }
     Ok(Array::joining(spans, max_running))
 }
@@ -132,9 +131,7 @@ pub fn hosts(text: &str) -> Result<Vec<String>> {
             reject!("name at most {} nodes", limits::ALLOWED_NODES);
         }
     }
-    names.sort();
-    names.dedup();
-    Ok(names)
+    Ok(names.into_iter().sorted().dedup().collect())
 }
 
 /// Splits at the commas that stand outside quotes, and takes the quotes off.

@@ -1,4 +1,4 @@
-//! `bjobs`
+//! `bjobs`, whose ids and filters the other commands of LSF share.
 
 use std::{io::Write, process::ExitCode};
 
@@ -7,19 +7,17 @@ use peerq_api::text::printable;
 use peerq_model::JobState;
 use serde_json::{Map, Value, json};
 
-use super::filter::{FAILURE, NO_GROUPS, admits, parse_jobs};
 use crate::{
-    client::Daemon,
+    client::{Daemon, is_own},
     compat::common::{
-        Args, Command, JobRow, Stdout, Style, Syntax, columns, cut, expand_arrays, invalid, local_time, non_empty,
-        padded, parse_width, reject, rows_of_all,
+        Args, JobRow, Stdout, Style, Syntax, columns, cut, expand_arrays, invalid, local_time, non_empty, padded,
+        parse_ids, parse_width, reject, rows_of_all,
     },
     output::remark,
+    spec::{Selection, matches_pattern},
 };
 
-pub const COMMAND: Command = Command::new("bjobs", "[ID]...", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
     supported: &["-a, -d, -J=, -json, -l, -m=, -noheader, -o=, -p, -P=, -q=, -r, -s, -u=, -UF, -w"],
     ignored: "-X",
@@ -73,7 +71,7 @@ struct Column {
     is_right: bool,
 }
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let format = args.value("-o").map(parse_format).transpose()?;
     let (rows, status) = select_rows(&daemon, args)?;
@@ -205,4 +203,27 @@ fn long(row: &JobRow) -> String {
         row.reason().map(|reason| format!(" {reason};")),
     ];
     lines.iter().flatten().map(|line| format!("\n{}", printable(line))).collect()
+}
+
+/// LSF exits with this status where a job is not found, and scripts test for it.
+pub const FAILURE: u8 = 255;
+
+pub const NO_GROUPS: (&str, &str) = ("-app=, -g=, -sla=", "Peerq's jobs have no groups; select them by name or id");
+
+/// `11`, `11[5]` or `11[1-3,7]`.
+pub fn parse_jobs(words: &[String]) -> Result<Vec<Selection>> {
+    let parse = |word: &String| {
+        parse_ids(&[word.replacen('[', "_[", 1)])
+            .map_err(|_| invalid!("{word}: Illegal job ID", remedy = "11, or '11[5]'"))
+    };
+    Ok(words.iter().map(parse).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+/// The filters that the commands share. Without `-u`, they mean the user's own jobs.
+pub fn admits(args: &Args, row: &JobRow) -> bool {
+    args.value("-u").map_or(is_own(&row.job), |user| user == "all" || user == row.job.user)
+        && args.value("-J").is_none_or(|name| matches_pattern(name, &row.job.name))
+        && args.value("-m").is_none_or(|host| row.nodes.iter().any(|node| node.eq_ignore_ascii_case(host)))
+        && args.admits("-P", row.job.account.as_deref().unwrap_or("default"))
+        && row.is_in(args.value("-q").as_slice())
 }

@@ -1,27 +1,249 @@
-//! `bsub`
+//! `bsub`, and the options that it shares with `#BSUB`.
 
 use std::{
     ffi::OsString,
     fs::File,
     io::{self, Read, Write},
     os::unix::ffi::OsStrExt,
+    path::Path,
     process::ExitCode,
+    time::Duration,
 };
 
-use anyhow::Result;
-use peerq_model::{Dialect, ONLY_QUEUE};
+use jiff::Zoned;
+use peerq_gossip::WallTime;
+use peerq_model::{After, Dialect, JobNumber, ONLY_QUEUE, Reach, Result, Warning, limits};
 
-use super::options::{Bsub, SYNTAX};
+use super::resources::{memory_mib, read_gpus, read_requirement, size_mib};
 use crate::{
-    compat::common::{Command, Header, OptionReader},
+    compat::common::{
+        CommandLine, Header, NO_DISPLAY, OptionReader, Setter, Style, Syntax, array, count_within, hosts, invalid,
+        next_occurrence, node_count, non_empty, numbers, parse_u64, priority, put, rank_count, reject, seconds,
+        split_list, time_limit, time_of_day,
+    },
     output::say,
-    session::{SubmittedJob, read_stdin_script, run_attached, submit},
-    spec::{JobSpec, Program},
+    session::{SubmittedJob, read_stdin_script, run_attached, submit, terminal_size},
+    spec::{Export, JobSpec, Per, Program, parse_signal},
 };
 
-pub const COMMAND: Command = Command::raw("bsub", "[COMMAND... | SCRIPT | < SCRIPT]", || SYNTAX.names(), main);
+/// How long before the time limit `-wa` signals a job that has no `-wt`.
+const DEFAULT_NOTICE: Duration = Duration::from_secs(120);
 
-fn main(words: Vec<OsString>) -> Result<ExitCode> {
+#[derive(Default)]
+pub struct Bsub {
+    spec: JobSpec,
+    mem_limit: Option<String>,
+    warning_signal: Option<i32>,
+    notice: Option<Duration>,
+}
+
+pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
+    style: Style::SingleDash,
+    supported: &[
+        ("-b=", |it, when| {
+            let time =
+                parse_time(when, &Zoned::now()).ok_or(invalid!("write a time as [[[YEAR:]MONTH:]DAY:]HOUR:MINUTE"))?;
+            put(&mut it.spec.request.begin, Some(time))
+        }),
+        ("-B", |it, _| put(&mut it.spec.mail.on_start, true)),
+        ("-cwd=", |it, dir| match dir.contains("%J") || dir.contains("%I") {
+            true => {
+                it.spec.diagnostics.refused("-cwd with a pattern", "make the folder in the script, with $LSB_JOBID")
+            }
+            false => put(&mut it.spec.workdir, non_empty(dir)),
+        }),
+        ("-e=", |it, path| it.set_error(path, true)),
+        ("-env=", Bsub::export),
+        ("-eo=", |it, path| it.set_error(path, false)),
+        ("-gpu=", |it, text| read_gpus(&mut it.spec, text)),
+        ("-H", |it, _| put(&mut it.spec.request.held, true)),
+        ("-i=", |it, path| put(&mut it.spec.request.input, Some(pattern(path, "in")?.into()))),
+        ("-I, -IS", |it, _| put(&mut it.spec.request.attached, true)),
+        ("-Ip, -Is, -ISp, -ISs", |it, _| {
+            it.spec.request.terminal = terminal_size();
+            put(&mut it.spec.request.attached, true)
+        }),
+        ("-J=", Bsub::name),
+        ("-Jd=", |it, text| put(&mut it.spec.request.comment, non_empty(text))),
+        ("-K", |it, _| put(&mut it.spec.waits, true)),
+        ("-m=", |it, list| {
+            // A preference, as in `a+2`, still allows the host.
+            let names: Vec<&str> = list.split_whitespace().filter_map(|name| name.split(['+', '!']).next()).collect();
+            let allowed = if names.contains(&"others") { Vec::new() } else { hosts(&names.join(","))? };
+            put(&mut it.spec.class().needs.on, allowed)
+        }),
+        ("-M=", |it, size| {
+            let size = size.trim_end_matches('!');
+            put(&mut it.mem_limit, (size_mib(size, "kb")? > 0).then(|| size.into()))
+        }),
+        ("-n=", |it, range| {
+            let (min, max) = range.split_once(',').unwrap_or((range, range));
+            let min = rank_count(min)?;
+            put(&mut it.spec.shape.ranks, count_within(max, min, limits::RANKS).map(|_| Some(min))?)
+        }),
+        ("-N", |it, _| put(&mut it.spec.mail.on_end, true)),
+        ("-Ne", |it, _| put(&mut it.spec.mail.on_failure, true)),
+        ("-nnodes=", |it, count| {
+            it.spec.shape.set_nodes(node_count(count)?);
+            put(&mut it.spec.class().needs.exclusive, true)
+        }),
+        ("-o=", |it, path| it.set_output(path, true)),
+        ("-oo=", |it, path| it.set_output(path, false)),
+        ("-P=", |it, name| put(&mut it.spec.class().payer.account, non_empty(name))),
+        ("-q=", |it, names| put(&mut it.spec.partitions, names.split_whitespace().map(Into::into).collect())),
+        ("-r", |it, _| put(&mut it.spec.request.no_requeue, false)),
+        ("-R=", |it, text| read_requirement(&mut it.spec, text)),
+        ("-rn", |it, _| put(&mut it.spec.request.no_requeue, true)),
+        ("-sp=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
+        ("-u=", |it, list| put(&mut it.spec.mail.to, split_list(list))),
+        ("-w=", Bsub::depend),
+        ("-W=", |it, time| put(&mut it.spec.class().time_limit, time_limit(duration(time)?)?)),
+        ("-wa=", |it, signal| put(&mut it.warning_signal, Some(parse_signal(signal)?))),
+        ("-wt=", |it, time| put(&mut it.notice, time_limit(duration(time)?)?)),
+        ("-x", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
+    ],
+    ignored: "-alloc_flags=, -ar, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -notify=, -p=, -S=, -T=, \
+        -ti, -ul, -v=, -We=",
+    refused: &[
+        ("-IX, -XF", NO_DISPLAY),
+        ("-tty", "an interactive job writes to its files or to the terminal; use `tee`"),
+        ("-a=, -app=, -jsdl=, -pack=, -sla=", "there are no profiles; give the options themselves"),
+        ("-E=, -Ep=, -f=, -is=, -outdir=, -data=, -stage=, -Zs", "do that in the script"),
+        ("-k=, -mig=, -Q=", "use -wa, and `peerq requeue` in the script"),
+        ("-clusters=, -ext=, -freq=, -hostfile=, -network=, -s=, -t=, -U=", "Peerq has no equivalent; leave it out"),
+    ],
+};
+
+impl OptionReader for Bsub {
+    fn spec(&mut self) -> &mut JobSpec {
+        &mut self.spec
+    }
+}
+
+impl Bsub {
+    /// Adds a header, and then a command line, to a job spec of any dialect.
+    pub fn read_all(spec: JobSpec, header: &Header, line: Option<&CommandLine<Setter<Self>>>) -> Result<JobSpec> {
+        let mut bsub = Self { spec, ..Self::default() };
+        bsub.read_header(&SYNTAX, header)?;
+        line.map_or(Ok(()), |line| bsub.read(line))?;
+        let Self { mut spec, mem_limit, warning_signal, notice } = bsub;
+        // Peerq has one amount for both the limit and the reservation, so it takes the larger.
+        if let Some(size) = mem_limit {
+            let is_alone = spec.shape.mem_mib.is_empty();
+            let mib = if is_alone { memory_mib(&mut spec, &size, "kb") } else { size_mib(&size, "kb") }?;
+            spec.shape.mem_mib.entry(Per::Node).and_modify(|held| *held = mib.max(*held)).or_insert(mib);
+        }
+        if let Some(signal) = warning_signal {
+            let before = notice.unwrap_or(DEFAULT_NOTICE);
+            spec.request.warning = Some(Warning { signal, before, reach: Reach::All });
+        } else if notice.is_some() {
+            spec.diagnostics.ignore("-wt without -wa");
+        }
+        if spec.request.dialect == Dialect::Lsf && !spec.request.attached {
+            spec.request.output.get_or_insert(b"lsf-%j.out".to_vec().into());
+        }
+        Ok(spec)
+    }
+
+    fn set_output(&mut self, path: &str, appends: bool) -> Result<()> {
+        self.spec.request.append_output = appends;
+        put(&mut self.spec.request.output, Some(pattern(path, "out")?.into()))
+    }
+
+    fn set_error(&mut self, path: &str, appends: bool) -> Result<()> {
+        self.spec.request.append_error = appends;
+        put(&mut self.spec.request.error, Some(pattern(path, "err")?.into()))
+    }
+
+    /// `name[1-10:2,15]%4`
+    fn name(&mut self, text: &str) -> Result<()> {
+        let (name, rest) = text.split_once('[').map_or((text, None), |(name, rest)| (name, Some(rest)));
+        let tasks = |rest: &str| {
+            let parts = rest.split_once(']').filter(|(_, limit)| limit.is_empty() || limit.starts_with('%'));
+            let (range, limit) = parts.ok_or(invalid!("write an array as in name[1-100]%8"))?;
+            array(&format!("{range}{limit}"))
+        };
+        self.spec.request.array = rest.map(tasks).transpose()?;
+        put(&mut self.spec.name, non_empty(name))
+    }
+
+    fn export(&mut self, list: &str) -> Result<()> {
+        let export = &mut self.spec.export;
+        *export = Export { is_bare: true, ..Export::default() };
+        for item in split_list(list) {
+            match item.trim() {
+                "all" => export.is_bare = false,
+                "none" => {}
+                item => match item.strip_prefix('~') {
+                    Some(name) => export.except.push(name.into()),
+                    None => export.add(item)?,
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn depend(&mut self, text: &str) -> Result<()> {
+        let spec = &mut self.spec;
+        (spec.request.after, spec.after_named) = Default::default();
+        if text.contains(['|', '!', ',']) {
+            return spec.diagnostics.refused(text, "only conditions that are joined with && are supported");
+        }
+        for condition in text.split("&&") {
+            let condition = condition.trim().trim_start_matches(['(', ' ']).trim_end_matches([')', ' ']);
+            let (kind, job) = condition.split_once('(').unwrap_or(("done", condition));
+            let after = match kind.trim() {
+                "done" | "post_done" => After::Ok,
+                "ended" => After::Any,
+                "exit" => After::NotOk,
+                "started" => After::Start,
+                _ => return spec.diagnostics.refused(kind, "use done, ended, exit or started"),
+            };
+            let job = job.trim().trim_matches(['"', '\'']);
+            let (job, after) = match job.strip_suffix("[*]") {
+                Some(array) if after == After::Ok => (array, After::EachOk),
+                _ if job.contains('[') => {
+                    return spec.diagnostics.refused(condition, "wait for the whole array, or use done(ID[*])");
+                }
+                _ => (job, after),
+            };
+            match parse_u64(job) {
+                Some(id) => spec.depend(after, JobNumber(id)),
+                None if job.is_empty() => reject!("write it as in 'done(11) && ended(prepare)'"),
+                None => spec.after_named.push((after, job.into())),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `[HOURS:]MINUTES`. A host to scale it by is dropped, since nodes have no CPU factors.
+fn duration(text: &str) -> Result<u64> {
+    let text = text.trim().split('/').next().unwrap_or_default();
+    seconds(text, &[60])
+        .or_else(|| seconds(text, &[3600, 60]))
+        .ok_or(invalid!("write a time as MINUTES or HOURS:MINUTES"))
+}
+
+/// In a folder, the file is named by the job's id.
+fn pattern(path: &str, ending: &str) -> Result<Vec<u8>> {
+    let pattern = path.replace('%', "%%").replace("%%J", "%A").replace("%%I", "%a");
+    match path {
+        "" => Err(invalid!("give a path")),
+        _ if path.ends_with('/') || Path::new(path).is_dir() => {
+            Ok(format!("{}/%j.{ending}", pattern.trim_end_matches('/')).into())
+        }
+        _ => Ok(pattern.into()),
+    }
+}
+
+pub fn parse_time(text: &str, now: &Zoned) -> Option<WallTime> {
+    let fields = numbers(text.trim(), &[':'])?;
+    let (date, &[hour, minute]) = fields.split_last_chunk()?;
+    next_occurrence(now, date, time_of_day(hour, minute, 0)?)
+}
+
+pub fn main(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     let mut line = SYNTAX.parse(words, true)?;
     Bsub::precheck(&line)?;
     let program = match std::mem::take(&mut line.operands) {

@@ -9,27 +9,24 @@ use peerq_model::text::size_text;
 use super::bjobs::state;
 use crate::{
     client::Daemon,
-    compat::common::{Args, Command, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
 };
 
-pub const BHOSTS: Command = Command::new("bhosts", "[HOST]...", &BHOSTS_SYNTAX, hosts);
-pub const BQUEUES: Command = Command::new("bqueues", "[QUEUE]...", &BQUEUES_SYNTAX, queues);
-
-const BHOSTS_SYNTAX: Syntax = Syntax {
+pub const BHOSTS_SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
     supported: &["-gpu, -noheader, -w"],
     ignored: "-a, -X",
     refused: &[("-e, -json, -l, -o=, -R=, -s, -x", "use `peerq nodes`, or `peerq nodes --json`")],
 };
 
-const BQUEUES_SYNTAX: Syntax = Syntax {
+pub const BQUEUES_SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
     supported: &["-m=, -noheader, -u=, -w"],
     ignored: "",
     refused: &[("-json, -l, -o=, -r", "use `peerq set`, or `peerq set --json`")],
 };
 
-fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let nodes = named(daemon.nodes()?, args, "Bad host name", |node, name| node.name.eq_ignore_ascii_case(name))?;
     if args.has("-gpu") {
@@ -60,7 +57,7 @@ fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     print(out, args, [18, 12, -4, -6, -6, -6, -6, -6, -6], titles, nodes.iter().map(line))
 }
 
-fn queues(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn queues(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let mut queues = named(daemon.queues()?, args, "No such queue", |queue, name| queue.has_name(name))?;
     if let Some(host) = args.value("-m").filter(|host| *host != "all") {

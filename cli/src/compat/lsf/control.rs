@@ -7,7 +7,7 @@ use nix::libc::{SIGCONT, SIGKILL, SIGSTOP};
 use peerq_api::{JobChange, JobResult};
 use peerq_model::Reach;
 
-use super::filter::{FAILURE, NO_GROUPS, admits, parse_jobs};
+use super::bjobs::{FAILURE, NO_GROUPS, admits, parse_jobs};
 use crate::{
     compat::common::{
         Action, Args, Command, JobControl, JobRow, Stdout, Style, Syntax, expand_arrays, is_unknown_job, reject,

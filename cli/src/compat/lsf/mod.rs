@@ -4,8 +4,4 @@ pub mod bjobs;
 pub mod bsub;
 pub mod cluster_status;
 pub mod control;
-mod filter;
-pub(super) mod options;
 mod resources;
-
-pub use self::options::Bsub;

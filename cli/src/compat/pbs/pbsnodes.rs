@@ -3,17 +3,15 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::{DrainChange, DrainTarget, GpuState, GpuView, NodeState, NodeView, text::printable};
+use peerq_api::{DrainChange, DrainTarget, GpuState, GpuView, NodeState, NodeView, request, text::printable};
 
 use super::job_id::job_id;
 use crate::{
     client::Daemon,
-    compat::common::{Args, Command, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
 };
 
-pub const COMMAND: Command = Command::new("pbsnodes", "[NODE]...", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &["-a, -c, -l, -n, -N=, -o, -r"],
     ignored: "-q, -s=, -v",
@@ -22,7 +20,7 @@ const SYNTAX: Syntax = Syntax {
 
 const LISTS: [&str; 7] = ["all", "up", "free", "active", "busy", "down", "offline"];
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let (lists, names): (Vec<&String>, Vec<&String>) =
         args.operands.iter().partition(|word| args.has("-l") && LISTS.contains(&word.as_str()));
@@ -43,7 +41,7 @@ fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         let (reason, is_default) = (args.value("-N").unwrap_or("marked offline").into(), !args.has("-N"));
         let change = if args.has("-o") { DrainChange::Drain { reason, is_default } } else { DrainChange::Undrain };
         let nodes = nodes.into_iter().map(|node| node.name).collect();
-        daemon.drain(DrainTarget::Named { nodes, gpu: None }, change)?;
+        daemon.call(&request::Drain { target: DrainTarget::Named { nodes, gpu: None }, change })?;
     } else if args.has("-l") {
         for node in nodes.iter().filter(|node| is_listed(node, lists.first().map_or("", |list| list))) {
             let note = node.reason.as_deref().filter(|_| args.has("-n")).unwrap_or_default();

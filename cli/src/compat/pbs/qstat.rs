@@ -11,15 +11,13 @@ use super::job_id::{UNKNOWN_JOB, job_id, parse_job};
 use crate::{
     client::Daemon,
     compat::common::{
-        Args, Command, JobRow, Stdout, Style, Syntax, clock_text, columns, cut, expand_arrays, local_time, non_empty,
-        reject, rows_of, underline, unfinished_rows,
+        Args, JobRow, Stdout, Style, Syntax, clock_text, columns, cut, expand_arrays, local_time, non_empty, reject,
+        rows_of, underline, unfinished_rows,
     },
     output::remark,
 };
 
-pub const COMMAND: Command = Command::new("qstat", "[ID... | QUEUE...]", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &["-1, -a, -f, -F=, -H, -i, -J, -n, -q, -Q, -r, -s, -t, -u=, -w, -x"],
     ignored: "-e, -E, -G, -l, -M",
@@ -29,7 +27,7 @@ const SYNTAX: Syntax = Syntax {
 const PLAIN: [i8; 6] = [25, 16, 15, -8, 1, 5];
 const ALTERNATE: [i8; 11] = [23, 11, 8, 16, -6, -5, -6, -9, -9, 1, -9];
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     if args.has("-q") || args.has("-Q") {
         return print_queues(&daemon, args, out);

@@ -1,24 +1,180 @@
-//! `qsub`
+//! `qsub`, and the options that it shares with `#PBS`.
 
 use std::{env, ffi::OsString, process::ExitCode};
 
-use anyhow::Result;
-use peerq_model::{Dialect, JobNumber};
+use jiff::Zoned;
+use peerq_gossip::WallTime;
+use peerq_model::{After, Dialect, JobNumber, Result};
 
 use super::{
-    job_id::job_id,
-    options::{Qsub, SYNTAX},
+    job_id::{job_id, parse_job},
+    output_files::Files,
+    resources::Resources,
 };
 use crate::{
-    compat::common::{Command, Header, OptionReader},
+    compat::common::{
+        CommandLine, Header, NO_DISPLAY, OptionReader, Setter, Style, Syntax, array, digit_pairs, invalid,
+        next_occurrence, non_empty, parse_u64, priority, put, rank_count, reject, split_list, time_of_day,
+    },
     output::{remark, say},
     session::{SubmittedJob, read_stdin_script, run_attached, submit, terminal_size},
-    spec::{JobSpec, Program},
+    spec::{JobSpec, Program, Selection},
 };
 
-pub const COMMAND: Command = Command::raw("qsub", "[SCRIPT | -- COMMAND...]", || SYNTAX.names(), main);
+#[derive(Default)]
+pub struct Qsub {
+    pub spec: JobSpec,
+    /// What marks a directive, in place of `#PBS`.
+    prefix: Option<String>,
+    is_quiet: bool,
+    /// An interactive job runs its script, and not a shell.
+    runs_script: bool,
+    resources: Resources,
+    files: Files,
+}
 
-fn main(words: Vec<OsString>) -> Result<ExitCode> {
+pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
+    style: Style::Getopt,
+    supported: &[
+        ("-a=", |it, when| {
+            let time = parse_time(when, &Zoned::now()).ok_or(invalid!("write a time as [[[[CC]YY]MM]DD]hhmm[.SS]"))?;
+            put(&mut it.spec.request.begin, Some(time))
+        }),
+        ("-A=", |it, name| put(&mut it.spec.class().payer.account, non_empty(name))),
+        ("-C=", |it, prefix| put(&mut it.prefix, Some(prefix.into()))),
+        ("-d=, -w=", |it, dir| put(&mut it.spec.workdir, non_empty(dir))),
+        ("-e=", |it, path| put(&mut it.files.error, non_empty(path))),
+        ("-F=", |it, words| put(&mut it.spec.arguments, words.split_whitespace().map(Into::into).collect())),
+        ("-h", |it, _| put(&mut it.spec.request.held, true)),
+        ("-I", |it, _| put(&mut it.spec.request.attached, true)),
+        ("-j=", |it, join| match join {
+            "oe" | "eo" | "n" => put(&mut it.files.join, join.into()),
+            _ => Err(invalid!("give oe, eo or n")),
+        }),
+        ("-J=", |it, range| it.set_array(range, false)),
+        ("-l=", |it, list| it.resources.read(&mut it.spec, list)),
+        ("-m=", |it, letters| {
+            let (mail, has) = (&mut it.spec.mail, |any: &[char]| letters.contains(any) && !letters.contains('n'));
+            (mail.on_start, mail.on_end, mail.on_failure) = (has(&['b']), has(&['e']), has(&['a', 'f']));
+            Ok(())
+        }),
+        ("-M=", |it, list| put(&mut it.spec.mail.to, split_list(list))),
+        ("-n", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
+        ("-N=", |it, name| put(&mut it.spec.name, non_empty(name))),
+        ("-o=", |it, path| put(&mut it.files.output, non_empty(path))),
+        ("-p=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
+        ("-P=", |it, name| put(&mut it.spec.class().payer.account, non_empty(name))),
+        ("-q=", |it, queue| put(&mut it.spec.partitions, split_list(queue.split('@').next().unwrap_or_default()))),
+        ("-r=", |it, answer| match answer {
+            "y" | "Y" | "n" | "N" => put(&mut it.spec.request.no_requeue, answer.eq_ignore_ascii_case("n")),
+            _ => Err(invalid!("give y or n")),
+        }),
+        ("-S=", |it, list| {
+            let shell = list.split(',').find(|path| !path.contains('@')).or(list.split('@').next());
+            let shell = shell.filter(|path| path.starts_with('/')).ok_or(invalid!("give the shell's absolute path"))?;
+            put(&mut it.spec.shell, Some(shell.into()))
+        }),
+        ("-t=", |it, range| it.set_array(range, true)),
+        ("-v=", |it, list| split_list(list).iter().try_for_each(|item| it.spec.export.add(item))),
+        ("-V", |it, _| put(&mut it.spec.export.is_bare, false)),
+        ("-W=", Qsub::set_attributes),
+        ("-x", |it, _| put(&mut it.runs_script, true)),
+        ("-z", |it, _| put(&mut it.is_quiet, true)),
+    ],
+    ignored: "-b=, -c=, -f, -k=, -R=",
+    refused: &[
+        ("-X, -G", NO_DISPLAY),
+        ("-D=, -T=", "a job cannot change its root or its prologue; ask an admin"),
+        ("-L=", "use -l nodes= or -l select="),
+        ("-u=", "a job runs as whoever submits it; submit as that user"),
+    ],
+};
+
+impl OptionReader for Qsub {
+    fn spec(&mut self) -> &mut JobSpec {
+        &mut self.spec
+    }
+}
+
+impl Qsub {
+    /// Adds a header, and then a command line, to a job spec of any dialect.
+    pub fn read_all(spec: JobSpec, header: &Header, line: Option<&CommandLine<Setter<Self>>>) -> Result<Self> {
+        let mut qsub = Self { spec, ..Self::default() };
+        qsub.read_header(&SYNTAX, header)?;
+        line.map_or(Ok(()), |line| qsub.read(line))?;
+        std::mem::take(&mut qsub.resources).finish(&mut qsub.spec);
+        if !qsub.spec.request.attached {
+            qsub.files.name(&mut qsub.spec);
+        }
+        if qsub.spec.request.dialect == Dialect::Pbs {
+            let names = ["HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ"];
+            let original = names.into_iter().filter_map(|name| Some((format!("PBS_O_{name}"), env::var_os(name)?)));
+            qsub.spec.export.set.extend(original);
+        }
+        Ok(qsub)
+    }
+
+    fn set_array(&mut self, range: &str, is_torque: bool) -> Result<()> {
+        self.files.is_torque_array = is_torque;
+        put(&mut self.spec.request.array, Some(array(range)?))
+    }
+
+    fn set_attributes(&mut self, list: &str) -> Result<()> {
+        let mut name = String::new();
+        for item in split_list(list) {
+            // A value may have commas of its own.
+            let value = item.split_once('=').map_or(&*item, |(next, value)| {
+                name = next.to_lowercase();
+                value
+            });
+            match &*name {
+                "" => reject!("write it as NAME=value"),
+                "depend" => self.depend(value)?,
+                "block" => self.spec.waits = value.to_lowercase().starts_with(['t', 'y', '1']),
+                "max_run_subjobs" => match &mut self.spec.request.array {
+                    Some(array) => array.max_running = Some(rank_count(value)?),
+                    None => reject!("max_run_subjobs needs an earlier -J"),
+                },
+                "group_list" | "umask" | "sandbox" | "run_count" => self.spec.diagnostics.ignore(&format!("-W {name}")),
+                _ => self.spec.diagnostics.refuse(&format!("-W {name}"), "only depend, block and max_run_subjobs work"),
+            }
+        }
+        Ok(())
+    }
+
+    fn depend(&mut self, text: &str) -> Result<()> {
+        let spec = &mut self.spec;
+        let (kind, ids) = text.split_once(':').ok_or(invalid!("write it as in depend=afterok:11:21"))?;
+        let after = match kind.strip_suffix("array").unwrap_or(kind) {
+            "after" | "afterstart" => After::Start,
+            "afterok" => After::Ok,
+            "afternotok" => After::NotOk,
+            "afterany" => After::Any,
+            _ => return spec.diagnostics.refused(kind, "use after, afterok, afternotok or afterany on the later job"),
+        };
+        for id in ids.split(':') {
+            match parse_job(id)? {
+                Selection(job, None) => spec.depend(after, job),
+                Selection(job, Some(_)) => spec.diagnostics.refuse(id, &format!("wait for the whole array, {job}[]")),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn parse_time(text: &str, now: &Zoned) -> Option<WallTime> {
+    let (digits, second) = text.split_once('.').unwrap_or((text, "0"));
+    let pairs = digit_pairs(digits)?;
+    let (date, &[hour, minute]) = pairs.split_last_chunk()?;
+    let date = match *date {
+        [century, year, month, day] => vec![century * 100 + year, month, day],
+        [year, month, day] => vec![2000 + year, month, day],
+        _ => date.into(),
+    };
+    next_occurrence(now, &date, time_of_day(hour, minute, parse_u64(second)?)?)
+}
+
+pub fn main(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     let mut line = SYNTAX.parse(words, false)?;
     let early = Qsub::precheck(&line)?;
     let program = match std::mem::take(&mut line.operands) {
@@ -34,7 +190,8 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let mut spec = JobSpec::of(Dialect::Pbs);
     header.warn_of_other_dialects(program.text(), &mut spec.diagnostics);
     let mut qsub = Qsub::read_all(spec, &header, Some(&line))?;
-    qsub.start_at_home();
+    // PBS starts a job in the home folder, which is why its scripts begin with `cd $PBS_O_WORKDIR`.
+    qsub.spec.workdir = qsub.spec.workdir.or(env::home_dir().filter(|dir| dir.is_absolute() && dir.is_dir()));
     if qsub.spec.request.attached {
         return interact(qsub, program);
     }
@@ -43,7 +200,7 @@ fn main(words: Vec<OsString>) -> Result<ExitCode> {
 }
 
 /// A script gives only its directives, unless `-x` says to run it.
-fn interact(Qsub { mut spec, runs_script, .. }: Qsub, mut program: Program) -> Result<ExitCode> {
+fn interact(Qsub { mut spec, runs_script, .. }: Qsub, mut program: Program) -> anyhow::Result<ExitCode> {
     if program.script.is_some() && !runs_script {
         program = Program { name: program.name, ..Program::shell() };
     }

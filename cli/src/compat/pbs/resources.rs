@@ -1,5 +1,6 @@
 //! `qsub -l`, in Torque's spelling (`nodes=`) and PBS Pro's (`select=`).
 
+use itertools::Itertools;
 use peerq_model::{Result, limits};
 
 use crate::{
@@ -168,9 +169,7 @@ impl Resources {
         let count = self.chunks.iter().fold(0, |sum: u32, chunk| sum.saturating_add(chunk.count));
         let ranks = self.chunks.iter().map(|chunk| chunk.count.saturating_mul(chunk.size.ranks.unwrap_or(1)));
         let ranks = size.ranks.map(|_| ranks.fold(0, u32::saturating_add));
-        let mut hosts: Vec<String> = self.chunks.iter().filter_map(|chunk| chunk.host.clone()).collect();
-        hosts.sort();
-        hosts.dedup();
+        let hosts: Vec<String> = self.chunks.iter().filter_map(|chunk| chunk.host.clone()).sorted().dedup().collect();
         let nodes = match self.placement {
             _ if !hosts.is_empty() => Some(hosts.len() as u32),
             Some(Placement::Pack) => Some(1),

@@ -4,7 +4,7 @@ use std::{env, ffi::OsString, time::Duration};
 
 use peerq_model::{Dialect, Result};
 
-use super::options::Sbatch;
+use super::sbatch::Sbatch;
 use crate::{
     compat::common::{Args, invalid, parse_u64},
     spec::Program,

@@ -5,7 +5,7 @@ use std::{
     rc::Rc,
 };
 
-use peerq_api::{SettingsView, ShareView};
+use peerq_api::{SettingsView, ShareView, request};
 use peerq_model::{EVERY, Result, Rule, RuleKind};
 
 use crate::client::{Daemon, USER_NAME};
@@ -29,7 +29,7 @@ pub struct Association {
 impl AccountDatabase {
     pub fn fetch(named_users: &[&str]) -> Result<Rc<Self>> {
         let daemon = Daemon::find()?;
-        let (SettingsView { rules, admins, .. }, usage) = (daemon.settings()?, daemon.shares()?);
+        let (SettingsView { rules, admins, .. }, usage) = (daemon.settings()?, daemon.call(&request::ListShares)?);
         let mut users: BTreeSet<String> = named_users.iter().map(|name| name.to_string()).collect();
         users.extend(usage.iter().map(|it| &it.user).chain(&admins).chain([&*USER_NAME]).cloned());
         users.extend(rules.values().flat_map(BTreeMap::values).flat_map(|rule| rule.users.clone()));
@@ -40,11 +40,6 @@ impl AccountDatabase {
 
     pub fn rules(&self, kind: RuleKind) -> impl Iterator<Item = (&String, &Rule)> {
         self.rules.get(&kind).into_iter().flatten()
-    }
-
-    /// A field of the rule of this name, or else of the rule for everyone.
-    pub fn field(&self, kind: RuleKind, name: &str, field: fn(&Rule) -> Option<u32>) -> Option<u32> {
-        [name, EVERY].into_iter().find_map(|name| field(self.rules.get(&kind)?.get(name)?))
     }
 
     /// The account of a job that names none.
@@ -74,12 +69,11 @@ impl AccountDatabase {
 }
 
 impl Association {
-    /// A field of the user's rule, or on an account's own row of the account's.
+    /// A field of the user's rule, or on an account's own row of the account's; or else of the rule for everyone.
     pub fn field(&self, field: fn(&Rule) -> Option<u32>) -> Option<u32> {
-        match &self.user {
-            Some(user) => self.database.field(RuleKind::User, user, field),
-            None => self.database.field(RuleKind::Account, self.account.as_ref()?, field),
-        }
+        let kind = if self.user.is_some() { RuleKind::User } else { RuleKind::Account };
+        let (rules, name) = (self.database.rules.get(&kind)?, self.user.as_deref().or(self.account.as_deref())?);
+        [name, EVERY].into_iter().find_map(|name| field(rules.get(name)?))
     }
 
     pub fn shares(&self) -> u32 {

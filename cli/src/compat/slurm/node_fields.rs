@@ -1,5 +1,6 @@
 //! The fields of a node that `sinfo` and `scontrol` both print.
 
+use itertools::Itertools;
 use peerq_api::{GpuState, GpuView, NodeState, NodeView};
 use peerq_model::{Array, Result, Span};
 
@@ -51,15 +52,8 @@ impl Host {
     }
 
     fn kinds(&self, spell: impl Fn(Vec<&GpuView>) -> String) -> String {
-        let mut kinds: Vec<&str> = Vec::new();
-        for gpu in &self.gpus {
-            if !kinds.contains(&&*gpu.kind) {
-                kinds.push(&gpu.kind);
-            }
-        }
-        let entry =
-            |kind: &&str| format!("gpu:{kind}:{}", spell(self.gpus.iter().filter(|it| it.kind == *kind).collect()));
-        kinds.iter().map(entry).collect::<Vec<_>>().join(",")
+        let of_kind = |kind: &str| self.gpus.iter().filter(|gpu| gpu.kind == kind).collect();
+        self.gpus.iter().map(|gpu| &gpu.kind).unique().map(|it| format!("gpu:{it}:{}", spell(of_kind(it)))).join(",")
     }
 
     pub fn gres(&self) -> String {

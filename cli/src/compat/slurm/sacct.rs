@@ -18,15 +18,11 @@ use super::{
 };
 use crate::{
     client::{Daemon, is_own},
-    compat::common::{
-        Args, Command, JobRow, Stdout, Style, Syntax, expand_arrays, parse_ids, reject, rows_of_all, wall_time,
-    },
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, expand_arrays, parse_ids, reject, rows_of_all, wall_time},
     spec::JobRef,
 };
 
-pub const COMMAND: Command = Command::new("sacct", "", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[
         "-A --accounts --account=, -X --allocations, -a --allusers, -b --brief, --delimiter=, -E --endtime=, \
@@ -83,7 +79,7 @@ const PER_TASK: &str = "ExitCode NodeList AllocTRES Start End Elapsed ElapsedRaw
 const DEFAULT_FORMAT: &str = "JobID JobName Partition Account AllocCPUS State ExitCode";
 const BRIEF_FORMAT: &str = "JobID State ExitCode";
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     if let Some(stray) = args.operands.first() {
         reject!("Unknown arguments: {stray}", remedy = "-j {stray}");
     } else if args.has("--helpformat") {

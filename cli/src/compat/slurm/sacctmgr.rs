@@ -10,12 +10,11 @@ use super::{
     associations::{AccountDatabase, Association},
     format::long_time,
 };
-use crate::compat::common::{Args, Command, Stdout, Style, Syntax, invalid, reject};
+use crate::compat::common::{Args, Stdout, Style, Syntax, invalid, reject};
 
-pub const COMMAND: Command = Command::new("sacctmgr", OPERANDS, &SYNTAX, main);
-const OPERANDS: &str = "list account | association | cluster | qos | user [NAME]... [format=FIELDS]";
+pub const OPERANDS: &str = "list account | association | cluster | qos | user [NAME]... [format=FIELDS]";
 
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &["-s --associations, -n --noheader, -p --parsable, -P --parsable2, -r --readonly"],
     ignored: "-i --immediate, -Q --quiet, -v --verbose",
@@ -97,7 +96,7 @@ struct Query<'a> {
     has_associations: bool,
 }
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let subject = subject(&args.operands)?;
     let query = Query::read(subject, &args.operands[2..])?;
     let is_full = query.has_associations || args.has("--associations");

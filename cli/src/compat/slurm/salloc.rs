@@ -19,10 +19,10 @@ use peerq_model::{Dialect, JobNumber};
 use super::{
     allocation::{self, JOB_OPTIONS},
     refused_options,
-    usage_error::UsageError,
+    sbatch::UsageError,
 };
 use crate::{
-    compat::common::{Command, Style, Syntax},
+    compat::common::{Style, Syntax},
     output::remark,
     session::{
         Allocation,
@@ -31,9 +31,7 @@ use crate::{
     spec::{Program, parse_signal},
 };
 
-pub const COMMAND: Command = Command::raw("salloc", "[COMMAND [ARGS]...]", || SYNTAX.names(), main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[JOB_OPTIONS, "-D --chdir=, -I --immediate?, -K --kill-command?, --no-shell, -Q --quiet"],
     ignored: "--acctg-freq=, --bell, --no-bell, --cluster-constraint=, -M --cluster --clusters=, --contiguous, \
@@ -48,7 +46,7 @@ const SYNTAX: Syntax = Syntax {
 /// These describe a batch script's own process.
 const NOT_FOR_SHELL: [&str; 5] = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "PEERQ_CLAIM"];
 
-fn main(words: Vec<OsString>) -> Result<ExitCode> {
+pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (args, words) = SYNTAX.read_before_command(words).map_err(UsageError)?;
     let mut job = allocation::read_job(&args, allocation::variables("SALLOC"))?;
     job.finish();

@@ -11,15 +11,13 @@ use super::filter::Filter;
 use crate::{
     client::is_own,
     compat::common::{
-        Action, Args, Command, JobControl, JobRow, Stdout, Style, Syntax, expand_arrays, is_unknown_job, parse_ids,
-        reject, rows_of_all,
+        Action, Args, JobControl, JobRow, Stdout, Style, Syntax, expand_arrays, is_unknown_job, parse_ids, reject,
+        rows_of_all,
     },
     spec::parse_signal,
 };
 
-pub const COMMAND: Command = Command::new("scancel", "[ID[_INDEX]]...", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &["-A --account=, -b --batch, -f --full, --me, -n --jobname --name=, -w --nodelist=, -p --partition=, \
         -q --qos=, -Q --quiet, -s --signal=, -t --state --states=, -u --user="],
@@ -30,7 +28,7 @@ const SYNTAX: Syntax = Syntax {
     ],
 };
 
-fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
     let (mut ids, filter) = (parse_ids(&args.operands)?, Filter::of(args)?);
     let reach = match (args.has("--full"), args.has("--batch")) {
         (true, _) => Reach::All,

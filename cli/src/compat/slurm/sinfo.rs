@@ -3,6 +3,7 @@
 use std::{env, process::ExitCode, rc::Rc};
 
 use anyhow::Result;
+use itertools::Itertools;
 use peerq_api::{NodeState, units::fold_hosts};
 
 use super::{
@@ -11,12 +12,10 @@ use super::{
 };
 use crate::{
     client::{Daemon, Queue},
-    compat::common::{self, Args, Command, Stdout, Style, Syntax, reject},
+    compat::common::{self, Args, Stdout, Style, Syntax, reject},
 };
 
-pub const COMMAND: Command = Command::new("sinfo", "", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[
         "-a --all, -d --dead, -e --exact, -o --format=, -O --Format=, -R --list-reasons, -l --long, -N --Node, \
@@ -56,8 +55,8 @@ const FIELDS: &[Field<Group>] = &[
     ('g', "Groups", "GROUPS", |_| "all".into()),
     ('p', "PriorityTier Priority", "PRIO_TIER", |it| it.queue.rule.priority.to_string()),
     ('D', "Nodes", "NODES", |it| it.hosts.len().to_string()),
-    ('A', "NodeAI", "NODES(A/I)", |it| with_slashes(&it.node_counts()[..2])),
-    ('F', "NodeAIOT", "NODES(A/I/O/T)", |it| with_slashes(&it.node_counts())),
+    ('A', "NodeAI", "NODES(A/I)", |it| it.node_counts()[..2].iter().join("/")),
+    ('F', "NodeAIOT", "NODES(A/I/O/T)", |it| it.node_counts().iter().join("/")),
     ('N', "NodeList", "NODELIST", |it| fold_hosts(&it.hosts.iter().map(|host| &host.node.name).collect::<Vec<_>>())),
     ('n', "NodeHost", "HOSTNAMES", |it| it.first(|host| host.node.name.clone())),
     ('o', "NodeAddr", "NODE_ADDR", |it| {
@@ -67,7 +66,7 @@ const FIELDS: &[Field<Group>] = &[
     ('T', "StateLong", "STATE", |it| it.first(|host| host.state().0.into())),
     ('E', "Reason", "REASON", |it| it.first(|host| host.node.reason.clone().unwrap_or("none".into()))),
     ('c', "CPUs", "CPUS", |it| it.min(|host| host.node.cpus.into())),
-    ('C', "CPUsState", "CPUS(A/I/O/T)", |it| with_slashes(&it.sums(Host::cpus))),
+    ('C', "CPUsState", "CPUS(A/I/O/T)", |it| it.sums(Host::cpus).iter().join("/")),
     ('m', "Memory", "MEMORY", |it| it.min(|host| host.node.mem_mib)),
     (' ', "AllocMem", "ALLOCMEM", |it| it.min(|host| host.node.used_mem_mib)),
     ('e', "FreeMem", "FREE_MEM", |it| it.min(|host| host.node.mem_mib.saturating_sub(host.node.used_mem_mib))),
@@ -87,7 +86,7 @@ const FIELDS: &[Field<Group>] = &[
 /// The order of a partition's lines.
 const STATE_ORDER: [&str; 7] = ["down*", "drng", "drain", "mix", "alloc", "idle", "unk"];
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     if let Some(stray) = args.operands.first() {
         reject!("Unrecognized option: {stray}", remedy = "-n for a node, or -p for a partition");
@@ -181,8 +180,4 @@ impl Group {
             _ => [0, 0, 1, 1],
         })
     }
-}
-
-fn with_slashes(counts: &[u32]) -> String {
-    counts.iter().map(u32::to_string).collect::<Vec<_>>().join("/")
 }

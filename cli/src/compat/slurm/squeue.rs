@@ -13,12 +13,10 @@ use super::{
 };
 use crate::{
     client::Daemon,
-    compat::common::{Args, Command, JobRow, Stdout, Style, Syntax, expand_arrays, parse_ids, reject, rows_of_all},
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, expand_arrays, parse_ids, reject, rows_of_all},
 };
 
-pub const COMMAND: Command = Command::new("squeue", "", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[
         "-A --account=, -a --all, -r --array, -o --format=, -O --Format=, -j --job --jobs=, -l --long, --me, \
@@ -98,7 +96,7 @@ const TASK_NUMBER_DIGITS: usize = 18;
 const NARROW_ID: Field<JobRow> =
     ('A', "JobID", "JOBID", |row| if row.task().is_some() { fields::id(row) } else { fields::raw_id(row) });
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let default = || match env::var("SQUEUE_FORMAT2") {
         _ if args.has("--long") => Format::of_letters(LONG_FORMAT, FIELDS),
         Ok(names) => Format::of_names(&names, FIELDS),

@@ -11,12 +11,10 @@ use super::{
 };
 use crate::{
     client::USER_NAME,
-    compat::common::{Args, Command, Stdout, Style, Syntax, reject},
+    compat::common::{Args, Stdout, Style, Syntax, reject},
 };
 
-pub const COMMAND: Command = Command::new("sshare", "", &SYNTAX, main);
-
-const SYNTAX: Syntax = Syntax {
+pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &["-A --accounts=, -a --all, -o --format=, -e --helpformat, -l --long, -n --noheader, -p --parsable, \
         -P --parsable2, -u --users=, -U --Users"],
@@ -49,7 +47,7 @@ const FIELDS: &[Field<ShareRow>] = &[
 ];
 const DEFAULT_FORMAT: &str = "Account User RawShares NormShares RawUsage EffectvUsage FairShare";
 
-fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
+pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let titles: Vec<_> = FIELDS.iter().map(title).collect();
     if let Some(stray) = args.operands.first() {
         reject!("Unknown arguments: {stray}", remedy = "-u for a user, or -A for an account");

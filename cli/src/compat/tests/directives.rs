@@ -222,11 +222,8 @@ fn start_times_read_as_each_dialect_writes_them() {
     }
     let expected = ["27-01-05 08:00", "27-02-03 08:00", "28-02-29 08:00", "29-01-01 08:00"].map(|it| Some(it.into()));
     assert_eq!(
-        ["0800", "030800", "02290800.30", "202901010800"].map(|it| text(pbs::options::parse_time(it, &now))),
+        ["0800", "030800", "02290800.30", "202901010800"].map(|it| text(pbs::qsub::parse_time(it, &now))),
         expected
     );
-    assert_eq!(
-        ["8:0", "3:8:0", "2:29:8:0", "2029:1:1:8:0"].map(|it| text(lsf::options::parse_time(it, &now))),
-        expected
-    );
+    assert_eq!(["8:0", "3:8:0", "2:29:8:0", "2029:1:1:8:0"].map(|it| text(lsf::bsub::parse_time(it, &now))), expected);
 }

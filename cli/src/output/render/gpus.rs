@@ -1,7 +1,8 @@
 //! "What can I use right now?": the free GPUs by type, and then each GPU.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use peerq_api::{GpuState, GpuView, HolderView};
 use peerq_model::text::{duration_text, listed, size_text};
 
@@ -53,11 +54,7 @@ fn each(gpus: &[GpuView]) -> Table {
 }
 
 fn cells(gpu: &GpuView) -> [String; 8] {
-    let of_holders = |text: fn(&HolderView) -> String| {
-        let mut seen = BTreeSet::new();
-        let texts: Vec<String> = gpu.holders.iter().map(text).filter(|text| seen.insert(text.clone())).collect();
-        shortened(&texts.join(","), 24)
-    };
+    let of_holders = |text: fn(&HolderView) -> String| shortened(&gpu.holders.iter().map(text).unique().join(","), 24);
     let total = if gpu.mem_mib > 0 { size_text(gpu.mem_mib) } else { NONE.into() };
     let to_share = left_to_share(gpu).map(|mib| format!("{} left to share", size_text(mib)));
     [

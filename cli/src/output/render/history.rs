@@ -1,5 +1,6 @@
 //! History and usage: as tables for people, and as named fields for JSON and CSV.
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use peerq_api::history::{Entry, Hours};
 use peerq_gossip::WallTime;
@@ -115,10 +116,7 @@ fn state(entry: &Entry) -> String {
 }
 
 fn gpu_type(entry: &Entry) -> Option<String> {
-    let mut kinds: Vec<&str> = entry.gpus.iter().map(|(kind, _)| kind.as_str()).collect();
-    kinds.sort_unstable();
-    kinds.dedup();
-    (!kinds.is_empty()).then(|| kinds.join("|"))
+    (!entry.gpus.is_empty()).then(|| entry.gpus.iter().map(|(kind, _)| kind).sorted().dedup().join("|"))
 }
 
 fn gpu_percent(entry: &Entry) -> Option<u8> {

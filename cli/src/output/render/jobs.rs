@@ -10,20 +10,16 @@ use serde_json::Value;
 
 use crate::output::table::{NONE, Table, shortened};
 
-/// It takes jobs as they arrive, so that a long list is never held whole.
-pub struct JobList {
-    pub table: Table,
-    now: Timestamp,
-    pub is_empty: bool,
+pub fn jobs(jobs: &[JobView]) -> Table {
+    let mut table = Table::new(&["ID", "NAME", "USER", "STATE", "TIME", "GPUS", "NODES", "NOTE"]);
+    add_jobs(&mut table, jobs);
+    table
 }
 
-impl JobList {
-    pub fn new() -> Self {
-        let table = Table::new(&["ID", "NAME", "USER", "STATE", "TIME", "GPUS", "NODES", "NOTE"]);
-        Self { table, now: Timestamp::now(), is_empty: true }
-    }
-
-    pub fn add(&mut self, job: &JobView) {
+/// Adds to the table of [`jobs`], so that a long list is never held whole.
+pub fn add_jobs(table: &mut Table, jobs: &[JobView]) {
+    let now = Timestamp::now();
+    for job in jobs {
         let reason = job.reason.as_deref().filter(|_| job.state != JobState::Cancelled);
         let note = match (job.array.as_ref().map(task_counts), reason) {
             (Some(progress), Some(reason)) if !job.state.is_final() => shortened(&format!("{progress}; {reason}"), 80),
@@ -31,24 +27,17 @@ impl JobList {
             (None, reason) => shortened(reason.unwrap_or_default(), 80),
         };
         let nodes = (!job.nodes.is_empty()).then(|| shortened(&job.nodes.join(","), 24));
-        self.table.row([
+        table.row([
             &job.id.to_string(),
             &shortened(&job.name, 24),
             &job.user,
             &job.state.to_string(),
-            elapsed(job, self.now).as_deref().unwrap_or(NONE),
+            elapsed(job, now).as_deref().unwrap_or(NONE),
             &gpus(job).unwrap_or_default(),
             nodes.as_deref().unwrap_or(NONE),
             &note,
         ]);
-        self.is_empty = false;
     }
-}
-
-pub fn jobs(jobs: &[JobView]) -> Table {
-    let mut list = JobList::new();
-    jobs.iter().for_each(|job| list.add(job));
-    list.table
 }
 
 pub fn job(job: &JobView) -> String {

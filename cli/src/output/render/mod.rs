@@ -2,15 +2,13 @@
 
 mod cluster;
 mod gpus;
-mod health;
 pub mod history;
 mod jobs;
 mod report;
 
 pub use self::{
-    cluster::{nodes, settings, shares},
+    cluster::{checks, nodes, overview, settings, shares, status},
     gpus::gpus,
-    health::{checks, overview, status},
-    jobs::{JobList, dry_run, job, jobs, why},
+    jobs::{add_jobs, dry_run, job, jobs, why},
     report::report,
 };

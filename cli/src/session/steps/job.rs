@@ -22,11 +22,9 @@ use peerq_supervisor::step::{FromRanks, Ranks, Route, ToRanks};
 
 use super::{
     channel::Channel,
-    event::Event,
-    launcher::{Failure, Launcher, StepNode},
-    plan::Plan,
+    event::{Event, catch_signals, spawn},
+    launcher::{Failure, Launcher, Plan, StepNode},
     retry::{Backoff, call_until_answered, keep_open},
-    signals::{self, spawn},
 };
 use crate::{
     client::{ANSWER_LIMIT, Daemon},
@@ -99,10 +97,8 @@ impl RunningJob {
                         if slots.iter().any(|slot| slot.node as usize >= self.context.nodes.len()) {
                             bail!(Error::failed("the step was given a node that its job does not have"));
                         } else if !overlaps {
-                            let (daemon, again) = (
-                                self.daemon.clone(),
-                                TakeSlots { slots: SlotRequest::Again(slots.clone()), ..request },
-                            );
+                            let daemon = self.daemon.clone();
+                            let again = TakeSlots { slots: SlotRequest::Again(slots.clone()), ..request };
                             spawn(move || keep_open(client, &daemon, &again))?;
                         }
                         return Ok((step, slots));
@@ -122,7 +118,7 @@ impl RunningJob {
         _ = getrlimit(Resource::RLIMIT_NOFILE).map(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 
         let (sender, events) = mpsc::channel();
-        signals::catch(sender.clone())?;
+        catch_signals(sender.clone())?;
         let outputs = Arc::new(Mutex::new([plan.outputs[0].try_clone()?, plan.outputs[1].try_clone()?]));
         let has_terminal = plan.shares.iter().flat_map(|(_, ranks)| &ranks.each).any(|rank| rank.terminal.is_some());
         let mut nodes = Vec::new();
@@ -148,14 +144,10 @@ impl RunningJob {
 
 /// One lock covers both outputs, since they are often the same pipe.
 fn forward(index: usize, message: FromRanks, outputs: &Mutex<[File; 2]>, sender: &mpsc::Sender<Event>) {
-    let event = match message {
-        FromRanks::Lines(stream, lines) => {
-            let written = outputs.lock().unwrap_or_else(PoisonError::into_inner)[stream as usize].write_all(&lines);
-            written.err().map(Event::OutputFailed)
-        }
-        other => Some(Event::Message(index, other)),
-    };
-    event.into_iter().for_each(|event| drop(sender.send(event)));
+    let FromRanks::Lines(stream, lines) = message else { return drop(sender.send(Event::Message(index, message))) };
+    if let Err(error) = outputs.lock().unwrap_or_else(PoisonError::into_inner)[stream as usize].write_all(&lines) {
+        drop(sender.send(Event::OutputFailed(error)));
+    }
 }
 
 /// The attempt whose environment this process has.

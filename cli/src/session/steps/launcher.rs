@@ -1,28 +1,100 @@
-//! A step that is under way: it starts the ranks together, feeds them, and decides when the rest must end.
+//! What a step is to run, and how: its ranks start together, are fed their input, and end when they must.
 
 use std::{
-    fmt,
+    env,
+    ffi::OsString,
     fs::File,
+    io,
+    net::{IpAddr, Ipv4Addr},
+    os::{fd::AsFd, unix::ffi::OsStringExt},
+    path::{Path, PathBuf},
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use nix::libc::{SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH};
-use peerq_model::Error;
+use peerq_model::{Error, NOT_INHERITED};
 use peerq_supervisor::{
-    protocol::Status,
-    step::{FromRanks, ToRanks},
+    protocol::{ByteBuf, Status},
+    step::{FromRanks, Ranks, ToRanks},
     terminal::{self, RawMode},
 };
 
-use super::{channel::Channel, event::Event, input, plan::Plan};
-use crate::output::remark;
+use super::{
+    channel::Channel,
+    event::{Event, read_input},
+};
+use crate::{output::remark, spec::current_umask};
+
+pub struct Plan {
+    /// The ranks of each node, which is named by its index in the job.
+    pub shares: Vec<(u32, Ranks)>,
+    pub input: File,
+    pub outputs: [File; 2],
+    pub ends_on_failure: bool,
+    /// How long the other ranks may go on once one has ended.
+    pub linger: Option<Duration>,
+    pub time_limit: Option<Duration>,
+    /// A further name for the address of the first node.
+    pub address_variable: Option<&'static str>,
+}
+
+impl Plan {
+    /// With this process's own streams.
+    pub fn of(shares: Vec<(u32, Ranks)>) -> Result<Self> {
+        let input = io::stdin().as_fd().try_clone_to_owned()?.into();
+        let outputs = [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?];
+        Ok(Self {
+            shares,
+            input,
+            outputs: outputs.map(File::from),
+            ends_on_failure: false,
+            linger: None,
+            time_limit: None,
+            address_variable: None,
+        })
+    }
+}
+
+/// What the ranks of every node have in common, for a step of one rank that is yet to be added.
+pub fn ranks(
+    words: Vec<OsString>,
+    environment: impl IntoIterator<Item = (OsString, OsString)>,
+    workdir: &Path,
+) -> Ranks {
+    let bytes = |text: OsString| ByteBuf::from(text.into_vec());
+    let inherited = environment.into_iter().filter(|(name, _)| NOT_INHERITED.iter().all(|other| name != other));
+    Ranks {
+        argv: words.into_iter().map(bytes).collect(),
+        env: inherited.map(|(name, value)| (bytes(name), bytes(value))).collect(),
+        workdir: bytes(workdir.into()),
+        umask: current_umask(),
+        label: false,
+        keeps_lines: false,
+        appends: false,
+        each: Vec::new(),
+        world_size: 1,
+        node_rank: 0,
+        master: IpAddr::from(Ipv4Addr::LOCALHOST),
+        sets_plain_names: false,
+        variables: Vec::new(),
+        pid_variable: None,
+    }
+}
+
+pub fn current_dir() -> Result<PathBuf> {
+    env::current_dir().context("cannot tell which folder this is")
+}
 
 /// A step is abandoned by a signal that comes before any rank has started, or by the escape.
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
+    #[error("rank {number} on {node} ended with {status}")]
     Rank { number: u32, node: String, status: Status },
+    #[error("the step failed on {node}: {error}")]
     Node { node: String, error: Error },
+    #[error("the step was interrupted")]
     Abandoned(i32),
 }
 
@@ -60,16 +132,6 @@ impl Failure {
             Self::Rank { status: Status::Code(code), .. } => *code,
             Self::Rank { status: Status::Signal(signal), .. } | Self::Abandoned(signal) => 128 + signal,
             Self::Node { .. } => 1,
-        }
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rank { number, node, status } => write!(f, "rank {number} on {node} ended with {status}"),
-            Self::Node { node, error } => write!(f, "the step failed on {node}: {error}"),
-            Self::Abandoned(_) => f.write_str("the step was interrupted"),
         }
     }
 }
@@ -146,7 +208,7 @@ impl Launcher {
         std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.broadcast(&ToRanks::Signal(signal)));
         self.end_within(self.time_limit, "its time is up");
         if let Some((file, sender)) = self.input.take_if(|_| self.nodes.iter().any(|it| it.reads)) {
-            self.more_input = Some(input::read(file, self.raw_mode.is_some(), sender)?);
+            self.more_input = Some(read_input(file, self.raw_mode.is_some(), sender)?);
         }
         Ok(())
     }

@@ -4,16 +4,12 @@
 
 mod channel;
 mod event;
-mod input;
 mod job;
 mod launcher;
-mod plan;
 mod retry;
-mod signals;
 
 pub use self::{
+    event::spawn,
     job::{RunningJob, current_job},
-    launcher::Failure,
-    plan::{Plan, current_dir, ranks},
-    signals::spawn,
+    launcher::{Failure, Plan, current_dir, ranks},
 };

@@ -6,8 +6,8 @@ use peerq_model::{Result, Rule, RuleKind};
 
 use super::{
     dump::DumpEntry,
-    pair::{Pair, Pairs},
     plan::{ImportPlan, NO_SUCH_SETTING},
+    source::{Pair, Pairs},
 };
 use crate::compat::common::reject;
 

@@ -4,10 +4,7 @@ use std::path::Path;
 
 use peerq_model::Result;
 
-use super::{
-    pair::{Pair, Pairs},
-    source::{Line, Location, Sources},
-};
+use super::source::{Line, Location, Pair, Pairs, Sources};
 use crate::compat::common::{invalid, reject};
 
 const MAX_INCLUDE_DEPTH: usize = 16;

@@ -2,10 +2,7 @@
 
 use peerq_model::Result;
 
-use super::{
-    pair::{Pair, Pairs},
-    source::Line,
-};
+use super::source::{Line, Pair, Pairs};
 use crate::compat::common::{invalid, reject};
 
 const TITLES: [&str; 5] = ["Cluster", "Parent", "Account", "User", "QOS"];
@@ -16,15 +13,11 @@ pub struct DumpEntry {
     pub pairs: Pairs,
 }
 
-pub fn begins_with(first: &Line) -> bool {
-    split_title(&first.text).is_some()
-}
-
 pub fn parse(lines: &[Line]) -> Result<Vec<DumpEntry>> {
     lines.iter().filter(|line| !line.is_blank()).map(entry).collect()
 }
 
-fn split_title(text: &str) -> Option<(&'static str, &str)> {
+pub fn split_title(text: &str) -> Option<(&'static str, &str)> {
     let (title, rest) = text.split_once('-')?;
     Some((TITLES.into_iter().find(|it| it.eq_ignore_ascii_case(title.trim()))?, rest))
 }

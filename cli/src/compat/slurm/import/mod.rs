@@ -3,7 +3,6 @@
 mod accounts;
 mod conf;
 mod dump;
-mod pair;
 mod partitions;
 mod plan;
 mod source;
@@ -23,7 +22,7 @@ pub fn read(paths: &[PathBuf]) -> Result<ImportPlan> {
     for path in paths {
         let lines = sources.read(path)?;
         match lines.iter().find(|line| !line.is_blank()) {
-            Some(first) if dump::begins_with(first) => entries.extend(dump::parse(&lines)?),
+            Some(first) if dump::split_title(&first.text).is_some() => entries.extend(dump::parse(&lines)?),
             Some(_) => records.extend(conf::parse(path, lines, &mut sources)?),
             None => reject!("{} has no settings", path.display()),
         }

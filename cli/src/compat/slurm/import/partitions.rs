@@ -6,14 +6,15 @@ use std::{
     time::Duration,
 };
 
+use itertools::Itertools;
 use nix::unistd::Group;
 use peerq_api::units::{expand_hosts, parse_size_mib, parse_time_limit};
 use peerq_model::{EVERY, Result, Rule, RuleKind, limits};
 
 use super::{
     accounts::Members,
-    pair::{Pair, Pairs},
     plan::{ImportPlan, NO_SUCH_SETTING},
+    source::{Pair, Pairs},
 };
 use crate::compat::common::reject;
 
@@ -123,7 +124,7 @@ impl Conf {
     fn nodes_of(&self, list: Option<Pair>) -> Result<Option<Vec<String>>> {
         let Some(list) = list else { return Ok(None) };
         let expand = |pair: &Pair| expand_hosts(&pair.value).map_err(|error| pair.invalid(error));
-        let (mut nodes, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut nodes = Vec::new();
         for name in expand(&list)? {
             let Some((_, set)) = self.node_sets.iter().find(|(set, _)| set.value == name) else {
                 nodes.push(name);
@@ -133,9 +134,8 @@ impl Conf {
             let has_feature = |has: &[String]| set.get("Feature").is_some_and(|it| has.contains(&it.value));
             nodes.extend(self.nodes.iter().filter(|(_, has)| has_feature(has)).map(|(name, _)| name.clone()));
         }
-        nodes.retain(|name| seen.insert(name.clone()));
         let is_all = nodes.iter().any(|name| name.eq_ignore_ascii_case("all"));
-        Ok(if is_all { Some(Vec::new()) } else { Some(nodes).filter(|nodes| !nodes.is_empty()) })
+        Ok(if is_all { Some(Vec::new()) } else { (!nodes.is_empty()).then(|| nodes.into_iter().unique().collect()) })
     }
 }
 

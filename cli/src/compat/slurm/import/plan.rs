@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use peerq_api::{RuleEdit, rules, units::fold_hosts};
 use peerq_model::{Error, Result, Rule, RuleKind, limits};
 
-use super::{pair::Pair, source::Location};
+use super::source::{Location, Pair};
 use crate::compat::common::invalid;
 
 pub const NO_SUCH_SETTING: &str = "Peerq has no such setting";

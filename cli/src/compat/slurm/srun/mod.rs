@@ -1,7 +1,6 @@
 //! `srun`: a step of the job that it is run in, or else of a job of its own.
 
 mod layout;
-mod options;
 mod step;
 mod streams;
 
@@ -11,10 +10,14 @@ use anyhow::Result;
 use peerq_api::AttemptRef;
 use peerq_model::Dialect;
 
-use self::{options::SYNTAX, step::Step};
-use super::{allocation, options::Sbatch, usage_error::UsageError};
+use self::step::Step;
+use super::{
+    allocation::{self, JOB_OPTIONS},
+    refused_options,
+    sbatch::{Sbatch, UsageError},
+};
 use crate::{
-    compat::common::{Args, Command, reject},
+    compat::common::{Args, Style, Syntax, reject},
     output::{CLOSED_PIPE, exit_code, is_closed_pipe, remark},
     session::{
         Allocation,
@@ -22,8 +25,6 @@ use crate::{
     },
     spec::{JobRef, parse_job_ref},
 };
-
-pub const COMMAND: Command = Command::raw("srun", "COMMAND [ARGS]...", || SYNTAX.names(), main);
 
 /// Variables that size a job of its own.
 const SIZES: [(&str, &str); 4] = [
@@ -33,9 +34,9 @@ const SIZES: [(&str, &str); 4] = [
     ("SRUN_CPUS_PER_TASK", "--cpus-per-task"),
 ];
 
-fn main(words: Vec<OsString>) -> Result<ExitCode> {
+pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (args, words) = SYNTAX.read_before_command(words).map_err(UsageError)?;
-    options::check_values(&args)?;
+    check_values(&args)?;
     if words.is_empty() {
         reject!("No command given to execute.", remedy = "`srun --pty bash` for a shell");
     }
@@ -102,4 +103,35 @@ fn run_alone(args: &Args, name: String, words: Vec<OsString>) -> Result<ExitCode
         remark(format_args!("error: {error:#}"));
         1
     }))
+}
+
+pub const SYNTAX: Syntax = Syntax {
+    style: Style::Getopt,
+    supported: &[
+        JOB_OPTIONS,
+        "-D --chdir=, --cpu_bind --cpu-bind=, -m --distribution=, -e --error=, --exact, --export=, \
+         --external-launcher, --gpu-bind=, -I --immediate?, -i --input=, --jobid=, -K --kill-on-bad-exit?, -l --label, \
+         --mpi=, --open-mode=, -o --output=, --overlap, -E --preserve-env, --pty, -Q --quiet, --quit-on-interrupt, \
+         -X --disable-status, -r --relative=, -u --unbuffered, -W --wait=",
+    ],
+    ignored: "--accel-bind=, --acctg-freq=, --cluster-constraint=, -M --cluster --clusters=, --compress?, \
+        --contiguous, --cores-per-socket=, --delay-boot=, -B --extra-node-info=, --gres-flags=, --hint=, --mail-type=, \
+        --mail-user=, --mcs-label=, --mem-bind=, --msg-timeout=, --network=, -k --no-kill?, --ntasks-per-core=, \
+        --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --propagate?, --slurmd-debug=, \
+        --sockets-per-node=, --spread-job, --switches=, -T --threads=, --threads-per-core=, --time-min=, \
+        --use-min-nodes, -v --verbose, --wckey=",
+    refused: refused_options::BY_SRUN,
+};
+
+/// Refuses the values that cannot be honoured, and warns of those that change nothing.
+fn check_values(args: &Args) -> Result<()> {
+    if let Some(kind) = args.value("--mpi").filter(|kind| *kind != "none") {
+        let remedy = "`mpirun`, which starts ranks through srun";
+        reject!("--mpi={kind} is not supported, as there is no PMI server", remedy = "{remedy}");
+    }
+    let binds = args.list("--cpu-bind").iter().any(|word| !["none", "no", "q", "quiet"].contains(word));
+    if binds && !args.has("--quiet") {
+        remark("--cpu-bind changes nothing, as a job's tasks share its cores");
+    }
+    Ok(())
 }

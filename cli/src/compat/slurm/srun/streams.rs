@@ -15,7 +15,7 @@ use peerq_model::JobInfo;
 use peerq_supervisor::step::Route;
 
 use crate::{
-    compat::{common::Args, slurm::options::pattern},
+    compat::{common::Args, slurm::sbatch::pattern},
     session::steps::Plan,
 };
 
