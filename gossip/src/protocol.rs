@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Member, MemberFact, Members, NodeId, Now, Profile, Random, Route, State, Time, Verdict,
-    codec::DecodeError,
-    detector::{Answer, Detector, PING_INTERVAL},
+    codec::{DecodeError, Unknown},
+    detector::{Answer, Detector, LARGE_CLUSTER, PING_INTERVAL},
     journal::{Journal, Records},
     layers::{Layer, Layers},
     replica::{Delta, Replica, Versions},
@@ -33,9 +33,6 @@ const HEARSAY_ROUNDS: u64 = 10;
 /// nodes, one more has to wait its turn.
 const PROBE_ROUNDS: u64 = 20;
 const MAX_PROBED: usize = 256;
-
-/// Past this many members, what every node does for each change costs more than a little delay does.
-pub const LARGE_CLUSTER: usize = 64;
 
 /// How many others a node passes each broadcast on to: at least, as a rule, and at most. Every node pays for each copy,
 /// and anti-entropy repairs what a thin mesh misses.
@@ -119,7 +116,7 @@ impl<S: State> Gossip<S> {
             None => (1, 1, now.wall),
         };
         let mut gossip = Self {
-            me: Member { generation, boot, number, joined, profile },
+            me: Member { generation, boot, number, joined, profile, unknown: Unknown::NONE },
             writes_at_boot: replica.versions().get(&id),
             can_write: true,
             replica,

@@ -4,36 +4,37 @@
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
 //! Every commit carries a number, by which [`mark`] notices that some are missing.
 
+mod checksum;
 mod history;
 mod mark;
+mod migration;
 
 use std::{
     fs::{self, File},
-    io::Read,
+    io::{ErrorKind, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 
+use peerq_api::{STORE_NAME, history::Entry};
 use peerq_gossip::{
     WallTime,
     codec::{self, DecodeError},
     journal::{Records, Writes},
 };
-use peerq_placement::{
-    Batch, HighWater,
-    model::{AttemptRecord, JobKey},
-};
+use peerq_model::{AttemptRecord, ClaimId, Error, JobKey};
+use peerq_placement::{Batch, HighWater};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::mark::{Marker, Tag};
-use crate::history::Additions;
-
-pub const STORE_NAME: &str = "store.db";
+use self::{
+    checksum::{seal, unsealed},
+    mark::{Marker, Tag},
+};
 
 /// Raise this with a migration whenever the tables or the codec's format change.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"PEEQ");
 
 /// `logs` can find an attempt's output for this long, unless the retention is shorter.
@@ -53,24 +54,39 @@ const TABLES: &str = "
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error(
-        "the store {0} is corrupt: {1}\n\
-         try: move it away and join afresh with `peerq up --join TICKET`; the other keepers have its jobs"
-    )]
+    #[error("the store {0} is corrupt: {1}")]
     Corrupt(PathBuf, String),
-    #[error(
-        "the store {0} is from a newer release (format {1}; this release reads up to {VERSION}), and was left untouched\n\
-         try: the release that wrote it"
-    )]
-    Newer(PathBuf, u32),
-    #[error("cannot use the store {0}: {1}\ntry: check the disk's free space and the file's owner")]
+    #[error("the store {0} is from a newer release ({1}), and was left untouched")]
+    Newer(PathBuf, String),
+    #[error("cannot use the store {0}: {1}")]
     Unusable(PathBuf, String),
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::failed(&error).remedy(match error {
+            StoreError::Corrupt(..) => {
+                "move it away and join afresh with `peerq up --join TICKET`; other nodes have copies of its jobs"
+            }
+            StoreError::Newer(..) => "the release that wrote it",
+            StoreError::Unusable(..) => "check the disk's free space and the file's owner",
+        })
+    }
+}
+
+/// What one commit adds to history.
+#[derive(Default)]
+pub struct Additions {
+    pub entries: Vec<Entry>,
+    /// Each attempt's encoded samples, with the time at which they are saved.
+    pub traces: Vec<(ClaimId, WallTime, Vec<u8>)>,
 }
 
 pub struct Store {
     pub path: PathBuf,
     connection: Connection,
     marker: Option<Marker>,
+    version: u32,
 }
 
 impl Store {
@@ -79,21 +95,21 @@ impl Store {
         let path = dir.join(STORE_NAME);
         // The header is read by hand, because SQLite writes to a file merely by opening it.
         let mut header = [0; 72];
-        match File::open(&path).and_then(|mut file| file.read_exact(&mut header)) {
-            Ok(()) => {}
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-                return Err(StoreError::Corrupt(path, "it is cut short".into()));
-            }
-            Err(error) => return Err(StoreError::Unusable(path, error.to_string())),
+        if let Err(error) = File::open(&path).and_then(|mut file| file.read_exact(&mut header)) {
+            return match error.kind() {
+                ErrorKind::NotFound => Ok(None),
+                ErrorKind::UnexpectedEof => Err(StoreError::Corrupt(path, "it is cut short".into())),
+                _ => Err(StoreError::Unusable(path, error.to_string())),
+            };
         }
         if !header.starts_with(b"SQLite format 3\0") || header[68..] != APPLICATION_ID.to_be_bytes() {
             return Err(StoreError::Corrupt(path, "it does not start as a store does".into()));
         }
         check_version(&path, u32::from_be_bytes([header[60], header[61], header[62], header[63]]))?;
-        let store = Self::connect(path)?;
+        let mut store = Self::connect(path)?;
         let version = store.connection.pragma_query_value(None, "user_version", |row| row.get(0));
-        check_version(&store.path, version.map_err(|error| store.explain(&error))?)?;
+        store.version = version.map_err(|error| store.explain(&error))?;
+        check_version(&store.path, store.version)?;
         // The quick check skips the indexes, through which a flipped bit could hide a note or revive a record.
         for check in ["PRAGMA quick_check", "PRAGMA integrity_check(notes)", "PRAGMA integrity_check(large_records)"] {
             let verdict = store.connection.query_row(check, [], |row| row.get::<_, String>(0));
@@ -142,7 +158,7 @@ impl Store {
             "PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {TABLES}"
         );
         connection.execute_batch(&setup).map_err(|error| unusable(&error))?;
-        Self { path: draft.clone(), connection, marker: None }.set_note(note, &value(&draft))?;
+        Self { path: draft.clone(), connection, marker: None, version: VERSION }.set_note(note, &value(&draft))?;
         drop(fs::remove_file(dir.join(format!("{STORE_NAME}-wal"))));
         let renamed = File::open(&draft).and_then(|file| file.sync_all()).and_then(|()| fs::rename(&draft, &path));
         renamed.and_then(|()| File::open(dir)?.sync_all()).map_err(|error| unusable(&error))?;
@@ -175,9 +191,7 @@ impl Store {
     }
 
     pub fn remove_notes(&self, is_spent: impl Fn(&str) -> bool) -> rusqlite::Result<()> {
-        let names = self.note_names()?;
-        let mut spent = names.iter().filter(|name| is_spent(name));
-        spent.try_for_each(|name| self.remove_note(name))
+        self.note_names()?.iter().filter(|name| is_spent(name)).try_for_each(|name| self.remove_note(name))
     }
 
     pub fn records(&self) -> Result<Records, StoreError> {
@@ -190,11 +204,11 @@ impl Store {
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&mut self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
+    pub fn commit(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
         self.transaction(|| self.write(batch, additions))
     }
 
-    pub fn commit_history(&mut self, additions: &Additions) -> rusqlite::Result<()> {
+    pub fn commit_history(&self, additions: &Additions) -> rusqlite::Result<()> {
         self.commit(&Batch { writes: &Default::default(), attempts: &[] }, additions)
     }
 
@@ -217,14 +231,19 @@ impl Store {
     }
 
     pub fn unreadable(&self, error: &DecodeError) -> StoreError {
-        self.corrupt(&format!("a record cannot be read, as {error}"))
+        match error {
+            DecodeError::Newer => {
+                StoreError::Newer(self.path.clone(), "it has a kind of record that this one lacks".into())
+            }
+            error => self.corrupt(&format!("a record cannot be read, as {error}")),
+        }
     }
 
     fn connect(path: PathBuf) -> Result<Self, StoreError> {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(&path, flags);
         let connection = connection.map_err(|error| StoreError::Unusable(path.clone(), error.to_string()))?;
-        let store = Self { path, connection, marker: None };
+        let store = Self { path, connection, marker: None, version: VERSION };
         let setup = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
                      PRAGMA journal_size_limit = 8388608;";
         store.connection.execute_batch(setup).map_err(|error| store.explain(&error))?;
@@ -274,19 +293,10 @@ impl Store {
             }
         }
         let mut archive = statement("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)")?;
-        for record in
-            batch.attempts.iter().filter(|record| !record.outcome.cause.nothing_ran() && !record.is_placeholder)
-        {
+        for record in batch.attempts.iter().filter(|it| !it.outcome.cause.nothing_ran() && !it.is_placeholder) {
             let (ledger, ended) = (record.job.ledger.0.cast_signed(), record.ended.0.cast_signed());
-            let value = seal(&[], &codec::encode(record));
-            archive.execute(params![
-                ledger,
-                record.job.index,
-                record.task.unwrap_or(0),
-                record.attempt,
-                ended,
-                value
-            ])?;
+            let (task, value) = (record.task.unwrap_or(0), seal(&[], &codec::encode(record)));
+            archive.execute(params![ledger, record.job.index, task, record.attempt, ended, value])?;
         }
         self.write_history(additions)
     }
@@ -309,22 +319,9 @@ impl Store {
 }
 
 fn check_version(path: &Path, version: u32) -> Result<(), StoreError> {
-    if version > VERSION { Err(StoreError::Newer(path.into(), version)) } else { Ok(()) }
-}
-
-fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(key);
-    hasher.update(value);
-    hasher.finalize().to_le_bytes()
-}
-
-fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
-    [value, &checksum(key, value)].concat()
-}
-
-fn unsealed<'a>(key: &[u8], sealed: &'a [u8]) -> Option<&'a [u8]> {
-    sealed.split_last_chunk().filter(|(value, sum)| checksum(key, value) == **sum).map(|(value, _)| value)
+    let newer =
+        || StoreError::Newer(path.into(), format!("it has format {version}, and this one reads up to {VERSION}"));
+    if version > VERSION { Err(newer()) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -334,7 +331,7 @@ mod damage_tests;
 mod tests {
     use super::*;
 
-    pub(super) fn commit(store: &mut Store, writes: &[(&str, Option<&str>)]) {
+    pub(super) fn commit(store: &Store, writes: &[(&str, Option<&str>)]) {
         let writes = writes.iter().map(|(key, value)| (key.as_bytes().into(), value.map(Into::into))).collect();
         store.commit(&Batch { writes: &writes, attempts: &[] }, &Additions::default()).unwrap();
     }
@@ -342,9 +339,9 @@ mod tests {
     #[test]
     fn what_was_committed_is_there_after_reopening() {
         let dir = tempfile::tempdir().unwrap();
-        let mut store = Store::create(dir.path(), "note", |_| 7u8).unwrap();
-        commit(&mut store, &[("a", Some("1")), ("b", Some("2"))]);
-        commit(&mut store, &[("a", None), ("b", Some("3"))]);
+        let store = Store::create(dir.path(), "note", |_| 7u8).unwrap();
+        commit(&store, &[("a", Some("1")), ("b", Some("2"))]);
+        commit(&store, &[("a", None), ("b", Some("3"))]);
         drop(store);
         let store = Store::open(dir.path()).unwrap().unwrap();
         assert_eq!(store.records().unwrap(), Records::from([(b"b".to_vec(), b"3".to_vec())]));
@@ -354,9 +351,9 @@ mod tests {
     #[test]
     fn a_record_that_grows_or_shrinks_has_only_its_last_value() {
         let (dir, large) = (tempfile::tempdir().unwrap(), "x".repeat(LARGE_RECORD_BYTES + 1));
-        let mut store = Store::create(dir.path(), "note", |_| ()).unwrap();
-        commit(&mut store, &[("grows", Some("1")), ("shrinks", Some(&large)), ("goes", Some(&large))]);
-        commit(&mut store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
+        let store = Store::create(dir.path(), "note", |_| ()).unwrap();
+        commit(&store, &[("grows", Some("1")), ("shrinks", Some(&large)), ("goes", Some(&large))]);
+        commit(&store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
         let expected = [("grows", &*large), ("shrinks", "2")].map(|(key, value)| (key.into(), value.into()));
         assert_eq!(store.records().unwrap(), Records::from(expected));
     }
@@ -364,7 +361,7 @@ mod tests {
     #[test]
     fn one_flipped_bit_in_a_value_is_noticed() {
         let dir = tempfile::tempdir().unwrap();
-        commit(&mut Store::create(dir.path(), "note", |_| ()).unwrap(), &[("key", Some("a recognisable value"))]);
+        commit(&Store::create(dir.path(), "note", |_| ()).unwrap(), &[("key", Some("a recognisable value"))]);
         let mut bytes = fs::read(dir.path().join(STORE_NAME)).unwrap();
         let place = bytes.windows(12).position(|window| window == b"recognisable").unwrap();
         bytes[place] ^= 1;

@@ -7,24 +7,25 @@ use peerq_gossip::{
     journal::{self, Records},
     stored_fact,
 };
-use protobuf::Message as _;
-use raft::eraftpb::{ConfChange, ConfChangeType};
 use serde_bytes::ByteBuf;
 
+use self::raft_messages::{ConfChange, ConfChangeType, Protobuf as _};
 pub use crate::{
     breaks::Break,
     ledger::{
+        consensus::raft_messages,
         job::AttemptKey,
-        pins::{Mode, Pins},
-        rebuild::LEAP,
-        state::{Change, Entry, LedgerState, Owed, Renewal},
+        pins::Pins,
+        rebuild::REBUILD_GAP,
+        state::{Change, Entry, LedgerState, OwedReply, Renewal},
     },
     runner::leases::{deadline, is_current},
+    wire::Mode,
 };
 use crate::{
-    ledger::log::{LOGS, SNAPSHOTS, StoredEntry},
+    ledger::consensus::log::{LOGS, SNAPSHOTS, StoredEntry},
     model::{JobNumber, Keepers, LedgerId},
-    shared::{Fact, FactKey, Shared},
+    replicated::shared::{Fact, FactKey, Shared},
 };
 
 /// What one write does to a ledger's copy on a disk.
@@ -52,7 +53,7 @@ pub fn stored(key: &[u8], value: Option<&[u8]>) -> Option<(LedgerId, Stored)> {
         (SNAPSHOTS, None) => Stored::Erased,
         (SNAPSHOTS, Some(bytes)) => {
             let state = LedgerState::decode(bytes).ok()?;
-            let jobs = (0..state.job_count()).filter_map(|index| Some(state.job(index)?.about.number)).collect();
+            let jobs = (0..state.job_count()).filter_map(|index| Some(state.job(index)?.info.number)).collect();
             Stored::Snapshot { index: state.applied, keepers: state.keepers, jobs }
         }
         (LOGS, _) if part(1)? == u64::MAX => Stored::Commit(codec::decode::<(u64, u64, u64)>(value?).ok()?.2),
@@ -88,6 +89,6 @@ fn logged(bytes: &[u8]) -> Option<Logged> {
             has_vote: change.change_type == ConfChangeType::AddNode,
         });
     }
-    let Entry { change: Change::Submit(about, _), .. } = codec::decode(&data).ok()? else { return None };
-    Some(Logged::Job(about.number))
+    let Entry { change: Change::Submit(info, ..), .. } = codec::decode(&data).ok()? else { return None };
+    Some(Logged::Job(info.number))
 }

@@ -2,35 +2,42 @@
 //!
 //! [`Peer`] is one whole node without its I/O. It plays three roles: the *origin* of the jobs submitted to it, a
 //! *keeper* of some ledgers, and the *runner* of its own hardware. Nothing here touches a clock, socket or disk.
+//!
+//! From the bottom up: `replicated` is the gossiped state, `policy` chooses from it, `wire` and `context` carry what
+//! the roles say, `ledger`, `runner` and `origin` are the roles, and `peer` joins them.
 
 mod breaks;
 mod context;
 mod edits;
+mod effect;
 pub mod health;
 #[cfg(feature = "chaos")]
 pub mod inspect;
 mod ledger;
-pub mod model;
 mod origin;
 mod peer;
 pub mod policy;
-mod pruned;
 mod pruner;
-mod queue;
+mod replicated;
 mod runner;
-mod settings;
-mod shared;
 mod stalls;
 #[cfg(test)]
 mod testing;
-mod unsynced;
 pub mod wire;
 
+/// The types of the records that only a migration needs to name.
+pub mod stored {
+    pub use crate::{
+        ledger::state::{Change, Entry, LedgerState},
+        origin::Receipt,
+    };
+}
+
 pub use edits::{JobEdit, sort_edits};
-pub use ledger::{EXPIRY_MARGIN, Ledgers, pins::Epoch};
-pub use origin::{Submission, Submitted};
-pub use peer::{Batch, Effect, HighWater, Input, Peer};
-pub use queue::Queue;
-pub use runner::{Attempt, Hold, Launch, Runner, Stage};
-pub use settings::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, Settings};
-pub use shared::Shared;
+pub use effect::{Effect, Launch};
+pub use ledger::{EXPIRY_MARGIN, Ledgers};
+pub use peer::{Batch, HighWater, Input, Peer};
+use peerq_model::{self as model, Setting, SettingKey, Submission, Submitted};
+pub use replicated::{queue::Queue, settings::Settings, shared::Shared};
+pub use runner::{Attempt, Hold, Runner, Stage};
+pub use wire::Epoch;

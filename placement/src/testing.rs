@@ -6,9 +6,9 @@ use peerq_gossip::{NodeId, WallTime};
 
 use crate::{Setting, Settings, model::*};
 
-pub fn about(number: u64, tasks: Option<u32>) -> About {
+pub fn job_info(number: u64, tasks: Option<u32>) -> JobInfo {
     let array = tasks.map(|last| Array { spans: vec![Span { first: 1, last, step: 1 }], max_running: None });
-    About {
+    JobInfo {
         number: JobNumber(number),
         origin: NodeId(1),
         user: User { name: "ada".into(), uid: 1000 },
@@ -16,6 +16,7 @@ pub fn about(number: u64, tasks: Option<u32>) -> About {
         lease: Duration::from_secs(5),
         on_lost: OnLost::Retry,
         request: Request { array, workdir: b"/home/ada".to_vec().into(), ..Request::default() },
+        unknown: Default::default(),
     }
 }
 

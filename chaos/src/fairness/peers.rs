@@ -12,10 +12,12 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime, journal::Records};
+use peerq_model::{
+    Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Submission, Submitted, Token, User,
+};
 use peerq_placement::{
-    Effect, Input, Launch, Peer, Submission, Submitted,
-    model::{Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Token, User},
-    policy::{Planner, open_sites},
+    Effect, Input, Launch, Peer,
+    policy::{Planner, open_targets},
 };
 use rand::{Rng, SeedableRng};
 
@@ -64,9 +66,8 @@ impl<'a> Cluster<'a> {
         let now = Now { time: Time(1), wall: WallTime(DAWN.0 - 2 * WARM_UP.as_millis() as u64) };
         let member = |number| {
             let (key, name) = (NodeKey(random.random()), format!("node{number}"));
-            let (addresses, release, zone, part_time) = Default::default();
-            let profile = Profile { key, name, addresses, release, zone, part_time };
-            Member { generation: 0, boot: 0, number, joined: now.wall, profile }
+            let profile = Profile::new(key, name, String::new());
+            Member::admitted(profile, number, now.wall)
         };
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let host = |member: &Member| {
@@ -100,7 +101,7 @@ impl<'a> Cluster<'a> {
                 ensure!(self.now.time.since(began) < STUCK, "the cluster does not settle");
             }
             let gossip = self.hosts[0].peer.gossip();
-            let mut planner = Planner::new(gossip.state(), self.now.wall, open_sites(gossip).collect(), None);
+            let mut planner = Planner::new(gossip.state(), self.now.wall, open_targets(gossip).collect(), None);
             planner.run(|_| true);
             if planner.starts.is_empty() {
                 return Ok(());
@@ -170,7 +171,7 @@ impl<'a> Cluster<'a> {
     fn launch(&mut self, host: usize, launch: &Launch) -> Result<()> {
         self.hosts[host].inbox.push(Input::Started(launch.claim));
         if !launch.is_placeholder {
-            let index: usize = launch.about.request.name.parse()?;
+            let index: usize = launch.info.request.name.parse()?;
             ensure!(self.starts[index].replace(self.now.wall).is_none(), "job {index} started twice");
             self.endings.insert((self.now.wall + self.jobs[index].run_time, host, launch.claim));
         }

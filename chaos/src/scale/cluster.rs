@@ -11,10 +11,11 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use nix::time::{ClockId, clock_gettime};
 use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime, codec, journal::Records};
-use peerq_placement::{
-    Effect, Input, Peer, Submission, Submitted,
-    model::{Cause, Class, Command, Gpu, GpuNeeds, Hardware, Machine, Needs, Outcome, Payload, Request, Token, User},
+use peerq_model::{
+    Cause, Class, Command, Gpu, GpuNeeds, Hardware, Machine, Needs, Outcome, Payload, Request, Submission, Submitted,
+    Token, User,
 };
+use peerq_placement::{Effect, Input, Peer};
 use rand::{Rng, SeedableRng};
 
 use super::network::{HEARTBEAT, Network, Tick};
@@ -61,8 +62,8 @@ impl Cluster {
         let member = |number: u32| {
             let (key, name) = (NodeKey(random.random()), format!("node{number}"));
             let (addresses, release) = (vec![((0x0a00_0000 + number).to_be_bytes(), 7070).into()], "0.1.0".into());
-            let profile = Profile { key, name, addresses, release, zone: None, part_time: false };
-            Member { generation: 0, boot: 0, number, joined: DAWN, profile }
+            let profile = Profile { addresses, ..Profile::new(key, name, release) };
+            Member::admitted(profile, number, DAWN)
         };
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let (mut peers, mut inboxes) = (Vec::new(), Vec::new());
@@ -185,7 +186,7 @@ impl Cluster {
                 }
             }
             Effect::Launch(launch) => {
-                let job: usize = launch.about.request.name.parse()?;
+                let job: usize = launch.info.request.name.parse()?;
                 ensure!(self.jobs[job].started.replace(at).is_none(), "job {job} started twice");
                 self.started.push(job);
                 let outcome = Outcome { exit_code: Some(0), ..Cause::Exited.into() };

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use peerq_placement::{
-    Input, Setting,
-    model::{GpuId, GpuReading},
-};
+use peerq_model::{GpuId, GpuReading, Setting};
+use peerq_placement::Input;
 use rand::Rng;
 
 use super::{
@@ -36,9 +34,9 @@ pub struct Figures {
 /// A node's costs for each second.
 pub struct Upkeep {
     pub mean_bytes: f64,
-    pub most_bytes: f64,
+    pub max_bytes: f64,
     pub cpu: Duration,
-    pub most_connections: usize,
+    pub max_connections: usize,
 }
 
 pub struct Starts {
@@ -49,7 +47,7 @@ pub struct Starts {
     /// What one job, from its submit to its ending, costs the average node above idling.
     pub bytes_each: f64,
     pub cpu_each: Duration,
-    pub most_connections: usize,
+    pub max_connections: usize,
 }
 
 struct Meter {
@@ -97,6 +95,7 @@ fn publish_readings(cluster: &mut Cluster) -> Result<()> {
             gpu: GpuId(random.random()),
             use_percent: Some(random.random_range(50..100)),
             used_mib: Some(random.random_range(1000..60_000)),
+            unknown: Default::default(),
         };
         let readings = (0..GPUS_PER_NODE).map(reading).collect();
         cluster.give(node, Input::Readings(readings));
@@ -126,7 +125,7 @@ fn starts(cluster: &mut Cluster, idle: &Upkeep, submit: impl FnOnce(&mut Cluster
         waits_ms: [50, 99].map(|rank| waits[(waits.len() - 1) * rank / 100]),
         bytes_each: (all.mean_bytes - idle.mean_bytes) * span / count,
         cpu_each: all.cpu.saturating_sub(idle.cpu).mul_f64(span / count),
-        most_connections: all.most_connections,
+        max_connections: all.max_connections,
     })
 }
 
@@ -162,9 +161,9 @@ impl Meter {
             cluster.network.sent_bytes.iter().zip(&self.sent_bytes).map(|(now, then)| (now - then) as f64 / span);
         Upkeep {
             mean_bytes: sent.clone().sum::<f64>() / nodes,
-            most_bytes: sent.fold(0.0, f64::max),
+            max_bytes: sent.fold(0.0, f64::max),
             cpu: (cluster.cpu - self.cpu).div_f64(span * nodes),
-            most_connections: cluster.network.most_connections(),
+            max_connections: cluster.network.max_connections(),
         }
     }
 }

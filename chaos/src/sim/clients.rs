@@ -3,20 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::WallTime;
-use peerq_placement::{
-    Input, JobEdit, Submission, Submitted, inspect,
-    model::{
-        After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Summary,
-        Token, User,
-    },
-    sort_edits,
+use peerq_model::{
+    After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Submission,
+    Submitted, Summary, Token, User,
 };
+use peerq_placement::{Input, JobEdit, inspect, sort_edits};
 
 use super::{
     Check, Rare,
     action::Action,
     host::Fate,
-    owners::Asked,
+    owners::{Asked, Role},
     world::{HostId, Micros, SECOND, World, tell},
 };
 
@@ -93,6 +90,10 @@ impl Work {
         }
     }
 
+    pub fn owner(&self) -> User {
+        User { name: self.user.clone(), uid: 1000 }
+    }
+
     /// With a GiB for each core.
     pub fn needs(cpus: u32, gpus: u32, share_mib: Option<u64>) -> Needs {
         let gpus = (gpus > 0).then(|| GpuNeeds { count: gpus, share_mib, ..GpuNeeds::default() });
@@ -136,7 +137,7 @@ impl World {
         work.request.workdir = format!("/{}", work.name).into_bytes().into();
         for &(after, other) in &work.after {
             let job = self.jobs[other].key;
-            let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.about.number);
+            let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.info.number);
             work.request.after.push(Dependency { after, number, job });
         }
         if work.request.singleton {
@@ -193,13 +194,14 @@ impl World {
         self.send_submit(job);
     }
 
-    pub fn cancel(&mut self, host: HostId, jobs: &[usize]) {
+    pub fn cancel(&mut self, (host, role): (HostId, Role), jobs: &[usize]) {
         let mut edits = Vec::new();
         for &job in jobs {
             let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { continue };
+            let Some(edit) = self.authorized((host, role), job, JobEdit::Cancel) else { continue };
             tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
             self.jobs[job].is_cancelled = true;
-            edits.push((key, JobEdit::Cancel));
+            edits.push((key, edit));
         }
         if let Some(peer) = self.peer(host).filter(|_| !edits.is_empty()) {
             sort_edits(&mut edits, &peer.gossip().state().queue);
@@ -231,7 +233,7 @@ impl World {
                 }
             }
             Submitted::Refused(why) => {
-                tell!(self, origin, "refuses {name}: {}", why.0.lines().next().unwrap_or_default());
+                tell!(self, origin, "refuses {name}: {}", why.to_string().lines().next().unwrap_or_default());
                 let Job { key, told, may_be_unrecorded, .. } = &self.jobs[job];
                 if key.is_some() || (told.is_some() && !may_be_unrecorded) {
                     self.fail(Check::OneJob, format!("{name} was refused, though it had been taken"));
@@ -252,7 +254,6 @@ impl World {
         let command = Command::Script { body: vec![b':'; work.script_bytes].into(), arguments: Vec::new() };
         let payload = Arc::new(Payload { command, ..Payload::default() });
         let submission = Submission { token: Token(job as u128), request: work.request.clone(), payload };
-        let user = User { name: work.user.clone(), uid: 1000 };
-        self.input(*origin, Input::Submit(user, Box::new(submission)));
+        self.input(*origin, Input::Submit(work.owner(), Box::new(submission)));
     }
 }

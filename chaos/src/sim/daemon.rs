@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, mem};
 
 use peerq_gossip::{Member, MemberFact, journal::Writes};
-use peerq_placement::{Effect, Input, Peer, model::JobKey};
+use peerq_model::JobKey;
+use peerq_placement::{Effect, Input, Peer};
 use rand::Rng;
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 };
 
 /// Commits in a row, with no input between them, that may leave something due at once.
-const MOST_IDLE_COMMITS: u32 = 4;
+const MAX_IDLE_COMMITS: u32 = 4;
 
 pub struct Daemon {
     pub peer: Peer,
@@ -154,11 +155,11 @@ impl World {
         let mut writes = None;
         let effects = daemon.peer.commit(now, |batch| {
             writes = Some(batch.writes.clone());
-            if is_full { Err("no space left on device".into()) } else { Ok(()) }
+            if is_full { Err(peerq_model::Error::failed("no space left on device")) } else { Ok(()) }
         });
         let is_due = daemon.peer.next_deadline() <= now.time;
         daemon.idle_commits = if is_due && !had_input { daemon.idle_commits + 1 } else { 0 };
-        if daemon.idle_commits > MOST_IDLE_COMMITS {
+        if daemon.idle_commits > MAX_IDLE_COMMITS {
             return self.fail(Check::NoSpin, format!("{}'s next deadline stays in the past", self.name(id)));
         }
         if let Some(writes) = writes.take_if(|_| is_full) {
@@ -183,7 +184,7 @@ impl World {
             let Some(daemon) = &mut self.hosts[contact].daemon else { return };
             if daemon.peer.gossip().members().get(id).is_none() {
                 let number = daemon.peer.gossip().members().unused_number();
-                let member = Member { generation: 0, boot: 0, number, joined: now.wall, profile };
+                let member = Member::admitted(profile, number, now.wall);
                 daemon.peer.handle(now, Input::Membership(MemberFact::Member(member)));
             }
             daemon.admitted.push(joiner);

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use peerq_gossip::NodeId;
-use peerq_placement::{
-    Launch,
-    model::{Allocation, Cause, ClaimId, JobKey, Outcome, Warning},
-};
+use peerq_model::{Allocation, Cause, ClaimId, JobKey, Outcome, Warning};
+use peerq_placement::Launch;
 
 use super::world::{HostId, Micros, SECOND};
 
@@ -97,8 +95,8 @@ impl Run {
             phase: Phase::Still,
             is_frozen: false,
             suspension: None,
-            time_limit: launch.about.request.class.time_limit,
-            warning: launch.about.request.warning,
+            time_limit: launch.info.request.class.time_limit,
+            warning: launch.info.request.warning,
             clock_start: None,
             work_left,
             parting: None,

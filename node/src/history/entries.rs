@@ -1,58 +1,56 @@
-//! Makes entries of history: of attempts that have ended or still run, and of jobs that are known only from gossip.
+//! Makes entries of history, from an attempt's outcome and samples or from what gossip says of a job.
+
+use std::time::Duration;
 
 use peerq_api::history::Entry;
 use peerq_gossip::WallTime;
-use peerq_placement::{
-    Attempt,
-    model::{Allocation, AttemptRecord, Cause, ClaimId, Gpu, GpuUsage, JobKey, JobState, Outcome, Summary, Tenure},
-};
-use peerq_sizing::{GpuSample, GpuUse};
+use peerq_model::{Allocation, AttemptRecord, Cause, Gpu, GpuUsage, JobKey, JobState, Outcome, Summary, Tenure};
+use peerq_sizing::{GpuSample, GpuUse, Sample, Trace};
+use peerq_supervisor::UsageSample;
+use serde::{Deserialize, Serialize};
 
-use super::sampler::{Sampler, Series};
-use crate::{clock, node::Node};
-
-/// What one commit adds to history.
-#[derive(Default)]
-pub struct Additions<'a> {
-    pub entries: Vec<Entry>,
-    pub traces: Vec<(ClaimId, WallTime, &'a Series)>,
+/// An attempt's samples, with the counters from which the next one starts.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Series {
+    pub trace: Trace,
+    /// How long the attempt had run at the last reading.
+    pub age: Duration,
+    pub cpu_time: Duration,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    /// It has been paused since. A checkpoint copies on the job's own threads, and that is none of the job's work.
+    #[serde(skip)]
+    pub was_paused: bool,
 }
 
-impl<'a> Additions<'a> {
-    pub fn of(records: &[AttemptRecord], sampler: &'a Sampler) -> Self {
-        let traces = records.iter().filter_map(|it| Some((it.claim, it.ended, sampler.series(it.claim)?)));
-        Self { entries: records.iter().filter_map(|record| ended(record, sampler)).collect(), traces: traces.collect() }
+impl Series {
+    pub fn add(&mut self, age: Duration, reading: UsageSample, gpus: Vec<GpuSample>) {
+        let span = age.saturating_sub(self.age);
+        let moved = reading.read_bytes.saturating_sub(self.read_bytes) as f32
+            + reading.written_bytes.saturating_sub(self.written_bytes) as f32;
+        if std::mem::take(&mut self.was_paused) {
+            self.trace.prolong(span.as_millis() as u64);
+        } else if !span.is_zero() {
+            self.trace.push(Sample {
+                span_ms: span.as_millis() as u64,
+                cpus: reading.cpu_time.saturating_sub(self.cpu_time).div_duration_f32(span),
+                runnable: reading.runnable as f32,
+                blocked: reading.blocked as f32,
+                io_mib_per_s: moved / (1 << 20) as f32 / span.as_secs_f32(),
+                mem_mib: reading.held_bytes.div_ceil(1 << 20),
+                gpus,
+            });
+        }
+        (self.age, self.cpu_time) = (age, reading.cpu_time);
+        (self.read_bytes, self.written_bytes) = (reading.read_bytes, reading.written_bytes);
     }
-}
-
-/// The attempts that have ended and are not in the store yet.
-pub fn unsaved(node: &Node) -> Vec<Entry> {
-    Additions::of(node.peer.borrow().runner().unsaved(), &node.sampler.borrow()).entries
-}
-
-/// The attempts that run now, as if they had just ended.
-pub fn running(node: &Node, is_wanted: impl Fn(&Attempt) -> bool) -> Vec<Entry> {
-    let (peer, sampler, now) = (node.peer.borrow(), node.sampler.borrow(), clock::wall());
-    let entry = |attempt: &Attempt| Entry {
-        task: attempt.task,
-        attempt: attempt.number,
-        is_placeholder: attempt.is_placeholder(),
-        ..measured(
-            (attempt.job, attempt.claim.0),
-            &attempt.tenure(peer.gossip().state().machine(node.id), now),
-            (attempt.started, now),
-            None,
-            sampler.series(attempt.claim),
-        )
-    };
-    peer.runner().running().filter(|attempt| is_wanted(attempt)).map(entry).collect()
 }
 
 /// A final job as its summary tells it, which has no samples and nothing of earlier attempts.
 pub fn summarised(job: &Summary, allocation: Allocation, gpus: Vec<Gpu>) -> Option<Entry> {
     let (ended, serial) = (job.ended?, serial(job.key));
     let started = job.started.unwrap_or(ended);
-    let tenure = Tenure { about: job.about.clone(), allocation, gpus, span: ended.since(started) };
+    let tenure = Tenure { info: job.info.clone(), allocation, gpus, span: ended.since(started) };
     Some(Entry {
         attempt: job.attempt,
         ..measured((job.key, serial), &tenure, (started, ended), job.outcome.as_ref(), None)
@@ -64,22 +62,22 @@ pub fn serial(job: JobKey) -> u64 {
     job.ledger.0 ^ u64::from(job.index)
 }
 
-fn ended(record: &AttemptRecord, sampler: &Sampler) -> Option<Entry> {
+pub fn ended(record: &AttemptRecord, series: Option<&Series>) -> Option<Entry> {
     let AttemptRecord { claim, job, task, attempt, started, ended, is_placeholder, ref outcome, .. } = *record;
     let tenure = record.tenure.as_ref().filter(|_| !outcome.cause.nothing_ran())?;
-    let entry = measured((job, claim.0), tenure, (started, ended), Some(outcome), sampler.series(claim));
+    let entry = measured((job, claim.0), tenure, (started, ended), Some(outcome), series);
     Some(Entry { task, attempt, is_placeholder, ..entry })
 }
 
 /// The outcome's totals come first. Samples stand in for them while it runs, and if it was lost.
-fn measured(
+pub fn measured(
     (job, serial): (JobKey, u64),
-    Tenure { about, allocation, gpus, span }: &Tenure,
+    Tenure { info, allocation, gpus, span }: &Tenure,
     (started, ended): (WallTime, WallTime),
     outcome: Option<&Outcome>,
     series: Option<&Series>,
 ) -> Entry {
-    let (class, usage) = (&about.request.class, outcome.and_then(|outcome| outcome.usage.as_deref()));
+    let (class, usage) = (&info.request.class, outcome.and_then(|outcome| outcome.usage.as_deref()));
     let whole = series.map(|series| series.trace.whole());
     let gpu_use = |(index, gpu): (usize, &Gpu)| {
         let sampled = whole.as_ref().and_then(|whole| whole.gpus.get(index)).copied().unwrap_or_default();
@@ -89,11 +87,11 @@ fn measured(
     Entry {
         job,
         serial,
-        id: about.number.0,
+        id: info.number.0,
         task: None,
         attempt: 0,
-        name: about.request.name.clone(),
-        user: about.user.name.clone(),
+        name: info.request.name.clone(),
+        user: info.user.name.clone(),
         account: class.payer.account.clone(),
         partition: class.partition.clone(),
         node_count: class.nodes,
@@ -123,5 +121,21 @@ fn gpu_use(gpu: &Gpu, share_mib: Option<u64>, sampled: GpuSample, total: Option<
         mean_use_percent: sampled.use_percent.or(total.and_then(|it| it.mean_use_percent).map(Into::into)),
         peak_use_percent: sampled.peak_percent,
         peak_mem_mib: sampled.mem_mib.max(total.and_then(|it| it.peak_mem_mib)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_time_spent_during_a_pause_is_in_no_sample() {
+        let mut series = Series::default();
+        for (age_s, cpu_s, was_paused) in [(1, 1, false), (2, 16, true), (3, 17, false)] {
+            series.was_paused = was_paused;
+            let reading = UsageSample { cpu_time: Duration::from_secs(cpu_s), ..UsageSample::default() };
+            series.add(Duration::from_secs(age_s), reading, Vec::new());
+        }
+        assert_eq!((series.trace.seconds(), series.trace.whole().cpus), (3.0, 1.0));
     }
 }

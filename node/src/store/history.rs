@@ -3,14 +3,13 @@
 //! No promise rests on them, so a row that cannot be read is skipped. They are made by the first write to them, which
 //! lets a store from before them open on a full disk.
 
-use peerq_api::history::{Entry, Mark};
+use peerq_api::history::{Cursor, Entry};
 use peerq_gossip::{WallTime, codec};
-use peerq_placement::model::{ClaimId, JobKey};
+use peerq_model::{ClaimId, JobKey};
 use rusqlite::{Params, params};
 use serde::de::DeserializeOwned;
 
-use super::{Store, seal};
-use crate::history::Additions;
+use super::{Additions, Store, checksum::seal};
 
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS history (
@@ -21,8 +20,10 @@ const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS traces (claim INTEGER PRIMARY KEY, saved INTEGER NOT NULL, value BLOB NOT NULL);
     CREATE INDEX IF NOT EXISTS traces_by_age ON traces (saved);";
 
-/// An entry's place among those of its job: its task, and then its mark.
-pub type JobMark = (u32, Mark);
+/// An entry's place among those of its job: its task, and then its cursor.
+pub type JobCursor = (u32, Cursor);
+/// The rows that can be read, and the cursor from which to go on if there may be more.
+type Slice<C> = rusqlite::Result<(Vec<Entry>, Option<C>)>;
 
 impl Store {
     /// Part of the caller's transaction.
@@ -41,33 +42,22 @@ impl Store {
         }
         for (claim, saved, trace) in traces {
             let mut put = self.connection.prepare_cached("REPLACE INTO traces VALUES (?, ?, ?)")?;
-            put.execute(params![signed(claim.0), signed(saved.0), seal(&[], &codec::encode(trace))])?;
+            put.execute(params![signed(claim.0), signed(saved.0), seal(&[], trace)])?;
         }
         Ok(())
     }
 
-    /// Looks at up to `count` rows, the latest first. Returns those that can be read, and where to go on if there may be more.
-    pub fn entries_before(
-        &self,
-        before: Mark,
-        since: WallTime,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<Mark>)> {
+    /// Looks at up to `count` rows, the latest first.
+    pub fn entries_before(&self, before: Cursor, since: WallTime, count: usize) -> Slice<Cursor> {
         let query = "SELECT value, task, ended, claim FROM history WHERE (ended, claim) < (?, ?) AND ended >= ?
                      ORDER BY ended DESC, claim DESC LIMIT ?";
         let (entries, last) =
             self.entries(query, params![signed(before.0.0), signed(before.1), signed(since.0), count], count)?;
-        Ok((entries, last.map(|(_, mark)| mark)))
+        Ok((entries, last.map(|(_, cursor)| cursor)))
     }
 
     /// As [`Self::entries_before`], for one job's tasks from `least_task` up.
-    pub fn entries_of(
-        &self,
-        job: JobKey,
-        least_task: u32,
-        before: JobMark,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobMark>)> {
+    pub fn entries_of(&self, job: JobKey, least_task: u32, before: JobCursor, count: usize) -> Slice<JobCursor> {
         let query = "SELECT value, task, ended, claim FROM history INDEXED BY history_by_job
                      WHERE ledger = ? AND job = ? AND task >= ? AND (task, ended, claim) < (?, ?, ?)
                      ORDER BY task DESC, ended DESC, claim DESC LIMIT ?";
@@ -81,7 +71,7 @@ impl Store {
     }
 
     /// Removes up to `count` entries, with their attempts, and as many traces. Returns whether more may be due.
-    pub fn prune_history(&self, oldest: WallTime, most_traces: usize, count: usize) -> rusqlite::Result<bool> {
+    pub fn prune_history(&self, oldest: WallTime, max_traces: usize, count: usize) -> rusqlite::Result<bool> {
         if !self.has_history() {
             return Ok(false);
         }
@@ -93,7 +83,7 @@ impl Store {
         let traces = "DELETE FROM traces WHERE claim IN (SELECT claim FROM traces WHERE saved < max(?,
                       coalesce((SELECT saved FROM traces ORDER BY saved DESC LIMIT 1 OFFSET ?), 0)) LIMIT ?)";
         let entries = self.connection.execute(entries, params![signed(oldest.0), count])?;
-        let traces = self.connection.execute(traces, params![signed(oldest.0), most_traces - 1, count])?;
+        let traces = self.connection.execute(traces, params![signed(oldest.0), max_traces - 1, count])?;
         Ok(entries.max(traces) == count)
     }
 
@@ -103,20 +93,15 @@ impl Store {
         query.and_then(|mut query| query.exists([])).unwrap_or(true)
     }
 
-    fn entries(
-        &self,
-        query: &str,
-        values: impl Params,
-        count: usize,
-    ) -> rusqlite::Result<(Vec<Entry>, Option<JobMark>)> {
+    fn entries(&self, query: &str, values: impl Params, count: usize) -> Slice<JobCursor> {
         if !self.has_history() {
             return Ok((Vec::new(), None));
         }
         let mut query = self.connection.prepare_cached(query)?;
         let rows =
             query.query_map(values, |row| Ok((row.get(0)?, (row.get(1)?, (WallTime(row.get(2)?), row.get(3)?)))))?;
-        let rows: Vec<(Vec<u8>, JobMark)> = rows.collect::<rusqlite::Result<_>>()?;
-        let last = rows.last().map(|(_, mark)| *mark).filter(|_| rows.len() == count);
+        let rows: Vec<(Vec<u8>, JobCursor)> = rows.collect::<rusqlite::Result<_>>()?;
+        let last = rows.last().map(|(_, cursor)| *cursor).filter(|_| rows.len() == count);
         Ok((rows.into_iter().filter_map(|(sealed, _)| self.decoded(sealed)).collect(), last))
     }
 

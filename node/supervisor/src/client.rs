@@ -4,19 +4,17 @@ use std::{
     collections::VecDeque,
     fs::File,
     io::{self, IsTerminal, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
+    os::fd::{AsFd, OwnedFd},
+    os::unix::net::UnixStream,
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use peerq_gossip::codec;
 
 use crate::{
-    catcher::Catcher,
     link::Inbox,
     protocol::{ByteBuf, FromJob, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES, Stream, ToJob, WINDOW_BYTES},
+    signal_pipe::SignalPipe,
     sys,
     terminal::{self, Escape, RawMode},
 };
@@ -28,7 +26,7 @@ const BACKGROUND_MILLIS: u16 = 250;
 
 /// Why [`Session::pump`] returned.
 #[derive(Debug)]
-pub enum Pumped {
+pub enum PumpResult {
     /// The run has ended, and all of its output is written.
     Finished,
     /// Connect again, and pump again.
@@ -37,10 +35,11 @@ pub enum Pumped {
     /// Our own stdout or stderr failed, as when a pipe's reader has gone. Pumping again drops that stream's output.
     OutputFailed(Stream, io::Error),
     /// The person has typed the escape, or hung up on a job that is kept.
-    Left,
+    Detached,
 }
 
 /// Relays an attached run over any number of connections, one after another, and loses or repeats nothing.
+#[derive(Default)]
 pub struct Session {
     /// `None` once the input has ended, or the job takes no more.
     stdin: Option<File>,
@@ -54,7 +53,7 @@ pub struct Session {
     output_written: u64,
     /// Frames that the present connection has had no room for.
     outbox: Vec<u8>,
-    catcher: Option<Catcher>,
+    signal_pipe: Option<SignalPipe>,
     /// For a job that has a terminal.
     escape: Option<Escape>,
     /// The job outlives this client, so a hangup is not passed on.
@@ -68,25 +67,12 @@ impl Session {
     pub fn new() -> io::Result<Self> {
         let (stdin, stdout) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
         let streams = Self::with_streams(stdin, stdout, io::stderr().as_fd().try_clone_to_owned()?);
-        Ok(Self { catcher: Some(Catcher::install()?), ..streams })
+        Ok(Self { signal_pipe: Some(SignalPipe::install()?), ..streams })
     }
 
     /// Relays the given streams, and leaves this process's signals alone.
     pub fn with_streams(stdin: OwnedFd, stdout: OwnedFd, stderr: OwnedFd) -> Self {
-        Self {
-            stdin: Some(stdin.into()),
-            outputs: [Some(stdout.into()), Some(stderr.into())],
-            input: Vec::new(),
-            input_acknowledged: 0,
-            signals: VecDeque::new(),
-            signals_acknowledged: 0,
-            output_written: 0,
-            outbox: Vec::new(),
-            catcher: None,
-            escape: None,
-            is_kept: false,
-            has_left: false,
-        }
+        Self { stdin: Some(stdin.into()), outputs: [Some(stdout.into()), Some(stderr.into())], ..Self::default() }
     }
 
     /// For a job that has a terminal. While it is connected, stdin is raw and its size is passed on.
@@ -109,7 +95,7 @@ impl Session {
     }
 
     /// Relays over `stream`, which is past its `Open::Attach` frame, for as long as it can.
-    pub fn pump(&mut self, stream: UnixStream) -> Pumped {
+    pub fn pump(&mut self, stream: UnixStream) -> PumpResult {
         self.outbox.clear();
         self.send(&ToJob::Ack { offset: self.output_written });
         for (index, signal) in (self.signals_acknowledged..).zip(self.signals.clone()) {
@@ -119,7 +105,7 @@ impl Session {
         self.send_input(0);
         let _raw = self.escape.and_then(|_| RawMode::enter());
         if stream.set_nonblocking(true).is_err() {
-            return Pumped::Disconnected;
+            return PumpResult::Disconnected;
         }
         let mut inbox = Inbox::default();
         loop {
@@ -129,35 +115,31 @@ impl Session {
         }
     }
 
-    fn step(&mut self, stream: &UnixStream, inbox: &mut Inbox) -> Result<(), Pumped> {
+    fn step(&mut self, stream: &UnixStream, inbox: &mut Inbox) -> Result<(), PumpResult> {
         self.flush(stream);
         // One byte is left for a tilde that was held back.
         let stdin = self.stdin.as_ref().filter(|_| self.input.len() + 1 < WINDOW_BYTES);
-        let in_background = stdin.is_some_and(terminal::is_behind);
+        let in_background = stdin.is_some_and(terminal::is_in_background);
         let timeout = if in_background { BACKGROUND_MILLIS.into() } else { PollTimeout::NONE };
-        if self.wait(
-            stream,
-            PollFlags::POLLIN,
-            stdin.filter(|_| !in_background).map(|f| (f, PollFlags::POLLIN)),
-            timeout,
-        ) {
+        let stdin = stdin.filter(|_| !in_background).map(|file| (file, PollFlags::POLLIN));
+        if self.wait(stream, PollFlags::POLLIN, stdin, timeout) {
             self.read_input();
         }
         self.catch_signals();
         if self.has_left {
-            return Err(Pumped::Left);
+            return Err(PumpResult::Detached);
         }
-        inbox.fill(stream).map_err(|_| Pumped::Disconnected)?;
-        let unreadable = |error| Pumped::Refused(format!("cannot understand the job's node: {error}"));
+        inbox.fill(stream).map_err(|_| PumpResult::Disconnected)?;
+        let unreadable = |error| PumpResult::Refused(format!("cannot understand the job's node: {error}"));
         while let Some(frame) = inbox.take(MAX_STREAM_FRAME_BYTES).map_err(unreadable)? {
             match frame {
                 FromJob::Output { offset, stream: which, bytes } => self.write_output(stream, which, offset, &bytes)?,
                 FromJob::Ack { input, input_closed, signals } => self.acknowledged(input, input_closed, signals)?,
-                FromJob::Refused(reason) => return Err(Pumped::Refused(reason)),
+                FromJob::Refused(reason) => return Err(PumpResult::Refused(reason)),
                 FromJob::Finished => {
                     self.send(&ToJob::Bye);
                     self.flush(stream);
-                    return Err(Pumped::Finished);
+                    return Err(PumpResult::Finished);
                 }
             }
         }
@@ -175,7 +157,7 @@ impl Session {
         events.set(PollFlags::POLLOUT, !self.outbox.is_empty());
         let mut fds: Vec<PollFd> = file.iter().map(|(file, events)| PollFd::new(file.as_fd(), *events)).collect();
         fds.extend((!events.is_empty()).then(|| PollFd::new(stream.as_fd(), events)));
-        fds.extend(self.catcher.as_ref().map(|catcher| PollFd::new(catcher.reader.as_fd(), PollFlags::POLLIN)));
+        fds.extend(self.signal_pipe.as_ref().map(|pipe| PollFd::new(pipe.reader.as_fd(), PollFlags::POLLIN)));
         poll(&mut fds, timeout).is_ok() && file.is_some() && fds[0].any() == Some(true)
     }
 
@@ -213,7 +195,7 @@ impl Session {
             Ok(1..) => self.look_for_escape(held),
             Err(error) if sys::would_block(&error) => {}
             // We were put in the background just now.
-            Err(_) if terminal::is_behind(stdin) => {}
+            Err(_) if terminal::is_in_background(stdin) => {}
             _ => self.stdin = None,
         }
         self.send_input(held);
@@ -236,8 +218,8 @@ impl Session {
 
     fn catch_signals(&mut self) {
         let mut caught = Vec::new();
-        if let Some(catcher) = &self.catcher {
-            let _ = sys::read_into(&catcher.reader, &mut caught, MAX_PENDING_SIGNALS);
+        if let Some(signal_pipe) = &self.signal_pipe {
+            let _ = sys::read_into(&signal_pipe.reader, &mut caught, MAX_PENDING_SIGNALS);
         }
         for signal in caught.into_iter().map(i32::from) {
             match signal {
@@ -248,7 +230,7 @@ impl Session {
         }
     }
 
-    fn acknowledged(&mut self, input: u64, input_closed: bool, signals: u64) -> Result<(), Pumped> {
+    fn acknowledged(&mut self, input: u64, input_closed: bool, signals: u64) -> Result<(), PumpResult> {
         let newly = |total: u64, before, held: usize| {
             let count = total.checked_sub(before).filter(|&count| count <= held as u64);
             count.map(|count| count as usize).ok_or_else(another_client)
@@ -260,7 +242,13 @@ impl Session {
         Ok(())
     }
 
-    fn write_output(&mut self, stream: &UnixStream, which: Stream, offset: u64, bytes: &[u8]) -> Result<(), Pumped> {
+    fn write_output(
+        &mut self,
+        stream: &UnixStream,
+        which: Stream,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), PumpResult> {
         if self.is_kept && self.escape.is_some() {
             // What scrolled by while we were away is gone.
             self.output_written = self.output_written.max(offset);
@@ -282,7 +270,7 @@ impl Session {
                 Err(error) if sys::would_block(&error) => {}
                 Err(error) => {
                     self.outputs[which as usize] = None;
-                    return Err(Pumped::OutputFailed(which, error));
+                    return Err(PumpResult::OutputFailed(which, error));
                 }
             }
             // A signal interrupts the write, so it gets through even while a pager holds up the output.
@@ -294,6 +282,6 @@ impl Session {
     }
 }
 
-fn another_client() -> Pumped {
-    Pumped::Refused("another client has been attached to this job".into())
+fn another_client() -> PumpResult {
+    PumpResult::Refused("another client has been attached to this job".into())
 }

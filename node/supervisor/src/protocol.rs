@@ -15,10 +15,11 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
+pub use peerq_model::{Reach, User, Warning};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
-use crate::{step::StepKey, terminal::Size};
+use crate::terminal::Size;
 
 /// The largest [`Command`] or [`Event`].
 pub const MAX_CONTROL_FRAME_BYTES: usize = 16 << 20;
@@ -41,7 +42,7 @@ pub const GRACE: Duration = Duration::from_secs(10);
 /// How long a user lookup or a file system may hang before a launch is declined, or a read fails.
 pub const HANG_LIMIT: Duration = Duration::from_secs(10);
 /// How long an attached run, or its last output, waits for a client.
-pub const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Names a run. The daemon never uses one twice.
 pub type RunId = u64;
@@ -49,17 +50,27 @@ pub type RunId = u64;
 /// Microseconds of `CLOCK_BOOTTIME`, as [`crate::now`] gives them.
 pub type Micros = u64;
 
+/// Names a step's part on one node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StepKey {
+    pub run: RunId,
+    /// Chosen at random by the client.
+    pub id: u64,
+    /// Who is asking. Only the run's own user is served.
+    pub uid: u32,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Open {
     /// Replaces the earlier control connection, once the commands that it had already delivered are carried out.
     Control,
-    /// Replaces the run's earlier connection. `client` is drawn by each one. A new client is taken only with
+    /// Replaces the run's earlier connection. Each client picks `client` at random. A new client is taken only with
     /// [`Launch::keep`]: its offsets count from 0, and the one before it is refused from then on.
     Attach { run: RunId, client: u64 },
     /// Sends the regular file at `path`, as `user` may read it, from `offset`. With `follow` it waits for that run to
     /// start, and goes on until it has ended. Closing either direction of the connection ends the reading.
     Read { user: User, path: ByteBuf, offset: u64, follow: Option<RunId> },
-    /// Connects to a step's shepherd (see [`crate::step`]), which is first started if `is_new` and it is not there.
+    /// Connects to a step's step runner (see [`crate::step`]), which is first started if `is_new` and it is not there.
     /// While the run is unknown, starting, frozen or suspended, the connection for a new one is closed unanswered.
     Step { key: StepKey, is_new: bool },
     /// Ends the step's ranks, if any are left, and forgets it.
@@ -67,24 +78,18 @@ pub enum Open {
     /// Answered by how often this was asked of the run before.
     NumberStep { run: RunId },
     /// Sends files of `folder`, as `user` may read them, in a tar. It counts as one of [`MAX_READERS`].
-    Fetch { user: User, folder: ByteBuf, wanted: Wanted },
-    /// Answered by closing the connection, which shows that the supervisor's loop turns.
+    Fetch { user: User, folder: ByteBuf, wanted: FetchScope },
+    /// Answered by closing the connection, which shows that the supervisor's loop is running.
     Ping,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wanted {
-    /// What was made or changed since [`Launch::parcel`] was unpacked there.
+pub enum FetchScope {
+    /// What was made or changed since [`Launch::bundle`] was unpacked there.
     Results,
     Paths(Vec<ByteBuf>),
     /// Sends nothing, and removes the folder.
     Removal,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct User {
-    pub name: String,
-    pub uid: u32,
 }
 
 /// A command about a run that is unknown, or has ended, does nothing (except `Launch` and `Forget`).
@@ -102,8 +107,8 @@ pub enum Command {
     Suspend { run: RunId },
     /// Undoes `Suspend`. A run whose lease is over stays frozen. Each one is answered by `Resumed`.
     Resume { run: RunId },
-    /// Answered by `Weighed`, if the run is live.
-    Weigh { run: RunId },
+    /// Answered by `MemoryMeasured`, if the run is live.
+    MeasureMemory { run: RunId },
     /// Sends TERM to every process, and KILL after [`GRACE`]. A run that is frozen, suspended or not yet started is
     /// killed at once. The first cause stands. `line` is appended to the output, as by `Note`.
     Stop { run: RunId, cause: Cause, line: Option<String> },
@@ -130,7 +135,7 @@ pub struct Launch {
     /// An absolute path.
     pub workdir: ByteBuf,
     /// A gzipped tar from which `workdir` is made, unless it is empty.
-    pub parcel: ByteBuf,
+    pub bundle: ByteBuf,
     /// A script's body. Without one, `argv[0]` is a command, looked up on the `PATH` of `env`.
     ///
     /// Its `$0` is a copy in the supervisor's folder or, if the disk is full or the user cannot reach that, one in
@@ -161,7 +166,7 @@ pub struct Launch {
     pub attached: bool,
     /// An attached run's streams are a terminal.
     pub terminal: Option<Size>,
-    /// Replaces [`CLIENT_PATIENCE`]. A terminal that waits so keeps only its latest output, and never holds up the job.
+    /// Replaces [`CLIENT_TIMEOUT`]. A terminal that waits so keeps only its latest output, and never holds up the job.
     pub keep: Option<Duration>,
     /// Holds the fence and the scratch folder for ranks. It has no command or output, and no signal reaches it. Once
     /// stopped, it ends as soon as its ranks have. If attached, it also ends at its first byte of input, which is its
@@ -179,22 +184,6 @@ pub struct Launch {
     pub prolog: Option<Hook>,
     /// Runs once the job's processes are gone, and also after a prolog or a start that failed.
     pub epilog: Option<Hook>,
-}
-
-/// A signal that announces the time limit. However short the limit, it is not sent in the run's first second.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Warning {
-    pub signal: i32,
-    pub before: Duration,
-    pub reach: Reach,
-}
-
-/// Which of a run's processes get a signal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
-    First,
-    All,
-    AllButFirst,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -253,67 +242,48 @@ pub enum Cause {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// The greeting of a supervisor that cannot read this release's `Launch` or `Unpin`.
-    OutdatedHello(Hello),
-    Started {
-        run: RunId,
-        handle: Handle,
-    },
+    /// The first event on each control connection.
+    Hello(Hello),
+    /// The first process has become the job.
+    Started { run: RunId, handle: Handle },
     /// A step has come or gone in a run that has no cgroup.
-    Regrouped {
-        run: RunId,
-        handle: Handle,
-    },
-    /// These two follow the lease alone.
-    Frozen {
-        run: RunId,
-    },
-    Thawed {
-        run: RunId,
-    },
-    Suspended {
-        run: RunId,
-    },
-    Resumed {
-        run: RunId,
-    },
+    HandleChanged { run: RunId, handle: Handle },
+    /// Its lease has run out, whether or not it is suspended.
+    Frozen { run: RunId },
+    /// Its lease was renewed. If it is suspended, it stays so.
+    Thawed { run: RunId },
+    /// Answers `Suspend`.
+    Suspended { run: RunId },
+    /// Answers `Resume`.
+    Resumed { run: RunId },
     /// The run's memory now, without page cache. It is 0 if it cannot be read.
-    Weighed {
-        run: RunId,
-        held_bytes: u64,
-    },
-    Ended {
-        run: RunId,
-        ending: Ending,
-    },
+    MemoryMeasured { run: RunId, held_bytes: u64 },
+    /// The result, which is kept until `Forget`.
+    Ended { run: RunId, ending: Ending },
     /// Frees the resources of a run that ended with [`Ending::withheld`]. It comes even after `Forget`. `trouble` says
     /// why the epilog failed, or the scratch folder could not be removed.
-    Released {
-        run: RunId,
-        trouble: Option<String>,
-    },
-    Unpinned {
-        run: RunId,
-        token: [u64; 2],
-    },
-    Hello(Hello),
+    Released { run: RunId, trouble: Option<String> },
+    /// Answers `Unpin`.
+    Unpinned { run: RunId, token: [u64; 2] },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub pid: u32,
-    pub not_enforced: Vec<Gap>,
+    pub not_enforced: Vec<Limitation>,
     /// Whether [`Limits::denied_devices`] is enforced.
     pub fences_devices: bool,
     /// Every run held. One that is not listed has no process left, apart from `survivors`.
     pub runs: Vec<(RunId, State)>,
     /// Processes of a dead supervisor's jobs that were sent KILL and have not died yet.
     pub survivors: Vec<u32>,
+    /// Its release's [`peerq_model::CAPABILITIES`].
+    pub capabilities: Vec<String>,
 }
 
 /// Something that is not enforced on this node, in words for people.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gap {
+pub struct Limitation {
     /// A sentence.
     pub what: String,
     pub cause: String,
@@ -326,12 +296,8 @@ pub struct Gap {
 pub enum State {
     /// `Started` or `Ended` will follow.
     Starting,
-    Live {
-        handle: Handle,
-        /// For want of a lease.
-        frozen: bool,
-        suspended: bool,
-    },
+    /// It has started and not ended. `frozen` means that its lease has run out.
+    Live { handle: Handle, frozen: bool, suspended: bool },
     /// Listed until it is both forgotten and released.
     Ended(Ending),
 }
@@ -347,11 +313,27 @@ pub struct Handle {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tracking {
-    /// `name` is the job's `PEERQ_CGROUP`, and `freezer` is the file that freezes it.
-    Cgroup { name: String, freezer: PathBuf },
-    /// No cgroups. `start_ticks` tells the first process from a later one with its pid. `shepherds` has the same
-    /// two numbers for each step.
-    Session { start_ticks: u64, shepherds: Vec<(u32, u64)> },
+    Cgroup(CgroupPaths),
+    /// No cgroups: its step runners and its first process.
+    Session(Vec<Leader>),
+}
+
+/// Where a cgroup is. On v1 each controller may have a folder of its own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupPaths {
+    pub v2: bool,
+    /// A job's `PEERQ_CGROUP`. Where v1 hierarchies differ, it is the one that fences devices.
+    pub name: String,
+    pub freezer: PathBuf,
+    pub memory: Option<PathBuf>,
+    pub cpuacct: Option<PathBuf>,
+}
+
+/// The root of a tree of processes. Its start time tells it from a later process with the same pid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leader {
+    pub pid: libc::pid_t,
+    pub start_ticks: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -418,44 +400,29 @@ pub struct Usage {
 /// already have, so nothing is lost or repeated. [`crate::Session`] is the client.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToJob {
-    Input {
-        offset: u64,
-        bytes: ByteBuf,
-    },
+    /// Bytes for stdin. `offset` counts from the start of the input.
+    Input { offset: u64, bytes: ByteBuf },
     /// The input ends at `offset`.
-    InputEnd {
-        offset: u64,
-    },
+    InputEnd { offset: u64 },
     /// A signal for the first process's group. `index` counts the client's signals from 0.
-    Signal {
-        index: u64,
-        signal: i32,
-    },
+    Signal { index: u64, signal: i32 },
     /// The output before `offset` is delivered.
-    Ack {
-        offset: u64,
-    },
+    Ack { offset: u64 },
     /// `Finished` arrived, so the supervisor need not wait for another connection.
     Bye,
+    /// The client's terminal has this size now.
     Resize(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FromJob {
     /// `offset` counts the bytes of both streams together.
-    Output {
-        offset: u64,
-        stream: Stream,
-        bytes: ByteBuf,
-    },
+    Output { offset: u64, stream: Stream, bytes: ByteBuf },
     /// The job has the input before `input`, and the first `signals` signals. `input_closed`: it takes no more.
-    Ack {
-        input: u64,
-        input_closed: bool,
-        signals: u64,
-    },
+    Ack { input: u64, input_closed: bool, signals: u64 },
     /// The run has ended, and all of its output was acknowledged.
     Finished,
+    /// Why this client cannot attach. The connection then closes.
     Refused(String),
 }
 

@@ -1,6 +1,6 @@
-//! What a step's client and its shepherds say to each other.
+//! What a step's client and its step runners say to each other.
 //!
-//! A step has one shepherd on each of its nodes: a process inside the run's fence, which runs as the job's user and
+//! A step has one step runner on each of its nodes: a process inside the run's fence, which runs as the job's user and
 //! parents that node's ranks. The frames here are its input and output. They travel as the bytes of an attached run do
 //! (see [`crate::protocol::ToJob`]), so a step outlasts a restart of any daemon on the way.
 
@@ -8,8 +8,9 @@ use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::protocol::StepKey;
 use crate::{
-    protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, RunId, Status, Stream},
+    protocol::{ByteBuf, MAX_CONTROL_FRAME_BYTES, Status, Stream},
     terminal::Size,
 };
 
@@ -20,22 +21,12 @@ pub const MAX_STEPS_PER_RUN: usize = 256;
 pub const MAX_STEPS: usize = 1024;
 /// A longer line is passed on in pieces.
 pub const MAX_LINE_BYTES: usize = 64 << 10;
-/// How long a client and a shepherd go on without each other. A shorter time would end steps whose jobs keep their
+/// How long a client and a step runner go on without each other. A shorter time would end steps whose jobs keep their
 /// leases. Time spent frozen or suspended does not count.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(300);
 /// The value that comes with a signal that the supervisor sent to every process of a run. Each rank has had that one
 /// already, so a client does not forward it.
 pub const SENT_TO_ALL: usize = 0x7065_6572;
-
-/// Names a step's part on one node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct StepKey {
-    pub run: RunId,
-    /// Drawn by the client.
-    pub id: u64,
-    /// Who is asking. Only the run's own user is served.
-    pub uid: u32,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToRanks {
@@ -103,20 +94,15 @@ pub enum Route {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FromRanks {
     /// The node of rank 0 has chosen a port.
-    Ready {
-        master_port: Option<u16>,
-    },
+    Ready { master_port: Option<u16> },
     /// No rank was started on this node, or not all.
     Refused(String),
+    /// Output, already labelled.
     Lines(Stream, ByteBuf),
     /// Without `wants_more`, no rank here reads on.
-    InputTaken {
-        wants_more: bool,
-    },
-    Exited {
-        rank: u32,
-        status: Status,
-    },
+    InputTaken { wants_more: bool },
+    /// A rank's first process has ended.
+    Exited { rank: u32, status: Status },
     /// The ranks are gone, and all their output was sent.
     Done,
 }

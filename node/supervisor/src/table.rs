@@ -8,21 +8,16 @@ use std::{
     fs::{self, File},
     io::{self, Seek, SeekFrom},
     ops::Deref,
-    os::{
-        fd::{AsRawFd, FromRawFd},
-        unix::fs::FileExt,
-    },
+    os::{fd::AsRawFd, unix::fs::FileExt},
     ptr,
     sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst},
     time::Duration,
 };
 
-use nix::errno::Errno;
 use peerq_gossip::codec;
 
 use crate::{
-    fence::CgroupRoots,
-    protocol::{Cause, MAX_RUNS, MAX_STREAM_FRAME_BYTES, Micros, RunId, Status},
+    protocol::{Cause, CgroupPaths, MAX_RUNS, MAX_STREAM_FRAME_BYTES, Micros, RunId, Status},
     step::MAX_STEPS_PER_RUN,
     sys::{self, Pid},
 };
@@ -35,7 +30,7 @@ const WAITING: u32 = 1;
 const STARTED: u32 = 2;
 const WITHDRAWN: u32 = 3;
 
-/// All zeroes are an empty table. The [`CgroupRoots`] follow it in its file.
+/// All zeroes are an empty table. The supervisor's [`CgroupPaths`] follow it in its file.
 #[repr(C)]
 pub struct Table {
     /// No run with a lower id may start any more.
@@ -60,7 +55,7 @@ pub struct Slot {
     /// The supervisor's deadline, and the one that overrides it while the daemon has no connection.
     deadline: AtomicU64,
     renewal: AtomicU64,
-    /// For want of a lease.
+    /// Because its lease has run out.
     pub is_frozen: AtomicBool,
     /// The time spent in earlier suspensions, or the largest number during one.
     paused: AtomicU64,
@@ -71,7 +66,7 @@ pub struct Slot {
     status: AtomicI32,
     /// The supervisor has dealt with all its processes.
     pub has_ended: AtomicBool,
-    shepherds: [AtomicI32; MAX_STEPS_PER_RUN],
+    step_runners: [AtomicI32; MAX_STEPS_PER_RUN],
 }
 
 /// The table, as one process has mapped it.
@@ -82,17 +77,8 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn create(cgroups: Option<&CgroupRoots>) -> io::Result<Self> {
-        // SAFETY: the name is a C string.
-        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_memfd_create, NAME.as_ptr(), libc::MFD_CLOEXEC) })?;
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(fd as i32) };
-        file.write_all_at(&codec::frame(&cgroups), size_of::<Table>() as u64)?;
-        Self::map(file)
-    }
-
     /// Needs no help from the supervisor, whose process id this is.
-    pub fn open(supervisor: Pid) -> io::Result<(Self, Option<CgroupRoots>)> {
+    pub fn open(supervisor: Pid) -> io::Result<(Self, Option<CgroupPaths>)> {
         let (dir, target) = (format!("/proc/{supervisor}/fd"), format!("/memfd:{} (deleted)", NAME.to_string_lossy()));
         let mut paths = fs::read_dir(dir)?.flatten().map(|entry| entry.path());
         let path = paths.find(|path| fs::read_link(path).is_ok_and(|link| link.as_os_str() == &*target));
@@ -151,8 +137,10 @@ pub struct Entry {
 }
 
 impl Slots {
-    pub fn new(cgroups: Option<&CgroupRoots>) -> io::Result<Self> {
-        let mapping: &'static Mapping = Box::leak(Box::new(Mapping::create(cgroups)?));
+    pub fn new(cgroups: Option<&CgroupPaths>) -> io::Result<Self> {
+        let file = sys::memfd(NAME)?;
+        file.write_all_at(&codec::frame(&cgroups), size_of::<Table>() as u64)?;
+        let mapping: &'static Mapping = Box::leak(Box::new(Mapping::map(file)?));
         Ok(Self { table: mapping, free: (0..MAX_RUNS).rev().collect() })
     }
 
@@ -209,7 +197,7 @@ impl Slot {
     fn reset(&self, run: RunId) {
         let numbers = [&self.cgroup, &self.started_at, &self.deadline, &self.renewal, &self.paused, &self.kill_at];
         numbers.into_iter().for_each(|number| number.store(0, SeqCst));
-        [&self.pid, &self.status, &self.shepherds[0]].into_iter().for_each(|number| number.store(0, SeqCst));
+        [&self.pid, &self.status, &self.step_runners[0]].into_iter().for_each(|number| number.store(0, SeqCst));
         [&self.is_frozen, &self.has_warned, &self.has_ended].into_iter().for_each(|flag| flag.store(false, SeqCst));
         self.stop_cause.store(0, SeqCst);
         self.run.store(run, SeqCst);
@@ -300,12 +288,12 @@ impl Slot {
         }
     }
 
-    pub fn set_shepherds(&self, pids: &[Pid]) {
-        self.shepherds.iter().zip(pids.iter().chain([&0])).for_each(|(place, &pid)| place.store(pid, SeqCst));
+    pub fn set_step_runners(&self, pids: &[Pid]) {
+        self.step_runners.iter().zip(pids.iter().chain([&0])).for_each(|(place, &pid)| place.store(pid, SeqCst));
     }
 
-    pub fn shepherds(&self) -> impl Iterator<Item = Pid> {
-        self.shepherds.iter().map(|pid| pid.load(SeqCst)).take_while(|&pid| pid != 0)
+    pub fn step_runners(&self) -> impl Iterator<Item = Pid> {
+        self.step_runners.iter().map(|pid| pid.load(SeqCst)).take_while(|&pid| pid != 0)
     }
 }
 

@@ -18,15 +18,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     job::{AttemptKey, Job},
-    pins::{Mode, Pins},
+    pins::Pins,
 };
 use crate::{
     model::{
-        About, Cause, ClaimId, Class, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
+        Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
         TaskPage, limits,
     },
-    queue::Amended,
-    wire::{Answer, Grant, GrantedJob},
+    replicated::queue::Amended,
+    wire::{Answer, Grant, GrantedJob, Mode},
 };
 
 /// No honest log index or term comes near this, and the raft crate's sums overflow not far above it.
@@ -40,8 +40,9 @@ pub struct Entry {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Change {
-    Submit(Arc<About>, Arc<Payload>),
-    Report {
+    /// With its [`ledger_bytes`], which decide when the ledger closes and which another release would count differently.
+    Submit(Arc<JobInfo>, Arc<Payload>, usize),
+    Update {
         runner: NodeId,
         endings: Vec<(ClaimId, Outcome)>,
         claims: Vec<(ClaimId, Arc<Class>)>,
@@ -83,7 +84,7 @@ pub struct Opening {
 }
 
 /// What the steward owes somebody once an entry is applied.
-pub enum Owed {
+pub enum OwedReply {
     Submit {
         origin: NodeId,
         number: JobNumber,
@@ -136,6 +137,13 @@ struct Index {
     changed: BTreeSet<u16>,
 }
 
+impl Change {
+    pub fn submit(info: Arc<JobInfo>, payload: Arc<Payload>) -> Self {
+        let bytes = ledger_bytes(&info, &payload);
+        Self::Submit(info, payload, bytes)
+    }
+}
+
 impl LedgerState {
     /// A ledger begins as a snapshot at index 1, so that a joiner is always sent the right voters.
     pub fn genesis(id: LedgerId, origin: NodeId, keepers: Keepers, now: WallTime) -> Self {
@@ -156,7 +164,7 @@ impl LedgerState {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let mut state: Self = codec::decode(bytes)?;
+        let mut state: Self = codec::decode_whole(bytes)?;
         let Keepers { voters, learners } = &state.keepers;
         let sound = !voters.is_empty()
             && voters.is_disjoint(learners)
@@ -244,11 +252,11 @@ impl LedgerState {
         let mut granted: BTreeMap<u16, GrantedJob> = BTreeMap::new();
         for claim in claims {
             let found = self.index.live.get(&(runner, claim)).zip(self.attempt((runner, claim)));
-            let Some((&index, (job @ Job { about, payload: Some(payload), .. }, attempt))) = found else {
+            let Some((&index, (job @ Job { info, payload: Some(payload), .. }, attempt))) = found else {
                 answer.denied.push(claim);
                 continue;
             };
-            let new = || GrantedJob { index, about: about.clone(), payload: payload.clone(), grants: Vec::new() };
+            let new = || GrantedJob { index, info: info.clone(), payload: payload.clone(), grants: Vec::new() };
             let (place, peers) = (attempt.place, job.peers(attempt.place).into());
             let grant = Grant { claim, place, attempt: attempt.number, pinned: attempt.pinned, peers };
             granted.entry(index).or_insert_with(new).grants.push(grant);
@@ -267,28 +275,31 @@ impl LedgerState {
     }
 
     /// Applies the entry at index [`Self::applied`].
-    pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<Owed> {
+    pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<OwedReply> {
         match change {
-            Change::Submit(about, payload) => {
-                let owed = Owed::Submit { origin: about.origin, number: about.number };
-                self.submit(about, payload, at);
+            Change::Submit(info, payload, bytes) => {
+                let owed = OwedReply::Submit { origin: info.origin, number: info.number };
+                self.submit(info, payload, bytes, at);
                 return Some(owed);
             }
-            Change::Report { runner, endings, claims, pinned } => {
+            Change::Update { runner, endings, claims, pinned } => {
                 let ended = endings.iter().map(|(claim, _)| *claim).collect();
                 for (claim, outcome) in endings {
                     self.change_attempt((runner, claim), |job| job.end((runner, claim), outcome, at));
                 }
                 claims.iter().for_each(|(claim, class)| self.claim((runner, *claim), class, pinned, at));
-                return Some(Owed::Answer(runner, self.answer(runner, claims.iter().map(|(claim, _)| *claim), ended)));
+                return Some(OwedReply::Answer(
+                    runner,
+                    self.answer(runner, claims.iter().map(|(claim, _)| *claim), ended),
+                ));
             }
             Change::Expire(keys) => {
                 keys.iter().for_each(|&key| self.change_attempt(key, |job| job.expire(key, at)));
-                return Some(Owed::Settled(keys));
+                return Some(OwedReply::Settled(keys));
             }
             Change::Forget(keys) => {
                 keys.iter().for_each(|&key| self.change_attempt(key, |job| job.end(key, Cause::Lost.into(), at)));
-                return Some(Owed::Settled(keys));
+                return Some(OwedReply::Settled(keys));
             }
             Change::Pin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, true)),
             Change::Unpin(keys) => keys.into_iter().for_each(|key| self.set_pinned(key, false)),
@@ -308,7 +319,7 @@ impl LedgerState {
                 self.claim_gang(&class, &parts, pinned, at);
                 let answer =
                     |&(runner, claim): &AttemptKey| (runner, self.answer(runner, [claim].into_iter(), Vec::new()));
-                return Some(Owed::Answers(parts.iter().map(answer).collect()));
+                return Some(OwedReply::Answers(parts.iter().map(answer).collect()));
             }
             Change::Amend(amendments) => {
                 amendments.iter().for_each(|(index, amended)| self.change_job(*index, |job| job.amend(amended, at)));
@@ -320,15 +331,15 @@ impl LedgerState {
         None
     }
 
-    fn submit(&mut self, about: Arc<About>, payload: Arc<Payload>, at: WallTime) {
-        if self.closed || self.numbered(about.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
+    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<Payload>, bytes: usize, at: WallTime) {
+        if self.closed || self.numbered(info.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
             return;
         }
         let index = self.job_count();
         self.last_submit = at;
-        self.submitted_bytes = self.submitted_bytes.saturating_add(ledger_bytes(&about, &payload));
-        self.index.numbers.insert(about.number, index);
-        self.jobs.push(Job::new(about, payload, self.applied));
+        self.submitted_bytes = self.submitted_bytes.saturating_add(bytes);
+        self.index.numbers.insert(info.number, index);
+        self.jobs.push(Job::new(info, payload, self.applied));
         self.share_environment(index);
         self.closed = self.jobs.len() >= limits::LEDGER_JOBS || self.submitted_bytes >= limits::LEDGER_BYTES;
         self.reindex(index);
@@ -395,10 +406,10 @@ impl LedgerState {
         let Some(job) = self.jobs.get_mut(usize::from(index)).filter(|job| !job.is_final()) else { return };
         // Only a race ends attempts other than the one that an entry names.
         let racing: Vec<AttemptKey> = job.racing_attempts().collect();
-        let class = job.about.request.class.clone();
+        let class = job.info.request.class.clone();
         change(job);
         job.version = self.applied;
-        if job.about.request.class != class {
+        if job.info.request.class != class {
             self.index.claimable.get_mut(&class).map(|line| line.remove(&index));
             self.index.claimable.retain(|_, line| !line.is_empty());
         }
@@ -412,7 +423,7 @@ impl LedgerState {
         self.index = Index::default();
         for index in 0..self.job_count() {
             let job = &self.jobs[usize::from(index)];
-            self.index.numbers.insert(job.about.number, index);
+            self.index.numbers.insert(job.info.number, index);
             self.index.live.extend(job.attempts.keys().map(|&key| (key, index)));
             self.share_environment(index);
             self.reindex(index);
@@ -424,7 +435,7 @@ impl LedgerState {
         let set = |members: &mut BTreeSet<u16>, belongs: bool| {
             if belongs { members.insert(index) } else { members.remove(&index) }
         };
-        let class = &job.about.request.class;
+        let class = &job.info.request.class;
         let line = self.index.claimable.entry(class.clone()).or_default();
         set(line, job.claimable() > 0);
         if line.is_empty() {
@@ -443,8 +454,8 @@ impl LedgerState {
 }
 
 /// How much of a ledger's room a job takes.
-pub fn ledger_bytes(about: &About, payload: &Payload) -> usize {
-    payload.size() + codec::encode(about).len()
+pub fn ledger_bytes(info: &JobInfo, payload: &Payload) -> usize {
+    payload.size() + codec::encode(info).len()
 }
 
 #[cfg(test)]

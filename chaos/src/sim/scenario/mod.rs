@@ -1,4 +1,4 @@
-//! Scenarios: a run as lines of text. `docs/simulator.md` lists the commands.
+//! Scenarios: a run as lines of text. `docs/internals/simulator.md` lists the commands.
 //!
 //! A seed's plan does nothing but write such lines, so every run can be saved, shortened and replayed exactly.
 
@@ -6,13 +6,11 @@ mod changes;
 mod expect;
 mod faults;
 mod setup;
-mod shrink;
 mod words;
 mod work;
 
-pub use shrink::shrink;
-pub use words::span_text;
-use words::{Parsed, Words, malformed, number, probability, span};
+use words::{Parsed, Words, malformed, number, probability};
+pub use words::{span, span_text};
 
 use super::{
     Check, Violation,

@@ -5,13 +5,9 @@ use std::{
     fs::{DirBuilder, File},
     hash::{BuildHasher, RandomState},
     io,
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::{
-            ffi::OsStrExt,
-            fs::{DirBuilderExt, OpenOptionsExt, fchown},
-        },
-    },
+    os::fd::{AsFd, BorrowedFd},
+    os::unix::ffi::OsStrExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
 };
 
@@ -23,8 +19,8 @@ use nix::{
     unistd::{UnlinkatFlags, geteuid, unlinkat},
 };
 
-use super::{account::Account, job::absolute};
-use crate::protocol::RunId;
+use super::account::Account;
+use crate::{protocol::RunId, sys::absolute};
 
 /// Each level holds a descriptor and a stack frame. A deeper tree is left, and reported.
 const MAX_DEPTH: usize = 900;

@@ -28,7 +28,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Tells whether a test must be skipped for want of `what`. In CI that is a failure.
 pub fn lacks(present: bool, what: &str) -> bool {
     if !present {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "this test needs {what}");
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}");
         // Unlike `eprintln!`, this is not captured.
         let _ = writeln!(std::io::stderr(), "skipping {}: it needs {what}", thread::current().name().unwrap());
     }
@@ -83,8 +83,8 @@ pub fn in_millis(millis: u64) -> Option<Micros> {
 }
 
 pub fn cgroup_of(handle: &Handle) -> &Path {
-    let Tracking::Cgroup { freezer, .. } = &handle.tracking else { panic!("the run has no cgroup") };
-    freezer.parent().unwrap()
+    let Tracking::Cgroup(paths) = &handle.tracking else { panic!("the run has no cgroup") };
+    &paths.freezer
 }
 
 pub struct Node {
@@ -219,9 +219,9 @@ impl Node {
     }
 
     pub fn weigh(&mut self, id: RunId) -> u64 {
-        self.send(Command::Weigh { run: id });
+        self.send(Command::MeasureMemory { run: id });
         self.expect(|event| match event {
-            Event::Weighed { run, held_bytes } if *run == id => Some(*held_bytes),
+            Event::MemoryMeasured { run, held_bytes } if *run == id => Some(*held_bytes),
             _ => None,
         })
     }

@@ -1,0 +1,102 @@
+//! `peerq invite`, `drain`, `undrain`, `leave`, `revoke` and `forget`
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::Args;
+use peerq_api::{DrainChange, DrainTarget, request, units::parse_duration};
+use peerq_gossip::{Removal, WallTime};
+use peerq_model::text::duration_text;
+
+use crate::{
+    client::Daemon,
+    output::{remark, say},
+    spec::parse_moment,
+};
+
+#[derive(Args)]
+pub struct Node {
+    /// Its name, or its id from `peerq nodes --json`
+    node: String,
+}
+
+impl Node {
+    pub fn remove(self, removal: Removal) -> Result<ExitCode> {
+        remark(Daemon::find()?.call(&request::RemoveNode { node: self.node, removal })?);
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub fn leave() -> Result<ExitCode> {
+    remark(Daemon::find()?.send(&request::Leave)?.receive_each(None, remark)?);
+    Ok(ExitCode::SUCCESS)
+}
+
+#[derive(Args)]
+pub struct Invite {
+    /// How long the ticket stays valid
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration, allow_hyphen_values = true)]
+    expires: Duration,
+    /// Invite one guest, such as a laptop: it runs no jobs, and acts as this user only
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+}
+
+impl Invite {
+    pub fn run(self) -> Result<ExitCode> {
+        let invitation = Daemon::find()?.call(&request::Invite { lifetime: self.expires, user: self.user.clone() })?;
+        say(invitation.ticket)?;
+        let lifetime = duration_text(self.expires.as_secs());
+        remark(match self.user {
+            Some(user) => {
+                format!("run `peerq up --join TICKET` on one machine within {lifetime}; whoever does can act as {user}")
+            }
+            None => format!(
+                "run `sudo peerq install --join TICKET` on each machine within {lifetime}; keep it secret, because members trust \
+                 each other"
+            ),
+        });
+        invitation.remark.iter().for_each(remark);
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub struct Drain {
+    #[command(flatten)]
+    target: Target,
+    /// Shown beside the node or GPU [default: its present reason, or "drained by an admin"]
+    #[arg(long)]
+    reason: Option<String>,
+    /// Drain at this time, and until then start only jobs that end before it: +2h, 22:00 or 2027-01-05T08:00
+    #[arg(long, value_name = "WHEN", value_parser = parse_moment, conflicts_with_all = ["gpu", "reason"])]
+    at: Option<WallTime>,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// [default: this node]
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+    /// Only this GPU: its index in `peerq gpus`, or its UUID
+    #[arg(long)]
+    gpu: Option<String>,
+    /// Every node. One that was drained by name keeps its reason, and stays drained
+    #[arg(long, conflicts_with_all = ["nodes", "gpu"])]
+    all: bool,
+}
+
+impl Drain {
+    pub fn run(self) -> Result<ExitCode> {
+        let (is_default, reason) = (self.reason.is_none(), self.reason.unwrap_or("drained by an admin".into()));
+        self.target.send(self.at.map_or(DrainChange::Drain { reason, is_default }, DrainChange::Window))
+    }
+}
+
+impl Target {
+    pub fn send(self, change: DrainChange) -> Result<ExitCode> {
+        let target = if self.all { DrainTarget::All } else { DrainTarget::Named { nodes: self.nodes, gpu: self.gpu } };
+        Daemon::find()?.call(&request::Drain { target, change })?.into_iter().for_each(remark);
+        Ok(ExitCode::SUCCESS)
+    }
+}

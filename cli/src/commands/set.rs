@@ -1,0 +1,133 @@
+//! `peerq set`
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use peerq_api::{request, units::parse_duration};
+use peerq_model::{EVERY, Error, IdlePolicy, RuleKind, Setting};
+
+use super::{
+    job_options::LostMode,
+    rules::{self, Edit, Named},
+};
+use crate::{
+    client::Daemon,
+    output::{Format, remark, render},
+};
+
+#[derive(Args)]
+pub struct Set {
+    #[command(subcommand)]
+    change: Option<Change>,
+    /// Go ahead with a setting that deletes records
+    #[arg(long, short, global = true)]
+    yes: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Change {
+    /// The default for --lease: a time, or `auto` to choose by each job's time limit
+    Lease {
+        #[arg(value_name = "TIME", value_parser = parse_lease)]
+        lease: Lease,
+    },
+    /// The default for --on-lost
+    OnLost {
+        #[arg(ignore_case = true)]
+        mode: LostMode,
+    },
+    /// Make a user an admin on every node, as root always is
+    Admin {
+        user: String,
+        /// Make the user an ordinary user again
+        #[arg(long)]
+        remove: bool,
+    },
+    /// Whether root may submit jobs [default: allow]
+    RootJobs {
+        #[arg(value_parser = ["allow", "deny"])]
+        policy: String,
+    },
+    /// How long each node keeps the history of what ran on it [default: 400d]
+    Retention {
+        #[arg(value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
+        span: Duration,
+    },
+    /// Warn the jobs whose GPUs sit idle, and end those that use none
+    IdleGpus {
+        /// Write a warning in a job's output once one of its GPUs has been idle for this long
+        #[arg(long, value_name = "TIME", value_parser = parse_duration, required_unless_present = "off")]
+        warn: Option<Duration>,
+        /// End a job once all of its GPUs have been idle for this long
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        end: Option<Duration>,
+        /// Neither warn nor end such jobs, which is the default
+        #[arg(long, conflicts_with_all = ["warn", "end"])]
+        off: bool,
+    },
+    /// A named set of nodes: nodes, users, default, priority, preemptible, max_time, default_time, default_cpus,
+    /// default_mem, max_gpus, max_jobs
+    Partition(Named),
+    /// A named set of limits and priority: users, default, priority, preemptible, max_time, default_time, max_gpus,
+    /// max_jobs
+    Qos(Named),
+    /// A group that shares its usage: users, default, shares, max_gpus, max_jobs
+    Account(Named),
+    /// Limits for one user, or with '*' for every user: shares, max_gpus, max_jobs
+    User(Named),
+    /// What --constraint can match on a node, or on a range such as 'gpu[1-4]': features
+    Node(Named),
+    /// How many cores a type of GPU, or '*', counts as in fair share: weight
+    Gpu(Named),
+    /// How past usage affects priority: half_life, head_start
+    FairShare(Edit),
+    /// Read any of the seven kinds of rule above from the tables of a TOML file. A bad file changes nothing
+    File { path: PathBuf },
+}
+
+#[derive(Clone)]
+struct Lease(Option<Duration>);
+
+impl Set {
+    pub fn run(self) -> Result<ExitCode> {
+        let daemon = Daemon::find()?;
+        self.change.map(|change| change.apply(&daemon, self.yes)).transpose()?;
+        self.format.print(&daemon.settings()?, render::settings)
+    }
+}
+
+impl Change {
+    fn apply(self, daemon: &Daemon, is_confirmed: bool) -> Result<()> {
+        let edit = |edits| Ok(daemon.call(&request::EditRules { edits })?);
+        let counts_records = matches!(self, Self::Retention { .. });
+        let setting = match self {
+            Self::Lease { lease } => Setting::DefaultLease(lease.0),
+            Self::OnLost { mode } => Setting::DefaultOnLost(mode.into()),
+            Self::Admin { user, remove } => Setting::Admin { user, is_admin: !remove },
+            Self::RootJobs { policy } => Setting::RootJobs(policy == "allow"),
+            Self::Retention { span } => Setting::Retention(span),
+            Self::IdleGpus { warn, end: end_after, .. } => {
+                Setting::IdleGpus(warn.map(|warn_after| IdlePolicy { warn_after, end_after }))
+            }
+            Self::Partition(named) => return edit(named.edits(RuleKind::Partition)?),
+            Self::Qos(named) => return edit(named.edits(RuleKind::Qos)?),
+            Self::Account(named) => return edit(named.edits(RuleKind::Account)?),
+            Self::User(named) => return edit(named.edits(RuleKind::User)?),
+            Self::Node(named) => return edit(named.edits(RuleKind::Node)?),
+            Self::Gpu(named) => return edit(named.edits(RuleKind::Gpu)?),
+            Self::FairShare(pairs) => return edit(pairs.of(RuleKind::FairShare, EVERY)?),
+            Self::File { path } => return edit(rules::read_file(&path)?),
+        };
+        let request = request::Set { setting, is_confirmed };
+        let lines = if counts_records { daemon.call_cluster(&request) } else { daemon.call(&request) }?;
+        lines.into_iter().for_each(remark);
+        Ok(())
+    }
+}
+
+fn parse_lease(text: &str) -> Result<Lease, Error> {
+    (!text.eq_ignore_ascii_case("auto")).then(|| parse_duration(text)).transpose().map(Lease)
+}

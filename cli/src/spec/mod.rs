@@ -1,0 +1,20 @@
+//! A job as it was asked for, in any dialect. Nothing here talks to a node, or prints.
+
+mod diagnostics;
+mod export;
+mod job;
+mod program;
+mod shape;
+mod values;
+
+pub use self::{
+    diagnostics::Diagnostics,
+    export::Export,
+    job::{JobSpec, current_umask},
+    program::Program,
+    shape::{Per, Shape},
+    values::{
+        Constraint, JobRef, Selection, matches_pattern, parse_constraint, parse_gpus, parse_id, parse_job_ref,
+        parse_moment, parse_selection, parse_signal, parse_warning,
+    },
+};

@@ -1,0 +1,260 @@
+//! Every request, and what answers it.
+
+use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use peerq_gossip::{Removal, WallTime};
+use peerq_model::{
+    ClaimId, Dialect, Error, JobInfo, JobNumber, JobState, Reach, RuleKind, Setting, Submission, Submitted, Token,
+};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{
+    history::{Cursor, Filter, HistoryPage, ReportData, UsageTotals},
+    mail::Mail,
+    protocol::{HandsOver, requests},
+    views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView},
+};
+
+// A new request goes last, so that the others keep their numbers. A `String` item or reply is a remark for the user.
+requests! {
+    GetStatus => StatusView;
+    ListNodes => Vec<NodeView>;
+    ListGpus => Vec<GpuView>;
+    ListShares => Vec<ShareView>;
+    GetSettings => SettingsView;
+    Doctor => Vec<Check>;
+
+    ListJobs {
+        /// Includes the jobs that have ended.
+        all: bool,
+    } streams Vec<JobView> => ();
+    /// The latest end time among the jobs that the queue has dropped.
+    GetPruned => Option<WallTime>;
+    Show { job: JobNumber, task: Option<u32> } => JobView;
+    /// Answered when the job or task has ended.
+    Wait {
+        job: JobNumber,
+        task: Option<u32>,
+        /// Cancels the job if the client goes first, unless it has started and was run with `--keep`. Not for a task.
+        cancels_on_disconnect: bool,
+    } => JobView;
+    Why { job: JobNumber } => WhyView;
+    ListTasks { job: JobNumber } => Vec<TasksView>;
+
+    /// Once an attached job is accepted, the connection goes on as a [`Wait`] that cancels on disconnect.
+    Submit { submission: Box<Submission>, mail: Mail } streams String => Submitted;
+    /// Submits an array's failed tasks as a new job.
+    Rerun {
+        job: JobNumber,
+        token: Token,
+        time_limit: Option<Duration>,
+        mem_mib: Option<u64>,
+    } streams String => Submitted;
+    /// Each change gets one result, in order. An empty page only shows that the node is still working.
+    ChangeJobs { changes: Vec<(JobNumber, JobChange)> } streams Vec<JobResult> => ();
+    /// Each target gets one result, in order. Without a task, every running task of an array is signalled.
+    SignalJobs { targets: Vec<(JobNumber, Option<u32>)>, signal: i32, reach: Reach } streams Vec<JobResult> => ();
+
+    Logs {
+        job: JobNumber,
+        task: Option<u32>,
+        follow: bool,
+        stderr: bool,
+        /// An attempt, and a byte offset in its output. With `follow`, earlier attempts are not read.
+        resume: (u32, u64),
+    } => JobOutput;
+    /// Answered once the job has started, or has ended without starting.
+    Attach { job: JobNumber, client: u64 } => JobOutput;
+    /// The stream brings a tar from the job's folder on that node.
+    Fetch { job: JobNumber, node: String, target: FetchTarget } => StreamSource;
+
+    /// An item says that the job's node is slow to answer.
+    GetStepContext {
+        attempt: AttemptRef,
+        /// Whose variables to give. The default is the job's own dialect.
+        dialect: Option<Dialect>,
+    } streams String => StepContext;
+    /// The stream brings [`SlotReply`] frames.
+    TakeSlots { attempt: AttemptRef, slots: SlotRequest } => StreamSource;
+    /// Answered with the address of the step's first node. The step ends when the client goes.
+    OpenStep {
+        attempt: AttemptRef,
+        id: u64,
+        /// Indexes into the attempt's nodes.
+        nodes: Vec<u32>,
+    } => IpAddr;
+    /// The stream leads to the step runner on one of the attempt's nodes.
+    ConnectStep { attempt: AttemptRef, id: u64, node: u32, is_new: bool } => StreamSource;
+    /// The stream leads to a TCP port on one of the attempt's nodes.
+    Forward { attempt: AttemptRef, node: u32, port: u16 } => StreamSource;
+
+    GetReport { job: JobNumber, task: Option<u32> } => ReportData;
+    /// The latest `count` entries before a cursor.
+    GetHistory { filter: Filter, before: Option<Cursor>, count: usize } => HistoryPage;
+    GetUsage { filter: Filter } => UsageTotals;
+
+    Invite {
+        lifetime: Duration,
+        /// For a guest, which acts as this user only.
+        user: Option<String>,
+    } => Invitation;
+    /// The connection closes when the daemon has exited.
+    Down { cancel_jobs: bool } => String;
+    Leave streams String => String;
+    RemoveNode { node: String, removal: Removal } => String;
+    /// If any node is unknown, none is changed.
+    Drain { target: DrainTarget, change: DrainChange } => Vec<String>;
+    /// A setting that would delete records is refused unless it is confirmed.
+    Set { setting: Setting, is_confirmed: bool } => Vec<String>;
+    EditRules { edits: Vec<RuleEdit> } => ();
+    /// Answered with the devices that this user's login may not open, or `None` for an admin.
+    CheckLogin { user: String } => Option<Vec<PathBuf>>;
+}
+
+impl HandsOver for Logs {}
+impl HandsOver for Attach {}
+impl HandsOver for Fetch {}
+impl HandsOver for TakeSlots {}
+impl HandsOver for ConnectStep {}
+impl HandsOver for Forward {}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum JobChange {
+    Hold,
+    Release,
+    Priority(i16),
+    TimeLimit(Option<Duration>),
+    Suspend,
+    Resume,
+    CancelTasks(u32, u32),
+    Requeue(Option<u32>),
+    Cancel,
+    /// Holds what waits, and suspends what runs.
+    Pause,
+    /// Releases and resumes.
+    Unpause,
+}
+
+/// What came of one change or signal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobResult {
+    Done,
+    /// It is on disk, and has yet to take effect.
+    Recorded,
+    /// It is done, and the job is suspended for this reason.
+    Suspended(String),
+    /// The job had already ended.
+    Ended(JobState),
+    Refused(Error),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum JobOutput {
+    /// The supervisor's own frames follow.
+    Stream(StreamSource),
+    /// There is nothing to read: the job or task has not run, or a whole array was named.
+    Absent(Box<JobView>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StreamSource {
+    pub node: String,
+    pub attempt: u32,
+    pub path: Option<String>,
+    pub remark: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FetchTarget {
+    /// What a job that was submitted with `--send` has made or changed.
+    Results,
+    Paths(Vec<ByteBuf>),
+    /// Brings nothing, and removes the folder of such a job.
+    Removal,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Invitation {
+    pub ticket: String,
+    pub remark: Option<String>,
+}
+
+/// An empty list of names means the node that is asked.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum DrainTarget {
+    All,
+    Named { nodes: Vec<String>, gpu: Option<String> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum DrainChange {
+    /// A default reason does not replace an earlier one.
+    Drain {
+        reason: String,
+        is_default: bool,
+    },
+    /// The node starts only jobs that end before then.
+    Window(WallTime),
+    Undrain,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleEdit {
+    pub kind: RuleKind,
+    pub name: String,
+    /// Keys and values. `None` removes the rule.
+    pub pairs: Option<Vec<(String, String)>>,
+    /// Whether the keys that are left out stay as they are.
+    pub keeps_rest: bool,
+}
+
+/// Names the running attempt that a step belongs to.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum AttemptRef {
+    /// An attempt on this node.
+    Claim(ClaimId),
+    /// An attempt on any node. One that runs here is found without asking another.
+    Job(JobNumber, Option<u32>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepContext {
+    pub info: Arc<JobInfo>,
+    pub task: Option<u32>,
+    pub nodes: Vec<String>,
+    /// `cpus` and `gpus` are what the job has on each node.
+    pub cpus: u32,
+    pub gpus: u32,
+    /// The dialect's variables that are the same on every node. One without a value is not to be inherited.
+    pub variables: Vec<(String, Option<ByteBuf>)>,
+}
+
+/// A step's share of one of its job's nodes. Nodes and GPUs are named by their indexes in the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepSlot {
+    pub node: u32,
+    pub cpus: u32,
+    pub gpus: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SlotRequest {
+    New {
+        among: Vec<u32>,
+        /// Cores and GPUs, for each node that it wants.
+        needs: Vec<(u32, u32)>,
+        /// It neither waits for other steps nor makes them wait.
+        overlaps: bool,
+    },
+    /// Tells a daemon that has restarted what the step holds.
+    Again(Vec<StepSlot>),
+}
+
+/// The step slots are held until the connection closes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum SlotReply {
+    Waiting,
+    Granted { step: u32, slots: Vec<StepSlot> },
+    Refused(Error),
+}

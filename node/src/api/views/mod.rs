@@ -1,0 +1,18 @@
+//! The replicated state, in the form in which people and scripts read it. No view changes anything.
+//!
+//! A reason is a clause that starts in lower case, so that it can follow "because" or a colon.
+
+mod cluster;
+mod jobs;
+mod nodes;
+mod problems;
+mod reasons;
+mod why;
+
+pub use self::{
+    cluster::{settings, shares, status},
+    jobs::{JobViewer, ReasonCache, job, job_state, jobs, task, tasks},
+    nodes::{gpus, nodes},
+    reasons::Audience,
+    why::why,
+};

@@ -1,0 +1,17 @@
+//! This node's place in its cluster: its identity and addresses, joining, guests, and calls to other nodes.
+
+pub mod addresses;
+mod admission;
+pub mod calls;
+mod data_loss;
+pub mod guests;
+mod identity;
+pub mod join;
+mod local_node;
+pub mod rpc;
+
+pub use admission::Admission;
+pub use data_loss::DataLoss;
+pub use identity::{HINTS_NOTE, Identity, check_name};
+pub use join::{Start, enrol};
+pub use local_node::{LocalNode, MemberWatcher};

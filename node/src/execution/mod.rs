@@ -1,0 +1,22 @@
+//! Running jobs on this machine: the link to the supervisor, launches, devices, suspension and steps.
+
+mod cuda_checkpoint;
+mod devices;
+pub mod idle_gpus;
+mod launch;
+pub mod ports;
+mod scripts;
+mod step_slots;
+mod supervision;
+mod supervisor;
+mod suspension;
+mod variables;
+
+pub use cuda_checkpoint::CudaCheckpoint;
+pub use devices::{Capacity, Devices, KnownGpus, check_driver, check_fault};
+pub use launch::Launcher;
+pub use scripts::ArrayScripts;
+pub use step_slots::StepSlots;
+pub use supervision::{SUPERVISE_VERB, Supervision};
+pub use supervisor::Supervisor;
+pub use suspension::Suspensions;

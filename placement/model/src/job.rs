@@ -1,0 +1,308 @@
+//! What a job asks for. [`JobInfo`] is gossiped to every node; [`Payload`] goes only to keepers and runners.
+
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+
+use peerq_gossip::{NodeId, WallTime, codec::Unknown};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{Array, Dialect, Environment, JobKey, JobNumber, Layout, limits};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+}
+
+/// What one task needs of a node. What is left out is worked out for each node by the policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Needs {
+    pub cpus: Option<u32>,
+    pub mem_mib: Option<u64>,
+    /// Counts only where `mem_mib` is left out.
+    pub mem_rate: Option<MemRate>,
+    pub tmp_mib: u64,
+    pub gpus: Option<GpuNeeds>,
+    /// Names of the allowed nodes; empty allows all.
+    pub on: Vec<String>,
+    pub not_on: Vec<String>,
+    /// The node must have every feature of one of these lists; empty allows all.
+    pub features: Vec<Vec<String>>,
+    /// Takes all of the node's cores.
+    pub exclusive: bool,
+    /// What the node's release must be able to do, by names from [`crate::CAPABILITIES`].
+    pub capabilities: BTreeSet<String>,
+    pub unknown: Unknown,
+}
+
+/// Memory in MiB that follows from what else a task gets on its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MemRate {
+    PerCpu(u64),
+    PerGpu(u64),
+    WholeNode,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct GpuNeeds {
+    pub count: u32,
+    /// Any of these types, as people type them; empty allows all.
+    pub kinds: Vec<String>,
+    pub min_mem_mib: u64,
+    /// Shares each GPU with others who opted in, using this much of its memory.
+    pub share_mib: Option<u64>,
+    /// Set at submit for a request that names no type, where the cluster has whole GPUs.
+    pub whole_only: bool,
+    pub unknown: Unknown,
+}
+
+/// Jobs of one class can stand in for each other: a runner claims for a class, and the ledger picks the task.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Class {
+    pub priority: i16,
+    /// An admin gave the priority, so it counts against other people's jobs too.
+    pub is_raised: bool,
+    /// Of each node.
+    pub needs: Needs,
+    pub nodes: u32,
+    /// Its nodes may have different models of GPU.
+    pub mixes_gpus: bool,
+    pub time_limit: Option<Duration>,
+    pub payer: Payer,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub preemptible: bool,
+    pub unknown: Unknown,
+}
+
+/// Whose share a job uses.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Payer {
+    pub user: String,
+    pub account: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub after: After,
+    pub number: JobNumber,
+    /// Filled in by the origin.
+    pub job: Option<JobKey>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum After {
+    Start,
+    Ok,
+    NotOk,
+    Any,
+    /// Each task waits for the task of the same index to complete.
+    EachOk,
+}
+
+/// A signal that comes before the time limit, or a preemption. However short the limit, it is not sent in the first second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub signal: i32,
+    pub before: Duration,
+    pub reach: Reach,
+}
+
+/// Which of a job's processes get a signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reach {
+    First,
+    All,
+    /// Spares the script's shell, which would die of a signal that is meant for its ranks.
+    AllButFirst,
+}
+
+/// What happens to an attempt whose runner cannot be heard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum OnLost {
+    /// It is frozen there, and then run elsewhere.
+    #[default]
+    Retry,
+    /// It runs on, and nothing else happens until its node reports.
+    Wait,
+    /// It runs on, and is also started elsewhere.
+    Race,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub name: String,
+    pub class: Arc<Class>,
+    pub array: Option<Array>,
+    pub lease: Option<Duration>,
+    pub on_lost: Option<OnLost>,
+    /// Never frozen and never run twice.
+    pub no_requeue: bool,
+    /// Goes on under the same id when its time is up.
+    pub requeue: bool,
+    pub warning: Option<Warning>,
+    pub after: Vec<Dependency>,
+    /// Waits for its user's earlier jobs of the same name.
+    pub singleton: bool,
+    pub begin: Option<WallTime>,
+    pub held: bool,
+    /// A client relays its input, output and signals.
+    pub attached: bool,
+    /// An attached job has a terminal, of these rows and columns at first.
+    pub terminal: Option<(u16, u16)>,
+    /// How long an attached job waits for another client, once its own has gone.
+    pub keep: Option<Duration>,
+    /// `workdir` is made on each runner, from the files that came with the job.
+    pub has_bundle: bool,
+    pub workdir: ByteBuf,
+    /// A file name pattern. Without one, a batch job has Slurm's usual name and an attached job has no file.
+    pub output: Option<ByteBuf>,
+    /// A pattern for stderr's own file. Without one, it goes with the output.
+    pub error: Option<ByteBuf>,
+    /// A pattern for the file that stdin reads.
+    pub input: Option<ByteBuf>,
+    /// These two keep what their files hold.
+    pub append_output: bool,
+    pub append_error: bool,
+    pub layout: Layout,
+    pub comment: Option<String>,
+    /// Where it was submitted, if that is not `workdir`.
+    pub submit_dir: Option<ByteBuf>,
+    pub dialect: Dialect,
+    pub unknown: Unknown,
+}
+
+/// All that anyone may know of a job. Only its priority and time limit change after the submit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobInfo {
+    pub number: JobNumber,
+    pub origin: NodeId,
+    pub user: User,
+    pub submitted: WallTime,
+    pub lease: Duration,
+    pub on_lost: OnLost,
+    pub request: Request,
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Script {
+        body: ByteBuf,
+        arguments: Vec<ByteBuf>,
+    },
+    Program(Vec<ByteBuf>),
+    /// Only holds its resources, for steps.
+    #[default]
+    Nothing,
+}
+
+/// The part of a job that may hold secrets.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Payload {
+    pub command: Command,
+    pub environment: Environment,
+    pub umask: u32,
+    pub open_files: u64,
+    /// The files that travel with it, as a gzipped tar, or else nothing.
+    pub bundle: ByteBuf,
+    pub unknown: Unknown,
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "({} private bytes)", self.size())
+    }
+}
+
+impl fmt::Display for OnLost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Retry => "retry",
+            Self::Wait => "wait",
+            Self::Race => "race",
+        })
+    }
+}
+
+impl Default for Class {
+    fn default() -> Self {
+        Self {
+            priority: 0,
+            is_raised: false,
+            needs: Needs::default(),
+            nodes: 1,
+            mixes_gpus: false,
+            time_limit: None,
+            payer: Payer::default(),
+            partition: None,
+            qos: None,
+            preemptible: false,
+            unknown: Unknown::NONE,
+        }
+    }
+}
+
+impl Needs {
+    pub fn allows(&self, node: &str) -> bool {
+        let is_among = |names: &[String]| names.iter().any(|name| name.eq_ignore_ascii_case(node));
+        (self.on.is_empty() || is_among(&self.on)) && !is_among(&self.not_on)
+    }
+
+    /// The memory that it states, for a task with this many cores on a node that has `node_mib`.
+    pub fn stated_mem_mib(&self, cpus: u32, node_mib: u64) -> Option<u64> {
+        self.mem_mib.or(self.mem_rate.map(|rate| match rate {
+            MemRate::PerCpu(mib) => mib.saturating_mul(cpus.into()),
+            MemRate::PerGpu(mib) => mib.saturating_mul(self.gpus.as_ref().map_or(1, |gpus| gpus.count.into())),
+            MemRate::WholeNode => node_mib,
+        }))
+    }
+}
+
+impl Class {
+    pub fn is_gang(&self) -> bool {
+        self.nodes > 1
+    }
+
+    /// Over all its nodes.
+    pub fn gpu_count(&self) -> u32 {
+        self.needs.gpus.as_ref().map_or(0, |gpus| gpus.count.saturating_mul(self.nodes))
+    }
+}
+
+impl JobInfo {
+    pub fn needs(&self) -> &Needs {
+        &self.request.class.needs
+    }
+
+    pub fn may_rerun(&self) -> bool {
+        !self.request.no_requeue && !self.request.attached
+    }
+
+    /// Whether an unpinned attempt must stop when its lease runs out.
+    pub fn freezes(&self) -> bool {
+        self.on_lost == OnLost::Retry && self.may_rerun()
+    }
+
+    pub fn task_count(&self) -> u32 {
+        self.request.array.as_ref().map_or(1, |array| array.count().min(limits::ARRAY_TASKS) as u32)
+    }
+
+    /// The array index of the task in this place, or `None` for a job that is no array.
+    pub fn task_at(&self, place: u32) -> Option<u32> {
+        self.request.array.as_ref()?.index_at(place)
+    }
+}
+
+impl Request {
+    pub fn submit_dir(&self) -> &[u8] {
+        self.submit_dir.as_ref().unwrap_or(&self.workdir)
+    }
+
+    /// Short jobs recover fast, and long ones outlast the reboot of a switch.
+    pub fn default_lease(&self) -> Duration {
+        let (shortest, longest) = (Duration::from_secs(30), Duration::from_secs(300));
+        self.class.time_limit.map_or(longest, |limit| (limit / 20).clamp(shortest, longest))
+    }
+}

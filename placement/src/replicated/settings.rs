@@ -1,0 +1,159 @@
+//! What admins decide for the whole cluster. The last writer of each setting wins.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crdts::{CvRDT, LWWReg};
+use peerq_gossip::{NodeId, TicketHash, WallTime};
+
+use crate::model::{
+    EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost, Rule, RuleKind, Setting, SettingKey, User,
+};
+
+/// Long enough to report on a whole year after it has ended.
+const DEFAULT_RETENTION: Duration = Duration::from_secs(400 * 86_400);
+
+/// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
+pub type Stamp = (WallTime, NodeId);
+
+pub type Register = LWWReg<Setting, Stamp>;
+
+#[derive(Default)]
+pub struct Settings {
+    registers: BTreeMap<SettingKey, Register>,
+    rules: [BTreeMap<String, Rule>; RuleKind::ALL.len()],
+}
+
+impl Settings {
+    pub fn default_lease(&self) -> Option<Duration> {
+        if let Setting::DefaultLease(lease) = self.value(&SettingKey::DefaultLease)? { *lease } else { None }
+    }
+
+    pub fn default_on_lost(&self) -> OnLost {
+        if let Some(Setting::DefaultOnLost(mode)) = self.value(&SettingKey::DefaultOnLost) {
+            *mode
+        } else {
+            OnLost::Retry
+        }
+    }
+
+    pub fn retention(&self) -> Duration {
+        if let Some(Setting::Retention(span)) = self.value(&SettingKey::Retention) { *span } else { DEFAULT_RETENTION }
+    }
+
+    pub fn idle_policy(&self) -> Option<IdlePolicy> {
+        if let Setting::IdleGpus(policy) = self.value(&SettingKey::IdleGpus)? { *policy } else { None }
+    }
+
+    /// Those who are admins beside root and the user that a node runs as.
+    pub fn admins(&self) -> impl Iterator<Item = &str> {
+        self.registers.values().filter_map(|register| match &register.val {
+            Setting::Admin { user, is_admin: true } => Some(user.as_str()),
+            _ => None,
+        })
+    }
+
+    pub fn allows_root_jobs(&self) -> bool {
+        self.value(&SettingKey::RootJobs) != Some(&Setting::RootJobs(false))
+    }
+
+    pub fn guest(&self, ticket: &TicketHash) -> Option<&Guest> {
+        if let Setting::Guest(_, guest) = self.value(&SettingKey::Guest(Box::new(*ticket)))? {
+            Some(guest)
+        } else {
+            None
+        }
+    }
+
+    pub fn guests(&self) -> impl Iterator<Item = (&TicketHash, &Guest)> {
+        let registers = self.registers.range(SettingKey::Guest(Box::default())..).map(|(_, register)| &register.val);
+        registers.map_while(|it| if let Setting::Guest(ticket, guest) = it { Some((ticket, &**guest)) } else { None })
+    }
+
+    /// Those that have joined and are not revoked.
+    pub fn guest_machines(&self) -> impl Iterator<Item = (&User, &GuestMachine)> {
+        self.guests().filter_map(|(_, guest)| Some((&guest.user, guest.machine.as_ref().filter(|it| !it.is_revoked)?)))
+    }
+
+    pub fn drain_reason(&self, node: NodeId, gpu: Option<GpuId>) -> Option<&str> {
+        self.own_drain_reason(node, gpu).or_else(|| self.maintenance(node).filter(|_| gpu.is_none())?.reason.as_deref())
+    }
+
+    /// Why this node or GPU was drained by name.
+    pub fn own_drain_reason(&self, node: NodeId, gpu: Option<GpuId>) -> Option<&str> {
+        if let Setting::Drain { reason, .. } = self.value(&SettingKey::Drain(node, gpu))? {
+            reason.as_deref()
+        } else {
+            None
+        }
+    }
+
+    /// Changes whenever the node is drained or undrained, by name or with all others.
+    pub fn drain_stamp(&self, node: NodeId) -> Option<Stamp> {
+        self.stamp(&SettingKey::Drain(node, None)).max(self.stamp(&SettingKey::Maintenance(node)))
+    }
+
+    pub fn maintenance(&self, node: NodeId) -> Option<&Maintenance> {
+        if let Setting::Maintenance(_, it) = self.value(&SettingKey::Maintenance(node))? { Some(it) } else { None }
+    }
+
+    pub fn window(&self, node: NodeId) -> Option<WallTime> {
+        self.own_window(node).into_iter().chain(self.maintenance(node).and_then(|it| it.begins)).min()
+    }
+
+    pub fn own_window(&self, node: NodeId) -> Option<WallTime> {
+        if let Setting::Window(_, begins) = self.value(&SettingKey::Window(node))? { *begins } else { None }
+    }
+
+    pub fn rules(&self, kind: RuleKind) -> &BTreeMap<String, Rule> {
+        &self.rules[kind as usize]
+    }
+
+    pub fn rule(&self, kind: RuleKind, name: Option<&str>) -> Option<&Rule> {
+        self.rules(kind).get(name?)
+    }
+
+    /// A field of the rule of this name, or else of the rule for everyone.
+    pub fn field<T>(&self, kind: RuleKind, name: &str, field: impl Fn(&Rule) -> Option<T>) -> Option<T> {
+        [name, EVERY].into_iter().find_map(|name| field(self.rules(kind).get(name)?))
+    }
+
+    /// Of several that say they are the default, the one written last.
+    pub fn default_rule(&self, kind: RuleKind, user: &str) -> Option<&str> {
+        let defaults = self.rules(kind).iter().filter(|(_, rule)| rule.is_default && rule.admits(user));
+        defaults.map(|(name, _)| name.as_str()).max_by_key(|name| self.stamp(&SettingKey::Rule(kind, name.to_string())))
+    }
+
+    /// Changes whenever the setting is written, even with the same value.
+    pub fn stamp(&self, key: &SettingKey) -> Option<Stamp> {
+        self.registers.get(key).map(|register| register.marker)
+    }
+
+    pub(crate) fn stamped(&self, setting: Setting, writer: NodeId, now: WallTime) -> Register {
+        Register { marker: stamp_after(self.stamp(&setting.key()), writer, now), val: setting }
+    }
+
+    pub(crate) fn register(&self, key: &SettingKey) -> Option<&Register> {
+        self.registers.get(key)
+    }
+
+    pub(crate) fn merge(&mut self, register: Register) -> bool {
+        let key = register.val.key();
+        let changes = self.stamp(&key) < Some(register.marker);
+        if changes && let Setting::Rule(kind, name, rule) = &register.val {
+            match rule {
+                Some(rule) => self.rules[*kind as usize].insert(name.clone(), Rule::clone(rule)),
+                None => self.rules[*kind as usize].remove(name),
+            };
+        }
+        self.registers.entry(key).or_insert_with(|| register.clone()).merge(register);
+        changes
+    }
+
+    fn value(&self, key: &SettingKey) -> Option<&Setting> {
+        self.registers.get(key).map(|register| &register.val)
+    }
+}
+
+pub(crate) fn stamp_after(last: Option<Stamp>, writer: NodeId, now: WallTime) -> Stamp {
+    (last.map_or(now, |(last, _)| now.max(last + Duration::from_millis(1))), writer)
+}
