@@ -37,8 +37,8 @@ use serde_bytes::ByteBuf;
 use crate::{cluster::Identity, execution::KnownGpus, history::Series, store::Store};
 
 /// How many fields these stored types had in format 1. Those that are not listed have gained none.
-const FIELD_COUNTS: [(&str, usize); 6] =
-    [("Identity", 9), ("Job", 25), ("Machine", 7), ("Needs", 9), ("Profile", 6), ("Submit", 2)];
+const FIELD_COUNTS: &[(&str, usize)] =
+    &[("Identity", 9), ("Job", 25), ("Machine", 7), ("Needs", 9), ("Profile", 6), ("Submit", 2)];
 
 /// An idle supervisor that is told to go does so at once.
 const SUPERVISOR_EXIT_LIMIT: Duration = Duration::from_secs(2);

@@ -48,6 +48,7 @@ fn only_reads_under_a_known_host_name_are_served() {
         (with_host("a"), "200"),
         (with_host("Peerq.Lab.Example"), "200"),
         (with_host("other.example:8477"), "403"),
+        ("GET http://other.example/metrics HTTP/1.1\r\nHost: a\r\n\r\n".into(), "403"),
         (with_host("a\r\nHost: other.example"), "400"),
         (with_host(&"a".repeat(20_000)), "431"),
         ("GET / HTTP/1.0\r\n\r\n".into(), "400"),

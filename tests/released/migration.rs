@@ -127,6 +127,9 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
 
     // One node is started with the old release by mistake. Each start script still has its ticket of format 1.
     cluster[1].start();
+    let mut new_client = std::process::Command::new(BINARY);
+    Outcome::of(new_client.args(["submit", "--", "true"]).env("PEERQ_DIR", &cluster[1].dir))
+        .refused("runs an earlier release");
     cluster.nodes[0].program = BINARY.into();
     cluster[0].start();
     assert!(cluster[0].run(&["status"]).ok().contains("2 nodes had release 0.1.0 when last heard from"));

@@ -5,6 +5,7 @@
 mod migration;
 mod recording;
 mod rolling;
+mod supervisor;
 
 use std::{
     env, fs,

@@ -25,6 +25,12 @@ def add_field(path: str, struct: str, field: str) -> None:
 
 replace("Cargo.toml", r'\nversion = "([^"]*)"', r'\nversion = "\1-later"')
 
+replace(
+    "node/src/migration.rs",
+    r"(const FIELD_COUNTS: [^=]*=\s*&\[)",
+    r'\1("Request", 26), ("Summary", 22), ("Rule", 16), ',
+)
+
 add_field("placement/model/src/job.rs", "Request", "pub planted: Option<String>")
 replace("placement/model/src/lib.rs", r"(CAPABILITIES: &\[&str\] = &\[)", r'\1"planted", ')
 add_field("cli/src/commands/job_options/scheduling.rs", "Scheduling", "#[arg(long)] planted: Option<String>")

@@ -77,6 +77,7 @@ fn a_cluster_upgrades_node_by_node_under_running_jobs_and_goes_back() {
         assert!(has_whole_rule(cluster[node].run(&["set"]).ok()));
     }
     is_declined_by(&cluster, 1, "b, c");
+    assert!(cluster[1].run(&["status"]).ok().contains("the supervisor of b, c is from an earlier release"));
 
     // With every node back on the earlier release, only bytes that none of them understands hold the new fields.
     for node in 0..3 {

@@ -84,9 +84,13 @@ pub fn read_frame<T: DeserializeOwned>(reader: &mut impl Read, max_bytes: usize)
     Ok(decode(&body)?)
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read a message: {0}")]
+pub struct UnreadableMessage(pub DecodeError);
+
 impl From<DecodeError> for io::Error {
     fn from(error: DecodeError) -> Self {
-        io::Error::new(io::ErrorKind::InvalidData, format!("cannot read a message: {error}"))
+        io::Error::new(io::ErrorKind::InvalidData, UnreadableMessage(error))
     }
 }
 

@@ -14,8 +14,8 @@ use std::{
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
-use peerq_model::{Error, ErrorKind, Submitted};
+use peerq_gossip::codec::{self, DecodeError, MAX_FRAME_BYTES, UnreadableMessage};
+use peerq_model::{Error, ErrorKind, RELEASE, Submitted};
 
 use crate::{
     protocol::{Frame, HandsOver, Request, Response},
@@ -43,6 +43,18 @@ pub enum ClientError {
 pub struct Client<R>(UnixStream, PhantomData<fn() -> R>);
 
 impl ClientError {
+    fn unreadable(error: io::Error) -> Self {
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            // A node of an earlier format cannot have read the request either.
+            Some(UnreadableMessage(DecodeError::Older)) => {
+                let cause = format!("the node runs an earlier release, which this `peerq` ({RELEASE}) cannot talk to");
+                let remedy = "use the node's own `peerq` to drain and stop the cluster, and then start this release";
+                Self::Refused(Error::new(ErrorKind::Unsupported, cause).remedy(remedy))
+            }
+            _ => Self::Garbled(error),
+        }
+    }
+
     /// Whether the same request may succeed once a node is back.
     pub fn is_transient(&self) -> bool {
         self.to_error().kind == ErrorKind::Unavailable
@@ -127,7 +139,7 @@ impl<R: Request> Client<R> {
                 Ok(Ok(Response::Item(item))) => on_item(item),
                 Ok(Ok(Response::Reply(reply))) => return Ok(reply),
                 Ok(Err(error)) => return Err(ClientError::Refused(error)),
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(ClientError::Garbled(error)),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(ClientError::unreadable(error)),
                 Err(_) => return Err(ClientError::Interrupted),
             }
         }

@@ -132,7 +132,7 @@ impl Advice {
             (cpus, format!("{sustained:.1} threads were ready to run, and the advice at most doubles the cores"))
         } else {
             let (cpus, gpus) = ((wanted - CORE_NOISE).ceil() as u32, self.size.gpus.unwrap_or(0).min(given));
-            let reason = format!("apart from bursts, it could keep {wanted:.1} cores busy");
+            let reason = format!("it needed {wanted:.1} cores, not counting short bursts");
             if gpus > cpus.max(1) { (gpus, "one for each GPU".into()) } else { (cpus.max(1), reason) }
         };
         (self.size.cpus, self.reasons.cpus) = (Some(cpus), Some(reason));

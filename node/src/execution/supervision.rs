@@ -68,6 +68,8 @@ impl Supervision {
                 if has_greeted && !self.supervisor.is_dismissed() && !status.is_stalled {
                     let cause = ended.err().map_or("stalled".into(), |error| error.to_string());
                     tracing::warn!("lost the supervisor ({cause}); starting another");
+                } else if let Some(error) = ended.err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
+                    self.report_trouble(format!("its supervisor cannot be understood, so it takes no job: {error}"));
                 }
                 self.supervisor.on_disconnected();
                 self.core.send(Input::Unsupervised);
@@ -105,8 +107,12 @@ impl Supervision {
             Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_string(),
             Err(error) => error.to_string(),
         };
-        if self.supervisor.set_trouble(Some(format!("its supervisor cannot start: {cause}"))) {
-            tracing::error!("cannot start the supervisor: {cause}");
+        self.report_trouble(format!("its supervisor cannot start: {cause}"));
+    }
+
+    fn report_trouble(&self, trouble: String) {
+        if self.supervisor.set_trouble(Some(trouble.clone())) {
+            tracing::error!("on this node, {trouble}");
         }
         self.devices.publish_hardware();
     }

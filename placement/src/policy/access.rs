@@ -115,7 +115,7 @@ impl Action {
             Self::FetchFiles => "fetch its files",
             Self::Rerun => "rerun it",
             Self::Tether | Self::Attach => "attach to it",
-            Self::Enter => "start a step or forward a port",
+            Self::Enter => "start a step or another command in it, or forward its ports",
         }
     }
 }

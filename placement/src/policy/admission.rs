@@ -51,9 +51,8 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
     if let (Some(capability), true) = (lacking, allowed.is_empty()) {
         let cause =
             format!("this job needs {capability:?}, and every node that it may use runs a release without that");
-        return Err(
-            Error::new(ErrorKind::Unsupported, cause).remedy("upgrade one, and restart it while it runs no job")
-        );
+        return Err(Error::new(ErrorKind::Unsupported, cause)
+            .remedy("upgrade one, and restart it while it runs no job, which replaces its supervisor"));
     }
     let mut needs = needs.clone();
     if let Some(wanted) = &mut needs.gpus {

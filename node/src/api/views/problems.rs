@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, Problem};
 use peerq_gossip::{Gossip, NodeId, Profile};
 use peerq_model::{
-    Held, JobNumber, Summary, limits,
+    CAPABILITIES, Held, JobNumber, Machine, Summary, limits,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::{
@@ -125,8 +125,22 @@ pub fn lack_of_failover(gossip: &Gossip<Shared>) -> Option<Problem> {
     })
 }
 
+pub fn lack_of_capabilities(gossip: &Gossip<Shared>) -> Option<Problem> {
+    let lacks_one = |machine: &Machine| CAPABILITIES.iter().any(|&name| !machine.capabilities.contains(name));
+    let lacking = gossip.members().current().filter(|it| gossip.state().machine(it.id()).is_some_and(lacks_one));
+    let names = listed(BTreeSet::from_iter(lacking.map(|member| &member.profile.name)));
+    (!names.is_empty()).then(|| {
+        Problem::new(
+            format!("The daemon or the supervisor of {names} is from an earlier release"),
+            "a job that uses one of this release's new options cannot run there",
+            "upgrade such a node, and restart it while it runs no job, which replaces its supervisor",
+        )
+    })
+}
+
 fn outdated_nodes(outdated: &[&Profile]) -> Option<Problem> {
-    let (release, names) = (&outdated.first()?.release, listed(outdated.iter().map(|it| &it.name)));
+    let (release, names) =
+        (&outdated.first()?.release, listed(BTreeSet::from_iter(outdated.iter().map(|it| &it.name))));
     Some(Problem::new(
         format!("{} had release {release} when last heard from: {names}", counted(outdated.len(), "node")),
         "that release cannot work with this one, so such a node counts as down, even if it is running",

@@ -29,8 +29,9 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     }
     let analysis = WaitAnalysis::new(gossip, now, Some(job));
     let obstacle = analysis.obstacle(job);
-    why.obstacle =
-        reasons::trouble(peer, job).or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
+    let trouble = reasons::trouble(peer, job);
+    let is_in_trouble = trouble.is_some();
+    why.obstacle = trouble.or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
     if let (Some(text), Some(declining), true) = (&mut why.obstacle, declining_nodes(gossip, job), job.claimable > 0) {
         *text += &declining;
     }
@@ -47,6 +48,7 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     }
     .map(|at| at.0);
     why.remedy = match obstacle {
+        _ if is_in_trouble => None,
         Obstacle::None | Obstacle::Declined => None,
         Obstacle::Held(_) => Some(format!("`peerq release {}`", job.info.number)),
         _ => analysis.remedy(job).map(|remedy| remedy_text(job, remedy)),
@@ -59,7 +61,7 @@ fn declining_nodes(gossip: &Gossip<Shared>, job: &Summary) -> Option<String> {
     let needs = &job.class().needs;
     let allowed = gossip.members().current().filter(|member| needs.allows(&member.profile.name));
     let lacking = allowed.filter_map(|it| Some((&it.profile.name, gossip.state().machine(it.id())?.lacks(needs)?)));
-    let (names, capabilities): (Vec<_>, BTreeSet<_>) = lacking.unzip();
+    let (names, capabilities): (BTreeSet<_>, BTreeSet<_>) = lacking.unzip();
     let (names, capabilities) = (listed(names), listed(capabilities));
     (!names.is_empty()).then(|| format!("; it needs {capabilities}, which the release on {names} does not support"))
 }

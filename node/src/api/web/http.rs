@@ -90,7 +90,8 @@ fn check(request: &Request<Incoming>, hosts: &[String]) -> Result<(), (StatusCod
     let (Some(host), None) = (named.next(), named.next()) else {
         return Err((StatusCode::BAD_REQUEST, Error::invalid("a request needs exactly one Host header")));
     };
-    if !str::from_utf8(host.as_bytes()).is_ok_and(|host| is_ours(host, hosts)) {
+    let in_target = request.uri().authority().is_none_or(|host| is_ours(host.as_str(), hosts));
+    if !in_target || !str::from_utf8(host.as_bytes()).is_ok_and(|host| is_ours(host, hosts)) {
         let error = Error::denied("this node does not serve that host name");
         Err((StatusCode::FORBIDDEN, error.remedy("use its IP address, or `peerq up --http-host NAME`")))
     } else if ![Method::GET, Method::HEAD].contains(request.method()) {
