@@ -30,8 +30,8 @@ use peerq_placement::{
     Attempt, Shared,
     stored::{Change, Entry, LedgerState, Receipt},
 };
-use peerq_supervisor::protocol::Ending;
-use serde::{Serialize, de::DeserializeOwned};
+use peerq_supervisor::protocol::{Ending, Leader};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
 use crate::{cluster::Identity, execution::KnownGpus, history::Series, store::Store};
@@ -51,6 +51,7 @@ pub fn begin(store: &Store, dir: &Path) -> Result<()> {
         return Ok(());
     }
     supervisor_dirs(dir).try_for_each(|dir| dismiss_supervisor(&dir))?;
+    store.remove_mark()?;
     let unreadable = |error| store.unreadable(&error);
     let records = store.records()?.into_iter().map(|(key, value)| record(key, &value));
     let records = records.collect::<Converted<_>>().map_err(unreadable)?;
@@ -176,11 +177,12 @@ fn dismiss_supervisor(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What a supervisor left for its successor: the endings that no daemon has stored, and scratch folders to remove.
+/// What a supervisor left for its successor: endings that no daemon has stored, processes to kill, and scratch folders.
 fn supervisor_notes(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let convert = match entry.file_name().to_string_lossy().split('-').next() {
             Some("result") => convert::<Ending>,
+            Some("fences") => fences,
             Some("scratch") => convert::<(String, OsString)>,
             _ => continue,
         };
@@ -193,4 +195,17 @@ fn supervisor_notes(dir: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The file holds one frame, and perhaps the end of a longer one.
+fn fences(bytes: &[u8]) -> Converted {
+    #[derive(Serialize, Deserialize)]
+    struct Fences {
+        owner: String,
+        cgroups: Vec<PathBuf>,
+        leaders: Vec<Leader>,
+    }
+    let (length, rest) = bytes.split_first_chunk().ok_or(DecodeError::CutShort)?;
+    let body = rest.get(..u32::from_le_bytes(*length) as usize).ok_or(DecodeError::CutShort)?;
+    Ok(codec::frame(&read::<Fences>(body)?))
 }

@@ -2,10 +2,13 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{answer, answers, assert_covers, other_build, recording::EXACT, restored, resumed};
-use crate::support::{AWAIT_GO, BINARY, Cluster, Node, Outcome, is_alive, until, until_equal};
+use super::{
+    COMPLETED, answer, answers, assert_covers, folder, other_build, recording::EXACT, reopened, restored, resumed,
+};
+use crate::support::{AWAIT_GO, BINARY, Cluster, Node, Outcome, is_alive, signal, until, until_equal};
 
 /// The format of its store, and every value in it.
 fn contents(node: &Node) -> (u32, Vec<Vec<u8>>) {
@@ -75,6 +78,39 @@ fn a_start_that_fails_leaves_the_store_in_its_old_format() {
 }
 
 #[test]
+fn a_store_that_was_put_back_after_an_upgrade_is_migrated_again() {
+    let cluster = reopened(1);
+    let later = cluster[0].submit(&["--hold"], "true");
+    cluster[0].stop();
+    fs::copy(folder(1).join("store.db"), cluster[0].dir.join("store.db")).unwrap();
+    let cluster = resumed(cluster);
+    cluster[0].run(&["show", &later]).refused("there is no job");
+    assert_eq!(cluster[0].show(COMPLETED)["state"], "completed");
+}
+
+#[test]
+#[ignore = "needs the builds of .ci/upgrades"]
+fn what_a_killed_supervisor_of_the_released_binary_left_is_killed_before_its_job_is_retried() {
+    let mut cluster = Cluster::empty();
+    let mut node = cluster.prepare("a", &[]);
+    node.program = other_build("PEERQ_FORMAT_1");
+    cluster.admit(node);
+    let id = cluster[0].submit(&[], &format!("echo $$ >> pids; {AWAIT_GO}"));
+    let (first, supervisor) = (cluster.await_line("pids").parse().unwrap(), cluster[0].supervisor_pid());
+    cluster[0].kill();
+    signal(supervisor, Signal::SIGKILL);
+    until("the supervisor to die", || !is_alive(supervisor));
+    assert!(is_alive(first));
+
+    cluster.nodes[0].program = BINARY.into();
+    cluster[0].start();
+    cluster.await_lines("pids", 2);
+    assert!(!is_alive(first));
+    cluster.write("go", "");
+    assert_eq!(cluster[0].finished(&id)["state"], "completed");
+}
+
+#[test]
 #[ignore = "needs the builds of .ci/upgrades"]
 fn a_cluster_of_the_released_binary_keeps_everything() {
     let mut cluster = Cluster::empty();
@@ -122,7 +158,7 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
     cluster.write("go", "");
     let files = || fs::read_dir(&cluster[2].dir).unwrap().flatten().flat_map(|it| fs::read_dir(it.path())).flatten();
     until("the ending", || files().flatten().any(|file| file.file_name().to_string_lossy().starts_with("result-")));
-    crate::support::signal(supervisor, nix::sys::signal::Signal::SIGKILL);
+    signal(supervisor, Signal::SIGKILL);
     until("the supervisor to die", || !is_alive(supervisor));
 
     // One node is started with the old release by mistake. Each start script still has its ticket of format 1.
@@ -147,7 +183,7 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
         old.as_object_mut().map(|fields| fields.remove("reason"));
         assert_covers(new, &old, true, command);
     }
-    let rows = |history: &Value| history.as_array().or(history["jobs"].as_array()).unwrap().clone();
+    let rows = |history: &Value| history["attempts"].as_array().unwrap().clone();
     let rows_after = rows(&history_rows(&cluster));
     assert!(rows(&rows_before).len() >= 44 && rows(&rows_before).iter().all(|row| rows_after.contains(row)));
     assert_eq!(cluster[0].run(&["logs", &done[1]]).ok(), "b\n");

@@ -116,7 +116,7 @@ first_boot() {
 upgrade_from_format_1() {
     /root/peerq uninstall 2>/dev/null
     rm -rf /var/lib/peerq
-    /root/earlier install 2>/dev/null
+    /root/earlier install --config '/etc/peerq 100% "$x".toml' 2>/dev/null
     hash -r
     start_job earlier-job
     before=$(systemctl show --property MainPID peerq)

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checksum::{seal, unsealed};
 
+pub const FILE_NAME: &str = "store.db-mark";
 pub const NOTE: &str = "commits";
 /// A fixed size, so that the note is overwritten in place, and can be found in the log without parsing that.
 const VALUE_BYTES: usize = 64;
@@ -47,7 +48,7 @@ pub struct Marker {
 impl Marker {
     /// Goes on from the store's own note. Also returns how many later commits are known to have been synced.
     pub fn open(dir: &Path, tag: Tag, note: Option<&[u8]>) -> (Self, u64) {
-        let path = dir.join(format!("{STORE_NAME}-mark"));
+        let path = dir.join(FILE_NAME);
         let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&path).ok();
         let marker = Self { tag, file, mark: Cell::default(), synced: Cell::default() };
         let own = note.and_then(|sealed| marker.decode(sealed)).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! What a migration needs of the store: to rewrite every value in one transaction, which stays open meanwhile.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs, io};
 
 use peerq_gossip::{codec::DecodeError, journal::Records};
 use peerq_placement::Batch;
@@ -9,12 +9,23 @@ use rusqlite::{params_from_iter, types::Value};
 use super::{
     Additions, Store, StoreError, VERSION,
     checksum::{seal, unsealed},
+    mark,
 };
 
 impl Store {
     /// Whether the file has this release's format. Nothing may be committed to one that has not.
     pub fn is_current(&self) -> bool {
         self.version == VERSION
+    }
+
+    /// Format 1 counted no commits, so a mark beside such a store is from an upgrade that has since been undone.
+    pub fn remove_mark(&self) -> Result<(), StoreError> {
+        match fs::remove_file(self.path.with_file_name(mark::FILE_NAME)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(StoreError::Unusable(self.path.clone(), error.to_string()))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn notes(&self) -> Result<BTreeMap<String, Vec<u8>>, StoreError> {
