@@ -1,6 +1,6 @@
 //! One round of a run: faults that overlap while users submit, and then a calm spell.
 
-use std::{fs, thread};
+use std::{fs, thread, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 
@@ -68,7 +68,12 @@ fn strike_alone(injector: &mut Injector, planned: &Planned) -> Result<()> {
 fn exhaust_store(lab: &Lab, place: usize) -> Result<()> {
     fs::write(lab.witness.dir.join("large.sh"), format!("#!/bin/sh\n#{}\n", "x".repeat(LARGE_SCRIPT_BYTES)))?;
     let client = &lab[place].client;
-    if (0..MAX_LARGE_SCRIPTS).all(|_| client.ask(&["submit", "--hold", "large.sh"]).is_ok()) {
+    // After one failed write the store reuses its log, and may have room again.
+    let is_taken = |tries: u64| {
+        thread::sleep(Duration::from_millis(300 * tries));
+        client.ask(&["submit", "--hold", "large.sh"]).is_ok()
+    };
+    if (0..MAX_LARGE_SCRIPTS).all(|_| (0..3).any(is_taken)) {
         bail!("{} took {MAX_LARGE_SCRIPTS} large scripts with its disk full", client.name);
     }
     Ok(())
