@@ -4,7 +4,7 @@ use std::{io::Write, os::unix::net::UnixStream, path::Path};
 
 use peerq_api::{
     Client, ClientError, Frame, MAX_REQUEST_BYTES, SOCKET_NAME,
-    request::{AnyRequest, GetStatus, Logs, Submit},
+    request::{AnyRequest, GetStatus, Logs, Rerun, Submit},
 };
 use peerq_gossip::codec;
 use peerq_model::ErrorKind;
@@ -21,10 +21,10 @@ fn ask(dir: &Path, request: &AnyRequest) -> Result<(), ClientError> {
         };
     }
     ask_as! {
-        GetStatus, ListNodes, ListGpus, ListShares, GetSettings, Doctor, ListJobs, GetPruned, Show, Wait, Why,
-        ListTasks, Submit, Rerun, ChangeJobs, SignalJobs, Logs, Attach, Fetch, GetStepContext, TakeSlots, OpenStep,
-        ConnectStep, Forward, GetReport, GetHistory, GetUsage, Invite, Down, Leave, RemoveNode, Drain, Set, EditRules,
-        CheckLogin
+        GetStatus, ListNodes, ListGpus, ListShares, GetSettings, Doctor, ListJobs, Show, ShowDetails, GetScript, Wait, Why,
+        ListTasks, Submit, GetRerun, Rerun, ChangeJobs, SignalJobs, Logs, Attach, Fetch, GetStepContext, TakeSlots,
+        OpenStep, ConnectStep, Forward, GetReport, GetHistory, GetUsage, GetAudit, Invite, Down, Leave, RemoveNode, Drain,
+        Set, EditRules, CheckLogin, Upload, Backup
     }
 }
 
@@ -42,7 +42,11 @@ fn every_senseless_request_gets_an_answer() {
         let request = match noise.value() {
             // These would do as they say, or wait for a job that the noise has submitted.
             None | Some(Down(_) | Drain(_) | Wait(_) | Attach(_)) => continue,
-            Some(AnyRequest::Submit(Submit { mail, .. })) if mail.is_wanted() => continue,
+            Some(AnyRequest::Submit(Submit { mail, .. }) | AnyRequest::Rerun(Rerun { mail, .. }))
+                if mail.is_wanted() =>
+            {
+                continue;
+            }
             Some(AnyRequest::Logs(Logs { follow: true, .. })) => continue,
             Some(request) => request,
         };

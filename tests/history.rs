@@ -1,4 +1,4 @@
-//! `peerq history` and `peerq usage`, gathered from the runners.
+//! `peerq history` and `peerq usage`, which read the cluster's records.
 
 use std::time::UNIX_EPOCH;
 
@@ -14,7 +14,7 @@ fn attempts(node: &Node, options: &[&str], keys: &[&str]) -> Vec<String> {
 }
 
 #[test]
-fn any_node_tells_what_ran_everywhere_and_whose_share_is_missing() {
+fn any_node_tells_what_ran_everywhere_even_on_a_node_that_has_gone() {
     let cluster = Cluster::of(3);
     for (node, shell) in [("b", "true"), ("c", "exit 3")] {
         cluster[0].finished(&cluster[0].submit(&["--on", node, "--name", &format!("on-{node}")], shell));
@@ -26,19 +26,19 @@ fn any_node_tells_what_ran_everywhere_and_whose_share_is_missing() {
     cluster.nodes.iter().for_each(|node| until_equal(|| attempts(node, &[], &keys), all));
     assert_eq!(cluster[1].json(&["usage"])["usage"][0]["attempts"], 2);
 
+    let usage = cluster[0].json(&["usage"])["usage"].take();
+    let check = || {
+        assert_eq!(attempts(&cluster[0], &[], &keys), all);
+        assert_eq!(cluster[1].json(&["usage"])["usage"], usage);
+    };
     cluster[2].kill();
-    for verb in ["history", "usage"] {
-        assert!(cluster[0].run(&[verb]).err.contains("what ran on c is missing"));
-        assert_eq!(cluster[0].json(&[verb])["missing_nodes"], json!(["c"]));
-    }
-    assert_eq!(attempts(&cluster[0], &[], &keys), [all[0], all[2]]);
+    check();
     cluster[2].start();
-    until_equal(|| attempts(&cluster[0], &[], &keys), all);
-
+    cluster.await_voters(3);
+    cluster[2].await_node("a", "up");
     cluster[2].run(&["leave"]).ok();
     until_equal(|| cluster[0].view_of("c"), Value::Null);
-    assert_eq!(cluster[0].json(&["usage"])["missing_nodes"], json!(["c"]));
-    assert_eq!(cluster[0].json(&["usage", "--since", "now"])["missing_nodes"], json!([]));
+    check();
 }
 
 #[test]
@@ -107,19 +107,20 @@ fn what_is_older_than_the_retention_is_deleted() {
     node.finished(&id);
     let stored = || {
         node.stop();
-        let store = rusqlite::Connection::open(node.dir.join("store.db")).unwrap();
-        let query = "SELECT (SELECT count(*) FROM history) + (SELECT count(*) FROM traces)";
-        let rows: u32 = store.query_row(query, [], |row| row.get(0)).unwrap();
-        drop(store);
+        let count = |(file, query): (&str, &str)| -> u32 {
+            rusqlite::Connection::open(node.dir.join(file)).unwrap().query_row(query, [], |row| row.get(0)).unwrap()
+        };
+        let of_jobs = "SELECT count(*) FROM records WHERE job > 0";
+        let rows = [("records.db", of_jobs), ("store.db", "SELECT count(*) FROM traces")].map(count);
         node.start();
         rows
     };
-    assert_eq!((stored(), attempts(node, &[], &["id"])), (2, vec![id]));
+    assert_eq!((stored(), attempts(node, &[], &["id"])), ([2, 1], vec![id]));
     assert_eq!(node.json(&["set"])["retention_s"], 400 * 86_400);
     node.run(&["set", "retention", "1s", "--yes"]).ok();
     until("an empty history", || attempts(node, &[], &[]).is_empty());
     assert!(node.run(&["usage", "--since", "1d"]).err.contains("set retention"));
-    until_equal(stored, 0);
+    until_equal(stored, [0, 0]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What happens to a lab in an ordinary year, on machines with their own networks, disks and power switches.
 
-use std::{fs, thread};
+use std::thread;
 
 use anyhow::Result;
 use peerq_chaos::{
@@ -238,9 +238,10 @@ fn a_node_with_a_full_disk_acknowledges_nothing_spares_its_jobs_says_so_and_reco
     let fill = |lab: &Lab| {
         lab[1].disk.fill()?;
         // The store goes on in the blocks that it has, until it is given something to keep that they cannot hold.
-        fs::write(lab.witness.dir.join("large.sh"), format!("#!/bin/sh\n#{}\n", "x".repeat(3 << 20)))?;
-        // It is held, because a keeper that lags is not sent the script of a job that has ended.
-        lab[0].client.ask(&["submit", "--hold", "large.sh"]).map(drop)
+        let long = "x".repeat(1000);
+        let submit =
+            ["submit", "--hold", "--name", &long, "--comment", &long, "--output", &long.repeat(4), "--", "true"];
+        (0..100).try_for_each(|_| lab[0].client.ask(&submit).map(drop))
     };
     with_a_bad_disk_on_b(fill, |lab| lab[1].disk.make_room());
 }

@@ -61,3 +61,22 @@ fn a_named_output_file_starts_empty_and_a_removed_one_is_reported() {
     std::fs::remove_file(cluster.work.join("result")).unwrap();
     cluster[0].run(&["logs", &id]).refused("No such file");
 }
+
+#[test]
+fn the_last_lines_of_a_failed_job_outlast_its_file_and_its_node() {
+    let cluster = Cluster::of(3);
+    let id = cluster[0].submit(&["--on", "c", "--output", "log"], "seq 1000; echo broken >&2; exit 1");
+    cluster[0].finished(&id);
+    assert!(cluster[0].run(&["logs", &id]).ok().starts_with("1\n2\n"));
+    std::fs::remove_file(cluster.work.join("log")).unwrap();
+    let tail: String = (982..=1000).map(|line| format!("{line}\n")).chain(["broken\n".into()]).collect();
+    let check = |options: &[&str]| {
+        let outcome = cluster[0].run(&[&["logs", &id], options].concat());
+        assert!(outcome.out == tail && outcome.err.contains("last lines") && outcome.code == Some(1), "{outcome:?}");
+    };
+    check(&[]);
+    cluster[2].kill();
+    cluster[0].await_node("c", "down");
+    check(&[]);
+    check(&["--follow"]);
+}

@@ -36,9 +36,10 @@ fn the_promises_hold_through_every_kind_of_fault() -> Result<()> {
     let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("real-faults");
     report.save(&out)?;
     assert!(report.has_passed(), "{report}\nsee {}", out.display());
-    let History { faults, runs, .. } = &report.history;
+    let History { faults, runs, accounts, .. } = &report.history;
     assert!(FaultKind::ALL.iter().all(|&kind| faults.iter().any(|fault| fault.kind == kind)), "{report}");
     assert!(runs.iter().any(|run| run.attempt > 1 && !run.gpus.is_empty()), "no fault met a GPU job:\n{report}");
+    assert_eq!(accounts.len(), 5 + 3 + 4, "all nodes are asked, then all but two, and then all but a forgotten one");
     Ok(())
 }
 
@@ -100,4 +101,24 @@ fn a_clock_jump_reaches_a_running_daemon_and_not_its_jobs() -> Result<()> {
     let began = lab.witness.await_attempt("honest", 1)?.first();
     assert!((before..now()).contains(&began));
     Ok(())
+}
+
+#[test]
+fn a_clock_that_jumps_past_the_retention_hides_and_deletes_no_record() -> Result<()> {
+    if !can_build_a_lab() {
+        return Ok(());
+    }
+    let mut lab = Lab::build(binary(), 3)?;
+    lab[0].has_false_clock = true;
+    lab.found()?;
+    let id = lab[1].client.queue(&Job { beats: 1, ..Job::new("remembered") }, &[])?;
+    lab[1].client.await_ending(id)?;
+    let has_it = |lab: &Lab| lab[0].client.json(&["history"]).is_ok_and(|it| it["attempts"][0].is_object());
+    until("the record", || Ok(has_it(&lab)))?;
+    lab[0].shut_down()?;
+    lab[0].set_clock(500 * 86_400)?;
+    lab[0].boot()?;
+    until("the record, in spite of the clock", || Ok(has_it(&lab)))?;
+    (1..3).try_for_each(|machine| lab[machine].crash())?;
+    until("the record, with no other copy", || Ok(has_it(&lab)))
 }

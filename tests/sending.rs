@@ -1,12 +1,17 @@
 //! `--send` and `peerq fetch`.
 
 use std::{
+    collections::BTreeMap,
     fs,
+    io::Read,
     os::unix::fs::{PermissionsExt, symlink},
     path::PathBuf,
+    process::Stdio,
 };
 
-use crate::support::{Cluster, NOBODY, Node, Outcome, has_root};
+use nix::unistd::geteuid;
+
+use crate::support::{Cluster, NOBODY, Node, Outcome, has_root, until};
 
 /// A folder of code, and an empty one for the runners.
 fn project(cluster: &Cluster) -> PathBuf {
@@ -45,6 +50,20 @@ fn names(folder: PathBuf) -> Vec<String> {
         fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
     names.sort_unstable();
     names
+}
+
+/// Bytes that do not compress.
+fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fs::File::open("/dev/urandom").unwrap().read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+/// The size of each piece of this user's on a node's disk.
+fn stored_pieces(node: &Node) -> BTreeMap<PathBuf, u64> {
+    let entries = fs::read_dir(node.dir.join(format!("payloads/{}", geteuid()))).into_iter().flatten().flatten();
+    let pieces = entries.filter(|entry| entry.path().extension().is_some_and(|kind| kind == "piece"));
+    pieces.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.len()))).collect()
 }
 
 #[test]
@@ -119,8 +138,51 @@ fn no_path_or_link_leaves_its_folder() {
 fn too_much_is_refused_with_the_largest_file() {
     let cluster = Cluster::of(1);
     let project = project(&cluster);
-    fs::File::create(project.join("weights")).unwrap().set_len(65 << 20).unwrap();
-    in_project(&cluster[0], None, &["run", "--send", ".", "--", "true"]).refused("the largest is weights (65M)");
+    fs::File::create(project.join("weights")).unwrap().set_len(10 << 30).unwrap();
+    let refusal = "over the limit of 10 GiB; the largest is weights (10G)";
+    in_project(&cluster[0], None, &["run", "--send", ".", "--", "true"]).refused(refusal);
+}
+
+#[test]
+fn a_large_file_arrives_whole_and_an_edit_sends_little_more() {
+    let cluster = Cluster::of(2);
+    let project = project(&cluster);
+    let mut content = noise(100 << 20);
+    let send = |content: &[u8]| {
+        fs::write(project.join("weights"), content).unwrap();
+        let original = project.join("weights").display().to_string();
+        let sent =
+            in_project(&cluster[0], None, &["submit", "--send", ".", "--on", "b", "--", "cmp", "weights", &original]);
+        let remarks = sent.err.clone();
+        assert_eq!(cluster[0].finished(sent.ok().trim())["state"], "completed");
+        remarks
+    };
+    send(&content);
+    let before = stored_pieces(&cluster[0]);
+    assert!(before.values().sum::<u64>() >= 100 << 20);
+
+    content.splice(40 << 20..40 << 20, *b"an insertion, which moves all that follows");
+    let remarks = send(&content);
+    let added: u64 = stored_pieces(&cluster[0]).iter().filter(|it| !before.contains_key(it.0)).map(|it| it.1).sum();
+    assert!((1..6 << 20).contains(&added), "{added} bytes were added");
+    assert!(remarks.contains("M of 101M; the node had the rest"), "{remarks}");
+}
+
+#[test]
+fn an_upload_goes_on_after_its_node_restarts() {
+    let cluster = Cluster::of(1);
+    let (project, node) = (project(&cluster), &cluster[0]);
+    let original = project.join("weights");
+    fs::write(&original, noise(80 << 20)).unwrap();
+    let mut command = node.command(&["submit", "--send", ".", "--", "cmp", "weights", original.to_str().unwrap()]);
+    command.current_dir(&project).env("PEERQ_SEND_DIR", cluster.work.join("runners"));
+    let client = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    until("some pieces to be stored", || stored_pieces(node).len() > 2);
+    node.kill();
+    node.start();
+    let sent = Outcome::of_child(client);
+    assert!(sent.err.contains("the node had the rest"), "{sent:?}");
+    assert_eq!(node.finished(sent.ok().trim())["state"], "completed");
 }
 
 #[test]

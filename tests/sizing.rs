@@ -204,5 +204,5 @@ fn samples_outlast_a_restart_and_a_public_record_names_nothing() {
     let without = asker.run(&["report", &id, "--json"]);
     assert!(without.err.contains("on secret-host are missing"), "{without:?}");
     let without: Value = serde_json::from_str(&without.ok()).unwrap();
-    assert_eq!((&without["bottleneck"], without["peak_mem_mib"].is_u64()), (&json!("not_enough_data"), true));
+    assert_eq!([&without["bottleneck"], &without["peak_mem_mib"]], [&whole["bottleneck"], &whole["peak_mem_mib"]]);
 }

@@ -74,6 +74,17 @@ fn a_cloned_machine_joins_under_a_key_of_its_own() {
 }
 
 #[test]
+fn a_new_cluster_in_a_folder_whose_store_was_moved_away_has_none_of_the_old_records() {
+    let (cluster, id, _) = stopped_after_a_job();
+    let node = &cluster[0];
+    fs::remove_file(node.dir.join("store.db")).unwrap();
+    node.start();
+    node.run(&["show", &id]).refused("no job");
+    assert_eq!(node.json(&["history"])["attempts"], serde_json::json!([]));
+    assert!(node.dir.join("former-records.db").exists() && node.log().contains("former-records.db"));
+}
+
+#[test]
 fn a_rolled_back_store_is_noticed_and_its_node_rejoins_under_a_new_key() {
     let mut cluster = Cluster::of(3);
     let (key, files) = (cluster[0].view_of("c")["id"].clone(), ["store.db", "store.db-wal", "store.db-mark"]);

@@ -149,7 +149,7 @@ fn a_dry_run_needs_no_node_and_leaves_what_is_open_null() {
     let expected = json!({
         "name": "train", "nodes": null, "tasks": null, "cpus_per_task": null, "gpus_per_node": 2, "gpus_total": 2,
         "gpu_type": "A100", "mem_mib_per_node": 1536, "mem_mib_per_cpu": null, "time_limit_s": 129_600,
-        "array_count": 100, "array_max_running": 8, "partition": null,
+        "array_count": 100, "array_max_running": 8, "partition": null, "retries": null,
     });
     assert_eq!(serde_json::from_str::<Value>(&printed).unwrap(), expected);
 }

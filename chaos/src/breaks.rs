@@ -34,6 +34,12 @@ names! {
     CutPlanShort: "cut-plan-short",
     RestartLeaseCount: "restart-lease-count",
     NeverRelay: "never-relay",
+    ArchiveOnOneNode: "archive-on-one-node",
+    DropUnconfirmedRecords: "drop-unconfirmed-records",
+    RetireUnarchived: "retire-unarchived",
+    NeverRepair: "never-repair",
+    LeaveWithRecords: "leave-with-records",
+    RetryForEver: "retry-for-ever",
     IgnoreAdminHold: "ignore-admin-hold",
 }
 

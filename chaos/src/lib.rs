@@ -4,6 +4,7 @@ pub mod bench;
 pub mod breaks;
 pub mod check;
 pub mod fairness;
+mod idle_archive;
 pub mod model;
 pub mod real;
 pub mod scale;

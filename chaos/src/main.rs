@@ -15,6 +15,12 @@ enum Command {
     BenchOverload(bench::overload::Args),
     /// Times a key's echo and `peerq fetch` between two real nodes
     BenchInteractive(bench::interactive::Args),
+    /// Measures the memory of real nodes while jobs with large scripts wait
+    BenchScripts(bench::scripts::Args),
+    /// Measures real nodes that hold a year of records
+    BenchRecords(bench::records::Args),
+    /// Measures what `--send` costs its origin, on links of a given speed (needs root)
+    BenchSend(real::sending::Args),
     /// Compares Peerq's scheduling with an ideal central scheduler's
     Fairness(fairness::Args),
     /// Measures gossip and starts in simulated clusters of 100 and 1,000 nodes
@@ -38,6 +44,9 @@ fn main() -> anyhow::Result<()> {
         Command::BenchGrowth(args) => bench::growth::main(args),
         Command::BenchOverload(args) => bench::overload::main(args),
         Command::BenchInteractive(args) => bench::interactive::main(args),
+        Command::BenchScripts(args) => bench::scripts::main(args),
+        Command::BenchRecords(args) => bench::records::main(args),
+        Command::BenchSend(args) => real::sending::main(args),
         Command::Fairness(args) => fairness::main(args),
         Command::Scale(args) => scale::main(args),
         Command::Finished(args) => scale::finished::main(args),

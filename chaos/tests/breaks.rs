@@ -9,7 +9,7 @@ use peerq_chaos::{
 };
 
 /// A break, the check that it offends, and a scenario that trips that.
-const CATCHES: [(Break, Check, &str); 17] = [
+const CATCHES: [(Break, Check, &str); 23] = [
     (Break::AcknowledgeBeforeSync, Check::Durable, "blackout_loses_no_job"),
     (Break::SkipFreeze, Check::NoOverlap, "cut_off_runner_freezes_before_the_retry"),
     (Break::RenewWithoutQuorum, Check::NoOverlap, "deposed_steward_renews_nothing"),
@@ -26,6 +26,12 @@ const CATCHES: [(Break, Check, &str); 17] = [
     (Break::CutPlanShort, Check::Progress, "backlog_stops_no_later_job"),
     (Break::RestartLeaseCount, Check::Progress, "lease_outlasts_elections"),
     (Break::NeverRelay, Check::Progress, "gang_goes_around_a_dropped_link"),
+    (Break::ArchiveOnOneNode, Check::RecordCopies, "record_waits_for_a_slow_holder"),
+    (Break::DropUnconfirmedRecords, Check::RecordCopies, "stand_in_keeps_records_until_the_holder_is_back"),
+    (Break::RetireUnarchived, Check::RecordCopies, "record_waits_for_a_slow_holder"),
+    (Break::NeverRepair, Check::Remembered, "damaged_record_is_fetched_again"),
+    (Break::LeaveWithRecords, Check::RecordCopies, "leaver_hands_its_records_over"),
+    (Break::RetryForEver, Check::Retries, "failed_task_runs_again"),
     (Break::IgnoreAdminHold, Check::Access, "only_an_admin_lifts_an_admins_hold"),
 ];
 

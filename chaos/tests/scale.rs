@@ -15,5 +15,5 @@ fn a_large_cluster_gossips_cheaply_and_starts_jobs_without_a_herd() {
 #[test]
 fn of_many_finished_jobs_only_the_latest_are_kept() {
     let jobs = finish(12_000, false).unwrap().jobs();
-    assert!((10_000 - 1024..=10_000).contains(&jobs), "{jobs}");
+    assert!((2_000 - 1024..=2_000).contains(&jobs), "{jobs}");
 }

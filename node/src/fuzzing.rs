@@ -41,6 +41,7 @@ fn what_comes_over_a_socket_is_read_or_refused() {
     check::<Frame<request::ChangeJobs>>();
     check::<Frame<request::Submit>>();
     check::<Frame<request::Logs>>();
+    check::<Frame<request::GetAudit>>();
     check::<Open>();
     check::<Command>();
     check::<Event>();

@@ -8,9 +8,10 @@
 //! | `core` | The driver, the handle through which services reach it, and the clocks |
 //! | `config`, `system`, `store` | Options and the config file; this machine's users, folders and signals; SQLite |
 //! | `cluster` | This node's identity and addresses, joining, guests, and calls between nodes |
+//! | `payloads` | The scripts, environments and files on this node, and their copying |
 //! | `execution` | The link to the supervisor, launches, devices, suspension and steps |
-//! | `history`, `mail` | What ran here and what it used; mail about jobs |
-//! | `migration` | The conversion of a state folder from format 1 |
+//! | `history`, `mail` | The archive of records, and the sampling of running jobs; mail about jobs |
+//! | `migration`, `backup` | The conversion of a state folder from format 1; backups and their restoring |
 //! | `api` | The local socket and the web page |
 //! | `daemon` | Builds the services, connects them, and carries out the peer's effects |
 //!
@@ -18,6 +19,7 @@
 //! its own synchronous methods. Nothing inside such a cell can reach a service, so a borrow cannot be re-entered.
 
 mod api;
+mod backup;
 mod cluster;
 mod config;
 mod core;
@@ -28,6 +30,7 @@ mod fuzzing;
 mod history;
 mod mail;
 mod migration;
+mod payloads;
 #[cfg(test)]
 mod released;
 mod store;
@@ -37,9 +40,11 @@ pub use peerq_api::STORE_NAME;
 pub use peerq_net::MAX_TICKET_BYTES;
 
 pub use self::{
+    backup::{BackupContents, Restored, copy_backup, is_backup, restore},
     cluster::check_name,
     config::{Advertise, DEFAULT_PORT, Options},
     daemon::{Enrolment, enrol, run},
     execution::{SUPERVISE_VERB, check_driver, check_fault},
+    history::ArchiveFile,
     system::systemd::UNIT_VARIABLE,
 };

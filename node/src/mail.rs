@@ -16,17 +16,25 @@ use nix::{
     unistd::{geteuid, write},
 };
 use peerq_api::{JobView, Mail, text::printable};
-use peerq_model::{Error, JobKey, JobNumber, JobState, Result, Summary, Token, text::duration_text};
+use peerq_model::{Error, ErrorKind, JobKey, JobNumber, JobState, Result, Summary, Token, text::duration_text};
 use peerq_placement::Peer;
-use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore, task::spawn_local, time::timeout};
+use tokio::{
+    io::AsyncWriteExt,
+    process::Command,
+    sync::Semaphore,
+    task::spawn_local,
+    time::{sleep, timeout},
+};
 
-use crate::{config::Config, core::Core, store::Store, system::users};
+use crate::{config::Config, core::Core, history::History, store::Store, system::users};
 
 const PREFIX: &str = "mail-";
 /// Names the note of a submit whose job is not known yet.
 const PENDING_PREFIX: &str = "submit-mail-";
 /// How long a submit that was left unconfirmed may take to become a job, and still get its mail.
 const MAX_CONFIRM_WAIT: Duration = Duration::from_secs(30 * 86_400);
+/// How often the records are asked again while the nodes that have them do not answer.
+const RECORD_RETRY: Duration = Duration::from_secs(30);
 const DEFAULT_MAILER: &str = "/usr/bin/mail";
 /// A thousand jobs that are cancelled together must not start a thousand mailers.
 const MAX_MAILERS: usize = 4;
@@ -34,6 +42,7 @@ const MAX_MAILERS: usize = 4;
 pub struct Mailer {
     core: Core,
     store: Rc<Store>,
+    history: Rc<History>,
     program: PathBuf,
     time_limit: Duration,
     view: fn(&Peer, &Summary) -> JobView,
@@ -41,9 +50,23 @@ pub struct Mailer {
 }
 
 impl Mailer {
-    pub fn new(core: Core, store: Rc<Store>, config: &Config, view: fn(&Peer, &Summary) -> JobView) -> Self {
+    pub fn new(
+        core: Core,
+        store: Rc<Store>,
+        history: Rc<History>,
+        config: &Config,
+        view: fn(&Peer, &Summary) -> JobView,
+    ) -> Self {
         let program = config.mailer.clone().unwrap_or(DEFAULT_MAILER.into());
-        Self { core, store, program, time_limit: config.hook_timeout, view, turns: Semaphore::new(MAX_MAILERS) }
+        Self {
+            core,
+            store,
+            history,
+            program,
+            time_limit: config.hook_timeout,
+            view,
+            turns: Semaphore::new(MAX_MAILERS),
+        }
     }
 
     /// Says why no mail can be sent.
@@ -77,7 +100,7 @@ impl Mailer {
             // A repeated submit finds the note, so a job has at most one watcher.
             if let Some(job) = find().filter(|_| !matches!(store.note::<(JobKey, Mail)>(&name), Ok(Some(_)))) {
                 let stored = store.set_note(&name, &(job.key, &mail));
-                spawn_local(this.clone().watch(job, mail));
+                spawn_local(this.clone().watch(number, job.key, mail));
                 if stored.is_err() {
                     return;
                 }
@@ -89,11 +112,10 @@ impl Mailer {
     pub fn resume(self: &Rc<Self>) {
         let store = &self.store;
         for name in store.note_names().unwrap_or_default() {
-            if name.starts_with(PREFIX)
+            if let Some(Ok(number)) = name.strip_prefix(PREFIX).map(str::parse)
                 && let Ok(Some((key, mail))) = store.note::<(JobKey, Mail)>(&name)
-                && let Some(job) = self.core.job(key)
             {
-                spawn_local(self.clone().watch(job, mail));
+                spawn_local(self.clone().watch(JobNumber(number), key, mail));
             } else if name.starts_with(PENDING_PREFIX)
                 && let Ok(Some((token, mail))) = store.note::<(Token, Mail)>(&name)
             {
@@ -103,21 +125,44 @@ impl Mailer {
     }
 
     /// Each is removed from the store after it is sent, so a crash can repeat a mail but not lose one.
-    async fn watch(self: Rc<Self>, job: Arc<Summary>, mut mail: Mail) {
-        let name = note_name(job.info.number);
+    async fn watch(self: Rc<Self>, number: JobNumber, key: JobKey, mut mail: Mail) {
+        let name = note_name(number);
         if mail.on_start {
-            let latest = self.core.wait_for_job(&job, |job| job.started.is_some() || job.state().is_final()).await;
-            if let Some(job) = latest.ok().filter(|job| job.started.is_some()) {
+            let latest = self.wait_for(number, key, |job| job.started.is_some() || job.state().is_final()).await;
+            if let Some(job) = latest.filter(|job| job.started.is_some()) {
                 self.send(&job, &mail, "started").await;
             }
             mail.on_start = false;
-            drop(self.store.set_note(&name, &(job.key, &mail)));
+            drop(self.store.set_note(&name, &(key, &mail)));
         }
-        let ended = self.core.wait_for_job(&job, |job| job.state().is_final()).await.ok();
+        let ended = self.wait_for(number, key, |job| job.state().is_final()).await;
         if let Some(job) = ended.filter(|job| mail.on_end || (mail.on_failure && job.state() != JobState::Completed)) {
             self.send(&job, &mail, &job.state().to_string()).await;
         }
         drop(self.store.remove_note(&name));
+    }
+
+    /// The job may have ended and left the queue while this node was away. `None` if no record of it is kept either.
+    async fn wait_for(&self, number: JobNumber, key: JobKey, holds: fn(&Summary) -> bool) -> Option<Arc<Summary>> {
+        let core = &self.core;
+        let is_dropped = || core.read(|peer| peer.gossip().state().queue.is_pruned(key.ledger));
+        core.wait_until(MAX_CONFIRM_WAIT, || core.job(key).is_some() || is_dropped()).await;
+        if let Some(job) = core.job(key)
+            && let Ok(latest) = core.wait_for_job(&job, holds).await
+        {
+            return Some(latest);
+        }
+        loop {
+            let page = self.history.find_jobs(&[number]).await;
+            let is_final = page
+                .as_ref()
+                .is_ok_and(|page| page.incomplete.as_ref().is_none_or(|it| it.reason.kind != ErrorKind::Unavailable));
+            let found = page.into_iter().flat_map(|page| page.entries).find(|record| record.summary.key == key);
+            if found.is_some() || is_final {
+                return found.map(|record| record.summary.into());
+            }
+            sleep(RECORD_RETRY).await;
+        }
     }
 
     async fn send(&self, job: &Summary, mail: &Mail, event: &str) {

@@ -3,17 +3,20 @@
 use std::{any::type_name, fs};
 
 use data_encoding::HEXLOWER;
-use peerq_api::history;
 use peerq_gossip::{Location, Member, MemberFact, Profile, State, WallTime, codec};
 use peerq_model as model;
 use peerq_placement::{
     Attempt, Shared,
-    stored::{Change, LedgerState},
+    stored::{Change, Entry, LedgerState},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
-use crate::{fuzzing::noise::Noise, migration};
+use crate::{
+    fuzzing::noise::Noise,
+    migration::{self, HistoryRow, WholePayload},
+    payloads::{BlobFiles, BlobKey},
+};
 
 /// Random values of each variant of a type, as format 1 wrote them.
 fn samples(name: &str) -> Vec<Vec<u8>> {
@@ -47,23 +50,42 @@ fn every_sample_of_format_1_is_migrated_whole() {
     check_migrated::<model::Setting>("setting");
     check_migrated::<model::Amendment>("amendment");
     check_migrated::<model::Cause>("cause");
-    check_migrated::<Change>("ledger-change");
-    check_migrated::<LedgerState>("ledger");
+    check_migrated::<Change<WholePayload>>("ledger-change");
+    check_migrated::<LedgerState<WholePayload>>("ledger");
     check_migrated::<Attempt>("start-record");
-    check_migrated::<model::AttemptRecord>("attempt");
-    check_migrated::<history::Entry>("history-entry");
-    check_migrated::<model::Payload>("payload");
+    check_migrated::<model::EndedAttempt>("attempt");
+    check_migrated::<HistoryRow>("history-entry");
+    check_migrated::<WholePayload>("payload");
 }
 
 #[test]
-fn a_migrated_submit_has_the_size_that_format_1_counted() {
+fn a_migrated_submit_has_the_size_that_format_1_counted_and_the_same_bytes_on_every_keeper() {
     let submits = Vec::from_iter(samples("ledger-change").into_iter().filter(|change| change[1] == 0));
     assert!(!submits.is_empty());
     for change in submits {
-        let entry = migration::entry(&[&[1], &plain(&WallTime(1 << 40))[..], &change[1..]].concat()).unwrap();
-        let Change::Submit(info, payload, size) = entry.change else { panic!("it is no submit") };
+        let old = [&[1], &plain(&WallTime(1 << 40))[..], &change[1..]].concat();
+        let [new, on_another] =
+            [(); 2].map(|()| migration::entry(&old, &BlobFiles::new(tempfile::tempdir().unwrap().path())).unwrap());
+        assert_eq!(new, on_another);
+        let Change::Submit(info, _, size) = codec::decode_whole::<Entry>(&new).unwrap().change else { panic!() };
+        let Change::<WholePayload>::Submit(_, payload, _) = migration::read(&change).unwrap() else { panic!() };
         // The change is the format's number, a tag, the info and the payload. The info was counted with that number.
         assert_eq!(size, payload.size() + change.len() - 1 - plain(&payload).len(), "{info:?}");
+    }
+}
+
+#[test]
+fn a_migrated_payload_comes_back_from_its_blobs() {
+    let dir = tempfile::tempdir().unwrap();
+    let blobs = BlobFiles::new(dir.path());
+    for sample in samples("payload") {
+        let old: WholePayload = migration::read(&sample).unwrap();
+        let (reference, _) = migration::import(&old, &blobs, 1000, WallTime(0)).unwrap();
+        let read = |blob| blobs.read(BlobKey::named_by(1000, &reference).find(|key| key.blob == blob).unwrap());
+        let model::Payload { command, inherited, bundle } = reference.join(read).unwrap();
+        assert!(command == old.command && inherited.environment == old.environment);
+        assert_eq!((inherited.umask, inherited.open_files), (old.umask, old.open_files));
+        assert_eq!(bundle.is_none(), old.bundle.is_empty());
     }
 }
 
@@ -85,6 +107,8 @@ fn what_nodes_pass_on_keeps_an_added_field() {
     macro_rules! check {
         ($($type:ty),*) => { $(check_passed_on::<$type>();)* };
     }
-    check!(JobInfo, Request, Class, Needs, GpuNeeds, Payload, Summary, TaskPage, LedgerFact, Outcome, Usage);
+    check!(JobInfo, Request, Class, Needs, GpuNeeds, PayloadRef, Inherited);
+    check!(Summary, TaskPage, LedgerFact, Outcome, Usage);
+    check!(AttemptRecord, JobLabel, AttemptDetails, StepRecord, JobRecord, AuditRecord);
     check!(Member, Profile, Location, Machine, Gpu, GpuReading, Load, Tenant, Rule, Guest, Maintenance);
 }

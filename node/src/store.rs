@@ -1,44 +1,51 @@
 //! A node's store: one SQLite file, which a commit syncs before it returns.
 //!
-//! `records` and `large_records` hold the peer's journal, `notes` what the daemon remembers for itself, and `attempts` what ran here.
+//! `records` and `large_records` hold the peer's journal, `notes` what the daemon remembers for itself, and `attempts`
+//! and `traces` what lately ran here. The cluster's records and users' payloads are in files of their own.
 //! Every value carries a checksum, since SQLite has none and a flipped bit could hand a task out twice.
 //! Every commit carries a number, by which [`mark`] notices that some are missing.
 
-mod checksum;
-mod history;
+mod attempts;
+pub mod checksum;
+mod error;
 mod mark;
 mod migration;
+mod snapshot;
+mod traces;
 
 use std::{
     fs::{self, File},
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::{Duration, UNIX_EPOCH},
+    time::UNIX_EPOCH,
 };
 
-use peerq_api::{STORE_NAME, history::Entry};
+use peerq_api::STORE_NAME;
 use peerq_gossip::{
     WallTime,
     codec::{self, DecodeError},
     journal::{Records, Writes},
 };
-use peerq_model::{AttemptRecord, ClaimId, Error, JobKey};
+use peerq_model::ClaimId;
 use peerq_placement::{Batch, HighWater};
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::error::StoreError;
 use self::{
     checksum::{seal, unsealed},
     mark::{Marker, Tag},
 };
 
+/// The file of the cluster's records, beside the store.
+pub const ARCHIVE_NAME: &str = "records.db";
+
+const SNAPSHOT_NAME: &str = "store.db-snapshot";
+
 /// Raise this with a migration whenever the tables or the codec's format change.
 const VERSION: u32 = 2;
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"PEEQ");
-
-/// `logs` can find an attempt's output for this long, unless the retention is shorter.
-const ATTEMPT_RETENTION: Duration = Duration::from_secs(90 * 86_400);
 
 /// To compare a key in `records`, SQLite reads the whole row. A ledger's snapshot there would slow all its neighbours.
 const LARGE_RECORD_BYTES: usize = 8 << 10;
@@ -51,36 +58,13 @@ const TABLES: &str = "
         ledger INTEGER, job INTEGER, task INTEGER, attempt INTEGER, ended INTEGER NOT NULL, value BLOB NOT NULL,
         PRIMARY KEY (ledger, job, task, attempt)
     ) WITHOUT ROWID;";
+/// A store of format 1 has these only once a job has run on its node.
+const TRACE_TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS traces (claim INTEGER PRIMARY KEY, saved INTEGER NOT NULL, value BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS traces_by_age ON traces (saved);";
 
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("the store {0} is corrupt: {1}")]
-    Corrupt(PathBuf, String),
-    #[error("the store {0} is from a newer release ({1}), and was left untouched")]
-    Newer(PathBuf, String),
-    #[error("cannot use the store {0}: {1}")]
-    Unusable(PathBuf, String),
-}
-
-impl From<StoreError> for Error {
-    fn from(error: StoreError) -> Self {
-        Self::failed(&error).remedy(match error {
-            StoreError::Corrupt(..) => {
-                "move it away and join afresh with `peerq up --join TICKET`; other nodes have copies of its jobs"
-            }
-            StoreError::Newer(..) => "the release that wrote it",
-            StoreError::Unusable(..) => "check the disk's free space and the file's owner",
-        })
-    }
-}
-
-/// What one commit adds to history.
-#[derive(Default)]
-pub struct Additions {
-    pub entries: Vec<Entry>,
-    /// Each attempt's encoded samples, with the time at which they are saved.
-    pub traces: Vec<(ClaimId, WallTime, Vec<u8>)>,
-}
+/// An attempt's encoded samples, with the time at which they are saved.
+pub type Trace = (ClaimId, WallTime, Vec<u8>);
 
 pub struct Store {
     pub path: PathBuf,
@@ -118,6 +102,9 @@ impl Store {
                 verdict => return Err(store.corrupt(verdict.lines().last().unwrap_or_default())),
             }
         }
+        store.check_tables()?;
+        // A crash during a backup may have left one.
+        drop(fs::remove_file(dir.join(SNAPSHOT_NAME)));
         Ok(Some(store))
     }
 
@@ -157,8 +144,9 @@ impl Store {
         let setup = format!(
             "PRAGMA journal_mode = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {TABLES}"
         );
-        connection.execute_batch(&setup).map_err(|error| unusable(&error))?;
+        connection.execute_batch(&(setup + TRACE_TABLES)).map_err(|error| unusable(&error))?;
         Self { path: draft.clone(), connection, marker: None, version: VERSION }.set_note(note, &value(&draft))?;
+        set_archive_aside(dir).map_err(|error| unusable(&error))?;
         drop(fs::remove_file(dir.join(format!("{STORE_NAME}-wal"))));
         let renamed = File::open(&draft).and_then(|file| file.sync_all()).and_then(|()| fs::rename(&draft, &path));
         renamed.and_then(|()| File::open(dir)?.sync_all()).map_err(|error| unusable(&error))?;
@@ -166,8 +154,7 @@ impl Store {
     }
 
     pub fn note<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
-        let Some(sealed) = self.sealed_note(name)? else { return Ok(None) };
-        Ok(Some(codec::decode(&self.unseal(name.as_bytes(), sealed)?).map_err(|error| self.unreadable(&error))?))
+        self.raw_note(name)?.map(|bytes| codec::decode(&bytes).map_err(|error| self.unreadable(&error))).transpose()
     }
 
     pub fn set_note<T: Serialize>(&self, name: &str, value: &T) -> Result<(), StoreError> {
@@ -176,7 +163,7 @@ impl Store {
 
     pub fn commit_with_note<T: Serialize>(&self, writes: &Writes, name: &str, value: &T) -> Result<(), StoreError> {
         let written = self.transaction(|| {
-            self.write(&Batch { writes, attempts: &[] }, &Additions::default())?;
+            self.write_records(writes)?;
             self.write_note(name, &seal(name.as_bytes(), &codec::encode(value)))
         });
         written.map_err(|error| self.explain(&error))
@@ -195,35 +182,35 @@ impl Store {
     }
 
     pub fn records(&self) -> Result<Records, StoreError> {
-        let rows = || -> rusqlite::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-            let mut all = self.connection.prepare("SELECT * FROM records UNION ALL SELECT * FROM large_records")?;
-            all.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
-        };
-        let rows = rows().map_err(|error| self.explain(&error))?;
-        rows.into_iter().map(|(key, sealed)| self.unseal(&key, sealed).map(|value| (key, value))).collect()
+        let mut records = Records::new();
+        self.for_each_record(|key, value| {
+            records.insert(key, value.into());
+            Ok(())
+        })
+        .map(|()| records)
+    }
+
+    pub fn for_each_record<E: From<StoreError>>(
+        &self,
+        mut visit: impl FnMut(Vec<u8>, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let explain = |error| self.explain(&error);
+        let all = self.connection.prepare("SELECT * FROM records UNION ALL SELECT * FROM large_records");
+        for row in all.map_err(explain)?.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).map_err(explain)? {
+            let (key, sealed): (Vec<u8>, _) = row.map_err(explain)?;
+            let value = self.unseal(&key, sealed)?;
+            visit(key, &value)?;
+        }
+        Ok(())
     }
 
     /// All or nothing, and on disk when it returns.
-    pub fn commit(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
-        self.transaction(|| self.write(batch, additions))
-    }
-
-    pub fn commit_history(&self, additions: &Additions) -> rusqlite::Result<()> {
-        self.commit(&Batch { writes: &Default::default(), attempts: &[] }, additions)
-    }
-
-    /// The last attempt of a task that ran on this node.
-    pub fn last_attempt(&self, job: JobKey, task: Option<u32>) -> Option<AttemptRecord> {
-        let query =
-            "SELECT value FROM attempts WHERE ledger = ? AND job = ? AND task = ? ORDER BY attempt DESC LIMIT 1";
-        let key = params![job.ledger.0.cast_signed(), job.index, task.unwrap_or(0)];
-        let sealed = self.connection.prepare_cached(query).ok()?.query_row(key, |row| row.get(0)).ok()?;
-        codec::decode(&self.unseal(&[], sealed).ok()?).ok()
-    }
-
-    pub fn prune_attempts(&self, now: WallTime) -> rusqlite::Result<usize> {
-        let oldest = now.0.saturating_sub(ATTEMPT_RETENTION.as_millis() as u64);
-        self.connection.execute("DELETE FROM attempts WHERE ended < ?", [oldest.cast_signed()])
+    pub fn commit(&self, batch: &Batch, traces: &[Trace]) -> rusqlite::Result<()> {
+        self.transaction(|| {
+            self.write_records(batch.writes)?;
+            self.write_attempts(batch.attempts)?;
+            self.write_traces(traces)
+        })
     }
 
     pub fn corrupt(&self, cause: &str) -> StoreError {
@@ -236,6 +223,16 @@ impl Store {
                 StoreError::Newer(self.path.clone(), "it has a kind of record that this one lacks".into())
             }
             error => self.corrupt(&format!("a record cannot be read, as {error}")),
+        }
+    }
+
+    fn explain(&self, error: &rusqlite::Error) -> StoreError {
+        use rusqlite::ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, PermissionDenied, ReadOnly, SystemIoFailure};
+        match error.sqlite_error_code() {
+            Some(CannotOpen | DatabaseBusy | DiskFull | PermissionDenied | ReadOnly | SystemIoFailure) => {
+                StoreError::Unusable(self.path.clone(), error.to_string())
+            }
+            _ => self.corrupt(&error.to_string()),
         }
     }
 
@@ -278,27 +275,21 @@ impl Store {
         self.connection.prepare_cached(upsert)?.execute(params![name, sealed]).map(drop)
     }
 
-    fn write(&self, batch: &Batch, additions: &Additions) -> rusqlite::Result<()> {
+    fn write_records(&self, writes: &Writes) -> rusqlite::Result<()> {
         let statement = |sql| self.connection.prepare_cached(sql);
         for (holds_large, put, delete) in [
             (false, "REPLACE INTO records VALUES (?, ?)", "DELETE FROM records WHERE key = ?"),
             (true, "REPLACE INTO large_records VALUES (?, ?)", "DELETE FROM large_records WHERE key = ?"),
         ] {
             let (mut put, mut delete) = (statement(put)?, statement(delete)?);
-            for (key, value) in batch.writes {
+            for (key, value) in writes {
                 match value.as_ref().filter(|value| (value.len() > LARGE_RECORD_BYTES) == holds_large) {
                     Some(value) => put.execute(params![key, seal(key, value)])?,
                     None => delete.execute([key])?,
                 };
             }
         }
-        let mut archive = statement("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?)")?;
-        for record in batch.attempts.iter().filter(|it| !it.outcome.cause.nothing_ran() && !it.is_placeholder) {
-            let (ledger, ended) = (record.job.ledger.0.cast_signed(), record.ended.0.cast_signed());
-            let (task, value) = (record.task.unwrap_or(0), seal(&[], &codec::encode(record)));
-            archive.execute(params![ledger, record.job.index, task, record.attempt, ended, value])?;
-        }
-        self.write_history(additions)
+        Ok(())
     }
 
     fn unseal(&self, key: &[u8], mut sealed: Vec<u8>) -> Result<Vec<u8>, StoreError> {
@@ -307,15 +298,41 @@ impl Store {
         Ok(sealed)
     }
 
-    fn explain(&self, error: &rusqlite::Error) -> StoreError {
-        use ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, PermissionDenied, ReadOnly, SystemIoFailure};
-        match error.sqlite_error_code() {
-            Some(CannotOpen | DatabaseBusy | DiskFull | PermissionDenied | ReadOnly | SystemIoFailure) => {
-                StoreError::Unusable(self.path.clone(), error.to_string())
-            }
-            _ => self.corrupt(&error.to_string()),
+    /// For the rows on which no promise rests, which are skipped if they cannot be read.
+    fn decoded<T: DeserializeOwned>(&self, sealed: &[u8]) -> Option<T> {
+        codec::decode(unsealed(&[], sealed)?).ok()
+    }
+
+    /// Builds between releases had this version too, with other records. Their tables tell them apart.
+    fn check_tables(&self) -> Result<(), StoreError> {
+        let has = |table| self.has_table(table).map_err(|error| self.explain(&error));
+        if self.is_current() && (has("history")? || !has("traces")?) {
+            return Err(StoreError::Unreleased(self.path.clone()));
+        }
+        Ok(())
+    }
+
+    fn has_table(&self, name: &str) -> rusqlite::Result<bool> {
+        self.connection.prepare("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?")?.exists([name])
+    }
+}
+
+/// A new store may be of another cluster, which gives out the same job ids. The old records may be the only copy.
+fn set_archive_aside(dir: &Path) -> io::Result<()> {
+    let former = format!("former-{ARCHIVE_NAME}");
+    let has_archive = dir.join(ARCHIVE_NAME).exists();
+    for suffix in ["", "-wal"] {
+        let (from, to) = (dir.join(format!("{ARCHIVE_NAME}{suffix}")), dir.join(format!("{former}{suffix}")));
+        if from.exists() {
+            fs::rename(from, to)?;
+        } else if has_archive {
+            drop(fs::remove_file(to));
         }
     }
+    if has_archive {
+        tracing::warn!("the records of this folder's former node are now in {former}, which you may delete");
+    }
+    Ok(())
 }
 
 fn check_version(path: &Path, version: u32) -> Result<(), StoreError> {
@@ -333,7 +350,7 @@ mod tests {
 
     pub(super) fn commit(store: &Store, writes: &[(&str, Option<&str>)]) {
         let writes = writes.iter().map(|(key, value)| (key.as_bytes().into(), value.map(Into::into))).collect();
-        store.commit(&Batch { writes: &writes, attempts: &[] }, &Additions::default()).unwrap();
+        store.commit(&Batch { writes: &writes, attempts: &[] }, &[]).unwrap();
     }
 
     #[test]
@@ -356,6 +373,16 @@ mod tests {
         commit(&store, &[("grows", Some(&large)), ("shrinks", Some("2")), ("goes", None)]);
         let expected = [("grows", &*large), ("shrinks", "2")].map(|(key, value)| (key.into(), value.into()));
         assert_eq!(store.records().unwrap(), Records::from(expected));
+    }
+
+    #[test]
+    fn a_store_with_the_tables_of_an_unreleased_build_is_refused_with_a_remedy() {
+        for change in ["DROP TABLE traces", "CREATE TABLE history (value BLOB)"] {
+            let dir = tempfile::tempdir().unwrap();
+            Store::create(dir.path(), "note", |_| ()).unwrap().connection.execute_batch(change).unwrap();
+            let refusal = Store::open(dir.path()).err().unwrap().to_string();
+            assert!(refusal.contains("never released") && refusal.contains("try: "), "{refusal}");
+        }
     }
 
     #[test]

@@ -43,6 +43,18 @@ pub enum Break {
     RestartLeaseCount,
     /// Nothing is sent through another member.
     NeverRelay,
+    /// An outbox drops a record that one archive has.
+    ArchiveOnOneNode,
+    /// A node that is no holder drops its records without waiting for the holders.
+    DropUnconfirmedRecords,
+    /// A ledger retires with records in its outbox.
+    RetireUnarchived,
+    /// A holder never fetches what it lacks.
+    NeverRepair,
+    /// A node leaves without handing its records over.
+    LeaveWithRecords,
+    /// A task with retries never runs out of them.
+    RetryForEver,
     /// An owner may release a job that an admin holds.
     IgnoreAdminHold,
 }

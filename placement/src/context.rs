@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    rc::Rc,
     time::Duration,
 };
 
@@ -9,7 +10,8 @@ use peerq_gossip::{Gossip, NodeId, Now, Random, Route, State, codec, journal::Jo
 use rand::Rng;
 
 use crate::{
-    Effect, Shared,
+    Effect, Launch, Shared,
+    absence::Absence,
     breaks::Break,
     edits::{JobEdit, MissingCancels},
     model::{Amendment, JobKey, LedgerId},
@@ -35,6 +37,13 @@ pub struct Context {
     pub missing_cancels: MissingCancels,
     /// The node through which each ledger last spoke, and since when.
     pub relays: BTreeMap<LedgerId, (NodeId, peerq_gossip::Time)>,
+    /// Whether an attempt's payload is on this node, ready for its launch.
+    pub is_staged: Rc<dyn Fn(&Launch) -> bool>,
+    /// Set when a ledger that this node leads has records for the archives.
+    pub has_new_records: bool,
+    /// How many finished jobs the queue keeps, in place of the usual number. They then leave it without delay.
+    pub max_finished: Option<usize>,
+    pub absence: Absence,
 }
 
 impl Context {

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use peerq_gossip::{NodeId, Time};
 
 use crate::{
-    model::{Allocation, ClaimId, JobInfo, JobKey, Payload, Reach, Submitted, Token},
+    archive_tasks::ArchiveTask,
+    model::{Allocation, ClaimId, JobInfo, JobKey, PayloadRef, Reach, Submitted, Token},
     wire::{Epoch, Message},
 };
 
@@ -13,6 +14,8 @@ use crate::{
 pub enum Effect {
     Send(NodeId, Message),
     Broadcast(Message),
+    /// Fetches the attempt's payload, and unpacks its files. It is answered with [`crate::Input::Staged`].
+    Stage(Box<Launch>),
     Launch(Box<Launch>),
     /// A new deadline, which thaws the attempt if it is still ahead.
     Extend(ClaimId, Option<Time>),
@@ -40,6 +43,7 @@ pub enum Effect {
     Forget(ClaimId),
     Submitted(Token, Submitted),
     JobChanged(JobKey),
+    Archive(ArchiveTask),
     /// That node says that this one's store is a copy or an old snapshot. It must not go on under its key.
     RolledBack(NodeId),
 }
@@ -50,7 +54,7 @@ pub struct Launch {
     pub claim: ClaimId,
     pub job: JobKey,
     pub info: Arc<JobInfo>,
-    pub payload: Arc<Payload>,
+    pub payload: Arc<PayloadRef>,
     pub task: Option<u32>,
     pub attempt: u32,
     pub allocation: Allocation,

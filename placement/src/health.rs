@@ -30,6 +30,8 @@ pub enum Degradation {
     Overdue(BTreeSet<JobNumber>),
     /// That node answers only through the other.
     Relayed { node: NodeId, via: NodeId },
+    /// These holders of the cluster's records do not have them all yet.
+    CopyingRecords(BTreeSet<NodeId>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -89,6 +89,6 @@ fn logged(bytes: &[u8]) -> Option<Logged> {
             has_vote: change.change_type == ConfChangeType::AddNode,
         });
     }
-    let Entry { change: Change::Submit(info, ..), .. } = codec::decode(&data).ok()? else { return None };
+    let Change::Submit(info, ..) = codec::decode::<Entry>(&data).ok()?.change else { return None };
     Some(Logged::Job(info.number))
 }

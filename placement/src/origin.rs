@@ -14,8 +14,8 @@ use crate::{
     context::Context,
     ledger::state::ledger_bytes,
     model::{
-        After, Class, Dependency, Error, JobInfo, JobNumber, LedgerId, OnLost, Payload, Request, Submission, Submitted,
-        Summary, Token, User, limits,
+        After, Class, Dependency, Error, JobInfo, JobNumber, Keepers, LedgerId, OnLost, PayloadRef, Request,
+        Submission, Submitted, Summary, Token, User, limits,
     },
     policy,
     replicated::shared::{Fact, FactKey},
@@ -49,7 +49,7 @@ pub struct Receipt {
 struct OpenSubmit {
     token: Token,
     info: JobInfo,
-    payload: Arc<Payload>,
+    payload: Arc<PayloadRef>,
     since: Time,
     sent_to: Option<LedgerId>,
     resends: usize,
@@ -87,8 +87,7 @@ impl Origin {
         })
     }
 
-    pub fn submit(&mut self, user: User, submission: Submission, ledgers: &Ledgers, ctx: &mut Context) {
-        let understood = submission.check_understood();
+    pub fn submit(&mut self, user: User, submission: Submission<PayloadRef>, ctx: &mut Context) {
         let Submission { token, mut request, payload } = submission;
         if let Some(open) = self.open.iter_mut().find(|open| open.token == token) {
             (open.since, open.client_waits) = (ctx.now.time, true);
@@ -97,7 +96,7 @@ impl Origin {
         let receipt = self.receipt(token);
         Arc::make_mut(&mut request.class).payer.user = user.name.clone();
         // A repeat is never refused, since the client would take that to mean that there is no job.
-        match understood.and_then(|()| self.admit(&request, &payload, ledgers, ctx)) {
+        match self.admit(&request, ctx) {
             Ok(class) => request.class = class,
             Err(_) if receipt.is_some() => {}
             Err(error) => return ctx.effects.push(Effect::Submitted(token, Submitted::Refused(error))),
@@ -222,6 +221,17 @@ impl Origin {
         }
     }
 
+    /// The keepers of the ledger that the next submit will probably go to.
+    pub fn likely_keepers(&self, ledgers: &Ledgers, ctx: &Context) -> Keepers {
+        let current = self.current.as_ref().filter(|current| current.is_usable(ctx));
+        let fact = current.and_then(|current| ctx.shared().ledger(current.ledger));
+        fact.map_or_else(|| ledgers.new_keepers(ctx), |fact| fact.keepers.clone())
+    }
+
+    pub fn open_payloads(&self) -> impl Iterator<Item = (u32, Arc<PayloadRef>)> {
+        self.open.iter().map(|open| (open.info.user.uid, open.payload.clone()))
+    }
+
     /// How many job numbers this node has given out.
     pub fn count(&self) -> u64 {
         self.count
@@ -245,29 +255,16 @@ impl Origin {
         if self.open.is_empty() { Time::NEVER } else { self.next_resend }
     }
 
-    fn admit(
-        &self,
-        request: &Request,
-        payload: &Payload,
-        ledgers: &Ledgers,
-        ctx: &Context,
-    ) -> Result<Arc<Class>, Error> {
+    fn admit(&self, request: &Request, ctx: &Context) -> Result<Arc<Class>, Error> {
         request.check()?;
-        payload.check()?;
         if ctx.disk_failure.is_some() {
             return Err(disk_error(ctx));
         }
         if is_removed(ctx) {
             return Err(Error::unavailable("this node is no longer in the cluster").remedy("another node"));
         }
-        let open_bytes: usize = self.open.iter().map(|open| open.payload.size()).sum();
-        if self.open.len() >= limits::OPEN_SUBMITS || open_bytes >= limits::OPEN_SUBMIT_BYTES {
+        if self.open.len() >= limits::OPEN_SUBMITS {
             return Err(Error::unavailable("this node is busy with too many submissions").remedy("again in a moment"));
-        }
-        if ledgers.kept_bytes() + open_bytes >= limits::KEPT_BYTES {
-            let cause =
-                "the scripts, environments and files of the unfinished jobs on this node are at their limit of 2 GiB";
-            return Err(Error::unavailable(cause).remedy("an array, which has one copy, or again once some have ended"));
         }
         if ctx.shared().queue.unfinished_count() >= limits::QUEUED_JOBS {
             let cause = format!("the queue is full, at {} jobs", limits::QUEUED_JOBS);
@@ -400,7 +397,12 @@ fn add_singleton_dependencies(info: &mut JobInfo, ctx: &Context) {
     }
     let others = ctx.shared().queue.unfinished().filter(|job| job.info.number != info.number);
     let namesakes = others.filter(|job| are_namesakes(info, &job.info));
-    let all = namesakes.map(|job| Dependency { after: After::Any, number: job.info.number, job: Some(job.key) });
+    let all = namesakes.map(|job| Dependency {
+        after: After::Any,
+        number: job.info.number,
+        job: Some(job.key),
+        is_settled: false,
+    });
     let new: Vec<Dependency> = all.filter(|dependency| !info.request.after.contains(dependency)).collect();
     info.request.after.extend(new);
     info.request.after.truncate(limits::DEPENDENCIES);

@@ -8,6 +8,8 @@ mod high_water;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
+    rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
@@ -20,13 +22,19 @@ use rand::{Rng, SeedableRng};
 
 pub use self::high_water::HighWater;
 use crate::{
-    Effect, Epoch, Hold, Ledgers, Runner, Setting, Shared, Submission, Submitted,
+    Effect, Epoch, Hold, Launch, Ledgers, Observation, Runner, Setting, Shared, Submission, Submitted,
+    absence::Absence,
+    archive::Archive,
+    archive_tasks::ArchiveEvent,
     breaks::Break,
     context::Context,
     edits::{JobEdit, MissingCancels},
     health::{self, Degradation, Watchdog},
-    model::{AttemptRecord, ClaimId, Error, GpuReading, Hardware, JobKey, JobNumber, Outcome, Summary, Token, User},
-    origin::Origin,
+    model::{
+        AuditRecord, Cause, ClaimId, EndedAttempt, Error, GpuReading, Hardware, JobKey, JobNumber, Keepers, Outcome,
+        PayloadRef, Positions, RecordBatch, Summary, Token, User,
+    },
+    origin::{self, Origin},
     replicated::{shared::Fact, unsynced::Unsynced},
     wire::{KeeperMessage, Message, Tell},
 };
@@ -40,12 +48,14 @@ pub enum Input {
     Received(NodeId, Message),
     /// The last connection to this node has closed.
     Disconnected(NodeId),
-    Submit(User, Box<Submission>),
+    Submit(User, Box<Submission<PayloadRef>>),
     /// Other nodes hear of the edits in this order: see [`crate::sort_edits`]. They are on disk when the next commit
     /// succeeds, as are settings and changes of membership.
     Edit(Vec<(JobKey, JobEdit)>),
     Set(Setting),
     Membership(MemberFact),
+    Audit(Box<AuditRecord>),
+    Archive(ArchiveEvent),
     /// Asks a node at once for what gossip has not brought yet.
     CatchUp(NodeId),
     Hardware(Hardware),
@@ -58,6 +68,8 @@ pub enum Input {
     Stalled(bool),
     /// When the last daemon last wrote to the store. An attempt that has vanished since counts as having run until then.
     LastSeen(WallTime),
+    /// The answer to [`Effect::Stage`]. With a cause, the attempt ends unlaunched.
+    Staged(ClaimId, Result<(), Cause>),
     /// The attempt has its process. After a restart it is told again.
     Started(ClaimId),
     /// The supervisor has carried out this [`Effect::Unpin`].
@@ -67,6 +79,7 @@ pub enum Input {
     /// The attempt is frozen, and its GPUs are free, or else stay held for this reason.
     Suspended(ClaimId, Option<String>),
     Resumed(ClaimId),
+    Observed(ClaimId, Observation),
     Ended(ClaimId, Outcome, Option<Hold>),
     /// What now keeps an ended attempt's resources, if anything.
     Held(ClaimId, Option<Hold>),
@@ -77,7 +90,7 @@ pub enum Input {
 /// One transaction.
 pub struct Batch<'a> {
     pub writes: &'a Writes,
-    pub attempts: &'a [AttemptRecord],
+    pub attempts: &'a [EndedAttempt],
 }
 
 pub struct Peer {
@@ -85,6 +98,7 @@ pub struct Peer {
     origin: Origin,
     ledgers: Ledgers,
     runner: Runner,
+    archive: Archive,
     watchdog: Watchdog,
     next_save: Option<Time>,
 }
@@ -115,15 +129,30 @@ impl Peer {
             unsynced: Unsynced::default(),
             missing_cancels: MissingCancels::default(),
             relays,
+            is_staged: Rc::new(|_| true),
+            has_new_records: false,
+            max_finished: None,
+            absence: Absence::default(),
         };
         Ok(Self {
             ctx,
             origin: Origin::recover(records)?,
             ledgers: Ledgers::recover(me, records)?,
             runner,
+            archive: Archive::recover(records)?,
             watchdog: Watchdog::default(),
             next_save: None,
         })
+    }
+
+    /// `is_staged` is asked at each grant whether the attempt can launch at once. It is called within a commit.
+    pub fn check_payloads_with(&mut self, is_staged: Rc<dyn Fn(&Launch) -> bool>) {
+        self.ctx.is_staged = is_staged;
+    }
+
+    /// Makes the queue keep only so many finished jobs, and drop the others without delay.
+    pub fn keep_finished(&mut self, count: usize) {
+        self.ctx.max_finished = Some(count);
     }
 
     pub fn gossip(&self) -> &Gossip<Shared> {
@@ -138,9 +167,55 @@ impl Peer {
         &self.ledgers
     }
 
+    pub fn archive(&self) -> &Archive {
+        &self.archive
+    }
+
+    pub fn expected_records(&self) -> Positions {
+        self.ctx.shared().expected_records()
+    }
+
+    /// Without the audit records, so that one which is out of reach leaves `history` and `usage` complete.
+    pub fn expected_job_records(&self) -> Positions {
+        self.expected_records().without(&self.ctx.shared().audit_positions())
+    }
+
+    /// The nodes that should have every record.
+    pub fn record_holders(&self) -> Vec<NodeId> {
+        self.archive.holders().into()
+    }
+
+    /// The nodes that are up, in the order in which they are likely to have every record.
+    pub fn record_sources(&self) -> Vec<NodeId> {
+        self.archive.sources(&self.ctx.gossip)
+    }
+
+    /// One batch of the records at these positions that are still in this node's outboxes.
+    pub fn unarchived(&self, wanted: &Positions) -> RecordBatch {
+        self.archive.unarchived(wanted, &self.ledgers, &self.ctx)
+    }
+
+    /// After [`ArchiveEvent::Leaving`]: whether the other nodes have all of this one's records.
+    pub fn is_archive_handed_over(&self) -> bool {
+        self.archive.is_handed_over(&self.ctx)
+    }
+
+    /// The payloads, each with its owner's uid, of the submits that this node has sent or logged and not yet applied.
+    pub fn pending_payloads(&self) -> impl Iterator<Item = (u32, Arc<PayloadRef>)> {
+        self.origin.open_payloads().chain(self.ledgers.logged_payloads())
+    }
+
+    /// The keepers of the ledger that the next submit will probably go to.
+    pub fn likely_keepers(&self) -> Keepers {
+        self.origin.likely_keepers(&self.ledgers, &self.ctx)
+    }
+
     /// What is amiss with jobs and links, as far as this node can tell.
     pub fn degradations(&self) -> Vec<Degradation> {
-        health::degradations(&self.ctx.gossip, &self.watchdog)
+        let (mut all, copying) =
+            (health::degradations(&self.ctx.gossip, &self.watchdog), self.archive.copying(&self.ctx.gossip));
+        all.extend((!copying.is_empty()).then_some(Degradation::CopyingRecords(copying)));
+        all
     }
 
     /// Whether this node lately gave out the number, for a job of which its ledger may yet have word.
@@ -157,9 +232,14 @@ impl Peer {
         self.ctx.disk_failure.as_deref()
     }
 
+    /// What a submit is told while the store cannot be written.
+    pub fn disk_refusal(&self) -> Option<Error> {
+        self.ctx.disk_failure.is_some().then(|| origin::disk_error(&self.ctx))
+    }
+
     /// After [`Input::Stop`]: whether this node can go without costing a ledger a vote that another could have.
     pub fn is_ready_to_stop(&self) -> bool {
-        !self.ledgers.has_vote_to_give_up(&self.ctx)
+        !self.ledgers.has_vote_to_give_up(&self.ctx) && !self.archive.has_audit_to_pass_on(&self.ctx)
     }
 
     /// After [`Input::Stop`]: whether this node can go for good. It runs nothing, and no ledger counts on its vote.
@@ -176,7 +256,11 @@ impl Peer {
             }
             Input::Received(..) => {}
             Input::Disconnected(node) => ctx.gossip.lost_connection(node),
-            Input::Submit(user, submission) => self.origin.submit(user, *submission, &self.ledgers, ctx),
+            Input::Submit(user, submission) => self.origin.submit(user, *submission, ctx),
+            Input::Audit(record) => self.archive.audit(*record, ctx),
+            Input::Archive(event) => self.archive.on_event(event, ctx),
+            Input::Staged(claim, result) => runner.on_staged(claim, result, ctx),
+            Input::Observed(claim, observation) => runner.on_observed(claim, observation),
             Input::Edit(edits) => ctx.write_edits(edits),
             Input::Started(claim) => runner.on_started(claim, ctx),
             Input::Unpinned(claim, epoch) => runner.on_unpinned(claim, epoch, ctx),
@@ -195,7 +279,9 @@ impl Peer {
             Input::Hardware(hardware) => runner.on_hardware(hardware, ctx),
             Input::Readings(readings) => runner.on_readings(readings, ctx),
             Input::Supervised(held) => runner.on_supervised(&held, ctx),
-            Input::LastSeen(when) => runner.last_seen = Some(when),
+            Input::LastSeen(when) => {
+                (runner.last_seen, ctx.absence) = (Some(when), Absence::new(when, &ctx.gossip, now.time));
+            }
             Input::Unsupervised => runner.set_supervised(false),
             Input::Stalled(is_stalled) => runner.set_stalled(is_stalled),
             Input::Ended(claim, outcome, hold) => runner.on_ended(claim, outcome, hold, ctx),
@@ -248,7 +334,12 @@ impl Peer {
     /// When to call [`Self::commit`] if no input comes first.
     pub fn next_deadline(&self) -> Time {
         let ledgers = self.ctx.can_keep().then(|| self.ledgers.next_deadline());
-        let always = [self.ctx.gossip.next_deadline(), self.origin.next_deadline(), self.runner.next_deadline()];
+        let always = [
+            self.ctx.gossip.next_deadline(),
+            self.origin.next_deadline(),
+            self.runner.next_deadline(),
+            self.archive.next_deadline(),
+        ];
         always.into_iter().chain(ledgers).chain(self.next_save).min().unwrap_or(Time::NEVER)
     }
 
@@ -296,7 +387,7 @@ impl Peer {
         }
     }
 
-    /// Lets the three roles talk until none has more to say. Gossip comes last, to publish all that they wrote.
+    /// Lets the roles talk until none has more to say. Gossip comes last, to publish all that they wrote.
     fn settle(&mut self) {
         for round in 0u32.. {
             debug_assert!(round < 10_000, "a peer's roles talk for ever");
@@ -308,6 +399,7 @@ impl Peer {
             if ctx.loopback.is_empty() && ctx.can_keep() {
                 self.ledgers.advance(ctx);
             }
+            self.archive.advance(&mut self.ledgers, ctx);
             if ctx.loopback.is_empty() && ctx.shared().changes.is_empty() {
                 if !ctx.gossip.advance(ctx.now.time, &mut ctx.random, &mut ctx.journal) {
                     break;

@@ -7,16 +7,15 @@ use std::{collections::BTreeMap, time::Duration};
 use peerq_gossip::{Member, Time, WallTime};
 
 use crate::{
-    Shared,
     context::Context,
     model::LedgerId,
     replicated::{pruned::Pruned, shared::Fact},
 };
 
-/// Finished jobs that the queue keeps, at about a kilobyte each on every node. A page of an array's tasks counts as one.
-const MAX_KEPT: usize = 10_000;
-/// However many there are, a program that polls for its job's outcome has this long, unless the retention is shorter.
-const GRACE: Duration = Duration::from_secs(300);
+/// Finished jobs that the queue keeps in every node's memory. A page of an array's tasks counts as one.
+const MAX_KEPT: usize = 2_000;
+/// However many there are, gossip has this long to bring word of a new job that depends on one of them.
+const GRACE: Duration = Duration::from_secs(30);
 /// Every node deletes these in one transaction, which must not delay a lease.
 const MAX_AT_ONCE: usize = 4096;
 const LOOK_INTERVAL: Duration = Duration::from_secs(10);
@@ -42,8 +41,8 @@ struct Retired {
 impl Pruner {
     pub fn advance(&mut self, ctx: &mut Context) {
         let retention = ctx.shared().settings.retention();
-        let interval =
-            if self.has_more { SHORTEST_INTERVAL } else { retention.clamp(SHORTEST_INTERVAL, LOOK_INTERVAL) };
+        let is_hurried = self.has_more || ctx.max_finished.is_some();
+        let interval = if is_hurried { SHORTEST_INTERVAL } else { retention.clamp(SHORTEST_INTERVAL, LOOK_INTERVAL) };
         if ctx.now.time.since(self.last_look) < interval {
             return;
         }
@@ -54,12 +53,14 @@ impl Pruner {
         if first != Some(ctx.me) || !(gossip.has_caught_up() || gossip.size() == 1) {
             return self.retired.clear();
         }
-        for (ledger, last_ending) in self.choose(ctx.gossip.state(), ctx.now) {
+        for (ledger, last_ending) in self.choose(ctx) {
             ctx.gossip.write(Fact::Pruned(Pruned::of(ledger, last_ending)));
         }
     }
 
-    fn choose(&mut self, shared: &Shared, now: peerq_gossip::Now) -> Vec<(LedgerId, Option<WallTime>)> {
+    fn choose(&mut self, ctx: &Context) -> Vec<(LedgerId, Option<WallTime>)> {
+        let (shared, now) = (ctx.shared(), ctx.now);
+        let (max_kept, grace) = ctx.max_finished.map_or((MAX_KEPT, GRACE), |count| (count, Duration::ZERO));
         let measure = |id| {
             let jobs = || shared.queue.all_in(id);
             let last_ending = jobs().map(|job| job.ended.unwrap_or(job.info.submitted)).max();
@@ -72,8 +73,8 @@ impl Pruner {
 
         let retention = shared.settings.retention();
         let is_due = |it: &Retired, kept: usize| {
-            now.time.since(it.seen) >= GRACE.min(retention)
-                && (kept > MAX_KEPT || now.wall.since(it.dated) >= retention)
+            now.time.since(it.seen) >= grace.min(retention)
+                && (kept > max_kept || now.wall.since(it.dated) >= retention)
         };
         let total = |ledgers: &[(&LedgerId, &Retired)]| ledgers.iter().map(|(_, it)| it.weight).sum::<usize>();
         let mut ledgers: Vec<_> = self.retired.iter().collect();

@@ -20,9 +20,8 @@ pub fn job_info(number: u64, tasks: Option<u32>) -> JobInfo {
     }
 }
 
-pub fn payload() -> Arc<Payload> {
-    let command = Command::Program(vec![b"true".to_vec().into()]);
-    Arc::new(Payload { command, ..Payload::default() })
+pub fn payload() -> Arc<PayloadRef> {
+    Arc::default()
 }
 
 /// A machine with a GiB of memory for each core, and 40 GiB on each GPU.

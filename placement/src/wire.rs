@@ -1,13 +1,13 @@
 //! The messages between nodes. Any of them may be lost, late or repeated.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::{NodeId, Time};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    model::{ClaimId, Class, JobInfo, JobNumber, LedgerId, Load, Outcome, Payload, Summary},
+    model::{AttemptDetails, ClaimId, Class, JobInfo, JobNumber, LedgerId, Load, Outcome, PayloadRef, Summary},
     replicated::shared::SingleWriter,
 };
 
@@ -85,7 +85,7 @@ pub struct HeldAttempt {
 pub enum Ask {
     /// Asks whether the ledger has a quorum now.
     Probe(Sent),
-    Submit(Arc<JobInfo>, Arc<Payload>),
+    Submit(Arc<JobInfo>, Arc<PayloadRef>),
     Update(RunnerUpdate),
     Renew(Sent, Vec<ClaimId>),
     /// These parts of multi-node attempts are ready for their scripts to start.
@@ -111,6 +111,8 @@ pub struct RunnerUpdate {
     /// Fresher than gossip, so that the steward does not nudge a node that has just filled up.
     pub load: Option<SingleWriter<Load>>,
     pub answers_nudge: bool,
+    /// Of the endings that ran, each with its job's index.
+    pub details: BTreeMap<ClaimId, (u16, AttemptDetails)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -179,7 +181,7 @@ pub struct Answer {
 pub struct GrantedJob {
     pub index: u16,
     pub info: Arc<JobInfo>,
-    pub payload: Arc<Payload>,
+    pub payload: Arc<PayloadRef>,
     pub grants: Vec<Grant>,
 }
 

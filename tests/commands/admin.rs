@@ -31,8 +31,8 @@ fn a_retention_that_deletes_records_counts_them_and_needs_a_yes() {
     assert_eq!(node.run(&["set", "retention", "30d"]).err, "");
 
     cluster[2].stop();
-    node.run(&["set", "retention", "1m"]).refused("5 records of ended jobs, and an unknown number on c");
-    assert!(node.run(&["set", "retention", "1m", "--yes"]).err.contains("deletes 5 records"));
+    node.run(&["set", "retention", "1m"]).refused("would delete 7 records of ended jobs;");
+    assert!(node.run(&["set", "retention", "1m", "--yes"]).err.contains("deletes 7 records"));
     assert_eq!(node.json(&["set"])["retention_s"], 60);
 }
 

@@ -1,8 +1,11 @@
 //! Commands do all that was asked in one step, and no more.
 
 mod admin;
+mod finding;
+mod incomplete;
 mod many_jobs;
 mod output_files;
+mod showing;
 
 use std::{
     fs, io,

@@ -65,7 +65,7 @@ fn snakemake_runs_a_workflow_with_its_slurm_executor() {
     Outcome::of(snakemake.args(["--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"]))
         .ok();
     assert_eq!(cluster.read("total"), "9 with 2 cores in step 0\n16 with 2 cores in step 0\n");
-    assert_eq!(cluster[0].table("sacct -n -o account,state"), ["lab COMPLETED"; 2]);
+    assert_eq!(cluster[0].table("sacct -nX -o account,state"), ["lab COMPLETED"; 2]);
 }
 
 #[test]

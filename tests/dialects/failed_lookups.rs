@@ -8,7 +8,7 @@ use crate::support::{Cluster, Node, Outcome, has_root};
 const LOOKUPS: [(&str, i32, &str); 10] = [
     ("squeue -j ID", 1, "Invalid job id specified"),
     ("scontrol show job ID", 1, "Invalid job id specified"),
-    ("sacct -n -j ID", 0, ""),
+    ("sacct -n -j ID", 1, "there is no job 991"),
     ("scancel -Q ID", 0, ""),
     ("scancel --me ID", 0, ""),
     ("qstat ID", 153, "Unknown Job Id"),

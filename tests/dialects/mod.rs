@@ -8,6 +8,7 @@ mod headers;
 mod lsf;
 mod manual;
 mod pbs;
+mod records;
 mod samples;
 mod slurm;
 mod srun;

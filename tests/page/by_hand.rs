@@ -11,7 +11,7 @@ use std::{
 };
 
 use peerq_api::{Client, Mail, request::Submit};
-use peerq_model::{Class, Command, GpuNeeds, Needs, Payload, Request, Submission, Submitted, Token};
+use peerq_model::{Class, Command, GpuNeeds, Inherited, Needs, Payload, Request, Submission, Submitted, Token};
 use serde_json::json;
 
 use super::*;
@@ -89,7 +89,8 @@ fn submit_directly(dir: &Path, count: usize) {
         ..Default::default()
     };
     let command = Command::Program(vec![b"true".to_vec().into()]);
-    let payload = Arc::new(Payload { command, open_files: 1024, ..Payload::default() });
+    let inherited = Inherited { open_files: 1024, ..Inherited::default() };
+    let payload = Arc::new(Payload { command, inherited, bundle: None });
     let submission = Submission { token: Token(count as u128), request, payload }.into();
     let reply = Client::send(dir, &Submit { submission, mail: Mail::default() }).unwrap().receive().unwrap();
     assert!(matches!(reply, Submitted::Accepted { .. }), "{reply:?}");

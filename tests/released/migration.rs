@@ -19,10 +19,17 @@ fn contents(node: &Node) -> (u32, Vec<Vec<u8>>) {
     }
     let store = rusqlite::Connection::open(copy.path().join("store.db")).unwrap();
     let tables = ["notes", "records", "large_records", "attempts", "history", "traces"];
-    let mut values =
-        store.prepare(&tables.map(|table| format!("SELECT value FROM {table}")).join(" UNION ALL ")).unwrap();
-    let values = values.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect();
+    let tables = tables.into_iter().filter(|table| store.table_exists(None, *table).unwrap());
+    let query = Vec::from_iter(tables.map(|table| format!("SELECT value FROM {table}"))).join(" UNION ALL ");
+    let values = store.prepare(&query).unwrap().query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect();
     (store.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap(), values)
+}
+
+/// Five attempts had ended, and one is lost when the node resumes.
+pub(super) const HISTORY_ROWS: usize = 6;
+
+pub(super) fn history(node: &Node) -> Vec<Value> {
+    node.json(&["history", "--since", "2027-01-01", "--until", "2100-01-01"])["attempts"].as_array().unwrap().clone()
 }
 
 fn format_of(node: &Node) -> u32 {
@@ -80,12 +87,16 @@ fn a_start_that_fails_leaves_the_store_in_its_old_format() {
 #[test]
 fn a_store_that_was_put_back_after_an_upgrade_is_migrated_again() {
     let cluster = reopened(1);
-    let later = cluster[0].submit(&["--hold"], "true");
+    let later = cluster[0].submit(&[], "true");
+    cluster[0].run(&["cancel", &later]).ok();
+    cluster[0].finished(&later);
+    until("its record", || history(&cluster[0]).len() == HISTORY_ROWS + 1);
     cluster[0].stop();
     fs::copy(folder(1).join("store.db"), cluster[0].dir.join("store.db")).unwrap();
     let cluster = resumed(cluster);
     cluster[0].run(&["show", &later]).refused("there is no job");
     assert_eq!(cluster[0].show(COMPLETED)["state"], "completed");
+    until_equal(|| history(&cluster[0]).len(), HISTORY_ROWS);
 }
 
 #[test]
@@ -129,6 +140,13 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
     let sweep = cluster[1].submit(&["--array", "1-40"], "[ $PEERQ_TASK_ID -le 37 ] || [ -e mended ]");
     done.iter().chain([&sweep]).for_each(|id| drop(cluster[0].finished(id)));
     let held = cluster[2].submit(&["--hold"], "echo once >> held");
+    fs::create_dir(cluster.work.join("project")).unwrap();
+    cluster.write("project/data", "travelled\n");
+    let script = format!("#!/bin/sh\n# {}\ncat data >> {}/sent\n", "long ".repeat(200), cluster.work.display());
+    cluster.write("project/job.sh", script);
+    let mut send = cluster[1].command(&["submit", "--after-ok", &held, "--send", ".", "job.sh"]);
+    send.current_dir(cluster.work.join("project")).env("PEERQ_SEND_DIR", &cluster.work);
+    let sent = Outcome::of(&mut send).ok().trim().to_string();
     let dependent = cluster[0].submit(&["--after-ok", &held], "echo once >> dependent");
     let begun =
         cluster[0].submit(&["--array", "1-3%1"], "echo $PEERQ_TASK_ID >> begun; until [ -e next ]; do sleep 0.1; done");
@@ -184,8 +202,11 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
         assert_covers(new, &old, true, command);
     }
     let rows = |history: &Value| history["attempts"].as_array().unwrap().clone();
-    let rows_after = rows(&history_rows(&cluster));
-    assert!(rows(&rows_before).len() >= 44 && rows(&rows_before).iter().all(|row| rows_after.contains(row)));
+    let has_old_rows = |rows_after: &[Value]| {
+        let covers = |new: &Value, old: &Value| old.as_object().unwrap().iter().all(|(key, value)| new[key] == *value);
+        rows(&rows_before).iter().all(|old| rows_after.iter().filter(|new| covers(new, old)).count() == 1)
+    };
+    assert!(rows(&rows_before).len() >= 44 && has_old_rows(&rows(&history_rows(&cluster))));
     assert_eq!(cluster[0].run(&["logs", &done[1]]).ok(), "b\n");
     let ended = cluster[0].finished(&straggler);
     assert_eq!((&ended["exit_code"], &ended["attempt"]), (&3.into(), &1.into()));
@@ -196,12 +217,18 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
     cluster[0].run(&["release", &held]).ok();
     cluster.write("mended", "");
     let rerun = cluster[2].run(&["rerun", &sweep]).ok().trim().to_string();
-    for id in [&held, &dependent, &begun, &rerun] {
+    for id in [&held, &dependent, &sent, &begun, &rerun] {
         assert_eq!(cluster[2].finished(id)["state"], "completed");
     }
     assert_eq!(cluster[2].show(&rerun)["array"]["states"], json!({ "completed": 3 }));
     assert_eq!(["held", "dependent", "pending", "straggler"].map(|file| cluster.read(file)), ["once\n"; 4]);
-    assert_eq!(cluster.read("begun"), "1\n2\n3\n");
+    assert_eq!(["begun", "sent"].map(|file| cluster.read(file)), ["1\n2\n3\n", "travelled\n"]);
+
+    // What only `c` remembered under format 1 is on the others by now.
+    cluster[2].crash();
+    cluster[0].await_node("c", "down");
+    cluster[0].run(&["forget", "c"]).ok();
+    assert!(has_old_rows(&rows(&history_rows(&cluster))));
 
     cluster[0].stop();
     cluster.nodes[0].program = other_build("PEERQ_FORMAT_1");

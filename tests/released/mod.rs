@@ -3,6 +3,7 @@
 //! `PEERQ_RECORD=1` writes the folder of a new format, as root. One that is there stays for good.
 
 mod migration;
+mod moved;
 mod recording;
 mod rolling;
 mod supervisor;
@@ -23,6 +24,9 @@ const HELD: &str = "31";
 const DEPENDENT: &str = "41";
 const WAS_RUNNING: &str = "51";
 
+/// Format 1 had only the first.
+const STATE_FILES: [&str; 3] = ["store.db", "records.db", "payloads"];
+
 const DECLARED_GPUS: &str = "[[gpu]]\ntype = \"a100\"\nmemory = \"40G\"\n";
 
 fn folder(format: u8) -> PathBuf {
@@ -33,6 +37,10 @@ fn released_formats() -> Vec<u8> {
     recording::record_if_asked();
     assert!(folder(1).exists());
     (1..=peerq_gossip::codec::FORMAT).filter(|&format| folder(format).exists()).collect()
+}
+
+fn copy_all(source: &Path, folder: &Path) {
+    assert!(std::process::Command::new("cp").arg("-R").args([source, folder]).status().unwrap().success());
 }
 
 fn other_build(variable: &str) -> PathBuf {
@@ -49,7 +57,9 @@ fn restored(format: u8) -> Cluster {
     let config = cluster.write("node.toml", DECLARED_GPUS.repeat(2));
     let node = cluster.prepare("gpu1", &["--moved", "--config", &config]);
     fs::create_dir(&node.dir).unwrap();
-    fs::copy(folder(format).join("store.db"), node.dir.join("store.db")).unwrap();
+    for name in STATE_FILES.into_iter().filter(|name| folder(format).join(name).exists()) {
+        copy_all(&folder(format).join(name), &node.dir);
+    }
     cluster.nodes.push(node);
     cluster
 }
@@ -85,6 +95,8 @@ fn assert_covers(new: &Value, old: &Value, exact: bool, path: &str) {
             assert!(!exact || old.len() == new.len(), "{path} was {old:?}, and is {new:?}");
             old.iter().zip(new).for_each(|(old, new)| assert_covers(new, old, exact, &format!("{path}[]")));
         }
+        // Format 1 could not tell what an array's task was given.
+        (Value::Null, _) if path.contains(".given_") => {}
         _ if exact => assert_eq!(new, old, "{path}"),
         (Value::Null, _) | (_, Value::Null) => {}
         _ => assert_eq!(std::mem::discriminant(new), std::mem::discriminant(old), "{path} was {old}, and is {new}"),

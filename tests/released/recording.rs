@@ -63,8 +63,12 @@ fn record_store(format: u8) {
     node.run(&["drain", "--reason", "an upgrade"]).ok();
     node.stop();
     fs::create_dir_all(folder(format)).unwrap();
-    let store = rusqlite::Connection::open(node.dir.join("store.db")).unwrap();
-    store.execute("VACUUM INTO ?", [folder(format).join("store.db").to_str()]).unwrap();
+    let [databases @ .., payloads] = STATE_FILES;
+    for name in databases {
+        let database = rusqlite::Connection::open(node.dir.join(name)).unwrap();
+        database.execute("VACUUM INTO ?", [folder(format).join(name).to_str()]).unwrap();
+    }
+    copy_all(&node.dir.join(payloads), &folder(format));
 }
 
 fn record_answers(format: u8) {

@@ -49,5 +49,6 @@ fn one_command_reruns_only_the_tasks_that_failed() {
     let mut again: Vec<u32> = cluster.await_lines("again", 50).iter().map(|line| line.parse().unwrap()).collect();
     again.sort();
     assert_eq!(again, (4..=200).step_by(4).collect::<Vec<_>>());
-    cluster[1].run(&["rerun", &second]).refused("no task of job");
+    let unfinished = cluster[1].submit(&["--array", "1-2", "--hold"], "true");
+    cluster[1].run(&["rerun", &unfinished]).refused("no task of job");
 }

@@ -7,6 +7,7 @@ mod dependencies;
 mod gangs;
 mod preemption;
 mod priority;
+mod retries;
 mod rules;
 mod why;
 

@@ -205,7 +205,12 @@ impl Node {
 
     #[track_caller]
     pub fn show(&self, id: &str) -> Value {
-        self.json(&["show", id])
+        let shown = self.run(&["show", id, "--json"]);
+        let job: Value = serde_json::from_str(&shown.out).unwrap_or_else(|_| panic!("{shown:?}"));
+        // Only the view of an ended job whose records are out of reach comes with a failure.
+        let is_unfinished = ["pending", "running", "suspended"].iter().any(|state| job["state"] == *state);
+        assert_eq!(shown.code, Some(i32::from(job["incomplete"].is_string() && !is_unfinished)), "{shown:?}");
+        job
     }
 
     /// Waits for the job to end, however it does, and returns its view.

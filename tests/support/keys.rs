@@ -8,8 +8,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Node;
 
-/// The tag of the call `CheckHealth`, with no users.
-const CHECK_HEALTH: u32 = 6 << 1;
+/// The call `CheckHealth`, with no users: the first service, its sixth call.
+fn check_health() -> Vec<u8> {
+    struct Variant<T>(u32, T);
+    impl<T: serde::Serialize> serde::Serialize for Variant<T> {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            serializer.serialize_newtype_variant("", self.0, "", &self.1)
+        }
+    }
+    #[derive(serde::Serialize)]
+    struct CheckHealth {
+        users: Vec<String>,
+    }
+    codec::frame(&Variant(0, Variant(5, CheckHealth { users: Vec::new() })))
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Served {
@@ -44,7 +56,7 @@ pub fn served(secret: &Secret, member: &Node) -> Served {
         let _connection = net.caller().ask_to_join(id).await.unwrap();
         let mut answer = Vec::new();
         if let Ok(mut call) = net.caller().call(id, Search::Thorough).await {
-            drop((call.write_all(&codec::frame(&CHECK_HEALTH)).await, call.read_to_end(&mut answer).await));
+            drop((call.write_all(&check_health()).await, call.read_to_end(&mut answer).await));
         }
         assert!(tokio::task::spawn_blocking(move || job.status()).await.unwrap().unwrap().success());
         let mut gossip = false;

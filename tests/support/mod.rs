@@ -1,10 +1,12 @@
 //! Real clusters on loopback, driven only through the command line.
 
 mod cluster;
+mod disk;
 pub mod keys;
 pub mod network;
 pub mod noise;
 mod outcome;
+pub mod records;
 mod terminal;
 
 use std::{

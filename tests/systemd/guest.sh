@@ -149,10 +149,11 @@ second_boot() {
     has '"state":"cancelled"' "$(alice peerq show --json "$(cat /root/rebooted)")"
     passed uninstall undoes it and keeps the data
 
+    /root/peerq backup /root/peerq.backup 2>/dev/null
     systemctl stop peerq
-    sh -c 'umask 077; cd /var/lib/peerq && tar -cf /root/peerq-backup.tar store.db*'
-    sh -c 'rm -rf /var/lib/peerq && mkdir /var/lib/peerq && tar -xf /root/peerq-backup.tar -C /var/lib/peerq'
-    has 'lab resumed' "$(/root/peerq install --moved 2>&1)"
+    rm -rf /var/lib/peerq
+    /root/peerq restore /root/peerq.backup 2>/dev/null
+    has 'lab resumed' "$(/root/peerq install 2>&1)"
     has '"state":"completed"' "$(alice peerq show --json "$(cat /root/restarted)")"
     alice peerq run -- true
     passed a backup is restored as the manual says

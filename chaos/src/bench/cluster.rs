@@ -12,13 +12,14 @@ use std::{
 use anyhow::{Result, ensure};
 use peerq_api::{
     Client, NodeState, NodeView, Request,
-    request::{GetSettings, ListNodes},
+    request::{GetSettings, ListJobs, ListNodes},
 };
 use tempfile::TempDir;
 
 use super::{output_of, plain_command, processes};
 
 const PATIENCE: Duration = Duration::from_secs(120);
+const CONFIG_NAME: &str = "config.toml";
 
 pub struct Cluster {
     binary: PathBuf,
@@ -29,20 +30,28 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(binary: PathBuf, nodes: usize, slots: usize) -> Result<Self> {
+        Self::start_with(binary, nodes, slots, "")
+    }
+
+    /// `config` is the text of every node's config file.
+    pub fn start_with(binary: PathBuf, nodes: usize, slots: usize, config: &str) -> Result<Self> {
         // Not /tmp, which is often in memory, where a sync costs nothing.
         let root = tempfile::Builder::new().prefix("peerq-bench-").tempdir_in("/var/tmp")?;
         let mut cluster = Self { binary: binary.canonicalize()?, slots, daemons: Vec::new(), root };
         fs::create_dir(cluster.work())?;
+        fs::write(cluster.root.path().join(CONFIG_NAME), config)?;
         for node in 0..nodes {
             cluster.add()?;
             await_that("a node to serve", || cluster.request(node, &GetSettings).is_ok())?;
         }
-        for node in 0..nodes {
-            let count_up = |all: &[NodeView]| all.iter().filter(|it| it.state == NodeState::Up).count();
-            let sees_all = || cluster.request(node, &ListNodes).is_ok_and(|all| count_up(&all) == nodes);
-            await_that("every node to be up", sees_all)?;
-        }
+        cluster.await_all_up()?;
         Ok(cluster)
+    }
+
+    pub fn await_all_up(&self) -> Result<()> {
+        let count_up = |all: &[NodeView]| all.iter().filter(|it| it.state == NodeState::Up).count();
+        let sees_all = |node| self.request(node, &ListNodes).is_ok_and(|all| count_up(&all) == self.daemons.len());
+        (0..self.daemons.len()).try_for_each(|node| await_that("every node to be up", || sees_all(node)))
     }
 
     /// Starts one more daemon, without waiting for it.
@@ -58,6 +67,12 @@ impl Cluster {
     /// As [`Self::ask`], without the cost of a process.
     pub fn request<R: Request>(&self, node: usize, request: &R) -> Result<R::Reply> {
         Ok(Client::send(&self.dir(node), request)?.receive_within(PATIENCE)?)
+    }
+
+    pub fn count_jobs(&self, node: usize, request: &ListJobs) -> Result<usize> {
+        let mut count = 0;
+        Client::send(&self.dir(node), request)?.receive_each(Some(PATIENCE), |jobs| count += jobs.len())?;
+        Ok(count)
     }
 
     pub fn work(&self) -> PathBuf {
@@ -106,9 +121,13 @@ impl Cluster {
         Ok(())
     }
 
+    pub fn kill(&mut self, node: usize) -> Result<()> {
+        Ok(self.daemons[node].kill().and_then(|()| self.daemons[node].wait()).map(drop)?)
+    }
+
     /// Kills a node's daemon and starts another, without waiting for it.
     pub fn restart(&mut self, node: usize) -> Result<()> {
-        self.daemons[node].kill().and_then(|()| self.daemons[node].wait())?;
+        self.kill(node)?;
         self.daemons[node] = self.spawn(node, &[])?;
         Ok(())
     }
@@ -121,6 +140,7 @@ impl Cluster {
 
     fn spawn(&self, node: usize, arguments: &[&str]) -> Result<Child> {
         let mut up = self.command(node, &["up", "--cpus", &self.slots.to_string(), &format!("--name=n{node}")]);
+        up.arg("--config").arg(self.root.path().join(CONFIG_NAME));
         Ok(up.args(arguments).stderr(File::create(self.dir(node).with_extension("log"))?).spawn()?)
     }
 }

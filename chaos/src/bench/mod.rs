@@ -8,8 +8,10 @@ pub mod nodes;
 pub mod overload;
 pub(crate) mod plot;
 pub(crate) mod processes;
+pub mod records;
 mod rivals;
 mod samples;
+pub mod scripts;
 pub mod side_by_side;
 mod sockets;
 

@@ -25,11 +25,13 @@ use super::{
     processes::Memory,
     rivals::Scheduler,
     samples::Samples,
+    scripts::submit_held,
 };
 
 const SHELLS: usize = 64;
 const SLOW_PEER: usize = NODES - 1;
-/// Enough to put more than its link's 64 MiB between a slow peer and the rest.
+/// Lower than the default, so that the benchmark does not fill a disk.
+const QUOTA_MIB: usize = 2048;
 const LARGE_SCRIPT_BYTES: usize = 256 << 10;
 const LOG_MEGABYTES: u64 = 500;
 const SPINNERS_PER_JOB: usize = 4;
@@ -60,7 +62,7 @@ pub fn main(args: Args) -> Result<()> {
         ("every core busy", busy_cores),
     ];
     for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&args.only)) {
-        let cluster = Cluster::start(binary.clone(), NODES, SLOTS)?;
+        let cluster = Cluster::start_with(binary.clone(), NODES, SLOTS, &format!("payload_quota = \"{QUOTA_MIB}M\""))?;
         let result = case(&cluster, Duration::from_secs(args.seconds)).with_context(|| format!("under {name}"))?;
         println!(
             "{name}: {result}; a daemon's peak memory was {:.0} MiB",
@@ -98,18 +100,17 @@ fn slow_peer(cluster: &Cluster, span: Duration) -> Result<String> {
 
 /// Held jobs pile up until the node refuses one. Once one of them has gone, it must take another.
 fn largest_scripts(cluster: &Cluster, _: Duration) -> Result<String> {
-    fs::write(cluster.work().join("largest.sh"), "#".repeat(limits::SCRIPT_BYTES))?;
-    let (submit, mut ids) = (|| cluster.ask(0, &["submit", "--hold", "largest.sh"]), Vec::new());
+    let (submit, mut ids) = (|number| submit_held(cluster, number, limits::SCRIPT_BYTES), Vec::new());
     let refusal = loop {
-        match submit() {
+        match submit(ids.len()) {
             Ok(id) => ids.push(id),
             Err(refusal) => break refusal.to_string(),
         }
-        ensure!(ids.len() <= 2 * limits::KEPT_BYTES / limits::SCRIPT_BYTES, "no submit was refused");
+        ensure!(ids.len() <= (QUOTA_MIB << 20) / limits::SCRIPT_BYTES, "no submit was refused");
     };
-    ensure!(refusal.contains("at their limit") && refusal.contains("try: "), "after {} jobs: {refusal}", ids.len());
+    ensure!(refusal.contains("quota") && refusal.contains("try: "), "after {} jobs: {refusal}", ids.len());
     cluster.ask(0, &["cancel", ids.first().context("no submit was taken")?])?;
-    await_that("room for another job", || submit().is_ok())?;
+    await_that("room for another job", || submit(ids.len()).is_ok())?;
     cluster.check_calm()?;
     Ok(format!("{} were taken, and one more after a cancel", ids.len()))
 }
@@ -188,7 +189,8 @@ impl Flood {
         let began = Instant::now();
         for node in 0..NODES {
             loop {
-                let jobs: Vec<Value> = serde_json::from_str(&cluster.ask(node, &["jobs", "--all", "--json"])?)?;
+                let jobs: Vec<Value> =
+                    serde_json::from_str(&cluster.ask(node, &["jobs", "--all", "--json", "--limit", "1000000"])?)?;
                 let completed =
                     jobs.iter().filter(|job| job["state"] == "completed").filter_map(|job| job["id"].as_u64());
                 let missing = self.acknowledged.difference(&completed.collect()).count();

@@ -1,5 +1,7 @@
 //! All that the checker may know of a run.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// A reading of the host's wall clock, which no fault touches.
@@ -18,6 +20,7 @@ pub struct History {
     pub answers: Vec<Answer>,
     pub runs: Vec<Run>,
     pub surveys: Vec<Survey>,
+    pub accounts: Vec<Account>,
 }
 
 /// What a client asked for.
@@ -77,6 +80,9 @@ pub struct Answer {
 #[derive(Clone, Debug, Serialize)]
 pub struct Run {
     pub label: String,
+    /// The labels that it found in its script and in its environment. `label` was its argument.
+    pub script: String,
+    pub environment: String,
     pub id: u64,
     pub task: u32,
     pub attempt: u32,
@@ -87,6 +93,29 @@ pub struct Run {
     pub spans: Vec<(Micros, Micros)>,
     /// Whether it reached its last line.
     pub is_done: bool,
+}
+
+/// What `history` and `usage` told a client of one node, after every job had ended. Both said that they were complete.
+#[derive(Clone, Debug, Serialize)]
+pub struct Account {
+    pub machine: String,
+    /// The state of the cluster, such as "with a forgotten".
+    pub when: String,
+    pub heard: Micros,
+    pub rows: Vec<Row>,
+    /// The sums over all users, by field.
+    pub usage: BTreeMap<String, f64>,
+}
+
+/// An attempt, or a job that never ran and so has no node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Row {
+    pub id: u64,
+    pub task: Option<u32>,
+    pub attempt: u32,
+    pub name: String,
+    pub node: Option<String>,
+    pub state: String,
 }
 
 /// The last of a series of times at which every node was asked how things stand, with no submit between them.

@@ -2,13 +2,15 @@
 
 mod history;
 mod progress;
+mod records;
 mod rules;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
 pub use history::{
-    Answer, Fault, FaultKind, History, Job, Ledger, Micros, Mode, Reply, Run, SECOND, Status, Submit, Survey,
+    Account, Answer, Fault, FaultKind, History, Job, Ledger, Micros, Mode, Reply, Row, Run, SECOND, Status, Submit,
+    Survey,
 };
 pub use progress::is_conclusive;
 pub use rules::{Rule, Violation, check};

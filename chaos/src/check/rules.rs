@@ -7,7 +7,7 @@ use std::{
 
 use peerq_model::limits::ATTEMPTS;
 
-use super::{Answer, History, Job, Micros, Mode, Reply, Run, Submit, progress};
+use super::{Answer, History, Job, Micros, Mode, Reply, Run, Submit, progress, records};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
@@ -28,6 +28,12 @@ pub enum Rule {
     NoCoreTwice,
     /// An array's `%N`.
     ArrayLimit,
+    /// A run has the arguments, the script and the environment of one and the same submit.
+    OwnPayload,
+    /// Every node's `history` has every job that ended and every attempt that ran, once, as it happened.
+    OneRecord,
+    /// `usage` counts those attempts, and is the same from every node, whichever nodes are off or forgotten.
+    SameUsage,
     /// No daemon panics or exits unasked. The lab sees this for itself.
     NoCrash,
     /// Once faults have stopped, every ledger gets as many voters as the cluster allows.
@@ -65,7 +71,7 @@ pub fn check(history: &History) -> Vec<Violation> {
     }
     judge.ids();
     judge.hardware();
-    judge.found.extend(progress::violations(history));
+    judge.found.extend(progress::violations(history).chain(records::violations(history)));
     judge.found.sort_by_key(|violation| violation.at);
     judge.found
 }
@@ -84,6 +90,10 @@ impl Judge<'_> {
         let ids: BTreeSet<u64> = runs.iter().map(|run| run.id).chain(reply.id()).collect();
         if ids.len() > 1 {
             self.report(Rule::OneJobPerSubmit, *sent, format!("{} became the jobs {ids:?}", job.label));
+        }
+        for run in runs.iter().filter(|run| [&run.script, &run.environment] != [&job.label; 2]) {
+            let what = format!("{run} had the script of {:?} and the environment of {:?}", run.script, run.environment);
+            self.report(Rule::OwnPayload, run.first(), what);
         }
         if let (Reply::Refused(cause), Some(run)) = (reply, runs.first()) {
             self.report(Rule::OneJobPerSubmit, run.first(), format!("{run} ran after this refusal: {cause}"));
@@ -202,7 +212,7 @@ impl Judge<'_> {
     }
 }
 
-fn grouped<K: Ord, V>(pairs: impl Iterator<Item = (K, V)>) -> BTreeMap<K, Vec<V>> {
+pub(super) fn grouped<K: Ord, V>(pairs: impl Iterator<Item = (K, V)>) -> BTreeMap<K, Vec<V>> {
     let mut groups: BTreeMap<K, Vec<V>> = BTreeMap::new();
     pairs.for_each(|(key, value)| groups.entry(key).or_default().push(value));
     groups

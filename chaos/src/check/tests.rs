@@ -9,7 +9,19 @@ const SWEEP: usize = 1;
 
 fn run(label: &str, task: u32, attempt: u32, machine: &str, gpus: &[u32], seconds: (u64, u64)) -> Run {
     let (id, spans) = (if label == "train" { 11 } else { 21 }, vec![(seconds.0 * SECOND, seconds.1 * SECOND)]);
-    Run { label: label.into(), id, task, attempt, machine: machine.into(), gpus: gpus.into(), spans, is_done: true }
+    let [label, script, environment] = [label; 3].map(String::from);
+    Run {
+        label,
+        script,
+        environment,
+        id,
+        task,
+        attempt,
+        machine: machine.into(),
+        gpus: gpus.into(),
+        spans,
+        is_done: true,
+    }
 }
 
 /// `train` dies with a, and runs again on b. Meanwhile the two tasks of `sweep` take turns on b's other GPU.
@@ -29,6 +41,7 @@ fn sound() -> History {
         cores: 2,
         gpus: 2,
         surveys: Vec::new(),
+        accounts: Vec::new(),
         faults: vec![Fault { kind, machines, detail: String::new(), from: 5 * SECOND, until: 9 * SECOND }],
         submits: [(job("train"), 11), (sweep, 21)].map(submit).into(),
         answers: vec![answer("train", "a"), answer("train", "b"), answer("sweep", "a"), answer("sweep", "b")],
@@ -56,6 +69,60 @@ fn call_train(history: &mut History, state: &str) {
 #[test]
 fn a_sound_history_passes() {
     breaks(&[], |_| {});
+}
+
+/// Both machines remember the sound history.
+fn remember(history: &mut History) {
+    let row = |run: &Run| Row {
+        id: run.id,
+        task: Some(run.task).filter(|task| *task > 0),
+        attempt: run.attempt,
+        name: run.label.clone(),
+        node: Some(run.machine.clone()),
+        state: if run.is_done { "completed" } else { "lost" }.into(),
+    };
+    let account = |machine: &String| Account {
+        machine: machine.clone(),
+        when: "at the end".into(),
+        heard: 40 * SECOND,
+        rows: history.runs.iter().map(row).collect(),
+        usage: [("attempts".into(), 4.0), ("gpu_hours_held".into(), 0.006)].into(),
+    };
+    history.accounts = history.machines.iter().map(account).collect();
+}
+
+#[test]
+fn a_record_that_is_missing_repeated_or_untrue_is_noticed_even_if_all_nodes_agree() {
+    let on_every_node = |expected: &[Rule], spoil: fn(&mut Vec<Row>)| {
+        breaks(expected, |history| {
+            remember(history);
+            history.accounts.iter_mut().for_each(|account| spoil(&mut account.rows));
+        });
+    };
+    on_every_node(&[], |_| {});
+    on_every_node(&[OneRecord, SameUsage], |rows| drop(rows.remove(0)));
+    on_every_node(&[OneRecord, SameUsage], |rows| rows.push(rows[1].clone()));
+    on_every_node(&[OneRecord], |rows| rows[0].node = Some("b".into()));
+    on_every_node(&[OneRecord], |rows| rows[0].state = "completed".into());
+    on_every_node(&[OneRecord], |rows| rows[3].state = "failed".into());
+}
+
+#[test]
+fn nodes_that_remember_differently_are_noticed() {
+    breaks(&[SameUsage], |history| {
+        remember(history);
+        history.accounts[1].usage.insert("gpu_hours_held".into(), 0.005);
+    });
+    breaks(&[OneRecord], |history| {
+        remember(history);
+        history.accounts[1].rows[0].state = "cancelled".into();
+    });
+}
+
+#[test]
+fn a_run_with_another_jobs_script_or_environment_is_noticed() {
+    breaks(&[OwnPayload], |history| history.runs[1].script = "sweep".into());
+    breaks(&[OwnPayload], |history| history.runs[1].environment = String::new());
 }
 
 #[test]

@@ -22,6 +22,7 @@ use peerq_placement::{
 use rand::{Rng, SeedableRng};
 
 use super::workload::{DAWN, GPUS_PER_NODE, Job};
+use crate::idle_archive;
 
 const TICK: Duration = Duration::from_millis(1);
 /// With no broadcast for this long, none is being gathered either.
@@ -72,7 +73,8 @@ impl<'a> Cluster<'a> {
         let members: Vec<Member> = (1..).take(nodes).map(member).collect();
         let host = |member: &Member| {
             let peer = Peer::recover(now, random.random(), member.profile.clone(), members.clone(), &Records::new())?;
-            let inbox = vec![Input::Hardware(hardware(&member.profile.name)), Input::Supervised(BTreeSet::new())];
+            let hardware = Input::Hardware(hardware(&member.profile.name));
+            let inbox = vec![hardware, Input::Supervised(BTreeSet::new()), idle_archive::loaded()];
             Ok(Host { peer, inbox, due: now.time })
         };
         Ok(Self {
@@ -141,7 +143,7 @@ impl<'a> Cluster<'a> {
         let (name, class) = (index.to_string(), job.class.clone());
         let request = Request { name, class, workdir: b"/".to_vec().into(), ..Request::default() };
         let command = Command::Program(vec![b"train".to_vec().into()]);
-        let payload = Arc::new(Payload { command, ..Payload::default() });
+        let payload = Arc::new(Payload { command, ..Payload::default() }.split().0);
         let submission = Submission { token: Token(index as _), request, payload };
         let origin = job.user % self.hosts.len();
         self.hosts[origin].inbox.push(Input::Submit(user, submission.into()));
@@ -155,6 +157,9 @@ impl<'a> Cluster<'a> {
                 self.last_news = self.now.time;
                 let others = self.hosts.iter_mut().enumerate().filter(|(other, _)| *other != host);
                 others.for_each(|(_, other)| other.inbox.push(Input::Received(from, message.clone())));
+            }
+            Effect::Archive(task) => {
+                idle_archive::perform(from, task).for_each(|(to, input)| self.hosts[self.by_id[&to]].inbox.push(input));
             }
             Effect::Launch(launch) => self.launch(host, &launch)?,
             // Only the other nodes of a multi-node job are ever stopped, once its script has ended.

@@ -8,8 +8,7 @@ use std::{
 
 use peerq_gossip::{NodeId, Time, WallTime, codec};
 use peerq_model::{
-    Cause, ClaimId, Command, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome, Payload,
-    Request, User,
+    Cause, ClaimId, JobInfo, JobNumber, JobState, Keepers, LedgerId, LiveAttempt, OnLost, Outcome, Request, User,
 };
 use peerq_placement::{
     inspect::{self, AttemptKey, Change, Entry, LedgerState, OwedReply, Pins, Renewal},
@@ -43,15 +42,21 @@ impl Ledger {
             request: Request::default(),
             unknown: Default::default(),
         };
-        let payload = Payload { command: Command::Program(Vec::new()), ..Payload::default() };
         let mut state = LedgerState::genesis(LedgerId(1), origin, Keepers::default(), at);
-        state.apply(Entry { at, change: Change::submit(info.into(), payload.into()) });
+        state.apply(Entry { at, change: Change::submit(info.into(), Arc::default()) });
         Self::of(state)
     }
 
     /// Returns the grant that the steward then owes, if any.
     pub fn apply(&mut self, proposal: Proposal) -> Option<Grant> {
-        let report = |slot, endings, claims, pinned| Change::Update { runner: key(slot).0, endings, claims, pinned };
+        // Without details no attempt is recorded, and so the order of endings makes no new states.
+        let report = |slot, endings, claims, pinned| Change::Update {
+            runner: key(slot).0,
+            endings,
+            claims,
+            pinned,
+            details: Default::default(),
+        };
         let change = match proposal {
             Proposal::Claim { slot, pinned } => report(slot, Vec::new(), vec![(key(slot).1, Arc::default())], pinned),
             Proposal::Ending(slot, end) => report(slot, vec![(key(slot).1, outcome(end))], Vec::new(), false),

@@ -1,5 +1,6 @@
 //! Faults against real processes: real `peerq` nodes run real jobs in a [`lab`], and [`crate::check`] judges them.
 
+mod accounts;
 mod clients;
 mod command;
 mod inject;
@@ -8,6 +9,7 @@ mod plan;
 pub mod recovery;
 mod report;
 mod round;
+pub mod sending;
 mod survey;
 
 use std::{
@@ -38,21 +40,28 @@ pub fn run(binary: &Path, trial: Trial, mut announce: impl FnMut(&Fault)) -> Res
         lab[jump.victims[0]].has_false_clock = true;
     }
     lab.found()?;
+    // A record bears the time of a clock that may be 400 days slow, and must not expire for that.
+    lab[0].client.ask(&["set", "retention", "3650d"])?;
     let (nodes, clients, announce) = (lab.clients(), &Clients::default(), &mut announce);
     let machines = nodes.iter().map(|node| node.name.clone()).collect();
     let history = History { machines, cores: CORES, gpus: GPUS, ..History::default() };
     let mut injector = Injector { lab: &mut lab, clients, announce, history, crashes: Vec::new() };
     let played = (1..).zip(&rounds).try_for_each(|(number, it)| round::play(&mut injector, it, number, trial.seed));
     let last_answers = played.and_then(|()| settle(&mut injector, &nodes));
-    let Injector { history, mut crashes, .. } = injector;
+    let Injector { mut history, mut crashes, .. } = injector;
+    let remembered = last_answers.and_then(|answers| {
+        history.answers = answers;
+        accounts::gather(&mut lab).map(|accounts| history.accounts = accounts)
+    });
     let Told { submits, answers, .. } = std::mem::take(&mut *clients.told());
-    let mut history = History { submits, answers, runs: lab.witness.all_runs()?, ..history };
+    let answers = [answers, history.answers].concat();
+    let history = History { submits, answers, runs: lab.witness.all_runs()?, ..history };
     let logs = BTreeMap::from_iter(lab.machines.iter().map(|it| (it.client.name.clone(), last_words(it))));
     for line in logs.values().flat_map(|log| log.lines()).filter(|line| line.contains("panicked")) {
         crashes.push(Violation { rule: Rule::NoCrash, at: now(), what: line.into() });
     }
     // A run that broke off has no verdict, but its logs say why.
-    let breakdown = last_answers.map(|answers| history.answers.extend(answers)).err();
+    let breakdown = remembered.err();
     let violations = [crashes, if breakdown.is_none() { check::check(&history) } else { Vec::new() }].concat();
     Ok(TrialReport { trial, history, violations, breakdown, logs })
 }

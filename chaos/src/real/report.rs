@@ -49,7 +49,7 @@ impl TrialReport {
 
     /// How often each thing happened, so that a quiet run means something.
     pub fn tally(&self) -> Vec<(&'static str, usize)> {
-        let History { submits, answers, runs, .. } = &self.history;
+        let History { submits, answers, runs, accounts, .. } = &self.history;
         let replies = |is_such: fn(&Reply) -> bool| submits.iter().filter(|submit| is_such(&submit.reply)).count();
         let attempts = |is_such: &dyn Fn(&Run) -> bool| runs.iter().filter(|run| is_such(run)).count();
         let modes = BTreeMap::from_iter(submits.iter().map(|submit| (&submit.job.label, submit.job.mode)));
@@ -82,6 +82,8 @@ impl TrialReport {
             ("jobs completed", endings.values().filter(|state| **state == "completed").count()),
             ("jobs called lost, with --no-requeue", lost(true)),
             ("jobs called lost, out of attempts", lost(false)),
+            ("records in the history", accounts.first().map_or(0, |account| account.rows.len())),
+            ("histories compared", accounts.len()),
         ]
     }
 

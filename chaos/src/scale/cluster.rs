@@ -15,10 +15,11 @@ use peerq_model::{
     Cause, Class, Command, Gpu, GpuNeeds, Hardware, Machine, Needs, Outcome, Payload, Request, Submission, Submitted,
     Token, User,
 };
-use peerq_placement::{Effect, Input, Peer};
+use peerq_placement::{ArchiveTask, Effect, Input, Peer};
 use rand::{Rng, SeedableRng};
 
 use super::network::{HEARTBEAT, Network, Tick};
+use crate::idle_archive;
 
 pub const GPUS_PER_NODE: usize = 8;
 pub const SECOND: Tick = 1000;
@@ -26,7 +27,7 @@ const SYNC: Tick = 1;
 const RUN_TIME: Tick = SECOND;
 const DAWN: WallTime = WallTime(1_800_000_000_000);
 const USERS: usize = 20;
-/// A shell's environment, which travels with each job to its keepers and its runner.
+/// The job names it by its hash. Copying it is no part of the peer's work, and is not counted.
 const SCRIPT_BYTES: usize = 2000;
 /// Nothing that is waited for takes nearly this long.
 const PATIENCE: Tick = 60 * SECOND;
@@ -71,7 +72,11 @@ impl Cluster {
             // Each boots at a moment of its own, so that their rounds of pings do not fall together.
             let booted = moment(random.random_range(0..SECOND / 2));
             peers.push(Peer::recover(booted, random.random(), profile.clone(), members.clone(), &Records::new())?);
-            inboxes.push(vec![Input::Hardware(hardware(&mut random)), Input::Supervised(BTreeSet::new())]);
+            inboxes.push(vec![
+                Input::Hardware(hardware(&mut random)),
+                Input::Supervised(BTreeSet::new()),
+                idle_archive::loaded(),
+            ]);
         }
         let ids: Vec<NodeId> = members.iter().map(Member::id).collect();
         let mut cluster = Self {
@@ -121,7 +126,7 @@ impl Cluster {
         let workdir = format!("/home/user{user}/projects/experiment").into_bytes().into();
         let request = Request { name: index.to_string(), class, workdir, ..Request::default() };
         let command = Command::Script { body: vec![b':'; SCRIPT_BYTES].into(), arguments: Vec::new() };
-        let payload = Arc::new(Payload { command, ..Payload::default() });
+        let payload = Arc::new(Payload { command, ..Payload::default() }.split().0);
         let submission = Submission { token: Token(index as u128), request, payload };
         self.give(
             origin,
@@ -192,6 +197,21 @@ impl Cluster {
                 let outcome = Outcome { exit_code: Some(0), ..Cause::Exited.into() };
                 arrive(at + 1, node, Input::Started(launch.claim));
                 arrive(at + RUN_TIME, node, Input::Ended(launch.claim, outcome, None));
+            }
+            Effect::Archive(task) => {
+                let done = match &task {
+                    ArchiveTask::Offer(to, positions) if *to != self.ids[node] => {
+                        let (to, batch) = (self.places[to], self.peers[node].unarchived(positions));
+                        let offer = codec::encode(positions).len();
+                        let legs =
+                            [((node, to), offer), ((to, node), offer), ((node, to), codec::encode(&batch).len())];
+                        let stored = legs.into_iter().fold(at, |at, (way, bytes)| self.network.send(at, way, bytes));
+                        self.network.send(stored + SYNC, (to, node), offer)
+                    }
+                    _ => at + SYNC,
+                };
+                idle_archive::perform(self.ids[node], task)
+                    .for_each(|(to, input)| arrive(done, self.places[&to], input));
             }
             Effect::Submitted(_, Submitted::Accepted { .. }) => {}
             Effect::Submitted(..) | Effect::Freeze(_) | Effect::Kill(_) | Effect::RolledBack(_) => {

@@ -9,7 +9,7 @@ use peerq_model::{
 };
 use peerq_placement::{Effect, Input, Peer};
 
-use crate::bench::processes;
+use crate::{bench::processes, idle_archive};
 
 const SLOTS: u32 = 64;
 const STEP: Duration = Duration::from_millis(10);
@@ -61,7 +61,8 @@ pub fn finish(tasks: u32, is_array: bool) -> Result<Remains> {
     let now = Now { time: Time(1), wall: WallTime(1_800_000_000_000) };
     let profile = Profile::new(NodeKey([7; 32]), "alone".into(), String::new());
     let machine = Machine { cpus: SLOTS, mem_mib: 512 << 10, ..Machine::default() };
-    let inbox = vec![Input::Hardware(Hardware { machine, cores: Vec::new() }), Input::Supervised(BTreeSet::new())];
+    let hardware = Input::Hardware(Hardware { machine, cores: Vec::new() });
+    let inbox = vec![hardware, Input::Supervised(BTreeSet::new()), idle_archive::loaded()];
     let peer = Peer::recover(now, 0, profile, Vec::new(), &Records::new())?;
     let mut node = Remains { peer, disk: Records::new(), now, inbox, ended: 0 };
     let array = is_array.then(|| Array { spans: vec![Span { first: 1, last: tasks, step: 1 }], max_running: None });
@@ -105,6 +106,10 @@ impl Remains {
                     self.inbox.extend([Input::Started(launch.claim), Input::Ended(launch.claim, outcome, None)]);
                     self.ended += 1;
                 }
+                Effect::Archive(task) => {
+                    self.inbox
+                        .extend(idle_archive::perform(self.peer.gossip().me().id(), task).map(|(_, input)| input));
+                }
                 Effect::Submitted(_, Submitted::Accepted { .. }) => {}
                 Effect::Submitted(_, other) => bail!("a submit was not accepted: {other:?}"),
                 _ => {}
@@ -117,7 +122,8 @@ impl Remains {
 fn submission(job: u32, array: Option<Array>) -> Input {
     let workdir = b"/home/ada/projects/experiment".to_vec().into();
     let request = Request { name: format!("experiment-{job}"), array, workdir, ..Request::default() };
-    let payload = Arc::new(Payload { command: Command::Program(vec![b"true".to_vec().into()]), ..Payload::default() });
+    let command = Command::Program(vec![b"true".to_vec().into()]);
+    let payload = Arc::new(Payload { command, ..Payload::default() }.split().0);
     Input::Submit(
         User { name: "ada".into(), uid: 1000 },
         Submission { token: Token(job.into()), request, payload }.into(),

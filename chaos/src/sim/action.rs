@@ -1,8 +1,8 @@
 //! What people and accidents do to a cluster.
 
 use peerq_gossip::{MemberFact, Removal};
-use peerq_model::Setting;
-use peerq_placement::Input;
+use peerq_model::{ClaimId, Setting};
+use peerq_placement::{ArchiveEvent, Input};
 
 use super::{
     Rare,
@@ -50,6 +50,12 @@ pub enum Action {
     BackUp(HostId),
     RollBack(HostId),
     FillDisk(HostId, bool),
+    DamageRecord(HostId),
+    Staged {
+        host: HostId,
+        claim: ClaimId,
+        job: usize,
+    },
     BreakLaunches(HostId, bool),
     Outage(HostId, Option<Micros>),
     Drain {
@@ -104,12 +110,16 @@ impl World {
             }
             Action::Join { joiner, contact } => self.join(joiner, contact),
             Action::Remove { by, host, removal } => self.remove(by, host, removal),
-            Action::BackUp(host) => self.hosts[host].backup = Some(self.hosts[host].disk.clone()),
+            Action::BackUp(host) => {
+                let host = &mut self.hosts[host];
+                host.backup = Some((host.disk.clone(), host.archive.clone()));
+            }
             Action::RollBack(host) => {
                 let Some(backup) = self.hosts[host].backup.take() else { return };
                 tell!(self, host, "is restored from an old copy of its disk");
                 self.power_off(host);
-                (self.hosts[host].disk, self.hosts[host].fate) = (backup, Fate::RolledBack);
+                let restored = &mut self.hosts[host];
+                ((restored.disk, restored.archive), restored.fate) = (backup, Fate::RolledBack);
                 self.start_daemon(host);
             }
             Action::FillDisk(host, is_full) => {
@@ -117,10 +127,13 @@ impl World {
                     tell!(self, host, "has {} on its disk", if is_full { "no room" } else { "room again" });
                 }
             }
+            Action::DamageRecord(host) => self.damage_record(host),
+            Action::Staged { host, claim, job } => self.end_staging(host, claim, job),
             Action::BreakLaunches(host, is_faulty) => self.hosts[host].is_faulty = is_faulty,
             Action::Outage(host, outage) => self.hosts[host].outage = outage,
             Action::Drain { by, host, is_drained } => {
                 tell!(self, by, "is asked to {}drain {}", if is_drained { "" } else { "un" }, self.name(host));
+                self.audit(by, "drain");
                 let reason = is_drained.then(|| "repairs".into());
                 self.input(by, Input::Set(Setting::Drain { node: self.hosts[host].id, gpu: None, reason }));
             }
@@ -159,20 +172,25 @@ impl World {
         let Some(daemon) = self.hosts[host].daemon.as_mut().filter(|daemon| !daemon.is_stopping) else { return };
         daemon.is_stopping = true;
         tell!(self, host, "is asked to {}", if leaves { "leave" } else { "stop" });
+        self.audit(host, "down");
+        self.input(host, Input::Archive(ArchiveEvent::Leaving(leaves)));
         self.input(host, Input::Stop);
         self.after(100 * MS, Action::AwaitStop { host, until: self.now + STOP_PATIENCE, leaves, down_for });
     }
 
     fn await_stop(&mut self, host: HostId, until: Micros, leaves: bool, down_for: Option<Micros>) {
         let Some(daemon) = self.hosts[host].daemon.as_mut().filter(|daemon| daemon.is_stopping) else { return };
-        let is_ready = if leaves { daemon.peer.is_ready_to_leave() } else { daemon.peer.is_ready_to_stop() };
+        let peer = &daemon.peer;
+        let is_ready =
+            if leaves { peer.is_ready_to_leave() && peer.is_archive_handed_over() } else { peer.is_ready_to_stop() };
         if !is_ready && self.now < until {
             return self.after(100 * MS, Action::AwaitStop { host, until, leaves, down_for });
         }
         if is_ready && leaves && self.members().count() > 1 {
             self.note(Rare::Left);
+            self.check_handed_over(host, until - STOP_PATIENCE);
             self.input(host, Input::Membership(MemberFact::Removal(self.hosts[host].id, Removal::Left)));
-            self.hosts[host].fate = Fate::Revoked;
+            (self.hosts[host].fate, self.hosts[host].has_left) = (Fate::Revoked, true);
             return self.after(200 * MS, Action::Destroy(host));
         }
         tell!(self, host, "exits");

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use peerq_gossip::WallTime;
 use peerq_model::{
-    After, Class, Command, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, Payload, Request, Submission,
-    Submitted, Summary, Token, User,
+    After, Amendment, Bundle, Class, Content, Dependency, GpuNeeds, JobKey, JobNumber, Needs, OnLost, PayloadRef,
+    Request, Submission, Submitted, Summary, Token, User,
 };
 use peerq_placement::{Input, JobEdit, inspect, sort_edits};
 
@@ -24,7 +24,10 @@ pub struct Work {
     pub name: String,
     pub user: String,
     pub request: Request,
+    /// The script stays in the ledger whatever its size, as a way to make logs and snapshots large.
     pub script_bytes: usize,
+    /// It has files, which take this long to reach a runner.
+    pub sends: Option<Micros>,
     pub run_time: Micros,
     pub exit_code: i32,
     /// The nodes that lack something that it needs.
@@ -63,6 +66,8 @@ pub struct Job {
     pub is_taken_for_over: bool,
     /// What each task's checkpoint leaves to do.
     pub work_left: BTreeMap<Option<u32>, Micros>,
+    /// How many of each task's attempts are recorded as failed.
+    pub failures: BTreeMap<Option<u32>, u32>,
     /// It was left unconfirmed by a failing disk, so a crash may leave no trace of it. A repeat may then be refused.
     may_be_unrecorded: bool,
     /// The key that it was first seen under, anywhere.
@@ -81,6 +86,7 @@ impl Work {
             name,
             user: "ada".into(),
             script_bytes: 16,
+            sends: None,
             run_time,
             exit_code: 0,
             declined_on: Vec::new(),
@@ -92,6 +98,15 @@ impl Work {
 
     pub fn owner(&self) -> User {
         User { name: self.user.clone(), uid: 1000 }
+    }
+
+    pub fn payload(&self) -> PayloadRef {
+        PayloadRef {
+            words: Content::Inline(self.name.clone().into_bytes().into()),
+            script: Some(Content::Inline(vec![b':'; self.script_bytes].into())),
+            bundle: self.sends.map(|_| Bundle::default()),
+            ..PayloadRef::default()
+        }
     }
 
     /// With a GiB for each core.
@@ -138,7 +153,7 @@ impl World {
         for &(after, other) in &work.after {
             let job = self.jobs[other].key;
             let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.info.number);
-            work.request.after.push(Dependency { after, number, job });
+            work.request.after.push(Dependency { after, number, job, is_settled: false });
         }
         if work.request.singleton {
             let is_ahead = |(_, other): &(usize, &Job)| {
@@ -165,6 +180,7 @@ impl World {
             submitted,
             is_taken_for_over: false,
             work_left: BTreeMap::new(),
+            failures: BTreeMap::new(),
             may_be_unrecorded: false,
             key: None,
             ending: None,
@@ -201,10 +217,19 @@ impl World {
             let Some(edit) = self.authorized((host, role), job, JobEdit::Cancel) else { continue };
             tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
             self.jobs[job].is_cancelled = true;
+            edits.extend((role == Role::Admin).then(|| {
+                (
+                    key,
+                    JobEdit::Amend(Amendment::CancelledBy(peerq_model::Canceller { user: "root".into(), tasks: None })),
+                )
+            }));
             edits.push((key, edit));
         }
         if let Some(peer) = self.peer(host).filter(|_| !edits.is_empty()) {
             sort_edits(&mut edits, &peer.gossip().state().queue);
+            if role == Role::Admin {
+                self.audit(host, "cancel");
+            }
             self.input(host, Input::Edit(edits));
         }
     }
@@ -251,8 +276,7 @@ impl World {
 
     fn send_submit(&mut self, job: usize) {
         let Job { work, origin, .. } = &self.jobs[job];
-        let command = Command::Script { body: vec![b':'; work.script_bytes].into(), arguments: Vec::new() };
-        let payload = Arc::new(Payload { command, ..Payload::default() });
+        let payload = Arc::new(work.payload());
         let submission = Submission { token: Token(job as u128), request: work.request.clone(), payload };
         self.input(*origin, Input::Submit(work.owner(), Box::new(submission)));
     }

@@ -1,16 +1,21 @@
 //! The daemon: it feeds a real `Peer` its inputs, and carries out its effects once its sync has returned.
 
-use std::{collections::BTreeSet, mem};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    rc::Rc,
+};
 
-use peerq_gossip::{Member, MemberFact, journal::Writes};
-use peerq_model::JobKey;
-use peerq_placement::{Effect, Input, Peer};
+use peerq_gossip::{Member, MemberFact, NodeId, journal::Writes};
+use peerq_model::{ClaimId, JobKey};
+use peerq_placement::{ArchiveEvent, Effect, Input, Peer};
 use rand::Rng;
 
 use super::{
     Check, Rare,
     action::Action,
     host::Fate,
+    staging,
     world::{Event, HostId, Micros, SECOND, World, tell},
 };
 
@@ -23,6 +28,10 @@ pub struct Daemon {
     pub is_stopping: bool,
     /// The jobs that this process has shown as final.
     pub finals: BTreeSet<JobKey>,
+    /// Whether the files of each attempt that it has had to fetch them for are there.
+    pub stagings: BTreeMap<ClaimId, bool>,
+    /// The nodes that refused its latest offer of records.
+    pub refusers: Vec<NodeId>,
     inbox: Vec<Input>,
     /// A supervisor is ready, and the next step connects to it.
     finds_supervisor: bool,
@@ -41,6 +50,17 @@ struct Sync {
     done_at: Micros,
 }
 
+impl Daemon {
+    /// Until then it serves no call.
+    pub fn busy_until(&self) -> Option<Micros> {
+        self.syncing.as_ref().map(|sync| sync.done_at).max(Some(self.paused_until))
+    }
+
+    pub fn has_read_its_inputs(&self) -> bool {
+        self.inbox.is_empty()
+    }
+}
+
 impl World {
     pub fn peer(&self, host: HostId) -> Option<&Peer> {
         self.hosts[host].daemon.as_ref().map(|daemon| &daemon.peer)
@@ -54,18 +74,23 @@ impl World {
         host.lost_power = None;
         let introduction = if host.disk.is_empty() { host.introduction.clone() } else { Vec::new() };
         let (now, seed) = (host.clock.read(self.now), self.dice.0.random());
-        let peer = match Peer::recover(now, seed, host.profile.clone(), introduction, &host.disk) {
+        let mut peer = match Peer::recover(now, seed, host.profile.clone(), introduction, &host.disk) {
             Ok(peer) => peer,
             Err(error) => {
                 return self.fail(Check::Recovers, format!("{} cannot read its store: {error}", self.name(id)));
             }
         };
+        peer.check_payloads_with(Rc::new(staging::is_staged));
+        host.life += 1;
+        let loaded = ArchiveEvent::Loaded(host.archive.coverage.clone());
         host.daemon = Some(Box::new(Daemon {
             peer,
             paused_until: 0,
             is_stopping: false,
             finals: BTreeSet::new(),
-            inbox: vec![Input::Hardware(host.hardware.clone())],
+            stagings: BTreeMap::new(),
+            refusers: Vec::new(),
+            inbox: vec![Input::Hardware(host.hardware.clone()), Input::Archive(loaded)],
             finds_supervisor: false,
             applicants: Vec::new(),
             admitted: Vec::new(),
@@ -162,6 +187,7 @@ impl World {
         if daemon.idle_commits > MAX_IDLE_COMMITS {
             return self.fail(Check::NoSpin, format!("{}'s next deadline stays in the past", self.name(id)));
         }
+        self.note_takers(id);
         if let Some(writes) = writes.take_if(|_| is_full) {
             self.note(Rare::FailedSync);
             // A sync that reports an error may have reached the disk all the same.
@@ -203,6 +229,8 @@ impl World {
                 Effect::Send(to, message) => self.send(host, to, &message),
                 Effect::Broadcast(message) => self.broadcast(host, &message),
                 Effect::Launch(launch) => self.launch(host, &launch),
+                Effect::Stage(launch) => self.stage(host, &launch),
+                Effect::Archive(task) => self.perform_archive_task(host, task),
                 Effect::Extend(claim, deadline) => self.extend(host, claim, deadline),
                 Effect::Unpin(claim, deadline, epoch) => self.unpin(host, claim, deadline, epoch),
                 Effect::Freeze(claim) => self.freeze(host, claim),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use peerq_gossip::{NodeId, journal::Writes};
-use peerq_model::{JobNumber, LedgerId};
+use peerq_model::{JobNumber, LedgerId, Position};
 use peerq_placement::inspect::{self, Logged, REBUILD_GAP, Stored};
 
 use super::{
@@ -21,6 +21,8 @@ pub struct Ledger {
     /// The newest voters that any disk has as committed, and the commit index there.
     voters: (u64, BTreeSet<NodeId>),
     was_voter: BTreeSet<NodeId>,
+    /// Its outbox has let go of the records below this number.
+    pub archived: u64,
     pub is_rebuilt: bool,
     pub is_pruned: bool,
 }
@@ -33,6 +35,13 @@ struct Copy {
     logged_jobs: BTreeSet<(JobNumber, u64)>,
     vote_entries: BTreeMap<u64, (NodeId, bool)>,
     commit: u64,
+}
+
+impl Ledger {
+    /// Past ones too.
+    pub fn keepers(&self) -> impl Iterator<Item = HostId> {
+        self.copies.keys().copied()
+    }
 }
 
 impl Copy {
@@ -76,6 +85,13 @@ impl World {
                 let jobs: Vec<JobNumber> = self.referee.ledgers[&id].acknowledged.keys().copied().collect();
                 jobs.into_iter().for_each(|job| self.check_copies(id, job));
             }
+            let is_retired = !self.referee.ledgers[&id].erased_on.is_empty();
+            let archived = self.peer(host).and_then(|peer| peer.ledgers().archived(id)).unwrap_or(0);
+            self.check_archived(id, if is_retired { Position::END } else { archived });
+        }
+        for audit in self.referee.records.audits.iter_mut().filter(|it| it.host == host && !it.is_on_disk) {
+            let text = audit.details.as_bytes();
+            audit.is_on_disk = writes.values().flatten().any(|value| value.windows(text.len()).any(|it| it == text));
         }
         let pruned = writes.iter().filter_map(|(key, value)| inspect::pruned(key, value.as_deref()?));
         pruned.flatten().for_each(|ledgers| self.check_pruned(host, ledgers));

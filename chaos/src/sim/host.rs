@@ -5,10 +5,12 @@ use peerq_gossip::{
     journal::{Records, Writes},
 };
 use peerq_model::{Core, Gpu, Hardware, Machine};
+use peerq_placement::COPIES;
 use rand::Rng;
 
 use super::{
     Rare,
+    archive::Archive,
     daemon::Daemon,
     supervisor::Supervisor,
     world::{HostId, MS, Micros, World},
@@ -65,7 +67,14 @@ pub struct Host {
     pub clock: Clock,
     pub lost_power: Option<Micros>,
     pub disk: Records,
-    pub backup: Option<Records>,
+    pub archive: Archive,
+    pub backup: Option<(Records, Archive)>,
+    /// It said that it had handed everything over.
+    pub has_left: bool,
+    /// How many daemons it has started.
+    pub life: u64,
+    /// When it last knew of no node that could take a record, of only one, and of only two.
+    pub last_with_takers: [Option<Micros>; COPIES],
     pub is_disk_full: bool,
     /// Its launches fail, as with a broken prolog.
     pub is_faulty: bool,
@@ -159,7 +168,11 @@ impl World {
             clock: Clock { rate: shape.clock_rate, powered_on: self.now, wall_offset_ms: 0 },
             lost_power: None,
             disk: Records::new(),
+            archive: Archive::default(),
             backup: None,
+            has_left: false,
+            life: 0,
+            last_with_takers: [None; COPIES],
             is_disk_full: false,
             is_faulty: false,
             outage: None,

@@ -4,6 +4,8 @@
 //! faults. The referee judges by what happened in this simulated world, not by what any node says.
 
 mod action;
+mod archive;
+mod calls;
 mod calm;
 mod clients;
 mod command;
@@ -24,6 +26,7 @@ mod referee;
 mod run;
 mod scenario;
 mod shrink;
+mod staging;
 mod stalls;
 mod supervisor;
 mod suspension;

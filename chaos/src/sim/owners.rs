@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use peerq_gossip::WallTime;
-use peerq_model::{Amendment, Eviction, Rule, RuleKind, Setting, SettingKey, User};
+use peerq_model::{Amendment, AuditRecord, Eviction, Rule, RuleKind, Setting, SettingKey, User};
 use peerq_placement::{
     Input, JobEdit,
     policy::{Action, Actor, authorize},
@@ -11,6 +11,7 @@ use peerq_placement::{
 
 use super::{
     Rare,
+    verdict::Audit,
     world::{HostId, World, tell},
 };
 
@@ -81,7 +82,7 @@ impl World {
         let asked = &mut self.jobs[job].asked;
         match amendment {
             Amendment::Hold(held) => asked.release |= held.is_none(),
-            Amendment::Priority { .. } | Amendment::Retry(_) => {}
+            Amendment::Priority { .. } | Amendment::Retry(_) | Amendment::CancelledBy(_) => {}
             Amendment::TimeLimit(limit) => asked.time_limits.push(limit),
             Amendment::Suspend(wanted) => asked.suspension |= wanted,
             Amendment::CancelTasks(first, last) => asked.cancels.push(first..=last),
@@ -108,8 +109,29 @@ impl World {
         if self.members().any(|other| stamp(other).is_some_and(|theirs| theirs > own)) {
             self.note(Rare::RivalRules);
         }
+        self.audit(by, "set");
         self.referee.rules.note_written(kind, name, rule.clone());
         self.input(by, Input::Set(Setting::Rule(kind, name.into(), rule.map(Box::new))));
+    }
+
+    /// An admin has asked this of the host.
+    pub fn audit(&mut self, host: HostId, action: &str) {
+        if !self.hosts[host].is_member() || self.peer(host).is_none() {
+            return;
+        }
+        let details = format!("[action {}]", self.referee.records.audits.len());
+        self.referee.records.audits.push(Audit { host, details: details.clone(), is_on_disk: false });
+        let record = AuditRecord {
+            time: self.hosts[host].clock.read(self.now).wall,
+            user: User { name: "root".into(), uid: 0 },
+            node: self.name(host).into(),
+            action: action.into(),
+            details,
+            jobs: Vec::new(),
+            owner: None,
+            unknown: Default::default(),
+        };
+        self.input(host, Input::Audit(record.into()));
     }
 
     pub fn set_window(&mut self, by: HostId, host: HostId, begins: Option<WallTime>) {

@@ -126,7 +126,7 @@ impl World {
         let is_open = shared.load(host.id)?.closed.is_none() && shared.settings.window(host.id).is_none();
         let tenants: Vec<Tenant> =
             runs().map(|run| Tenant::reserving(&run.allocation, &Class::default(), WallTime(0))).collect();
-        (is_open && runs().all(|run| run.suspension.is_none()))
+        (is_open && !self.is_staging(id) && runs().all(|run| run.suspension.is_none()))
             .then(|| Room::among(&host.profile.name, &host.hardware.machine, tenants.iter()))
     }
 

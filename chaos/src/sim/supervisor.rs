@@ -108,6 +108,7 @@ impl World {
         let run = self.runs.len();
         self.runs.push(Run::new(host, job, launch, deadline, saved.unwrap_or(self.jobs[job].work.run_time)));
         self.check_launch(run);
+        self.check_payload(host, job, launch);
         self.hosts[host].supervisor.held.insert(launch.claim, run);
         if let Some(wait) = self.outage_for(run).filter(|&wait| wait > 0) {
             (self.runs[run].phase, self.runs[run].is_hung) = (Phase::Prolog { until: self.now + wait }, true);

@@ -1,11 +1,19 @@
 //! What the referee checks for, and what it remembers between checks. The checks themselves are in `referee`.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    rc::Rc,
+};
 
 use peerq_gossip::{NodeId, WallTime};
-use peerq_model::{ClaimId, LedgerId, Rule, RuleKind};
+use peerq_model::{ClaimId, LedgerId, Position, Positions, Record, Rule, RuleKind};
 
-use super::{disks::Ledger, world::HostId};
+use super::{
+    archive::Subject,
+    disks::Ledger,
+    world::{HostId, Micros},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
@@ -39,6 +47,16 @@ pub enum Check {
     Obeyed,
     /// Nodes agree on rules that an admin wrote, and keep to them.
     Rules,
+    /// An attempt is launched with its own job's payload, and only once that is there.
+    OwnPayload,
+    /// A task fails at most once more than its `--retries`.
+    Retries,
+    /// A position has one record for good, which says what happened, and nothing has two.
+    OneRecord,
+    /// No outbox or archive lets go of a record until three disks have it, or as many as could take it.
+    RecordCopies,
+    /// A node that calls itself complete is. After healing every holder is, with the same usage, and others have nothing.
+    Remembered,
     /// A disk that has erased a retired ledger never holds it again.
     StaysRetired,
     /// Only a job that has ended is pruned, and in the end nothing of it is left.
@@ -68,9 +86,37 @@ pub struct Referee {
     pub job_names: BTreeMap<String, usize>,
     pub ledgers: BTreeMap<LedgerId, Ledger>,
     pub rules: Rules,
-    /// The place in [`World::runs`] of each part of a multi-node attempt.
-    pub parts: BTreeMap<(NodeId, ClaimId), usize>,
+    /// The place in [`World::runs`] of each attempt, or part of one.
+    pub launches: BTreeMap<(NodeId, ClaimId), usize>,
+    pub records: Records,
     pub violation: Option<Violation>,
+}
+
+#[derive(Default)]
+pub struct Records {
+    /// Every record that was ever read from an outbox.
+    pub seen: BTreeMap<Position, Sighting>,
+    pub subjects: BTreeMap<Subject, BTreeSet<Position>>,
+    /// The positions that any batch has vouched for.
+    pub read: Positions,
+    pub audits: Vec<Audit>,
+    /// To damage.
+    pub has_lost_a_copy: bool,
+}
+
+pub struct Sighting {
+    pub record: Rc<Record>,
+    pub since: Micros,
+    /// The archives that stored it, and have not given it up.
+    pub disks: BTreeSet<HostId>,
+}
+
+/// Something that an admin did.
+pub struct Audit {
+    pub host: HostId,
+    /// No other has the same.
+    pub details: String,
+    pub is_on_disk: bool,
 }
 
 impl fmt::Display for Violation {

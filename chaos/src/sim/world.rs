@@ -9,7 +9,8 @@ use std::{
 use peerq_gossip::NodeId;
 
 use super::{
-    Rare, Tally, Violation, action::Action, clients::Job, dice::Dice, host::Host, net::Net, run::Run, verdict::Referee,
+    Rare, Tally, Violation, action::Action, calls::Call, clients::Job, dice::Dice, host::Host, net::Net, run::Run,
+    verdict::Referee,
 };
 
 /// True time, which no node can read.
@@ -42,6 +43,7 @@ pub enum Event {
     Wake(HostId),
     /// A run's work, deadline or clean-up may be due.
     Run(usize),
+    Call(Box<Call>),
     Act(Action),
 }
 
@@ -142,6 +144,7 @@ impl World {
                 Event::Disconnected { from, to } => self.notice_disconnection(from, to),
                 Event::Wake(host) => self.wake(host),
                 Event::Run(run) => self.tend_run(run),
+                Event::Call(call) => self.advance_call(call),
                 Event::Act(action) => self.act(action),
             }
         }

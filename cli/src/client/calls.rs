@@ -4,14 +4,10 @@ use std::sync::LazyLock;
 
 use nix::unistd::{User, geteuid};
 use peerq_api::{ClientError, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView, request};
-use peerq_gossip::WallTime;
 use peerq_model::{ErrorKind, JobNumber, ONLY_QUEUE, Reach, Result, Rule, RuleKind};
 
 use super::daemon::{ANSWER_LIMIT, Daemon};
-use crate::{
-    output::{remark, render},
-    spec::JobRef,
-};
+use crate::spec::JobRef;
 
 /// As the node names this user.
 pub static USER_NAME: LazyLock<String> =
@@ -57,29 +53,6 @@ impl Daemon {
     /// Returns when the job or task has ended, even across a restart of the node.
     pub fn wait(&self, JobRef(job, task): JobRef) -> Result<JobView> {
         Ok(self.retry(|| self.send(&request::Wait { job, task, cancels_on_disconnect: false })?.receive())?)
-    }
-
-    /// Oldest first.
-    pub fn jobs(&self, all: bool) -> Result<Vec<JobView>> {
-        self.map_jobs(all, Ok)
-    }
-
-    /// Maps each page while the node makes the next.
-    pub fn map_jobs<T>(&self, all: bool, mut map: impl FnMut(Vec<JobView>) -> Result<Vec<T>>) -> Result<Vec<T>> {
-        let (mut mapped, mut result) = (Vec::new(), Ok(()));
-        self.send(&request::ListJobs { all })?.receive_each(Some(ANSWER_LIMIT), |page| {
-            result = result.clone().and_then(|()| map(page)).map(|page| mapped.extend(page));
-        })?;
-        result.map(|()| mapped)
-    }
-
-    /// Warns if the queue has dropped jobs that ended at `since` or later. `what` names those that the caller misses.
-    pub fn warn_of_pruned(&self, since: WallTime, what: &str) -> Result<()> {
-        let latest = self.call(&request::GetPruned)?;
-        if let Some(latest) = latest.filter(|&latest| latest >= since).and_then(render::history::utc) {
-            remark(format_args!("warning: {what} by {latest} may be missing, as old jobs leave the queue"));
-        }
-        Ok(())
     }
 
     pub fn change_jobs(&self, changes: &[(JobNumber, JobChange)]) -> Result<Vec<JobResult>> {

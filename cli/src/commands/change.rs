@@ -58,9 +58,14 @@ pub fn send(changes: impl Iterator<Item = (JobNumber, JobChange)>) -> Result<Exi
     let (changes, mut status): (Vec<_>, _) = (changes.collect(), ExitCode::SUCCESS);
     for (&(job, change), result) in changes.iter().zip(Daemon::find()?.change_jobs(&changes)?) {
         match (change, &result) {
-            (JobChange::Cancel, JobResult::Ended(JobState::Cancelled)) => {}
-            (JobChange::Cancel, JobResult::Ended(state)) => {
+            (JobChange::Cancel | JobChange::CancelTasks(..), JobResult::Ended(JobState::Cancelled)) => {}
+            (JobChange::Cancel | JobChange::CancelTasks(..), JobResult::Ended(state)) => {
                 remark(format_args!("job {job} had already ended, as {state}"));
+            }
+            (JobChange::Requeue(task), JobResult::Ended(state)) => {
+                let remedy = format!("`peerq rerun {}`, which makes a new job of it", JobRef(job, task));
+                remark(Error::invalid(format!("job {job} has already ended, as {state}")).remedy(remedy));
+                status = ExitCode::FAILURE;
             }
             _ if report_change(job, &result, matches!(change, JobChange::Cancel)) => {}
             _ => status = ExitCode::FAILURE,

@@ -84,7 +84,7 @@ impl Fetch {
         fs::create_dir_all(&self.into).with_context(|| format!("cannot make {}", self.into.display()))?;
         let mut skipped = Vec::new();
         let on_skip = |path: &Path, why| skipped.extend((skipped.len() < MAX_MESSAGES).then(|| explain(path, why)));
-        let unpacked = bundle::unpack(&mut download, &self.into, self.overwrite, on_skip)
+        let unpacked = bundle::unpack(&mut download, &self.into, self.overwrite, usize::MAX, on_skip)
             .and_then(|unpacked| io::copy(&mut download, &mut io::sink()).map(|_| unpacked))
             .with_context(|| format!("cannot fetch from {node}"))?;
         drop(download);

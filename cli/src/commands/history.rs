@@ -1,62 +1,41 @@
-//! `peerq history` and `peerq usage`
+//! `peerq history`, `usage` and `audit`, which read the cluster's records.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, HashSet},
     process::ExitCode,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use itertools::Itertools;
-use jiff::{Timestamp, Zoned, civil};
 use peerq_api::{
-    history::{Filter, Hours, PAGE_ENTRIES},
-    request,
-    units::parse_duration,
+    history::{Filter, Hours},
+    request::{GetAudit, GetHistory, GetUsage},
 };
-use peerq_gossip::WallTime;
-use peerq_model::{Error, text::listed};
-use serde_json::{Map, Value, json};
+use peerq_model::{JobNumber, text::listed};
+use serde_json::json;
 
+use super::search::{Payer, Period, Rows, Search, check_ids, node_names, row_count};
 use crate::{
-    client::Daemon,
-    output::{Format, csv, remark, render::history as render},
+    client::{Daemon, LISTED_JOBS, latest_entries},
+    output::{
+        Gaps, remark,
+        render::{audit, history as render},
+    },
+    spec::parse_id,
 };
 
-const MAX_ENTRIES: i64 = 1_000_000;
+const SHOWN_ATTEMPTS: usize = 50;
 
 #[derive(Args)]
-struct Query {
-    /// From this date (2027-01-05), moment (2027-01-05T08:00) or time ago (7d) [default: all that is kept]
-    #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_when(text, false, &Zoned::now()))]
-    since: Option<WallTime>,
-    /// Up to this time; a date includes the whole day [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_when(text, true, &Zoned::now()))]
-    until: Option<WallTime>,
-    /// Only this user's jobs
-    #[arg(long, short, value_name = "NAME")]
-    user: Option<String>,
-    /// Only this account's jobs
-    #[arg(long, short = 'A', value_name = "NAME")]
-    account: Option<String>,
-    /// Print CSV, for spreadsheets
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
-    #[command(flatten)]
-    format: Format,
-}
-
-#[derive(Args)]
-#[command(after_help = "Examples:
-  peerq history --user $USER --since 1d
-  peerq history --since 2027-01-01 --until 2027-03-31 --limit 1000000 --csv")]
 pub struct History {
     #[command(flatten)]
-    query: Query,
-    /// Show only the latest N attempts
-    #[arg(long, short = 'n', value_name = "N", default_value_t = 50, allow_negative_numbers = true,
-          value_parser = clap::value_parser!(u32).range(1..=MAX_ENTRIES))]
-    limit: u32,
+    search: Search,
+    /// Show only the latest N attempts [default: 50, or with ids 10000]
+    #[arg(long, short = 'n', value_name = "N", allow_negative_numbers = true, value_parser = row_count())]
+    limit: Option<usize>,
+    #[command(flatten)]
+    rows: Rows,
 }
 
 #[derive(Args)]
@@ -65,11 +44,15 @@ pub struct History {
   peerq usage --by account,type --since 2027-01-01 --until 2027-03-31 --csv")]
 pub struct Usage {
     #[command(flatten)]
-    query: Query,
+    period: Period,
+    #[command(flatten)]
+    payer: Payer,
     /// What to group the totals by
     #[arg(long, value_name = "KEY[,KEY]", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "user,account,type")]
     by: Vec<Group>,
+    #[command(flatten)]
+    rows: Rows,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
@@ -80,71 +63,59 @@ enum Group {
     Type,
 }
 
-impl Query {
-    fn filter(&self) -> Result<Filter> {
-        let (since, until) = (self.since.unwrap_or_default(), self.until.unwrap_or(WallTime(u64::MAX)));
-        if since >= until {
-            bail!(Error::invalid("--since is not before --until, so the range is empty").remedy("swap them"));
-        }
-        Ok(Filter { since, until, user: self.user.clone(), account: self.account.clone() })
-    }
-
-    /// `whole` puts the rows into the JSON object.
-    fn print(
-        &self,
-        (fields, rows): (&[&str], impl Iterator<Item = Vec<Value>>),
-        whole: impl FnOnce(Value) -> Value,
-        table: impl FnOnce() -> String,
-    ) -> Result<ExitCode> {
-        if self.format.json {
-            let object = |row: Vec<Value>| fields.iter().map(|field| field.to_string()).zip(row).collect::<Map<_, _>>();
-            return self.format.print(&whole(rows.map(object).collect()), |_| String::new());
-        }
-        let header = fields.join(",") + "\n";
-        self.format
-            .print(&(), |()| if self.csv { rows.fold(header, |all, row| all + &csv::line(&row)) } else { table() })
-    }
+#[derive(Args)]
+pub struct Audit {
+    #[command(flatten)]
+    period: Period,
+    /// Only what this user did
+    #[arg(long, short, value_name = "NAME")]
+    user: Option<String>,
+    /// Only what was done to these jobs
+    #[arg(long, short, value_name = "ID[,ID]", value_delimiter = ',', value_parser = parse_id)]
+    job: Vec<JobNumber>,
+    /// Only the actions that fit this pattern, such as cancel or 'set*'
+    #[arg(long, value_name = "PATTERN")]
+    action: Vec<String>,
+    /// Only what was done from these nodes
+    #[arg(long, value_name = "NODE[,NODE]")]
+    node: Vec<String>,
+    /// Show only the latest N actions
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 1000, allow_negative_numbers = true,
+          value_parser = row_count())]
+    limit: usize,
+    #[command(flatten)]
+    rows: Rows,
 }
 
 impl History {
     pub fn run(self) -> Result<ExitCode> {
-        let (daemon, filter, limit) = (Daemon::find()?, self.query.filter()?, self.limit as usize);
-        let (mut entries, mut missing, mut before) = (Vec::new(), BTreeSet::new(), None);
-        // One more than the limit shows whether anything is left out.
-        while entries.len() <= limit {
-            let count = PAGE_ENTRIES.min(limit + 1 - entries.len());
-            let page = daemon.call_cluster(&request::GetHistory { filter: filter.clone(), before, count })?;
-            let is_last = page.entries.len() < count;
-            before = page.entries.last().map(|(_, entry)| entry.cursor());
-            entries.extend(page.entries);
-            missing.extend(page.missing);
-            if is_last {
-                break;
-            }
-        }
-        let is_cut = entries.len() > limit;
-        entries.truncate(limit);
-        entries.reverse();
-        let oldest = entries.first().filter(|_| is_cut).map_or(filter.since, |(_, entry)| entry.ended);
-        daemon.warn_of_pruned(oldest, "jobs that ended without running")?;
-        let whole = |rows| json!({ "attempts": rows, "missing_nodes": missing, "has_earlier": is_cut });
+        let (filter, daemon, mut gaps) = (self.search.filter()?, Daemon::find()?, Gaps::default());
+        let limit = self.limit.unwrap_or(if filter.jobs.is_empty() { SHOWN_ATTEMPTS } else { LISTED_JOBS });
+        let ask = |before, count| daemon.call_cluster(&GetHistory { filter: filter.clone(), before, count });
+        let (entries, has_earlier) = latest_entries(limit, &mut gaps, ask)?;
+        let listed: HashSet<_> = entries.iter().flat_map(|(_, it)| [(it.id, it.task), (it.id, None)]).collect();
+        check_ids(&daemon, self.search.ids.iter().filter(|id| !listed.contains(&(id.0.0, id.1))), &mut gaps);
+        let whole = |rows| {
+            json!({
+                "attempts": rows, "has_earlier": has_earlier, "incomplete": gaps.cause(), "missing_nodes": gaps.nodes,
+            })
+        };
         let rows = (&render::ENTRY_FIELDS.map(|(name, _)| name)[..], entries.iter().map(render::entry_values));
-        let table = || if entries.is_empty() { String::new() } else { render::history(&entries) };
-        let status = self.query.print(rows, whole, table)?;
-        if is_cut {
+        self.rows.print(rows, whole, || render::history(&entries))?;
+        if has_earlier {
             remark(format_args!("these are the latest {limit}; --limit adds earlier ones"));
-        } else if entries.is_empty() && !self.query.format.json {
+        } else if entries.is_empty() && gaps.is_empty() && !self.rows.format.json {
             remark("no job in the history matches; `peerq jobs` lists what has not ended");
         }
-        warn_of_missing(missing.iter());
-        Ok(status)
+        Ok(gaps.report())
     }
 }
 
 impl Usage {
     pub fn run(mut self) -> Result<ExitCode> {
-        let filter = self.query.filter()?;
-        let usage = Daemon::find()?.call_cluster(&request::GetUsage { filter: filter.clone() })?;
+        let filter = self.payer.narrow(self.period.filter()?);
+        let usage = Daemon::find()?.call_cluster(&GetUsage { filter: filter.clone() })?;
+        let gaps = Gaps::of(usage.incomplete);
         self.by = self.by.into_iter().unique().collect();
         let mut sums: BTreeMap<Vec<Option<String>>, Hours> = BTreeMap::new();
         for (key, hours) in usage.totals {
@@ -160,72 +131,47 @@ impl Usage {
         let rows = sums
             .iter()
             .map(|(names, hours)| names.iter().map(|it| json!(it)).chain(render::hours_values(hours)).collect());
-        let (since, until) = (render::utc(filter.since.max(usage.kept_since)), self.query.until.and_then(render::utc));
-        let whole = |rows| json!({ "usage": rows, "missing_nodes": usage.missing, "since": since, "until": until });
+        let (since, until) = (render::utc(filter.since.max(usage.kept_since)), self.period.until.and_then(render::utc));
+        let whole = |rows| {
+            json!({
+                "usage": rows, "since": since, "until": until, "incomplete": gaps.cause(), "missing_nodes": gaps.nodes,
+                "estimated_nodes": usage.estimated,
+            })
+        };
         let fields = [&groups[..], &render::HOURS_FIELDS].concat();
-        let table = || if sums.is_empty() { String::new() } else { render::usage(&groups, &sums) };
-        let status = self.query.print((&fields, rows), whole, table)?;
-        if self.query.since.is_some_and(|since| since < usage.kept_since) {
+        self.rows.print((&fields, rows), whole, || render::usage(&groups, &sums))?;
+        if self.period.since.is_some_and(|since| since < usage.kept_since) {
             let since = since.unwrap_or_default();
             remark(format_args!("warning: nothing from before {since} is kept; see `peerq set retention`"));
-        } else if sums.is_empty() && !self.query.format.json {
+        } else if sums.is_empty() && gaps.is_empty() && !self.rows.format.json {
             remark("no job in the history matches");
         }
-        warn_of_missing(usage.missing.iter());
-        Ok(status)
-    }
-}
-
-fn warn_of_missing<'a>(nodes: impl Iterator<Item = &'a String>) {
-    let nodes = listed(nodes);
-    if !nodes.is_empty() {
-        let warning = format!("warning: what ran on {nodes} is missing, as no answer came from there");
-        remark(Error::unavailable(warning).remedy("`peerq nodes`"));
-    }
-}
-
-/// In local time. A date alone is its start, or with `is_end` its end.
-fn parse_when(text: &str, is_end: bool, now: &Zoned) -> Result<WallTime, Error> {
-    let (text, zone) = (text.trim(), now.time_zone().clone());
-    let day = match text.to_lowercase().as_str() {
-        "today" => Some(now.date()),
-        "yesterday" => now.date().yesterday().ok(),
-        _ => text.parse::<civil::Date>().ok().filter(|_| !text.contains(':')),
-    };
-    let when = match day {
-        Some(day) if is_end => day.tomorrow().and_then(|day| day.to_zoned(zone)).ok().map(Timestamp::from),
-        Some(day) => day.to_zoned(zone).ok().map(Timestamp::from),
-        None if text.eq_ignore_ascii_case("now") => Some(now.timestamp()),
-        None => text.parse::<Timestamp>().ok().or_else(|| {
-            let local = text.parse::<civil::DateTime>().ok().and_then(|when| when.to_zoned(zone).ok());
-            local.or_else(|| now.checked_sub(parse_duration(text).ok()?).ok()).map(Timestamp::from)
-        }),
-    };
-    let forms = "give a date (2027-01-05), a moment (2027-01-05T08:00), a time ago (7d, 12h), or today";
-    Ok(WallTime(when.ok_or_else(|| Error::invalid(forms))?.as_millisecond().try_into().unwrap_or(0)))
-}
-
-#[cfg(test)]
-mod tests {
-    use jiff::tz::{Offset, TimeZone};
-
-    use super::*;
-
-    #[test]
-    fn a_range_reads_as_people_mean_it() {
-        let now = civil::date(2027, 1, 9).at(9, 30, 0, 0).to_zoned(TimeZone::fixed(Offset::constant(1))).unwrap();
-        let read =
-            |text, is_end| parse_when(text, is_end, &now).ok().and_then(render::utc).map(|it| it[8..16].to_string());
-        for (text, is_end, utc) in [
-            ("2027-01-05", false, "04T23:00"),
-            ("2027-01-05", true, "05T23:00"),
-            ("2027-01-05T08:00", true, "05T07:00"),
-            ("2027-01-05T08:00:00.123Z", false, "05T08:00"),
-            ("2d", false, "07T08:30"),
-            ("Today", false, "08T23:00"),
-        ] {
-            assert_eq!(read(text, is_end).as_deref(), Some(utc), "{text}");
+        if !usage.estimated.is_empty() {
+            let nodes = listed(&usage.estimated);
+            remark(format_args!("warning: what still runs on {nodes} is estimated, as no answer came from there"));
         }
-        assert_eq!(["", "soon", "7", "2027-13-01", "-1d"].map(|text| read(text, false)), [const { None }; 5]);
+        Ok(gaps.report())
+    }
+}
+
+impl Audit {
+    pub fn run(self) -> Result<ExitCode> {
+        let filter = Filter {
+            users: Vec::from_iter(self.user),
+            jobs: self.job.iter().map(|&job| (job, None)).collect(),
+            names: self.action,
+            nodes: node_names(&self.node)?,
+            ..self.period.filter()?
+        };
+        let (daemon, mut gaps) = (Daemon::find()?, Gaps::default());
+        let ask = |before, count| daemon.call_cluster(&GetAudit { filter: filter.clone(), before, count });
+        let (records, has_earlier) = latest_entries(self.limit, &mut gaps, ask)?;
+        self.rows.print((&audit::FIELDS, records.iter().map(audit::values)), |rows| rows, || audit::table(&records))?;
+        if has_earlier {
+            remark(format_args!("these are the latest {}; --limit adds earlier ones", self.limit));
+        } else if records.is_empty() && gaps.is_empty() && !self.rows.format.json {
+            remark("no recorded action matches");
+        }
+        Ok(gaps.report())
     }
 }

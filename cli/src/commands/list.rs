@@ -1,15 +1,16 @@
-//! The commands that only read: `jobs`, `show`, `gpus`, `status`, and `peerq` alone.
+//! The commands that only read: `show`, `gpus`, `status`, and `peerq` alone.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{ClientError, JobView, StatusView, request};
+use peerq_api::{AttemptView, ClientError, JobView, StatusView, request};
 use peerq_model::JobState;
+use serde::Serialize;
 
 use crate::{
     client::{Daemon, is_own},
-    output::{Format, remark, render, say, success_if},
+    output::{Format, Gaps, print_bytes, remark, render, say, success_if},
     spec::{JobRef, parse_job_ref},
 };
 
@@ -22,53 +23,52 @@ No node is running here. Next:
   peerq up --join TICKET     join one, with a ticket from `peerq invite`";
 
 #[derive(Args)]
-pub struct Jobs {
-    /// Include the finished jobs
-    #[arg(long, short)]
-    all: bool,
-    /// List only this user's jobs
-    #[arg(long, short, value_name = "NAME")]
-    user: Option<String>,
-    #[command(flatten)]
-    format: Format,
-}
-
-#[derive(Args)]
 pub struct Show {
     /// A job, or one task of an array as ID_INDEX
     #[arg(value_parser = parse_job_ref)]
     id: JobRef,
+    /// Print the job's script, and nothing else. Only its owner and admins may
+    #[arg(long, conflicts_with = "json")]
+    script: bool,
     #[command(flatten)]
     format: Format,
 }
 
-impl Jobs {
-    pub fn run(self) -> Result<ExitCode> {
-        let daemon = Daemon::find()?;
-        let (mut table, mut is_empty) = (render::jobs(&[]), true);
-        let for_json = daemon.map_jobs(self.all, |mut page| {
-            page.retain(|job| self.user.as_ref().is_none_or(|user| *user == job.user));
-            is_empty &= page.is_empty();
-            if !self.format.json {
-                render::add_jobs(&mut table, &std::mem::take(&mut page));
-            }
-            Ok(page)
-        })?;
-        if self.all {
-            daemon.warn_of_pruned(Default::default(), "jobs that ended")?;
-        }
-        if is_empty && !self.format.json {
-            let none_live = "no job is queued or running; --all adds finished ones";
-            remark(if self.all { "there are no jobs" } else { none_live });
-            return Ok(ExitCode::SUCCESS);
-        }
-        self.format.print(&for_json[..], |_| &table)
-    }
+/// The JSON of `show`: that of `jobs`, and more.
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    job: &'a JobView,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    command: Option<&'a [String]>,
+    has_script: bool,
+    attempts: &'a [AttemptView],
+    has_earlier_attempts: bool,
+    incomplete: Option<&'a str>,
 }
 
 impl Show {
     pub fn run(self) -> Result<ExitCode> {
-        self.format.print(&Daemon::find()?.show(self.id)?, render::job)
+        let (daemon, JobRef(job, task)) = (Daemon::find()?, self.id);
+        if self.script {
+            print_bytes(&daemon.call(&request::GetScript { job })?)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let details = daemon.call(&request::ShowDetails { job, task, with_command: true, with_attempts: true })?;
+        let shown = Shown {
+            job: &details.job,
+            command: details.command.as_deref(),
+            has_script: details.has_script,
+            attempts: &details.attempts,
+            has_earlier_attempts: details.has_earlier_attempts,
+            incomplete: details.incomplete.as_ref().map(|reason| &*reason.cause),
+        };
+        self.format.print(&shown, |_| render::job(&details))?;
+        let mut gaps = Gaps::default();
+        gaps.add_reason(details.incomplete);
+        gaps.warn();
+        // Scripts poll this for the state of a job that has not ended, which is known even in an outage.
+        Ok(success_if(gaps.is_empty() || !details.job.state.is_final()))
     }
 }
 
@@ -97,7 +97,7 @@ pub fn overview() -> Result<ExitCode> {
         }
         status => status?,
     };
-    let own: Vec<JobView> = daemon.jobs(false)?.into_iter().filter(is_own).collect();
+    let own: Vec<JobView> = daemon.unfinished_jobs()?.into_iter().filter(is_own).collect();
     say(render::overview(&status))?;
     let hidden = own.len().saturating_sub(SHOWN_JOBS);
     if !own.is_empty() {

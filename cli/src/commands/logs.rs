@@ -15,7 +15,7 @@ use peerq_supervisor::protocol::{FromFile, MAX_STREAM_FRAME_BYTES};
 
 use crate::{
     client::Daemon,
-    output::remark,
+    output::{print_bytes, remark, success_if},
     spec::{JobRef, parse_job_ref},
 };
 
@@ -37,10 +37,14 @@ struct Reader {
     options: Logs,
     /// The files already printed, since an array's tasks may share one.
     printed: BTreeSet<(String, Option<String>)>,
+    /// Of some output, only the last lines were left.
+    is_partial: bool,
 }
 
 enum Outcome {
     Whole(StreamSource),
+    /// The file cannot be read. These are the last lines from the job's record, and a remark that says so.
+    Tail(Vec<u8>, String),
     /// There is no such attempt, and this is how the job stands.
     Nothing(Box<JobView>),
     Failed(anyhow::Error),
@@ -49,8 +53,8 @@ enum Outcome {
 impl Logs {
     pub fn run(self) -> Result<ExitCode> {
         let JobRef(_, task) = self.id;
-        let mut reader = Reader { daemon: Daemon::find()?, options: self, printed: BTreeSet::new() };
-        let Some(view) = reader.print(task)? else { return Ok(ExitCode::SUCCESS) };
+        let mut reader = Reader { daemon: Daemon::find()?, options: self, printed: BTreeSet::new(), is_partial: false };
+        let Some(view) = reader.print(task)? else { return Ok(success_if(!reader.is_partial)) };
         let Some(array) = view.array.as_ref().filter(|_| task.is_none()) else {
             remark(no_output(&view, task));
             let is_lost = task.is_none() && view.state == JobState::Completed;
@@ -69,7 +73,9 @@ impl Logs {
                 other => drop(other?),
             }
         }
-        if reader.printed.is_empty() && status == ExitCode::SUCCESS {
+        if reader.is_partial {
+            status = ExitCode::FAILURE;
+        } else if reader.printed.is_empty() && status == ExitCode::SUCCESS {
             remark(no_output(&view, None));
         }
         Ok(status)
@@ -84,11 +90,16 @@ impl Reader {
             let was_at = resume.0;
             match self.daemon.retry(|| self.read(task, &mut resume))? {
                 Outcome::Failed(error) => return Err(error),
-                Outcome::Nothing(_) if resume.1 > 0 => {
+                Outcome::Nothing(_) | Outcome::Tail(..) if resume.1 > 0 => {
                     let remedy = format!("`peerq logs {}` again", self.options.id.0);
                     bail!(Error::unavailable("the rest of the output cannot be reached").remedy(remedy))
                 }
                 Outcome::Nothing(view) => return Ok(Some(view).filter(|_| was_at == 0)),
+                Outcome::Tail(lines, why) => {
+                    self.is_partial = true;
+                    remark(task.map(|task| format!("task {task}: ")).unwrap_or_default() + &why);
+                    return Ok(print_bytes(&lines).map(|()| None)?);
+                }
                 Outcome::Whole(source) => {
                     resume = (source.attempt + 1, 0);
                     self.printed.insert((source.node, source.path));
@@ -108,6 +119,7 @@ impl Reader {
         let source = match client.receive()? {
             JobOutput::Stream(source) => source,
             JobOutput::Absent(view) => return Ok(Outcome::Nothing(view)),
+            JobOutput::Tail { lines, remark } => return Ok(Outcome::Tail(lines.into_vec(), remark)),
         };
         if task.is_some() && self.printed.contains(&(source.node.clone(), source.path.clone())) {
             return Ok(Outcome::Whole(source));
@@ -136,7 +148,7 @@ impl Reader {
 fn unreadable(source: &StreamSource, cause: impl std::fmt::Display) -> Error {
     match source.remark {
         Some(_) => Error::unavailable(format!("the output is on {}, which does not answer", source.node))
-            .remedy("again when `peerq nodes` shows it up"),
+            .remedy("again when `peerq nodes` shows it up; if it has left the cluster, look on that machine's disk"),
         None => Error::failed(format!("cannot read the output on {}: {cause}", source.node)),
     }
 }
@@ -145,7 +157,11 @@ fn no_output(job: &JobView, task: Option<u32>) -> String {
     match task {
         Some(task) => format!("task {task} of job {} has not run", job.id),
         None if job.state.is_final() => {
-            format!("job {} left no output: {}", job.id, job.reason.as_deref().unwrap_or("its record has expired"))
+            format!(
+                "job {} left no output: {}",
+                job.id,
+                job.reason.as_deref().unwrap_or("the node that ran it no longer has it")
+            )
         }
         None => format!("job {} has not started yet; `peerq logs -f {}` waits for it", job.id, job.id),
     }

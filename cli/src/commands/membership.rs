@@ -18,11 +18,14 @@ use crate::{
 pub struct Node {
     /// Its name, or its id from `peerq nodes --json`
     node: String,
+    /// Go ahead even if the node has the only copy of some records
+    #[arg(long)]
+    yes: bool,
 }
 
 impl Node {
     pub fn remove(self, removal: Removal) -> Result<ExitCode> {
-        remark(Daemon::find()?.call(&request::RemoveNode { node: self.node, removal })?);
+        remark(Daemon::find()?.call(&request::RemoveNode { node: self.node, removal, is_confirmed: self.yes })?);
         Ok(ExitCode::SUCCESS)
     }
 }

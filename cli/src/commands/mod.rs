@@ -1,5 +1,6 @@
 //! The commands. Each has a file, unless it is one call or belongs with another.
 
+mod backup;
 mod change;
 mod doctor;
 mod fetch;
@@ -8,12 +9,14 @@ mod help;
 mod history;
 mod install;
 mod job_options;
+mod jobs;
 mod list;
 mod logs;
 mod membership;
 mod pam;
 mod report;
 mod rules;
+mod search;
 mod set;
 mod shell;
 mod step;
@@ -78,14 +81,14 @@ enum Command {
     },
     /// Send a signal to running jobs
     Signal(change::Signal),
-    /// List the unfinished jobs
-    Jobs(list::Jobs),
-    /// Show one job
+    /// List the unfinished jobs, or find any job by name, state, node or folder
+    Jobs(jobs::Jobs),
+    /// Show one job: what it asked for, ran and used
     Show(list::Show),
     /// Say why a job waits, when it should start and what would start it now; or why it ended
     Why {
-        #[arg(value_parser = parse_id)]
-        id: JobNumber,
+        #[arg(value_parser = parse_job_ref)]
+        id: JobRef,
         #[command(flatten)]
         format: Format,
     },
@@ -95,6 +98,8 @@ enum Command {
     History(history::History),
     /// Add up the GPU-hours and core-hours that were held and used
     Usage(history::Usage),
+    /// List what admins did, and what anyone did to another person's job
+    Audit(history::Audit),
     /// Keep waiting jobs from starting
     Hold(change::Jobs),
     /// Let held jobs start
@@ -111,7 +116,7 @@ enum Command {
         #[arg(required = true, value_name = "ID", value_parser = parse_job_ref)]
         ids: Vec<JobRef>,
     },
-    /// Submit the failed tasks of an array again, and print the new id
+    /// Submit an ended job, or the failed tasks of an array, again, and print the new id
     Rerun(submit::Rerun),
     /// Show what each user has used, and what that means for their place in line
     Shares(Format),
@@ -151,6 +156,10 @@ enum Command {
     Revoke(membership::Node),
     /// Declare that a machine is gone, which frees the jobs that wait for it
     Forget(membership::Node),
+    /// Write this node's store, its jobs' scripts and files, and all the cluster's records to one file
+    Backup(backup::Backup),
+    /// Make a state folder from a backup, when no node of the cluster is left
+    Restore(backup::Restore),
     /// Show or change the cluster's settings
     Set(set::Set),
     /// Import the partitions of a slurm.conf, and the accounts of a `sacctmgr dump`
@@ -213,10 +222,13 @@ impl Command {
             Self::Cancel { ids } => change::send(ids.into_iter().map(Selection::cancel)),
             Self::Jobs(command) => command.run(),
             Self::Show(command) => command.run(),
-            Self::Why { id, format } => format.print(&Daemon::find()?.call(&request::Why { job: id })?, render::why),
+            Self::Why { id: JobRef(job, task), format } => {
+                format.print(&Daemon::find()?.call(&request::Why { job, task })?, render::why)
+            }
             Self::Report(command) => command.run(),
             Self::History(command) => command.run(),
             Self::Usage(command) => command.run(),
+            Self::Audit(command) => command.run(),
             Self::Hold(jobs) => jobs.change(JobChange::Hold),
             Self::Release(jobs) => jobs.change(JobChange::Release),
             Self::Update(command) => command.run(),
@@ -239,6 +251,8 @@ impl Command {
             Self::Leave => membership::leave(),
             Self::Revoke(node) => node.remove(Removal::Revoked),
             Self::Forget(node) => node.remove(Removal::Forgotten),
+            Self::Backup(command) => command.run(),
+            Self::Restore(command) => command.run(),
             Self::Set(command) => command.run(),
             Self::Signal(command) => command.run(),
             Self::Import(command) => command.run(),

@@ -7,10 +7,11 @@ use clap::Args;
 use peerq_api::{history::ReportView, request};
 use peerq_model::{Error, text::listed};
 use peerq_sizing::SCALES;
+use serde::Serialize;
 
 use crate::{
     client::Daemon,
-    output::{Format, remark, render},
+    output::{Format, Gaps, remark, render},
     spec::{JobRef, JobSpec, Per, parse_job_ref},
 };
 
@@ -33,21 +34,35 @@ pub struct Report {
     format: Format,
 }
 
+#[derive(Serialize)]
+struct Reported<'a> {
+    #[serde(flatten)]
+    view: &'a ReportView,
+    incomplete: Option<&'a str>,
+}
+
 impl Report {
     pub fn run(self) -> Result<ExitCode> {
-        let mut view = fetch(self.id, self.scale)?;
+        let (mut view, gaps) = fetch(self.id, self.scale)?;
         view.subject.take_if(|_| self.public);
-        Format { json: self.format.json || self.public }.print(&view, render::report)
+        // The cause may name nodes.
+        let incomplete = gaps.cause().map(|cause| if self.public { "some of its records are missing" } else { cause });
+        let format = Format { json: self.format.json || self.public };
+        format.print(&Reported { view: &view, incomplete }, |_| render::report(&view))?;
+        Ok(gaps.report())
     }
 }
 
-fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<ReportView> {
-    let data = Daemon::find()?.call_cluster(&request::GetReport { job, task })?;
+fn fetch(JobRef(job, task): JobRef, scale: f64) -> Result<(ReportView, Gaps)> {
+    let mut data = Daemon::find()?.call_cluster(&request::GetReport { job, task })?;
     if !data.subject.missing_nodes.is_empty() {
         let nodes = listed(&data.subject.missing_nodes);
-        remark(format_args!("warning: the samples of job {job} on {nodes} are missing, as no answer came from there"));
+        remark(format_args!(
+            "warning: the full samples of job {job} on {nodes} are missing, so this uses the few in its record"
+        ));
     }
-    Ok(data.report(scale))
+    let gaps = Gaps::of(data.incomplete.take());
+    Ok((data.report(scale), gaps))
 }
 
 fn parse_scale(text: &str) -> Result<f64, Error> {
@@ -69,7 +84,8 @@ pub struct Advice {
 impl Advice {
     pub fn apply(&self, spec: &mut JobSpec) -> Result<()> {
         let Some(earlier) = self.like else { return Ok(()) };
-        let view = fetch(earlier, self.scale.unwrap_or(1.0))?;
+        let (view, gaps) = fetch(earlier, self.scale.unwrap_or(1.0))?;
+        gaps.warn();
         let (report, shape) = (&view.report, &mut spec.shape);
         if !report.has_advice() {
             let cause = format!("there is not enough data on job {earlier} for --like: {}", report.evidence);

@@ -51,7 +51,7 @@ enum Change {
         #[arg(value_parser = ["allow", "deny"])]
         policy: String,
     },
-    /// How long each node keeps the history of what ran on it [default: 400d]
+    /// How long the cluster keeps the records of ended jobs, and the audit log [default: 400d]
     Retention {
         #[arg(value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
         span: Duration,

@@ -4,11 +4,8 @@ use std::{env, ffi::OsString, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use peerq_api::{
-    Mail, request,
-    units::{parse_duration, parse_size_mib, parse_time_limit},
-};
-use peerq_model::{JobNumber, Token};
+use peerq_api::{Mail, RerunTasks, units::parse_duration};
+use peerq_model::{Array, Span};
 use serde_json::json;
 
 use super::job_options::JobOptions;
@@ -17,7 +14,7 @@ use crate::{
     compat,
     output::{Format, remark, render, say},
     session::{self, SubmittedJob, terminal_size},
-    spec::{JobSpec, Program, parse_id},
+    spec::{JobRef, JobSpec, Program, parse_job_ref},
 };
 
 #[derive(Args)]
@@ -25,12 +22,8 @@ use crate::{
 pub struct Submit {
     #[command(flatten)]
     options: JobOptions,
-    /// Send mail on these events
-    #[arg(long, value_name = "WHEN[,WHEN]", value_delimiter = ',', ignore_case = true)]
-    mail: Vec<Event>,
-    /// Where to send the mail [default: your user name]
-    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
-    mail_to: Vec<String>,
+    #[command(flatten)]
+    mail: MailOptions,
     /// Print the request as it was understood, and submit nothing
     #[arg(long)]
     dry_run: bool,
@@ -41,6 +34,16 @@ pub struct Submit {
     words: Vec<OsString>,
 }
 
+#[derive(Args)]
+struct MailOptions {
+    /// Send mail on these events
+    #[arg(long, value_name = "WHEN[,WHEN]", value_delimiter = ',', ignore_case = true)]
+    mail: Vec<Event>,
+    /// Where to send the mail [default: your user name]
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+    mail_to: Vec<String>,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Event {
     Start,
@@ -48,20 +51,27 @@ enum Event {
     Fail,
 }
 
+impl MailOptions {
+    /// Changes only what was given.
+    fn apply(self, mail: &mut Mail) -> Result<()> {
+        if !self.mail.is_empty() {
+            [mail.on_start, mail.on_end, mail.on_failure] =
+                [Event::Start, Event::End, Event::Fail].map(|it| self.mail.contains(&it));
+        }
+        if !self.mail_to.is_empty() {
+            mail.to = self.mail_to;
+            mail.check()?;
+        }
+        Ok(())
+    }
+}
+
 impl Submit {
     pub fn run(self) -> Result<ExitCode> {
         let is_script = env::args_os().rev().nth(self.words.len()).is_none_or(|before| before != "--");
         let program = if is_script { Program::script(self.words) } else { Program::command(self.words) }?;
         let mut spec = self.options.apply(compat::read_directives(&program)?)?;
-        if !self.mail.is_empty() {
-            let [on_start, on_end, on_failure] =
-                [Event::Start, Event::End, Event::Fail].map(|it| self.mail.contains(&it));
-            spec.mail = Mail { on_start, on_end, on_failure, ..spec.mail };
-        }
-        if !self.mail_to.is_empty() {
-            spec.mail.to = self.mail_to;
-            spec.mail.check()?;
-        }
+        self.mail.apply(&mut spec.mail)?;
         if self.dry_run {
             session::print_warnings(&spec.diagnostics);
             spec.diagnostics.refusals.iter().for_each(remark);
@@ -76,24 +86,58 @@ fn print_id(job: &SubmittedJob, format: Format) -> Result<()> {
 }
 
 #[derive(Args)]
+#[command(after_help = "An option that is left out stays as the earlier job had it, whatever its default above.
+
+Examples:
+  peerq rerun 11                         the same command, in the same folder
+  peerq rerun 11 --mem 64G --time 2h     with more memory and time
+  peerq rerun 11 --unset on,account      on any node, and without its account
+  peerq rerun 21                         the tasks of an array that failed
+  peerq rerun 21_5 --on gpu3             one task")]
 pub struct Rerun {
-    #[arg(value_name = "ID", value_parser = parse_id)]
-    id: JobNumber,
-    /// A new time limit
-    #[arg(long, short = 't', value_parser = parse_time_limit, allow_hyphen_values = true)]
-    time: Option<Duration>,
-    /// A new amount of memory
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
-    mem: Option<u64>,
+    /// A job that has ended, an array with tasks that have failed, or one task as ID_INDEX
+    #[arg(value_name = "ID", value_parser = parse_job_ref)]
+    id: JobRef,
+    /// Leave out these options of the earlier job
+    #[arg(long, value_name = "OPTION[,OPTION]", value_delimiter = ',', ignore_case = true)]
+    unset: Vec<Unset>,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    mail: MailOptions,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+/// The options that name something which may have gone since.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Unset {
+    On,
+    NotOn,
+    Constraint,
+    Partition,
+    Qos,
+    Account,
 }
 
 impl Rerun {
     pub fn run(self) -> Result<ExitCode> {
-        let request =
-            request::Rerun { job: self.id, token: Token(rand::random()), time_limit: self.time, mem_mib: self.mem };
-        let job = session::send_request(Daemon::find()?, &request)?;
+        let one = |index| Array { spans: vec![Span { first: index, last: index, step: 1 }], max_running: None };
+        let tasks = self.id.1.map(one).map_or(RerunTasks::Failed, RerunTasks::Some);
+        let job = session::rerun(&Daemon::find()?, self.id.0, tasks, |mut spec| {
+            for option in self.unset {
+                match option {
+                    Unset::On => spec.class().needs.on.clear(),
+                    Unset::NotOn => spec.class().needs.not_on.clear(),
+                    Unset::Constraint => spec.class().needs.features.clear(),
+                    Unset::Partition => spec.partitions.clear(),
+                    Unset::Qos => spec.class().qos = None,
+                    Unset::Account => spec.class().payer.account = None,
+                }
+            }
+            self.mail.apply(&mut spec.mail)?;
+            self.options.apply(spec)
+        })?;
         print_id(&job, self.format).map(|()| job.status())
     }
 }

@@ -14,12 +14,15 @@ use std::{env, path::Path, process::ExitCode};
 use anyhow::Result;
 use peerq_model::Dialect;
 
-pub use self::slurm::import;
 use self::{
     common::{Command, Header, PREFIXES},
     lsf::{bjobs, bsub, cluster_status},
     pbs::{pbsnodes, qstat, qsub},
     slurm::{sacct, sacctmgr, salloc, sbatch, scancel, scontrol, sinfo, squeue, srun, sshare},
+};
+pub use self::{
+    common::{JobRow, expand_arrays, with_attempts},
+    slurm::import,
 };
 use crate::{
     output::{remark, set_program_name},

@@ -2,13 +2,14 @@
 
 use std::{
     fmt::Display,
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, IsTerminal, Write},
     process::ExitCode,
     sync::OnceLock,
 };
 
 use anyhow::Result;
 use clap::Args;
+use itertools::Itertools;
 use nix::libc::SIGPIPE;
 use peerq_api::{JobResult, JobView, text::printable};
 use peerq_model::{JobNumber, JobState};
@@ -43,6 +44,18 @@ impl Format {
 
 pub fn say(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{line}")
+}
+
+/// Prints a user's file exactly, except that a terminal gets none of its control characters but newlines and tabs.
+pub fn print_bytes(bytes: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    if out.is_terminal() {
+        let safe = |line: &str| line.split('\t').map(printable).join("\t");
+        out.write_all(String::from_utf8_lossy(bytes).split('\n').map(safe).join("\n").as_bytes())?;
+    } else {
+        out.write_all(bytes)?;
+    }
+    out.flush()
 }
 
 /// Remarks begin with this name from now on, and not with `peerq`.

@@ -8,6 +8,7 @@ pub fn line<'a>(cells: impl IntoIterator<Item = &'a Value>) -> String {
     let cell = |value: &Value| match value {
         Value::Null => String::new(),
         Value::String(words) => text(words),
+        Value::Array(items) => text(&items.iter().map(Value::to_string).collect::<Vec<_>>().join(" ")),
         other => other.to_string(),
     };
     cells.into_iter().map(cell).collect::<Vec<_>>().join(",") + "\n"
@@ -33,8 +34,9 @@ mod tests {
 
     #[test]
     fn text_stays_text_and_numbers_stay_numbers() {
-        let cells = json!(["=1+1", " @x", "a;-b", "say \"hi\", twice", "two\nlines\x1b", "plain", -1, 0.5, null]);
-        let expected = r#"'=1+1,' @x,"a;'-b","say ""hi"", twice",two\nlines\u{1b},plain,-1,0.5,"#;
+        let cells =
+            json!(["=1+1", " @x", "a;-b", "say \"hi\", twice", "two\nlines\x1b", "plain", -1, 0.5, null, [1, 2]]);
+        let expected = r#"'=1+1,' @x,"a;'-b","say ""hi"", twice",two\nlines\u{1b},plain,-1,0.5,,1 2"#;
         assert_eq!(line(cells.as_array().unwrap()), format!("{expected}\n"));
     }
 }

@@ -2,15 +2,19 @@
 
 mod allocation;
 mod attached;
+mod download;
 mod prepare;
+mod rerun;
 pub mod steps;
 mod submit;
-mod transfer;
+mod upload;
 
 pub use self::{
     allocation::Allocation,
     attached::{reattach, run_attached, terminal_size},
-    prepare::{prepare, print_warnings, read_stdin_script},
-    submit::{SubmittedJob, send_request, submit},
-    transfer::Download,
+    download::Download,
+    prepare::{inherited, prepare, print_warnings, read_stdin_script},
+    rerun::rerun,
+    submit::{SubmittedJob, submit},
+    upload::{choose_folder, upload},
 };

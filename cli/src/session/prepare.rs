@@ -2,18 +2,21 @@
 
 use std::{
     env,
+    ffi::OsString,
     io::{self, IsTerminal},
     ops::RangeInclusive,
+    os::unix::ffi::OsStringExt,
 };
 
+use nix::sys::resource::{Resource, getrlimit};
 use peerq_api::{GpuView, NodeView};
-use peerq_model::{Class, Error, Gpu, GpuNeeds, JobNumber, Result, Submission, kind_matches};
+use peerq_model::{Class, Error, Gpu, GpuNeeds, Inherited, JobNumber, Result, Submission, kind_matches};
 
-use super::transfer;
+use super::upload::{choose_folder, upload};
 use crate::{
-    client::{Daemon, is_own},
+    client::Daemon,
     output::remark,
-    spec::{Diagnostics, JobSpec, Program, matches_pattern},
+    spec::{Diagnostics, JobSpec, Program, current_umask},
 };
 
 /// Asks the node only where the spec leaves it a choice.
@@ -26,15 +29,26 @@ pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission
     print_warnings(&spec.diagnostics);
     let gone = |error| Error::failed(format!("the current folder is gone: {error}")).remedy("`cd` to one that exists");
     let here = env::current_dir().map_err(gone)?;
-    let (folder, files) = match (&spec.send_paths[..], &spec.workdir) {
-        ([], _) => (here, Vec::new()),
-        (paths, None) => (transfer::choose_folder(), transfer::pack(&here, paths)?),
+    let (folder, bundle) = match (&spec.send_paths[..], &spec.workdir) {
+        ([], _) => (here, None),
+        (paths, None) => (choose_folder(), Some(upload(&Daemon::find_or_start()?, &here, paths)?)),
         (_, Some(_)) => {
             let cause = "with --send a job has a folder of its own, but its script's directives name another";
             anyhow::bail!(Error::invalid(cause).remedy("`cd` in the script"));
         }
     };
-    Ok(spec.into_submission(program, folder, files)?)
+    let inherited = inherited(spec.export.environment())?;
+    Ok(spec.into_submission(program, folder, bundle, inherited))
+}
+
+/// What a job with these variables takes over from this process.
+pub fn inherited(environment: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Inherited> {
+    Ok(Inherited {
+        environment: environment.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
+        umask: current_umask(),
+        open_files: getrlimit(Resource::RLIMIT_NOFILE).map_err(Error::failed)?.0,
+        unknown: Default::default(),
+    })
 }
 
 pub fn print_warnings(diagnostics: &Diagnostics) {
@@ -101,9 +115,9 @@ fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
     if spec.after_named.is_empty() {
         return Ok(());
     }
-    let jobs = Daemon::find()?.jobs(true)?;
+    let daemon = Daemon::find()?;
     for (after, name) in std::mem::take(&mut spec.after_named) {
-        let mut named: Vec<_> = jobs.iter().filter(|job| is_own(job) && matches_pattern(&name, &job.name)).collect();
+        let mut named = daemon.own_jobs_named(&name)?;
         let Some(latest) = named.last().map(|job| job.id) else {
             let cause = format!("this job depends on {name:?}, and none of your jobs has that name");
             return Err(Error::not_found(cause).remedy("the job's id"));

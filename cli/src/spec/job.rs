@@ -2,13 +2,11 @@
 
 use std::{os::unix::ffi::OsStringExt, path::PathBuf, sync::Arc};
 
-use nix::sys::{
-    resource::{Resource, getrlimit},
-    stat::{Mode, umask},
-};
+use nix::sys::stat::{Mode, umask};
 use peerq_api::Mail;
 use peerq_model::{
-    After, Class, Dependency, Dialect, Error, JobNumber, Payload, Request, Result, Submission, Token, text::counted,
+    After, Bundle, Class, Dependency, Dialect, Inherited, JobNumber, Payload, Request, Result, Submission, Token,
+    text::counted,
 };
 use rand::{Rng, TryRngCore, rngs::OsRng};
 use serde_json::{Value, json};
@@ -48,12 +46,33 @@ impl JobSpec {
         Self { request: Request { dialect, ..Request::default() }, ..Self::default() }
     }
 
+    /// The spec of a job that has run, for options to change.
+    pub fn again(request: Request) -> Self {
+        let (shape, name) = (Shape::of(&request.class, request.layout), Some(request.name.clone()));
+        Self { shape, name, partitions: Vec::from_iter(request.class.partition.clone()), request, ..Self::default() }
+    }
+
+    /// As [`Self::place`], for the spec that [`Self::again`] made of `earlier`.
+    pub fn place_again(&mut self, earlier: &Request) -> Result<()> {
+        self.place(self.partitions.first().cloned(), *self.shape.node_counts()?.start());
+        let (request, before) = (&mut self.request, &earlier.class);
+        request.name = self.name.take().unwrap_or_else(|| earlier.name.clone());
+        // Each rank keeps its share of whatever has not changed.
+        if (request.class.nodes, request.class.needs.cpus) == (before.nodes, before.needs.cpus) {
+            request.layout.cpus_per_rank = earlier.layout.cpus_per_rank;
+        }
+        if (request.class.nodes, request.class.gpu_count()) == (before.nodes, before.gpu_count()) {
+            request.layout.gpus_per_rank = earlier.layout.gpus_per_rank;
+        }
+        Ok(())
+    }
+
     pub fn class(&mut self) -> &mut Class {
         Arc::make_mut(&mut self.request.class)
     }
 
     pub fn depend(&mut self, after: After, number: JobNumber) {
-        self.request.after.push(Dependency { after, number, job: None });
+        self.request.after.push(Dependency { after, number, job: None, is_settled: false });
     }
 
     /// Fixes the choices that the spec left open, and warns where the job then differs from what was asked for.
@@ -73,7 +92,13 @@ impl JobSpec {
     }
 
     /// Call [`Self::place`] first. `here` is the folder that the job is submitted from, or that `bundle` unpacks into.
-    pub fn into_submission(self, mut program: Program, here: PathBuf, bundle: Vec<u8>) -> Result<Submission> {
+    pub fn into_submission(
+        self,
+        mut program: Program,
+        here: PathBuf,
+        bundle: Option<Bundle>,
+        inherited: Inherited,
+    ) -> Submission {
         let workdir: PathBuf = self.workdir.map_or(here.clone(), |dir| here.join(dir).components().collect());
         let request = Request {
             name: self.name.unwrap_or(program.name.clone()),
@@ -83,17 +108,8 @@ impl JobSpec {
             ..self.request
         };
         program.words.extend(self.arguments.iter().map(Into::into));
-        let environment = self.export.environment().into_iter();
-        let payload = Payload {
-            command: program.into_command(self.shell.as_deref()),
-            environment: environment.map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
-            umask: current_umask(),
-            open_files: getrlimit(Resource::RLIMIT_NOFILE).map_err(Error::failed)?.0,
-            bundle: bundle.into(),
-            unknown: Default::default(),
-        };
-        // The usual generator first asks what the processor can do, which is slow in a virtual machine.
-        Ok(Submission { token: Token(OsRng.unwrap_err().random()), request, payload: payload.into() })
+        let payload = Payload { command: program.into_command(self.shell.as_deref()), inherited, bundle };
+        Submission { token: new_token(), request, payload: payload.into() }
     }
 
     /// What a dry run prints. Whatever the spec leaves open is null.
@@ -125,9 +141,15 @@ impl JobSpec {
             "time_limit_s": class.time_limit.map(|limit| limit.as_secs()),
             "array_count": array.map(|array| array.count()),
             "array_max_running": array.and_then(|array| array.max_running),
+            "retries": Some(self.request.retries).filter(|retries| *retries > 0),
             "partition": Some(self.partitions.join(",")).filter(|names| !names.is_empty()),
         }))
     }
+}
+
+/// The usual generator first asks what the processor can do, which is slow in a virtual machine.
+pub fn new_token() -> Token {
+    Token(OsRng.unwrap_err().random())
 }
 
 pub fn current_umask() -> u32 {

@@ -5,14 +5,16 @@ mod export;
 mod job;
 mod program;
 mod shape;
+mod states;
 mod values;
 
 pub use self::{
     diagnostics::Diagnostics,
     export::Export,
-    job::{JobSpec, current_umask},
+    job::{JobSpec, current_umask, new_token},
     program::Program,
     shape::{Per, Shape},
+    states::{STATES, WantedState, parse_state, states_of_jobs},
     values::{
         Constraint, JobRef, Selection, matches_pattern, parse_constraint, parse_gpus, parse_id, parse_job_ref,
         parse_moment, parse_selection, parse_signal, parse_warning,

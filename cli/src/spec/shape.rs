@@ -36,6 +36,28 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The reverse of [`Self::distribute`], apart from what each rank has.
+    pub fn of(class: &Class, layout: Layout) -> Self {
+        let (needs, on_node) = (&class.needs, |amount: u32| (Per::Node, u64::from(amount)));
+        let by_rate = match needs.mem_rate {
+            Some(MemRate::PerCpu(mib)) => Some((Per::Cpu, mib)),
+            Some(MemRate::PerGpu(mib)) => Some((Per::Gpu, mib)),
+            Some(MemRate::WholeNode) | None => None,
+        };
+        Self {
+            nodes: Some(class.nodes..=class.nodes),
+            ranks: layout.ranks,
+            ranks_per_node: layout.ranks_per_node,
+            cpus: needs.cpus.map(on_node).into_iter().collect(),
+            ranks_share_cores: true,
+            gpus: needs.gpus.iter().map(|gpus| on_node(gpus.count)).collect(),
+            gpu_needs: needs.gpus.clone().unwrap_or_default(),
+            mem_mib: needs.mem_mib.map(|mib| (Per::Node, mib)).or(by_rate).into_iter().collect(),
+            takes_all_memory: needs.mem_mib.is_none() && needs.mem_rate == Some(MemRate::WholeNode),
+            ..Self::default()
+        }
+    }
+
     pub fn set_nodes(&mut self, count: u32) {
         self.nodes = Some(count..=count);
     }

@@ -3,6 +3,7 @@
 //! The views are also the JSON that `--json` prints, so a field is never renamed or removed.
 
 mod client;
+mod details;
 pub mod history;
 mod mail;
 mod protocol;
@@ -11,13 +12,15 @@ pub mod rules;
 pub mod sockets;
 pub mod text;
 pub mod units;
+pub mod upload;
 mod views;
 
 pub use client::{Client, ClientError, SOCKET_NAME, STORE_NAME, with_socket_path};
+pub use details::{AttemptView, JobDetails, StepView};
 pub use mail::Mail;
 pub use protocol::{Frame, HandsOver, MAX_REQUEST_BYTES, NoItems, Request, Response};
 pub use request::{
-    AttemptRef, DrainChange, DrainTarget, FetchTarget, Invitation, JobChange, JobOutput, JobResult, RuleEdit,
-    SlotReply, SlotRequest, StepContext, StepSlot, StreamSource,
+    AttemptRef, DrainChange, DrainTarget, EndedJobs, FetchTarget, Invitation, JobChange, JobOutput, JobResult, Listed,
+    RerunTasks, RuleEdit, SlotReply, SlotRequest, StepContext, StepSlot, StreamSource,
 };
 pub use views::*;

@@ -5,8 +5,9 @@
 use peerq_model::{Result, limits};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// The largest script, arguments, environment and bundle, with room for the rest of a request.
-pub const MAX_REQUEST_BYTES: usize = limits::SCRIPT_BYTES + limits::ARGUMENT_BYTES + limits::BUNDLE_BYTES + (256 << 10);
+/// Room for the longest list of changes, which is larger than any submit.
+pub const MAX_REQUEST_BYTES: usize = (13 << 20) + (256 << 10);
+const _: () = assert!(limits::SCRIPT_BYTES + 2 * limits::ARGUMENT_BYTES < MAX_REQUEST_BYTES);
 
 pub trait Request {
     /// What the node may send any number of before its reply.

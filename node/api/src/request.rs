@@ -1,16 +1,18 @@
 //! Every request, and what answers it.
 
-use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use peerq_gossip::{Removal, WallTime};
 use peerq_model::{
-    ClaimId, Dialect, Error, JobInfo, JobNumber, JobState, Reach, RuleKind, Setting, Submission, Submitted, Token,
+    Array, AuditRecord, Bundle, ClaimId, Dialect, Error, Inherited, JobInfo, JobNumber, JobState, Reach,
+    Request as JobRequest, RuleKind, Setting, Submission, Submitted, Token,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    history::{Cursor, Filter, HistoryPage, ReportData, UsageTotals},
+    details::JobDetails,
+    history::{Cursor, Filter, HistoryPage, Page, ReportData, UsageTotals},
     mail::Mail,
     protocol::{HandsOver, requests},
     views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView},
@@ -25,13 +27,18 @@ requests! {
     GetSettings => SettingsView;
     Doctor => Vec<Check>;
 
+    /// In the order of their submits. An empty page only shows that the node is still working.
     ListJobs {
-        /// Includes the jobs that have ended.
-        all: bool,
-    } streams Vec<JobView> => ();
-    /// The latest end time among the jobs that the queue has dropped.
-    GetPruned => Option<WallTime>;
+        filter: Filter,
+        ended: EndedJobs,
+        /// Of the jobs that have ended, only so many of those that were submitted last.
+        latest: Option<usize>,
+    } streams Vec<JobView> => Listed;
     Show { job: JobNumber, task: Option<u32> } => JobView;
+    /// As [`Show`], with what costs more to find.
+    ShowDetails { job: JobNumber, task: Option<u32>, with_command: bool, with_attempts: bool } => JobDetails;
+    /// For the job's owner and admins.
+    GetScript { job: JobNumber } => ByteBuf;
     /// Answered when the job or task has ended.
     Wait {
         job: JobNumber,
@@ -39,17 +46,23 @@ requests! {
         /// Cancels the job if the client goes first, unless it has started and was run with `--keep`. Not for a task.
         cancels_on_disconnect: bool,
     } => JobView;
-    Why { job: JobNumber } => WhyView;
+    Why { job: JobNumber, task: Option<u32> } => WhyView;
     ListTasks { job: JobNumber } => Vec<TasksView>;
 
     /// Once an attached job is accepted, the connection goes on as a [`Wait`] that cancels on disconnect.
     Submit { submission: Box<Submission>, mail: Mail } streams String => Submitted;
-    /// Submits an array's failed tasks as a new job.
+    /// The options that a rerun has, unless the client changes them.
+    GetRerun { job: JobNumber, tasks: RerunTasks } => Box<JobRequest>;
+    /// Makes a new job of this one's command. Only its owner may change what it runs, or where it reads and writes.
     Rerun {
         job: JobNumber,
         token: Token,
-        time_limit: Option<Duration>,
-        mem_mib: Option<u64>,
+        request: Box<JobRequest>,
+        /// The client's own. It is used only for the job's owner, and only once the job's has been erased.
+        inherited: PresentEnvironment,
+        /// Files to take the place of those that were sent with the job.
+        bundle: Option<Bundle>,
+        mail: Mail,
     } streams String => Submitted;
     /// Each change gets one result, in order. An empty page only shows that the node is still working.
     ChangeJobs { changes: Vec<(JobNumber, JobChange)> } streams Vec<JobResult> => ();
@@ -93,6 +106,8 @@ requests! {
     /// The latest `count` entries before a cursor.
     GetHistory { filter: Filter, before: Option<Cursor>, count: usize } => HistoryPage;
     GetUsage { filter: Filter } => UsageTotals;
+    /// Only an admin gets more than what they did, and what was done to their jobs.
+    GetAudit { filter: Filter, before: Option<Cursor>, count: usize } => Page<AuditRecord>;
 
     Invite {
         lifetime: Duration,
@@ -102,7 +117,8 @@ requests! {
     /// The connection closes when the daemon has exited.
     Down { cancel_jobs: bool } => String;
     Leave streams String => String;
-    RemoveNode { node: String, removal: Removal } => String;
+    /// Removing the last node that has every record is refused unless it is confirmed.
+    RemoveNode { node: String, removal: Removal, is_confirmed: bool } => String;
     /// If any node is unknown, none is changed.
     Drain { target: DrainTarget, change: DrainChange } => Vec<String>;
     /// A setting that would delete records is refused unless it is confirmed.
@@ -110,6 +126,10 @@ requests! {
     EditRules { edits: Vec<RuleEdit> } => ();
     /// Answered with the devices that this user's login may not open, or `None` for an admin.
     CheckLogin { user: String } => Option<Vec<PathBuf>>;
+    /// The stream takes the files of `--send`, as [`crate::upload`] describes.
+    Upload => ();
+    /// The stream brings the backup's file.
+    Backup => ();
 }
 
 impl HandsOver for Logs {}
@@ -118,6 +138,51 @@ impl HandsOver for Fetch {}
 impl HandsOver for TakeSlots {}
 impl HandsOver for ConnectStep {}
 impl HandsOver for Forward {}
+impl HandsOver for Upload {}
+impl HandsOver for Backup {}
+
+/// Which of the jobs that have ended a list takes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EndedJobs {
+    None,
+    /// Those that the queue still has, which needs no other node.
+    Recent,
+    /// Those of the whole retention.
+    All,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Listed {
+    /// More jobs match than the latest that were asked for.
+    pub has_earlier: bool,
+    /// Why jobs that match may be left out.
+    pub incomplete: Option<Error>,
+}
+
+/// It may hold secrets, so it is never printed.
+#[derive(Serialize, Deserialize)]
+pub struct PresentEnvironment(pub Inherited);
+
+impl From<Inherited> for PresentEnvironment {
+    fn from(inherited: Inherited) -> Self {
+        Self(inherited)
+    }
+}
+
+impl fmt::Debug for PresentEnvironment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(private)")
+    }
+}
+
+/// Which tasks of an array run again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum RerunTasks {
+    /// Those that failed. If none did and the array has ended, those that were cancelled, or else all.
+    Failed,
+    All,
+    Some(Array),
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum JobChange {
@@ -155,6 +220,8 @@ pub enum JobOutput {
     Stream(StreamSource),
     /// There is nothing to read: the job or task has not run, or a whole array was named.
     Absent(Box<JobView>),
+    /// The file cannot be read, so these are the last lines that the job's record has. The remark says so, and why.
+    Tail { lines: ByteBuf, remark: String },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -71,9 +71,13 @@ pub struct JobView {
     pub after: Vec<(After, u64)>,
     /// It was suspended by its owner or an admin, rather than preempted.
     pub is_stopped: bool,
-    /// What it has on a node, while it runs.
+    /// What it has on a node, or what its last attempt had.
     pub given_cpus: Option<u32>,
     pub given_mem_mib: Option<u64>,
+    /// Who cancelled it, or some of its tasks, if that was not its owner.
+    pub cancelled_by: Option<String>,
+    pub retries: u32,
+    pub rerun_of: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +110,8 @@ pub struct ArrayView {
     pub states: BTreeMap<JobState, u32>,
     /// The first few ranges of indices that ended without completing.
     pub unsuccessful: Vec<(u32, u32)>,
+    /// Who cancelled which tasks, where that was not the owner.
+    pub cancellers: Vec<peerq_model::Canceller>,
 }
 
 /// Consecutive tasks of an array that are in the same state.

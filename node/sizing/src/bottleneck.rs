@@ -7,8 +7,8 @@ use peerq_model::{
 use serde::Serialize;
 
 use crate::{
-    Evidence, Run, Sample,
-    evidence::{IDLE_PERCENT, MIN_READINGS, MIN_SECONDS},
+    Evidence, IDLE_PERCENT, Run, Sample,
+    evidence::{MIN_READINGS, MIN_SECONDS},
     phases::{IDLE_THREADS, Phases},
     text::{percent, time_text},
 };

@@ -1,12 +1,10 @@
 //! All that is known of how a job ran.
 
-use peerq_model::JobState;
+use peerq_model::{GpuUse, JobState};
 use serde::{Deserialize, Serialize};
 
 use crate::Trace;
 
-/// A GPU that reads less than this is doing nothing. An open context alone can show a few percent.
-pub const IDLE_PERCENT: u8 = 5;
 /// No advice is given on less data than this.
 pub(crate) const MIN_SECONDS: f64 = 5.0;
 pub(crate) const MIN_READINGS: u64 = 5;
@@ -46,24 +44,6 @@ pub struct Run {
     pub written_bytes: Option<u64>,
     pub gpus: Vec<GpuUse>,
     pub trace: Trace,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GpuUse {
-    /// The GPU's size.
-    pub mem_mib: u64,
-    pub share_mib: Option<u64>,
-    pub mig: bool,
-    pub mean_use_percent: Option<f32>,
-    pub peak_use_percent: Option<u8>,
-    pub peak_mem_mib: Option<u64>,
-}
-
-impl GpuUse {
-    /// One whose use cannot be read is never called idle.
-    pub fn is_idle(&self) -> bool {
-        self.peak_use_percent.is_some_and(|peak| peak < IDLE_PERCENT)
-    }
 }
 
 impl Run {

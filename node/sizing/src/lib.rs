@@ -16,7 +16,8 @@ mod trace;
 
 pub use advice::{Estimate, Reasons, Size};
 pub use bottleneck::Bottleneck;
-pub use evidence::{Evidence, GpuUse, IDLE_PERCENT, Run};
+pub use evidence::{Evidence, Run};
+pub use peerq_model::{GpuUse, IDLE_PERCENT};
 pub use report::{GpuReport, Report, SCALES, Used};
 pub use text::{exact_size, time_text};
 pub use trace::{GpuSample, MAX_SAMPLES, Sample, Trace};

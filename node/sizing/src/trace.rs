@@ -107,6 +107,12 @@ impl Trace {
         seconds(&self.samples)
     }
 
+    /// The same readings in at most `count` samples.
+    #[must_use]
+    pub fn coarsened(&self, count: usize) -> Self {
+        Self { samples: blocks(&self.samples, count), ..*self }
+    }
+
     /// One sample for all of it.
     pub fn whole(&self) -> Sample {
         merged(&self.samples)

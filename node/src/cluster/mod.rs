@@ -12,6 +12,6 @@ pub mod rpc;
 
 pub use admission::Admission;
 pub use data_loss::DataLoss;
-pub use identity::{HINTS_NOTE, Identity, check_name};
+pub use identity::{HINTS_NOTE, Identity, StoreLocation, check_name};
 pub use join::{Start, enrol};
 pub use local_node::{LocalNode, MemberWatcher};

@@ -8,7 +8,7 @@ use peerq_net::{Caller, Search, read_frame, write_frame};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, DuplexStream},
     sync::mpsc,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 pub use super::calls::Call;
@@ -18,6 +18,8 @@ use crate::core::Core;
 const MAX_CALL_BYTES: usize = 256 << 10;
 /// Time enough to notice that a link has gone silent, and to find another route.
 const CALL_LIMIT: Duration = Duration::from_secs(12);
+/// How often a wait looks whether its node has been declared down.
+const DOWN_CHECK: Duration = Duration::from_secs(1);
 /// Calls to this node itself that are not yet taken up. Further callers wait.
 const MAX_OWN_CALLS: usize = 256;
 const SPLICE_BYTES: usize = 64 << 10;
@@ -41,6 +43,29 @@ impl Rpc {
     /// A call to a node that is down fails soon, so there is no need to ask first.
     pub async fn call<C: Call>(&self, to: NodeId, call: C) -> Result<C::Reply> {
         Ok(self.exchange(to, call).await?.0)
+    }
+
+    pub async fn call_unless_down<C: Call>(&self, to: NodeId, call: C) -> Result<C::Reply> {
+        self.unless_down(to, self.call(to, call)).await
+    }
+
+    /// A node that only this one cannot hear is not down: it refutes the report through the others.
+    pub fn is_down(&self, node: NodeId) -> bool {
+        self.core.read(|peer| {
+            let members = peer.gossip().members();
+            !peer.gossip().is_up(node) && (members.verdict(node).down || !members.is_current(node))
+        })
+    }
+
+    /// Gives up sooner than a call would, once the node is known to be down.
+    pub async fn unless_down<T>(&self, node: NodeId, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let down = async {
+            sleep(DOWN_CHECK).await;
+            while !self.is_down(node) {
+                sleep(DOWN_CHECK).await;
+            }
+        };
+        tokio::select! { result = work => result, () = down => Err(Error::unavailable("it is down")) }
     }
 
     /// Makes a call that goes on as a stream.
@@ -78,12 +103,7 @@ impl Rpc {
             self.own_calls.send(far).await.map_err(io::Error::other)?;
             return Ok(Box::new(near));
         }
-        // A node that only this one cannot hear is not down: it refutes the report through the others.
-        let is_down = self.core.read(|peer| {
-            let members = peer.gossip().members();
-            !peer.gossip().is_up(to) && (members.verdict(to).down || !members.is_current(to))
-        });
-        Ok(Box::new(self.caller.call(to, if is_down { Search::Quick } else { Search::Thorough }).await?))
+        Ok(Box::new(self.caller.call(to, if self.is_down(to) { Search::Quick } else { Search::Thorough }).await?))
     }
 }
 

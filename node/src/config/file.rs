@@ -22,6 +22,8 @@ use super::table::{ParseError, Table, Value};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_TYPE_BYTES: usize = 64;
+/// Room for two of the largest `--send`, and for scripts beside them.
+const DEFAULT_PAYLOAD_QUOTA_MIB: u64 = 32 << 10;
 /// Devices that all of a vendor's GPUs need, and whose numbers change from boot to boot.
 const COMMON_DEVICES: [&str; 3] = ["kfd", "nvidia-uvm", "nvidia-uvm-tools"];
 
@@ -31,6 +33,8 @@ pub struct Config {
     pub keep: Keep,
     pub scratch: PathBuf,
     pub scratch_mib: Option<u64>,
+    /// What one user's scripts, environments and sent files may take of the state folder.
+    pub payload_quota_mib: u64,
     pub max_processes: Option<u32>,
     pub prolog: Option<PathBuf>,
     pub epilog: Option<PathBuf>,
@@ -80,14 +84,25 @@ impl Config {
             cause: error.message().into(),
         };
         let document = DeTable::parse(text).map_err(syntax)?;
-        let keys =
-            ["gpu", "keep", "scratch", "scratch_size", "max_processes", "prolog", "epilog", "mailer", "hook_timeout"];
+        let keys = [
+            "gpu",
+            "keep",
+            "scratch",
+            "scratch_size",
+            "payload_quota",
+            "max_processes",
+            "prolog",
+            "epilog",
+            "mailer",
+            "hook_timeout",
+        ];
         let top = Table::new(document.get_ref(), 0, &keys)?;
         Ok(Self {
             gpus: declared_gpus(top.items("gpu"))?,
             keep: top.get("keep").map(keep).transpose()?.unwrap_or_default(),
             scratch: top.read("scratch", folder)?.unwrap_or("/tmp".into()),
             scratch_mib: top.read("scratch_size", parse_size_mib)?,
+            payload_quota_mib: top.read("payload_quota", parse_size_mib)?.unwrap_or(DEFAULT_PAYLOAD_QUOTA_MIB),
             max_processes: top.read("max_processes", |text| number(text, 16, 1 << 22))?,
             prolog: top.read("prolog", program)?,
             epilog: top.read("epilog", program)?,

@@ -14,8 +14,8 @@ use std::{
 };
 
 use peerq_gossip::NodeId;
-use peerq_model::{Error, ErrorKind, JobKey, Result, Submission, Submitted, Summary, Token, User};
-use peerq_placement::{Batch, Effect, HighWater, Input, Peer};
+use peerq_model::{Error, ErrorKind, JobKey, PayloadRef, Result, Submission, Submitted, Summary, Token, User};
+use peerq_placement::{Batch, Effect, HighWater, Input, Launch, Peer};
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, timeout},
@@ -87,6 +87,11 @@ impl Core {
         self.mailbox.wake_driver.notify_one();
     }
 
+    /// Has the driver look again whether it may stop.
+    pub fn wake_driver(&self) {
+        self.mailbox.wake_driver.notify_one();
+    }
+
     /// Sends an input, and returns once it is on disk.
     pub async fn write(&self, input: Input) -> Result<()> {
         self.write_all([input]).await
@@ -109,7 +114,7 @@ impl Core {
         synced.map_err(|error| failure(&error.cause, "the change may or may not last"))
     }
 
-    pub async fn submit(&self, user: User, submission: Box<Submission>) -> Result<Submitted> {
+    pub async fn submit(&self, user: User, submission: Box<Submission<PayloadRef>>) -> Result<Submitted> {
         let (reply, result) = oneshot::channel();
         self.mailbox.submitters.borrow_mut().entry(submission.token).or_default().push(reply);
         self.send(Input::Submit(user, submission));
@@ -138,8 +143,8 @@ impl Core {
             if holds(&latest) {
                 return Ok(latest);
             } else if self.read(|peer| peer.gossip().state().queue.is_pruned(job.key.ledger)) {
-                let cause = format!("job {} has ended, and is no longer kept", job.info.number);
-                return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("`peerq history`"));
+                let cause = format!("job {} has ended, and has left the queue", job.info.number);
+                return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("the same command again"));
             }
             let changed = self.mailbox.job_watchers.borrow_mut().entry(job.key).or_default().clone();
             changed.notified().await;
@@ -196,6 +201,10 @@ impl Driver {
         &self.core
     }
 
+    pub fn check_payloads_with(&mut self, is_staged: Rc<dyn Fn(&Launch) -> bool>) {
+        self.core.peer.borrow_mut().check_payloads_with(is_staged);
+    }
+
     /// Commits the queued inputs and then `received`. With `saves_all`, changes that could wait are synced too.
     pub fn commit(&mut self, received: Vec<Input>, saves_all: bool) -> Vec<Effect> {
         let (inputs, writers) = (self.core.mailbox.inputs.take(), self.core.mailbox.writers.take());
@@ -241,8 +250,9 @@ impl Driver {
         submitters.into_iter().flatten().for_each(|submitter| drop(submitter.send(result.clone())));
     }
 
-    pub fn may_stop(&self) -> bool {
-        let is_ready = || self.core.read(Peer::is_ready_to_stop) && !self.core.is_leaving();
-        self.core.mailbox.stop_deadline.get().is_some_and(|deadline| is_ready() || Instant::now() >= deadline)
+    /// `has_handed_over` is asked only once the votes have moved.
+    pub fn may_stop(&self, has_handed_over: impl FnOnce() -> bool) -> bool {
+        let is_ready = || self.core.read(Peer::is_ready_to_stop) && !self.core.is_leaving() && has_handed_over();
+        self.core.mailbox.stop_deadline.get().is_some_and(|deadline| Instant::now() >= deadline || is_ready())
     }
 }

@@ -9,19 +9,20 @@ use std::{
 
 use futures::future::join_all;
 use peerq_gossip::NodeId;
-use peerq_model::{AttemptRecord, Error, JobKey, Result};
+use peerq_model::{EndedAttempt, Error, JobKey, Result};
 use peerq_placement::{Attempt, Runner};
 use peerq_supervisor::protocol::{Command, Open};
 use tokio::{io::DuplexStream, net::TcpStream, sync::mpsc, task::spawn_local, time::timeout};
 
 use crate::{
     cluster::{
-        calls::{Call, Checkup, FoundAttempt, ReadOutput, Request, SignalJobs},
+        calls::{Call, Checkup, FoundAttempt, ReadOutput, Request, RunnerCall, SignalJobs},
         rpc::{self, Pipe, Rpc, reply, splice},
     },
     core::{Core, clock},
-    execution::{ArrayScripts, Launcher, StepSlots, Supervisor, ports},
-    history::LocalHistory,
+    execution::{Launcher, StepSlots, Supervisor, ports},
+    history::History,
+    payloads::Payloads,
     store::Store,
     system::users,
 };
@@ -36,9 +37,9 @@ pub struct Dispatcher {
     pub rpc: Rc<Rpc>,
     pub supervisor: Rc<Supervisor>,
     pub launcher: Rc<Launcher>,
-    pub scripts: Rc<ArrayScripts>,
     pub slots: StepSlots,
-    pub history: LocalHistory,
+    pub history: Rc<History>,
+    pub payloads: Rc<Payloads>,
 }
 
 impl Dispatcher {
@@ -57,53 +58,54 @@ impl Dispatcher {
     }
 
     async fn dispatch(&self, from: NodeId, stream: &mut impl Pipe) -> io::Result<()> {
-        let Self { history, launcher, supervisor, .. } = self;
         match &rpc::receive(stream).await? {
-            Request::FindAttempt(call) => {
+            Request::Runner(call) => self.answer_as_runner(from, call, stream).await,
+            Request::History(call) => self.history.answer(from, call, stream).await,
+            Request::Payloads(call) => self.payloads.answer(from, call, stream).await,
+        }
+    }
+
+    async fn answer_as_runner(&self, from: NodeId, call: &RunnerCall, stream: &mut impl Pipe) -> io::Result<()> {
+        let Self { launcher, supervisor, .. } = self;
+        match call {
+            RunnerCall::FindAttempt(call) => {
                 let find = || self.core.read(|peer| self.find(peer.runner(), call.job, call.task));
                 let limit = if call.is_expected { START_WAIT } else { Duration::ZERO };
                 self.core.wait_until(limit, || find().is_some()).await;
                 reply(stream, call, Ok(find())).await
             }
-            Request::DescribeAttempt(call) => {
+            RunnerCall::DescribeAttempt(call) => {
                 reply(stream, call, Ok(launcher.step_target(call.claim, call.dialect))).await
             }
-            Request::EndStep(call) => {
+            RunnerCall::EndStep(call) => {
                 reply(stream, call, supervisor.open(&Open::EndStep(call.key)).await.map(drop)).await
             }
-            Request::SignalJobs(call) => reply(stream, call, Ok(self.signal(call))).await,
-            Request::RecallScript(call) => reply(stream, call, Ok(self.scripts.recall(call.number))).await,
-            Request::ProbeAddresses(call) => reply(stream, call, Ok(self.probe(call.node).await)).await,
-            Request::CheckHealth(call) => reply(stream, call, Ok(self.checkup(from, &call.users).await)).await,
-            Request::ReadOutput(call @ ReadOutput { info, task, runner, offset, follow }) => {
+            RunnerCall::SignalJobs(call) => reply(stream, call, Ok(self.signal(call))).await,
+            RunnerCall::ProbeAddresses(call) => reply(stream, call, Ok(self.probe(call.node).await)).await,
+            RunnerCall::CheckHealth(call) => reply(stream, call, Ok(self.checkup(from, &call.users).await)).await,
+            RunnerCall::ReadOutput(call @ ReadOutput { info, task, runner, offset, follow }) => {
                 let (path, follow) =
                     (info.output_path(*task, runner).unwrap_or_default().into(), follow.map(|it| it.0));
                 self.relay(stream, call, Open::Read { user: info.user.clone(), path, offset: *offset, follow }).await
             }
-            Request::Attach(call) => {
+            RunnerCall::Attach(call) => {
                 self.relay(stream, call, Open::Attach { run: call.claim.0, client: call.client }).await
             }
-            Request::OpenStep(call) => {
+            RunnerCall::OpenStep(call) => {
                 self.relay(stream, call, Open::Step { key: call.key, is_new: call.is_new }).await
             }
-            Request::FetchFiles(call) => {
+            RunnerCall::FetchFiles(call) => {
                 let (user, folder) = (call.info.user.clone(), call.info.request.workdir.clone());
                 self.relay(stream, call, Open::Fetch { user, folder, wanted: call.wanted.clone() }).await
             }
-            Request::TakeStepSlots(call) => {
+            RunnerCall::TakeStepSlots(call) => {
                 reply(stream, call, Ok(())).await?;
                 self.slots.serve(call.claim, call.request.clone(), stream).await
             }
-            Request::ForwardPort(call) => {
+            RunnerCall::ForwardPort(call) => {
                 let server = accept(stream, call, ports::connect(&call.user, call.port).await).await?;
                 ports::forward(server, stream).await
             }
-            Request::ListEntries(call) => {
-                reply(stream, call, history.list(&call.filter, call.before, call.count).await).await
-            }
-            Request::CountEntries(call) => reply(stream, call, history.count(call.before).await).await,
-            Request::SumUsage(call) => reply(stream, call, history.usage(&call.filter, call.before).await).await,
-            Request::ListRuns(call) => reply(stream, call, history.runs(call.job, call.task).await).await,
         }
     }
 
@@ -123,7 +125,7 @@ impl Dispatcher {
         }
         let mut unsaved = runner.unsaved().iter().filter(|it| (it.job, it.task) == (job, task));
         let record = unsaved.rfind(|it| !it.outcome.cause.nothing_ran() && !it.is_placeholder).cloned();
-        let AttemptRecord { claim, attempt, started, ended, outcome, .. } =
+        let EndedAttempt { claim, attempt, started, ended, outcome, .. } =
             record.or_else(|| self.store.last_attempt(job, task))?;
         Some(FoundAttempt { claim, attempt, started, ending: Some((ended, outcome)) })
     }

@@ -17,10 +17,12 @@ use tokio::{
 use super::dispatch::Dispatcher;
 use crate::{
     api,
+    backup::Fence,
     cluster::{Admission, LocalNode, MemberWatcher, guests::Guests},
     core::Driver,
-    execution::{Launcher, Supervisor, Suspensions},
-    history::Recorder,
+    execution::{Launcher, Stager, Supervisor, Suspensions},
+    history::{History, Recorder},
+    payloads::Payloads,
 };
 
 /// Events taken into one commit. More would delay the first of them.
@@ -47,6 +49,10 @@ pub struct EventLoop {
     pub launcher: Rc<Launcher>,
     pub suspensions: Rc<Suspensions>,
     pub recorder: Rc<Recorder>,
+    pub stager: Rc<Stager>,
+    pub history: Rc<History>,
+    pub payloads: Rc<Payloads>,
+    pub fence: Fence,
 }
 
 impl EventLoop {
@@ -56,7 +62,7 @@ impl EventLoop {
             let received = arrived.drain(..).filter_map(|event| self.on_event(event).transpose());
             let received = received.collect::<Result<_>>()?;
             self.step(received, false)?;
-            if self.driver.may_stop() {
+            if self.driver.may_stop(|| self.payloads.may_stop()) {
                 return self.stop().await;
             }
             // Lets this step's messages leave before the next sync blocks the thread.
@@ -70,8 +76,11 @@ impl EventLoop {
     }
 
     fn step(&mut self, received: Vec<Input>, saves_all: bool) -> Result<()> {
-        let effects = self.driver.commit(received, saves_all);
-        self.driver.core().read(|peer| self.members.update(peer, &self.net));
+        let mut effects = self.driver.commit(received, saves_all);
+        self.driver.core().read(|peer| {
+            self.members.update(peer, &self.net);
+            effects.retain(|effect| self.fence.lets_out(peer, effect));
+        });
         effects.into_iter().try_for_each(|effect| self.perform(effect))?;
         self.supervisor.flush();
         self.driver.core().notify_change();
@@ -80,6 +89,11 @@ impl EventLoop {
 
     fn on_event(&self, event: Event) -> Result<Option<Input>> {
         let (core, inbound) = (self.driver.core(), &self.inbound);
+        if let Event::Received(from, _) | Event::Call(from, _) = event
+            && let Some(reason) = core.read(|peer| self.fence.objection(peer, from))
+        {
+            return Err(self.expel(&reason));
+        }
         match event {
             Event::Received(from, bytes) => {
                 let message =
@@ -108,7 +122,12 @@ impl EventLoop {
         match effect {
             Effect::Send(to, message) => self.net.send(to, codec::frame(&message)),
             Effect::Broadcast(message) => self.net.broadcast(codec::encode(&message)),
-            Effect::Launch(attempt) => queue(Command::Launch(Box::new(self.launcher.command(&attempt)))),
+            Effect::Stage(attempt) => self.stager.stage(attempt),
+            Effect::Launch(attempt) => {
+                if let Some(payload) = self.stager.take(&attempt) {
+                    queue(Command::Launch(Box::new(self.launcher.command(&attempt, payload))));
+                }
+            }
             Effect::Extend(claim, deadline) => {
                 queue(Command::Extend { run: claim.0, deadline: deadline.map(|time| time.0) })
             }
@@ -127,7 +146,11 @@ impl EventLoop {
             Effect::Kill(claim) => queue(Command::Kill { run: claim.0, cause: Cause::LeaseLost }),
             Effect::Forget(claim) => queue(Command::Forget { run: claim.0 }),
             Effect::Submitted(token, result) => self.driver.answer_submit(token, &result),
-            Effect::JobChanged(key) => self.driver.notify_job(key),
+            Effect::JobChanged(key) => {
+                self.driver.notify_job(key);
+                self.payloads.on_job_changed(key);
+            }
+            Effect::Archive(task) => self.history.perform(task),
             Effect::RolledBack(witness) => {
                 let name = self.driver.core().name_of(witness);
                 return Err(self.expel(&format!("its store is an old copy, since {name} remembers later writes of it")));
@@ -147,6 +170,7 @@ impl EventLoop {
     async fn stop(mut self) -> Result<()> {
         self.step(Vec::new(), true)?;
         self.recorder.save_traces();
+        self.payloads.erase_unused().await;
         let running = self.driver.core().read(|peer| peer.runner().running().count());
         self.supervisor.dismiss();
         sleep(LINGER).await;

@@ -9,16 +9,12 @@ use std::{net::SocketAddr, path::Path, rc::Rc, time::Duration};
 use anyhow::{Context, Result};
 use futures::future::OptionFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use peerq_model::{
-    Error,
-    text::{counted, size_text},
-};
+use peerq_model::text::{counted, size_text};
 use peerq_net::Net;
 use peerq_placement::{Input, Peer};
 use tokio::{
     signal::unix::{SignalKind, signal},
     task::spawn_local,
-    time::sleep,
 };
 
 use self::{
@@ -27,24 +23,23 @@ use self::{
 };
 use crate::{
     api,
+    backup::{Backups, Fence},
     cluster::{self, Admission, DataLoss, Identity, LocalNode, MemberWatcher, Start, guests::Guests, rpc::Rpc},
     config::{Config, Options},
-    core::{Core, Driver, clock},
+    core::Driver,
     execution::{
-        ArrayScripts, Capacity, CudaCheckpoint, Devices, Launcher, StepSlots, Supervision, Supervisor, Suspensions,
-        idle_gpus,
+        Capacity, CudaCheckpoint, Devices, Launcher, Stager, StepSlots, Supervision, Supervisor, Suspensions, idle_gpus,
     },
-    history::{self, History, LocalHistory, Recorder},
+    history::{self, History, Recorder},
     mail::Mailer,
     migration,
-    store::{Store, StoreError},
+    payloads::Payloads,
+    store::Store,
     system::{StateDir, systemd, users::Users},
 };
 
 /// Clients wait this long at most for a node that is starting to learn its hardware and catch up with its peers.
 const WARM_UP_LIMIT: Duration = Duration::from_secs(2);
-const FIRST_PRUNE: Duration = Duration::from_secs(3600);
-const PRUNE_INTERVAL: Duration = Duration::from_secs(86_400);
 
 pub struct Enrolment {
     pub name: String,
@@ -76,8 +71,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A user lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
-    // A store's error gains its remedy in the conversion.
-    result.map_err(|error| error.downcast::<StoreError>().map_or_else(|other| other, |it| Error::from(it).into()))
+    result
 }
 
 async fn open_store(dir: &Path, options: &Options) -> Result<(Store, Identity, Start)> {
@@ -109,7 +103,8 @@ async fn serve(options: Options) -> Result<()> {
         return guest::run(store, identity, user, listener).await;
     }
     let (id, listen, location) = (identity.secret.key().id(), identity.listen, identity.locate(&dir.path));
-    let peer = identity.recover_peer(&store, &location)?;
+    let (mut peer, fence) = (identity.recover_peer(&store, &location)?, Fence::load(&store)?);
+    queue_size()?.into_iter().for_each(|count| peer.keep_finished(count));
     // Only now is the store known to be whole. On a full disk the node still starts, and says so in its status.
     identity.save(&store).unwrap_or_else(|error| tracing::warn!("{error}"));
     let (net, events) =
@@ -117,9 +112,10 @@ async fn serve(options: Options) -> Result<()> {
 
     let (store, users) = (Rc::new(store), Rc::new(Users::default()));
     let recorder = Rc::new(Recorder::new(store.clone()));
-    let driver = Driver::new(id, identity.name.clone(), peer, recorder.clone());
+    let mut driver = Driver::new(id, identity.name.clone(), peer, recorder.clone());
     let core = driver.core().clone();
     last_seen.into_iter().for_each(|when| core.send(Input::LastSeen(when)));
+    recorder.restore(&core);
 
     let local_node = Rc::new(LocalNode::new(core.clone(), store.clone(), dir.path.clone(), identity));
     let guests = Rc::new(Guests::new(core.clone(), net.caller(), users.clone(), local_node.clone()));
@@ -134,18 +130,20 @@ async fn serve(options: Options) -> Result<()> {
     let devices =
         Devices::start(core.clone(), supervisor.clone(), store.clone(), users.clone(), hardware, tool.is_some())?;
     protect_process();
+    limit_heap_growth();
     let launcher = Rc::new(Launcher::new(core.clone(), config.clone(), devices.clone(), dir.path.clone()));
     let suspensions = Rc::new(Suspensions::new(core.clone(), supervisor.clone(), devices.clone(), store.clone(), tool));
-    let scripts = Rc::new(ArrayScripts::new(store.clone()));
+    let payloads = Payloads::start(core.clone(), rpc.clone(), &dir.path, config.payload_quota_mib)?;
+    let stager = Stager::start(core.clone(), payloads.clone(), supervisor.clone());
+    driver.check_payloads_with(stager.probe());
     Supervision::start(core.clone(), supervisor.clone(), devices.clone(), suspensions.clone());
     spawn_local(idle_gpus::enforce(core.clone(), supervisor.clone(), devices.clone()));
-    spawn_local(prune_daily(core.clone(), store.clone(), scripts.clone()));
 
-    let history = Rc::new(History::new(core.clone(), rpc.clone()));
-    let mailer = Rc::new(Mailer::new(core.clone(), store.clone(), &config, api::views::job));
+    let history = History::start(core.clone(), rpc.clone(), &dir.path, recorder.clone(), payloads.clone())?;
+    let mailer = Rc::new(Mailer::new(core.clone(), store.clone(), history.clone(), &config, api::views::job));
     mailer.resume();
     spawn_local(history::keep_sampling(core.clone(), supervisor.clone(), devices.clone(), recorder.clone()));
-    spawn_local(history::keep_pruning(core.clone(), store.clone()));
+    spawn_local(history::keep_tidy(history.clone(), store.clone()));
 
     let dispatcher = Rc::new(Dispatcher {
         core: core.clone(),
@@ -153,9 +151,9 @@ async fn serve(options: Options) -> Result<()> {
         rpc: rpc.clone(),
         supervisor: supervisor.clone(),
         launcher: launcher.clone(),
-        scripts: scripts.clone(),
         slots: StepSlots::new(core.clone(), supervisor.clone()),
-        history: LocalHistory { core: core.clone(), store, recorder: recorder.clone() },
+        history: history.clone(),
+        payloads: payloads.clone(),
     });
     spawn_local(dispatcher.clone().answer_own(own_calls));
 
@@ -175,8 +173,9 @@ async fn serve(options: Options) -> Result<()> {
         supervisor: supervisor.clone(),
         devices: devices.clone(),
         launcher: launcher.clone(),
-        scripts,
-        history,
+        backups: Backups::new(core.clone(), store, history.clone(), payloads.clone()),
+        payloads: payloads.clone(),
+        history: history.clone(),
         mailer,
     });
     let (warming, accepting) = ((core.clone(), supervisor.clone()), server.clone().accept(listener));
@@ -198,8 +197,28 @@ async fn serve(options: Options) -> Result<()> {
 
     let inbound = Inbound { dispatcher, admission, guests, server };
     let members = MemberWatcher::new(local_node.clone());
-    let main = EventLoop { driver, net, inbound, members, local_node, supervisor, launcher, suspensions, recorder };
+    let main = EventLoop {
+        driver,
+        net,
+        inbound,
+        members,
+        local_node,
+        supervisor,
+        launcher,
+        stager,
+        suspensions,
+        recorder,
+        history,
+        payloads,
+        fence,
+    };
     main.run(events).await
+}
+
+/// How many finished jobs the queue keeps, if `PEERQ_QUEUE_KEEPS` says.
+fn queue_size() -> Result<Option<usize>> {
+    let count = std::env::var_os("PEERQ_QUEUE_KEEPS").map(|count| count.to_string_lossy().parse());
+    count.transpose().context("PEERQ_QUEUE_KEEPS must be a number of jobs")
 }
 
 /// Both may be refused without root, and the node then does without.
@@ -210,12 +229,13 @@ fn protect_process() {
     }
 }
 
-async fn prune_daily(core: Core, store: Rc<Store>, scripts: Rc<ArrayScripts>) {
-    sleep(FIRST_PRUNE).await;
-    loop {
-        let pruned = store.prune_attempts(clock::wall()).and(core.read(|peer| scripts.prune(peer, clock::wall())));
-        pruned.unwrap_or_else(|error| tracing::warn!("cannot prune: {error}"));
-        sleep(PRUNE_INTERVAL).await;
+/// glibc would otherwise keep a heap for each thread that reads a file, and keep in it every large buffer that it frees.
+fn limit_heap_growth() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both calls only set a number.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 2);
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{os::unix::ffi::OsStrExt, path::PathBuf, rc::Rc, sync::Arc};
 
 use peerq_api::StepContext;
-use peerq_model::{ClaimId, Command, Dialect, NOT_INHERITED};
+use peerq_model::{ClaimId, Command, Dialect, NOT_INHERITED, Payload};
 use peerq_placement::Launch;
 use peerq_supervisor::protocol::{self, ByteBuf, Hook, Limits, Output};
 
@@ -32,8 +32,8 @@ impl Launcher {
         Self { core, config, devices, state_dir }
     }
 
-    pub fn command(&self, launch: &Launch) -> protocol::Launch {
-        let Launch { info, payload, allocation, .. } = launch;
+    pub fn command(&self, launch: &Launch, payload: Payload) -> protocol::Launch {
+        let (Launch { info, allocation, .. }, Payload { command, inherited: given, .. }) = (launch, payload);
         let (devices, config, name) = (self.devices.grant(allocation), &self.config, self.core.name());
         let peers = launch.peers.iter().map(|(peer, _)| self.core.name_of(*peer));
         let nodes: Vec<String> = if launch.peers.is_empty() { vec![name.into()] } else { peers.collect() };
@@ -57,18 +57,18 @@ impl Launcher {
         let bytes = |text: &[u8]| ByteBuf::from(text);
         let dialect = variables::of(info.request.dialect, &self.core, launch, &nodes, &devices);
         let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(dialect.names()).any(|it| it.as_bytes() == name);
-        let inherited = payload.environment.variables().filter(|(name, _)| !is_stale(name));
+        let inherited = given.environment.variables().filter(|(name, _)| !is_stale(name));
         let inherited = inherited.map(|(name, value)| (bytes(name), bytes(value)));
         let added = native.iter().chain(&devices.visible);
         let added = added.map(|(name, value)| (bytes(name.as_bytes()), bytes(value.as_bytes())));
         let state_dir = (bytes(b"PEERQ_DIR"), bytes(self.state_dir.as_os_str().as_bytes()));
 
-        let (script, argv) = match &payload.command {
-            Command::Script { body, arguments } => (Some(body.clone()), arguments.clone()),
-            Command::Program(words) => (None, words.clone()),
+        let is_placeholder = launch.is_placeholder || command == Command::Nothing;
+        let (script, argv) = match command {
+            Command::Script { body, arguments } => (Some(body), arguments),
+            Command::Program(words) => (None, words),
             Command::Nothing => (None, Vec::new()),
         };
-        let is_placeholder = launch.is_placeholder || payload.command == Command::Nothing;
         let is_rerun = launch.attempt > 1;
         // A later attempt's file is its own, unless it is clearly older than the job.
         let cutoff = if is_rerun { (info.submitted.0 / 1000).saturating_sub(MAX_CLOCK_SKEW_S) } else { u64::MAX };
@@ -91,15 +91,14 @@ impl Launcher {
             run: launch.claim.0,
             user: info.user.clone(),
             workdir: info.request.workdir.clone(),
-            bundle: payload.bundle.clone(),
             script,
             script_name: info.request.name.clone(),
             argv,
             env: inherited.chain(variables::stated(&dialect.of_job)).collect(),
             node_env: added.chain([state_dir]).chain(variables::stated(&dialect.of_node)).collect(),
             files: dialect.files,
-            umask: Some(payload.umask),
-            open_files: Some(payload.open_files),
+            umask: Some(given.umask),
+            open_files: Some(given.open_files),
             output,
             error,
             input: info.input_path(launch.task, name).map(Into::into),

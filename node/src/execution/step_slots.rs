@@ -59,7 +59,7 @@ impl StepSlots {
                     let Some((each, started)) = self.size_of(claim) else {
                         return write_frame(stream, &refusal("the job has ended")).await;
                     };
-                    if started < self.since.1 {
+                    if started < self.since.1 && !overlaps {
                         sleep_until(self.since.0 + RETURN_TIME).await;
                     }
                     let taken = if overlaps { Vec::new() } else { self.taken_of(claim) };

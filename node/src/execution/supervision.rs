@@ -4,7 +4,7 @@ use std::{io, pin::pin, process::Stdio, rc::Rc, time::Duration};
 
 use peerq_model::{self as model, ClaimId, text::listed};
 use peerq_net::read_frame;
-use peerq_placement::{Epoch, Hold, Input};
+use peerq_placement::{Epoch, Hold, Input, Observation};
 use peerq_supervisor::protocol::{
     Cause, Ending, Event, Fault, Hello, MAX_CONTROL_FRAME_BYTES, Open, Outcome, State, Status, Withheld,
 };
@@ -246,6 +246,12 @@ impl Supervision {
         if ending.was_warned {
             self.core.send(Input::Warned(claim));
         }
+        if !ending.steps.is_empty() || ending.more_steps > 0 {
+            self.core.send(Input::Observed(claim, Observation::Steps(ending.steps, ending.more_steps)));
+        }
+        if !ending.tail.is_empty() {
+            self.core.send(Input::Observed(claim, Observation::Tail(ending.tail.into_vec())));
+        }
         self.core.send(Input::Ended(claim, outcome, hold));
     }
 }
@@ -280,9 +286,9 @@ fn outcome_of(ending: &Ending) -> model::Outcome {
             (cause, 128 + nix::libc::SIGKILL)
         }
         Outcome::Exited { status, cause } => {
-            let (natural, exit_code) = match status {
-                Status::Code(code) => (model::Cause::Exited, code),
-                Status::Signal(signal) => (model::Cause::Signal(signal), 128 + signal),
+            let natural = match status {
+                Status::Code(_) => model::Cause::Exited,
+                Status::Signal(signal) => model::Cause::Signal(signal),
             };
             let stopped = cause.map(|cause| match cause {
                 Cause::Cancelled | Cause::ClientGone => model::Cause::Cancelled,
@@ -290,7 +296,7 @@ fn outcome_of(ending: &Ending) -> model::Outcome {
                 Cause::LeaseLost => model::Cause::Lost,
                 Cause::Policy(reason) => model::Cause::Policy(reason),
             });
-            (stopped.unwrap_or(natural), exit_code)
+            (stopped.unwrap_or(natural), status.shell_code())
         }
     };
     let used = ending.usage;

@@ -9,8 +9,9 @@ use std::{
     rc::Rc,
 };
 
+use futures::Stream;
 use peerq_gossip::codec;
-use peerq_model::{CAPABILITIES, ClaimId, Error, Result, text::listed};
+use peerq_model::{self as model, CAPABILITIES, ClaimId, Error, Result, User, text::listed};
 use peerq_net::write_frame;
 use peerq_placement::{Attempt, Runner};
 use peerq_supervisor::{
@@ -21,6 +22,8 @@ use tokio::{
     net::UnixStream,
     sync::{mpsc, oneshot},
 };
+
+use super::unpack::Unpacking;
 
 #[derive(Clone, Default)]
 pub struct SupervisorStatus {
@@ -38,6 +41,7 @@ pub struct SupervisorStatus {
 pub struct Supervisor {
     dir: PathBuf,
     link: RefCell<Link>,
+    unpacking: Unpacking,
 }
 
 #[derive(Default)]
@@ -70,7 +74,7 @@ impl Link {
 
 impl Supervisor {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, link: RefCell::default() }
+        Self { dir, link: RefCell::default(), unpacking: Unpacking::new() }
     }
 
     pub fn dir(&self) -> &Path {
@@ -129,6 +133,17 @@ impl Supervisor {
             return Err(failure(&"it has stalled").remedy("`peerq status`"));
         }
         self.connect(purpose).await.map_err(|error| failure(&error))
+    }
+
+    /// Makes a job's folder from the pieces of its `--send`, which are not polled if the folder is there already.
+    /// Dropping the future gives up, and what was unpacked so far is removed.
+    pub async fn unpack(
+        &self,
+        user: &User,
+        folder: &[u8],
+        pieces: impl Stream<Item = Result<Vec<u8>, model::Cause>>,
+    ) -> Result<(), model::Cause> {
+        self.unpacking.run(async |purpose| self.connect(purpose).await, user, folder, pieces).await
     }
 
     pub(super) async fn connect(&self, purpose: &Open) -> io::Result<UnixStream> {

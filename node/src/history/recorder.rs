@@ -1,4 +1,4 @@
-//! Samples the running attempts, and stores each attempt's history in the commit that ends it.
+//! Samples the running attempts, and stores each attempt's samples in the commit that ends it.
 
 use std::{
     cell::{RefCell, RefMut},
@@ -8,19 +8,18 @@ use std::{
 };
 
 use nix::time::{ClockId, clock_gettime};
-use peerq_api::history::Entry;
-use peerq_gossip::{WallTime, codec};
-use peerq_model::{AttemptRecord, ClaimId, Error, Machine, Result};
-use peerq_placement::{Attempt, Batch, HighWater, Runner};
+use peerq_gossip::codec;
+use peerq_model::{ClaimId, EndedAttempt, Error, Result};
+use peerq_placement::{Attempt, Batch, HighWater, Input, Runner};
 use peerq_sizing::Trace;
 use peerq_supervisor::{UsageSampler, protocol::Handle};
 use tokio::{task::spawn_blocking, time::sleep};
 
-use super::entries::{self, Series, measured};
+use super::Series;
 use crate::{
     core::{Core, Journal, clock},
     execution::{Devices, Supervisor},
-    store::{Additions, Store},
+    store::Store,
 };
 
 /// A young attempt is read often, so that a run of 10 s says enough. Later, the pause is a hundredth of its age.
@@ -39,10 +38,9 @@ pub struct Recorder {
 
 impl Journal for Recorder {
     fn commit(&self, batch: &Batch) -> Result<()> {
-        let trace =
-            |it: &AttemptRecord| Some((it.claim, it.ended, codec::encode(self.series.borrow().get(&it.claim)?)));
-        let traces = batch.attempts.iter().filter_map(trace).collect();
-        self.store.commit(batch, &Additions { entries: self.ended(batch.attempts), traces }).map_err(Error::failed)
+        let trace = |it: &EndedAttempt| Some((it.claim, it.ended, codec::encode(self.series.borrow().get(&it.claim)?)));
+        let traces = batch.attempts.iter().filter_map(trace);
+        self.store.commit(batch, &Vec::from_iter(traces)).map_err(Error::failed)
     }
 
     fn raise_high_water(&self, high_water: HighWater) {
@@ -60,22 +58,19 @@ impl Recorder {
         let now = clock::wall();
         let traces: Vec<_> = self.series.borrow().iter().map(|(claim, it)| (*claim, now, codec::encode(it))).collect();
         if !traces.is_empty()
-            && let Err(error) = self.store.commit_history(&Additions { entries: Vec::new(), traces })
+            && let Err(error) = self.store.commit_traces(&traces)
         {
             tracing::debug!("cannot store samples: {error}");
         }
     }
 
-    pub(super) fn ended(&self, records: &[AttemptRecord]) -> Vec<Entry> {
-        records.iter().filter_map(|record| entries::ended(record, self.series.borrow().get(&record.claim))).collect()
-    }
-
-    /// An attempt that runs now, as if it had just ended.
-    pub(super) fn running(&self, attempt: &Attempt, machine: Option<&Machine>) -> Entry {
-        let (id, now, series) = ((attempt.job, attempt.claim.0), clock::wall(), self.series.borrow());
-        let tenure = attempt.tenure(machine, now);
-        let entry = measured(id, &tenure, (attempt.started, now), None, series.get(&attempt.claim));
-        Entry { task: attempt.task, attempt: attempt.number, is_placeholder: attempt.is_placeholder(), ..entry }
+    /// Tells the peer what the last daemon had sampled, in case an attempt has ended since.
+    pub fn restore(&self, core: &Core) {
+        for claim in core.read(|peer| Vec::from_iter(peer.runner().running().map(|attempt| attempt.claim))) {
+            if let Some(series) = self.store.trace::<Series>(claim) {
+                core.send(Input::Observed(claim, series.observation()));
+            }
+        }
     }
 
     pub(super) fn trace(&self, claim: ClaimId) -> Trace {
@@ -131,8 +126,9 @@ pub async fn keep_sampling(core: Core, supervisor: Rc<Supervisor>, devices: Rc<D
                 // The cgroup of an attempt that ended during the round may already be another's.
                 let is_live = |attempt: &&Attempt| is_awake(attempt) && supervisor.handles().contains_key(&claim);
                 if let Some(attempt) = peer.runner().attempt(claim).filter(is_live) {
-                    let gpus = devices.latest_of(attempt);
-                    recorder.series_of(claim).add(age(attempt, when), reading, gpus);
+                    let mut series = recorder.series_of(claim);
+                    series.add(attempt.span(when), reading, devices.latest_of(attempt));
+                    core.send(Input::Observed(claim, series.observation()));
                 }
             }
         });
@@ -147,7 +143,7 @@ pub async fn keep_sampling(core: Core, supervisor: Rc<Supervisor>, devices: Rc<D
 fn due(runner: &Runner, supervisor: &Supervisor, recorder: &Recorder) -> Vec<(ClaimId, Handle)> {
     let now = clock::wall();
     let is_due = |claim: ClaimId| {
-        let Some(age) = runner.attempt(claim).filter(|it| is_awake(it)).map(|it| age(it, now)) else { return false };
+        let Some(age) = runner.attempt(claim).filter(|it| is_awake(it)).map(|it| it.span(now)) else { return false };
         let last = recorder.series.borrow().get(&claim).map(|series| series.age);
         // The difference, since the wall clock may have been set back.
         last.map_or(age >= FIRST_READING, |last| age.abs_diff(last) >= (age / 100).min(SLOWEST))
@@ -158,10 +154,6 @@ fn due(runner: &Runner, supervisor: &Supervisor, recorder: &Recorder) -> Vec<(Cl
 /// A frozen thread reads as if it waited for storage.
 fn is_awake(attempt: &Attempt) -> bool {
     attempt.outcome.is_none() && attempt.pause.is_none() && !attempt.is_frozen
-}
-
-fn age(attempt: &Attempt, now: WallTime) -> Duration {
-    attempt.tenure(None, now).span
 }
 
 fn thread_time() -> Duration {

@@ -5,4 +5,4 @@ mod state_dir;
 pub mod systemd;
 pub mod users;
 
-pub use state_dir::StateDir;
+pub use state_dir::{LOCK_NAME, StateDir, supervisor_dirs};

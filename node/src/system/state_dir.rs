@@ -13,6 +13,7 @@ use peerq_gossip::NodeId;
 use peerq_model::Error;
 use tokio::net::UnixListener;
 
+pub const LOCK_NAME: &str = "lock";
 const SUPERVISOR_PREFIX: &str = "supervisor-";
 /// A daemon that was just killed may hold the lock a moment longer.
 const LOCK_TRIES: u32 = 20;
@@ -31,7 +32,7 @@ impl StateDir {
         DirBuilder::new().recursive(true).mode(mode).create(path).with_context(unusable)?;
         let path = path.canonicalize().with_context(unusable)?;
         let lock =
-            File::options().create(true).append(true).mode(0o600).open(path.join("lock")).with_context(unusable)?;
+            File::options().create(true).append(true).mode(0o600).open(path.join(LOCK_NAME)).with_context(unusable)?;
         for tries in 1.. {
             match lock.try_lock() {
                 Ok(()) => break,
@@ -64,14 +65,16 @@ impl StateDir {
     /// Removes the folders of former keys, which makes their supervisors kill their jobs and go: the cluster will run
     /// those jobs elsewhere.
     pub fn supervisor_dir(&self, node: NodeId) -> PathBuf {
-        let name = format!("{SUPERVISOR_PREFIX}{node}");
-        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(|other| other.starts_with(SUPERVISOR_PREFIX) && other != name) {
-                drop(fs::remove_dir_all(entry.path()));
-            }
-        }
-        self.path.join(name)
+        let own = self.path.join(format!("{SUPERVISOR_PREFIX}{node}"));
+        supervisor_dirs(&self.path).filter(|other| *other != own).for_each(|other| drop(fs::remove_dir_all(other)));
+        own
     }
+}
+
+/// Those of every key that the node in this state folder has had.
+pub fn supervisor_dirs(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(SUPERVISOR_PREFIX)).map(|it| it.path())
 }
 
 impl Drop for StateDir {

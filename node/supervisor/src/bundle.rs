@@ -1,6 +1,7 @@
 //! Files on their way to or from a job, as a tar. In neither direction can a path or a link lead out of the folder.
 
 use std::{
+    cell::Cell,
     fs::{self, File},
     io::{self, ErrorKind, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, symlink},
@@ -8,14 +9,18 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use peerq_model::limits;
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use crate::error::context;
 
-/// What a job may bring with it, once it is unpacked. More could outlast the time that a start may take.
-pub const MAX_FILES: usize = 20_000;
-pub const MAX_UNPACKED_BYTES: u64 = 64 << 20;
-const PIECE_BYTES: usize = 256 << 10;
+/// The files, folders and links that a job may bring with it.
+pub const MAX_FILES: usize = 200_000;
+/// The tar that holds them, with room for each one's header, long name and padding.
+pub const MAX_TAR_BYTES: u64 = limits::BUNDLE_BYTES + MAX_FILES as u64 * 4096;
+/// All that describes one entry. The tar crate reads a name into memory, however long it claims to be.
+const MAX_HEADER_BYTES: u64 = 64 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// Why an entry was not unpacked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,7 +63,8 @@ pub fn pack(archive: &mut Builder<impl Write>, root: &Path, path: &Path) -> io::
     let mut add = || {
         let metadata = source.symlink_metadata()?;
         header.set_mode(metadata.mode() & 0o777);
-        header.set_mtime(metadata.mtime().max(0) as u64);
+        // Only a file's time is restored, and any other would make a piece differ for nothing.
+        header.set_mtime(if metadata.is_file() { metadata.mtime().max(0) as u64 } else { 0 });
         header.set_size(if metadata.is_file() { metadata.len() } else { 0 });
         if metadata.is_symlink() {
             header.set_entry_type(EntryType::Symlink);
@@ -80,11 +86,16 @@ pub fn unpack(
     source: impl Read,
     root: &Path,
     overwrites: bool,
+    max_entries: usize,
     mut on_skip: impl FnMut(&Path, Skipped),
 ) -> io::Result<Unpacked> {
-    let mut unpacked = Unpacked::default();
-    for entry in Archive::new(source).entries()? {
+    let (mut unpacked, header_room) = (Unpacked::default(), Cell::new(Some(MAX_HEADER_BYTES)));
+    for (index, entry) in Archive::new(HeaderLimit { source, room: &header_room }).entries()?.enumerate() {
         let mut entry = entry?;
+        header_room.set(None);
+        if index >= max_entries {
+            return Err(io::Error::other(format!("there are over {max_entries} files, which is the limit")));
+        }
         let name = entry.path()?.into_owned();
         let path = inner_path(&name).filter(|path| !is_behind_link(root, path) && !path.as_os_str().is_empty());
         let placed = path.map_or(Ok(Err(Skipped::Escapes)), |path| place(&mut entry, root, &path, overwrites));
@@ -97,8 +108,28 @@ pub fn unpack(
                 on_skip(&name, why);
             }
         }
+        // A skipped file must not count towards the next header. A sparse one, which is never sent, could be endless.
+        if !entry.header().entry_type().is_gnu_sparse() {
+            io::copy(&mut entry, &mut io::sink())?;
+        }
+        header_room.set(Some(MAX_HEADER_BYTES));
     }
     Ok(unpacked)
+}
+
+/// Fails once more than `room` is read, while there is such a limit.
+struct HeaderLimit<'a, R> {
+    source: R,
+    room: &'a Cell<Option<u64>>,
+}
+
+impl<R: Read> Read for HeaderLimit<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        let too_long = || io::Error::other(format!("a file's header is over {} KiB", MAX_HEADER_BYTES >> 10));
+        self.room.set(self.room.get().map(|room| room.checked_sub(count as u64).ok_or_else(too_long)).transpose()?);
+        Ok(count)
+    }
 }
 
 /// Returns whether the entry was written.
@@ -146,7 +177,7 @@ fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
     loop {
         for (file, piece) in files.iter().zip(&mut pieces) {
             piece.clear();
-            file.take(PIECE_BYTES as u64).read_to_end(piece)?;
+            file.take(BUFFER_BYTES as u64).read_to_end(piece)?;
         }
         if pieces[0] != pieces[1] || pieces[0].is_empty() {
             return Ok(pieces[0] == pieces[1]);
@@ -156,7 +187,7 @@ fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
 
 fn write(entry: &mut Entry<impl Read>, path: &Path) -> io::Result<()> {
     let file = File::options().write(true).create_new(true).mode(entry.header().mode()? & 0o777).open(path)?;
-    let mut writer = io::BufWriter::with_capacity(PIECE_BYTES, &file);
+    let mut writer = io::BufWriter::with_capacity(BUFFER_BYTES, &file);
     if io::copy(entry, &mut writer)? < entry.size() {
         return Err(ErrorKind::UnexpectedEof.into());
     }
@@ -202,7 +233,7 @@ mod tests {
             let root = outer.path().canonicalize().unwrap().join("one/two/three");
             fs::create_dir_all(&root).unwrap();
             let archive: Vec<u8> = entries.iter().flat_map(|(name, link)| raw_entry(name, link.as_deref())).collect();
-            let unpacked = unpack(&archive[..], &root, overwrites, |_, _| {}).unwrap();
+            let unpacked = unpack(&archive[..], &root, overwrites, MAX_FILES, |_, _| {}).unwrap();
             prop_assert_eq!(unpacked.files + unpacked.unchanged + unpacked.skipped, entries.len() as u64);
             for path in beneath(outer.path()) {
                 prop_assert!(path.canonicalize().ok().is_none_or(|real| real.starts_with(&root)), "{path:?}");
@@ -211,11 +242,40 @@ mod tests {
     }
 
     #[test]
+    fn too_many_files_and_an_endless_name_are_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let three = ["a", "b", "c"].map(|name| raw_entry(name, None)).concat();
+        let error = unpack(&three[..], root.path(), true, 2, |_, _| {}).unwrap_err();
+        assert!(error.to_string().contains("over 2 files") && !root.path().join("c").exists(), "{error}");
+
+        let mut header = Header::new_gnu();
+        header.set_entry_type(EntryType::GNULongName);
+        header.set_size(1 << 40);
+        header.set_cksum();
+        let endless = header.as_bytes().chain(io::repeat(b'a').take(16 * MAX_HEADER_BYTES));
+        let error = unpack(endless, root.path(), true, 2, |_, _| {}).unwrap_err();
+        assert!(error.to_string().contains("header is over"), "{error}");
+    }
+
+    #[test]
+    fn a_large_file_that_is_skipped_does_not_hide_the_next() {
+        let (from, into) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let mut archive = Builder::new(Vec::new());
+        for name in ["a", "b"] {
+            fs::write(from.path().join(name), vec![1; 4 * MAX_HEADER_BYTES as usize]).unwrap();
+            pack(&mut archive, from.path(), Path::new(name)).unwrap();
+        }
+        fs::create_dir(into.path().join("a")).unwrap();
+        let unpacked = unpack(&archive.into_inner().unwrap()[..], into.path(), true, 2, |_, _| {}).unwrap();
+        assert_eq!(unpacked, Unpacked { files: 1, unchanged: 0, skipped: 1 });
+    }
+
+    #[test]
     fn an_absolute_name_or_link_is_skipped() {
         let root = tempfile::tempdir().unwrap();
         let inside = root.path().join("a");
         let archive = [raw_entry(inside.to_str().unwrap(), None), raw_entry("b", Some("/"))].concat();
-        let unpacked = unpack(&archive[..], root.path(), true, |_, why| assert_eq!(why, Skipped::Escapes)).unwrap();
+        let unpacked = unpack(&archive[..], root.path(), true, 2, |_, why| assert_eq!(why, Skipped::Escapes)).unwrap();
         assert_eq!((unpacked.skipped, beneath(root.path())), (2, Vec::new()));
     }
 }

@@ -27,6 +27,7 @@ mod error;
 mod fallback;
 mod fence;
 mod link;
+pub mod pieces;
 mod poller;
 mod process;
 pub mod protocol;

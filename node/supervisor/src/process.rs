@@ -142,6 +142,19 @@ pub struct MemorySample {
     pub mapped_bytes: u64,
 }
 
+impl MemorySample {
+    pub fn raise_to(&mut self, other: Self) {
+        self.held_bytes = self.held_bytes.max(other.held_bytes);
+        self.mapped_bytes = self.mapped_bytes.max(other.mapped_bytes);
+    }
+
+    /// The larger of the samples' peak and the peak of the largest process, without page cache.
+    pub fn peak_with(self, rusage: Rusage) -> Option<u64> {
+        let largest = rusage.largest_process_bytes.saturating_sub(self.mapped_bytes);
+        Some(largest.max(self.held_bytes)).filter(|&bytes| bytes > 0)
+    }
+}
+
 /// Receives CHLD and TERM, which the caller has blocked.
 pub fn signal_fd() -> nix::Result<SignalFd> {
     SignalFd::with_flags(&(Signal::SIGCHLD | Signal::SIGTERM), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)

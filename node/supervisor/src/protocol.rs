@@ -9,13 +9,14 @@
 //! | [`Open::Read`], [`Open::Fetch`] | nothing | [`FromFile`] |
 //! | [`Open::EndStep`], [`Open::Ping`] | nothing | nothing |
 //! | [`Open::NumberStep`] | nothing | a `u32` |
+//! | [`Open::Unpack`] | [`ToUnpacker`] | [`FromUnpacker`] |
 //!
 //! The supervisor trusts whoever can connect, so the daemon checks that a client may see a run or act as a user. A
 //! frame that is too large or cannot be read closes its connection, and nothing else.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
-pub use peerq_model::{Reach, User, Warning};
+pub use peerq_model::{Reach, StepRecord, User, Warning};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
@@ -33,6 +34,8 @@ pub const WINDOW_BYTES: usize = 256 << 10;
 pub const MAX_RUNS: usize = 4096;
 /// The most [`Open::Read`] connections at once. One more is refused.
 pub const MAX_READERS: usize = 64;
+/// The most [`Open::Unpack`] connections at once. One more is refused.
+pub const MAX_UNPACKERS: usize = 256;
 /// A note, or the line of a [`Command::Stop`], is cut to this length.
 pub const MAX_NOTE_BYTES: usize = 4096;
 /// The reason for a decline, or of a [`Cause::Policy`], is cut to this length, so that a full `Hello` fits its frame.
@@ -81,11 +84,34 @@ pub enum Open {
     Fetch { user: User, folder: ByteBuf, wanted: FetchScope },
     /// Answered by closing the connection, which shows that the supervisor's loop is running.
     Ping,
+    /// Makes `folder` from the files of `--send`, as `user`, unless it is there. It appears only once it is whole, and
+    /// nothing is left if the connection closes before that. A file system that hangs closes the connection.
+    Unpack { user: User, folder: ByteBuf },
+}
+
+/// Sent only after [`FromUnpacker::Wanted`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToUnpacker {
+    /// One of [`crate::pieces`], in order.
+    Piece(ByteBuf),
+    End,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FromUnpacker {
+    /// The folder is not there yet.
+    Wanted,
+    /// The folder is there, and is the user's own.
+    Done,
+    Failed {
+        reason: String,
+        fault: Fault,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FetchScope {
-    /// What was made or changed since [`Launch::bundle`] was unpacked there.
+    /// What was made or changed since [`Open::Unpack`] made the folder.
     Results,
     Paths(Vec<ByteBuf>),
     /// Sends nothing, and removes the folder.
@@ -134,8 +160,6 @@ pub struct Launch {
     pub user: User,
     /// An absolute path.
     pub workdir: ByteBuf,
-    /// A gzipped tar from which `workdir` is made, unless it is empty.
-    pub bundle: ByteBuf,
     /// A script's body. Without one, `argv[0]` is a command, looked up on the `PATH` of `env`.
     ///
     /// Its `$0` is a copy in the supervisor's folder or, if the disk is full or the user cannot reach that, one in
@@ -346,6 +370,19 @@ pub struct Ending {
     pub withheld: Option<Withheld>,
     /// What `Released` said, for a daemon that missed it and finds this in `Hello`.
     pub trouble: Option<String>,
+    /// The last lines of its output file and then of its error file, unless it completed or was cancelled.
+    pub tail: ByteBuf,
+    /// Its steps on this node, by number, and how many more there were.
+    pub steps: Vec<StepRecord>,
+    pub more_steps: u32,
+}
+
+impl Ending {
+    /// With nothing measured, and nothing withheld.
+    pub fn of(outcome: Outcome) -> Self {
+        let (usage, tail, steps) = Default::default();
+        Self { outcome, usage, was_warned: false, withheld: None, trouble: None, tail, steps, more_steps: 0 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -440,6 +477,16 @@ pub enum FromFile {
     Failed(String),
     /// Comes first in a fetch: the bytes of all its files.
     Size(u64),
+}
+
+impl Status {
+    /// As a shell gives it.
+    pub fn shell_code(self) -> i32 {
+        match self {
+            Status::Code(code) => code,
+            Status::Signal(signal) => 128 + signal,
+        }
+    }
 }
 
 impl fmt::Display for Status {

@@ -69,6 +69,17 @@ pub struct Ranks {
     pub variables: Vec<(String, String)>,
     /// The name of a variable for each rank's process id.
     pub pid_variable: Option<String>,
+    pub step: StepLabel,
+}
+
+/// What the step's record says of it, beside what is measured.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepLabel {
+    pub number: u32,
+    pub name: String,
+    /// What it has on this node.
+    pub cpus: u32,
+    pub gpus: u32,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,15 @@ pub enum Amendment {
     CancelTasks(u32, u32),
     Evict(Eviction),
     Retry(Retry),
+    /// Goes before a cancel by anyone but the job's owner.
+    CancelledBy(Canceller),
+}
+
+/// Who cancelled a whole job, or the tasks whose indices lie between these two.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Canceller {
+    pub user: String,
+    pub tasks: Option<(u32, u32)>,
 }
 
 /// Lets the nodes that have declined a job try it again. Only its steward writes one.
@@ -60,6 +69,7 @@ pub enum Topic {
     CancelTasks(u32, u32),
     Evict(Option<u32>),
     Retry,
+    CancelledBy(Option<(u32, u32)>),
 }
 
 impl Amendment {
@@ -72,11 +82,23 @@ impl Amendment {
             Self::CancelTasks(first, last) => Topic::CancelTasks(first, last),
             Self::Evict(eviction) => Topic::Evict(eviction.task),
             Self::Retry(_) => Topic::Retry,
+            Self::CancelledBy(Canceller { tasks, .. }) => Topic::CancelledBy(tasks),
         }
+    }
+}
+
+impl Canceller {
+    /// In a job's list, each task is named by the cancel that reached it first, and the whole job only by its own entry.
+    pub fn find(all: &[Self], task: Option<u32>) -> Option<&str> {
+        let names = |it: &&Self| match (it.tasks, task) {
+            (Some((first, last)), Some(task)) => (first..=last).contains(&task),
+            (tasks, task) => tasks.is_none() && task.is_none(),
+        };
+        all.iter().find(names).map(|it| it.user.as_str())
     }
 }
 
 impl Topic {
     pub const FIRST: Self = Self::Hold;
-    pub const LAST: Self = Self::Retry;
+    pub const LAST: Self = Self::CancelledBy(Some((u32::MAX, u32::MAX)));
 }

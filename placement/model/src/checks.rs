@@ -2,7 +2,7 @@
 
 use serde_bytes::ByteBuf;
 
-use crate::{Command, Error, MemRate, OnLost, Payload, Request, limits};
+use crate::{Command, Error, MemRate, OnLost, Payload, Request, Unmet, limits};
 
 impl Request {
     pub fn check(&self) -> Result<(), Error> {
@@ -83,6 +83,14 @@ impl Request {
         require(!self.requeue || !(self.no_requeue || self.attached), || {
             "--requeue goes with neither --no-requeue nor `peerq run`".into()
         })?;
+        require(self.retries <= limits::RETRIES, || format!("--retries runs from 0 to {}", limits::RETRIES))?;
+        require(self.retries == 0 || !(self.no_requeue || self.attached), || {
+            "--retries goes with neither --no-requeue nor `peerq run`".into()
+        })?;
+        let is_short = |it: &Unmet| it.places.len() <= limits::ARRAY_SPANS && it.reason.len() <= limits::COMMENT_BYTES;
+        require(self.unmet.as_ref().is_none_or(is_short), || {
+            format!("the array that it follows has over {} ranges of tasks that did not complete", limits::ARRAY_SPANS)
+        })?;
         require(self.warning.is_none_or(|warning| limits::SIGNALS.contains(&warning.signal)), || {
             "--signal takes a signal's name, or a number from 1 to 64".into()
         })?;
@@ -102,33 +110,18 @@ impl Request {
 }
 
 impl Payload {
-    fn arguments(&self) -> &[ByteBuf] {
-        match &self.command {
-            Command::Script { arguments, .. } | Command::Program(arguments) => arguments,
-            Command::Nothing => &[],
-        }
-    }
-
-    fn script(&self) -> &[u8] {
-        if let Command::Script { body, .. } = &self.command { body } else { &[] }
-    }
-
     /// The length of each argument and variable, as the kernel counts them.
     fn word_lengths(&self) -> impl Iterator<Item = usize> {
-        let variables = self.environment.variables().map(|(name, value)| name.len() + 1 + value.len());
-        self.arguments().iter().map(|argument| argument.len()).chain(variables)
+        let variables = self.inherited.environment.variables().map(|(name, value)| name.len() + 1 + value.len());
+        self.command.words().iter().map(|argument| argument.len()).chain(variables)
     }
 
     fn word_bytes(&self) -> usize {
         self.word_lengths().map(|length| length + 1 + size_of::<usize>()).sum()
     }
 
-    pub fn size(&self) -> usize {
-        self.script().len() + self.word_bytes() + self.bundle.len()
-    }
-
     pub fn check(&self) -> Result<(), Error> {
-        let script = self.script().len();
+        let script = self.command.script().map_or(0, <[u8]>::len);
         let is_empty = match &self.command {
             Command::Script { body, .. } => body.trim_ascii().is_empty(),
             Command::Program(words) => words.first().is_none_or(|program| program.is_empty()),
@@ -138,8 +131,8 @@ impl Payload {
         require(script <= limits::SCRIPT_BYTES, || {
             format!("the script has {script} bytes, and the limit is 4 MiB; keep its data in a file of its own")
         })?;
-        require(self.bundle.len() <= limits::BUNDLE_BYTES, || {
-            "the files to send are over the limit of 8 MiB, compressed; leave data out with .gitignore".into()
+        require(self.bundle.is_none_or(|bundle| bundle.bytes <= limits::BUNDLE_STORED_BYTES), || {
+            "the files to send are over the limit of 10 GiB; leave data out with .gitignore".into()
         })?;
         let fits = self.word_bytes() <= limits::ARGUMENT_BYTES;
         require(fits && self.word_lengths().all(|length| length <= limits::ONE_ARGUMENT_BYTES), || {
@@ -147,7 +140,8 @@ impl Payload {
              unset large variables, or pass the data in a file"
                 .into()
         })?;
-        let has_no_nul = self.environment.is_sound() && self.arguments().iter().all(|word| !word.contains(&0));
+        let has_no_nul =
+            self.inherited.environment.is_sound() && self.command.words().iter().all(|word| !word.contains(&0));
         require(has_no_nul, || "an argument or variable holds a NUL byte".into())
     }
 }

@@ -1,6 +1,4 @@
-//! A job's variables, in one piece that the jobs of a sweep can share.
-
-use std::sync::Arc;
+//! A job's variables, in one piece.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -18,7 +16,7 @@ pub const NOT_INHERITED: [&str; 6] = [
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Environment {
     /// Each name and each value, with a NUL after it.
-    words: Arc<ByteBuf>,
+    words: ByteBuf,
     count: usize,
 }
 
@@ -32,12 +30,6 @@ impl Environment {
     pub fn is_sound(&self) -> bool {
         self.words.iter().filter(|&&byte| byte == 0).count() == self.count.saturating_mul(2)
     }
-
-    pub fn share_if_equal(&mut self, other: &Self) {
-        if self == other {
-            self.words = other.words.clone();
-        }
-    }
 }
 
 impl<T: AsRef<[u8]>> FromIterator<(T, T)> for Environment {
@@ -47,7 +39,7 @@ impl<T: AsRef<[u8]>> FromIterator<(T, T)> for Environment {
             [name.as_ref(), b"\0", value.as_ref(), b"\0"].iter().for_each(|part| words.extend_from_slice(part));
             count += 1;
         }
-        Self { words: Arc::new(words.into()), count }
+        Self { words: words.into(), count }
     }
 }
 

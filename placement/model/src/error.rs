@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use peerq_gossip::codec::DecodeError;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -77,3 +78,9 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::failed(format!("stored data cannot be read, as {error}"))
+    }
+}

@@ -1,12 +1,12 @@
-//! What a job asks for. [`JobInfo`] is gossiped to every node; [`Payload`] goes only to keepers and runners.
+//! What a job asks for. All of it is gossiped to every node.
 
-use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fmt, ops::Range, sync::Arc, time::Duration};
 
 use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{Array, Dialect, Environment, JobKey, JobNumber, Layout, limits};
+use crate::{Array, Dialect, JobKey, JobNumber, Layout, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
@@ -89,6 +89,15 @@ pub struct Dependency {
     pub number: JobNumber,
     /// Filled in by the origin.
     pub job: Option<JobKey>,
+    /// That job had left the queue, so the origin judged it by its record. See [`Request::unmet`].
+    pub is_settled: bool,
+}
+
+/// The tasks that can never start, for a dependency that was settled at the submit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unmet {
+    pub places: Vec<Range<u32>>,
+    pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,6 +179,11 @@ pub struct Request {
     /// Where it was submitted, if that is not `workdir`.
     pub submit_dir: Option<ByteBuf>,
     pub dialect: Dialect,
+    /// How often a task that fails is run again.
+    pub retries: u32,
+    pub unmet: Option<Unmet>,
+    /// The job of which it is a rerun.
+    pub rerun_of: Option<JobNumber>,
     pub unknown: Unknown,
 }
 
@@ -184,36 +198,6 @@ pub struct JobInfo {
     pub on_lost: OnLost,
     pub request: Request,
     pub unknown: Unknown,
-}
-
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Command {
-    Script {
-        body: ByteBuf,
-        arguments: Vec<ByteBuf>,
-    },
-    Program(Vec<ByteBuf>),
-    /// Only holds its resources, for steps.
-    #[default]
-    Nothing,
-}
-
-/// The part of a job that may hold secrets.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Payload {
-    pub command: Command,
-    pub environment: Environment,
-    pub umask: u32,
-    pub open_files: u64,
-    /// The files that travel with it, as a gzipped tar, or else nothing.
-    pub bundle: ByteBuf,
-    pub unknown: Unknown,
-}
-
-impl fmt::Debug for Payload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "({} private bytes)", self.size())
-    }
 }
 
 impl fmt::Display for OnLost {

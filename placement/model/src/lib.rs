@@ -13,6 +13,9 @@ mod load;
 mod machine;
 mod outcome;
 mod output;
+mod payload;
+mod position;
+mod record;
 mod rule;
 mod setting;
 mod submission;
@@ -20,19 +23,24 @@ mod summary;
 mod tasks;
 pub mod text;
 
-pub use amendment::{Amendment, Eviction, Held, Retry, Topic};
+pub use amendment::{Amendment, Canceller, Eviction, Held, Retry, Topic};
 pub use array::{Array, Span};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE};
 pub use environment::{Environment, NOT_INHERITED};
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{ClaimId, GpuId, JobKey, JobNumber, LedgerId, Token};
 pub use job::{
-    After, Class, Command, Dependency, GpuNeeds, JobInfo, MemRate, Needs, OnLost, Payer, Payload, Reach, Request, User,
-    Warning,
+    After, Class, Dependency, GpuNeeds, JobInfo, MemRate, Needs, OnLost, Payer, Reach, Request, Unmet, User, Warning,
 };
 pub use load::{Closed, Load, Spent, Tenancy, Tenant};
 pub use machine::{Allocation, Core, Gpu, GpuReading, Hardware, Machine, Trouble, kind_matches};
-pub use outcome::{AttemptRecord, Cause, GpuUsage, JobState, Outcome, Tenure, Usage};
+pub use outcome::{Cause, EndedAttempt, GpuUsage, JobState, Outcome, Usage};
+pub use payload::{BlobId, BlobRef, Bundle, Command, Content, Inherited, Manifest, Payload, PayloadRef};
+pub use position::{Position, Positions};
+pub use record::{
+    AttemptDetails, AttemptRecord, AuditRecord, GpuUse, IDLE_PERCENT, JobLabel, JobRecord, Record, RecordBatch,
+    StepRecord, Used,
+};
 pub use rule::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Rule, RuleKind};
 pub use setting::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey};
 pub use submission::{Submission, Submitted};

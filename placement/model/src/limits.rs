@@ -7,8 +7,14 @@ pub const SCRIPT_BYTES: usize = 4 << 20;
 pub const ARGUMENT_BYTES: usize = 1 << 20;
 /// The kernel's limit for any one argument or variable.
 pub const ONE_ARGUMENT_BYTES: usize = (128 << 10) - 1;
-/// The files of `--send`, compressed. They travel in one message, which must not hold up a heartbeat for long.
-pub const BUNDLE_BYTES: usize = 8 << 20;
+/// The files of `--send`.
+pub const BUNDLE_BYTES: u64 = 10 << 30;
+/// The same as they are stored, with room for their headers.
+pub const BUNDLE_STORED_BYTES: u64 = BUNDLE_BYTES + (1 << 30);
+/// A command line or script of up to this size travels with its job, and is no blob.
+pub const INLINE_BYTES: usize = 512;
+/// For how long a job that did not complete keeps its environment and files, for `rerun`.
+pub const RERUN_WINDOW: Duration = Duration::from_secs(7 * 86_400);
 pub const NAME_BYTES: usize = 1024;
 pub const COMMENT_BYTES: usize = 1024;
 pub const PATH_BYTES: usize = 4095;
@@ -36,6 +42,7 @@ pub const HOLD_DECLINED_AFTER: Duration = Duration::from_secs(3600);
 
 /// A task that is requeued this many times ends: its checkpoints may be getting it nowhere.
 pub const REQUEUES: u32 = 1000;
+pub const RETRIES: u32 = 100;
 pub const GANG_NODES: u32 = 1024;
 pub const RANKS: u32 = 1 << 20;
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
@@ -47,14 +54,22 @@ pub const PREEMPTION_NOTICE: Duration = Duration::from_secs(300);
 pub const RULES: usize = 4096;
 pub const RULE_NAMES: usize = 2048;
 
+/// The end of its output that the record of a failed attempt keeps.
+pub const TAIL_BYTES: usize = 2048;
+pub const TAIL_LINES: usize = 20;
+/// The failed attempts of one job that keep a tail.
+pub const TAILS: u32 = 1000;
+/// The ranges of an array's tasks whose canceller is named. The audit log has them all.
+pub const CANCELLERS: usize = 256;
+/// The steps that the record of an attempt lists, on each node.
+pub const RECORDED_STEPS: usize = 1000;
+pub const STEP_NAME_BYTES: usize = 64;
+
 pub const LEDGER_JOBS: usize = 1024;
-/// A ledger closes at this much script and environment, so that its snapshot fits in one frame.
+/// A ledger closes at this much of requests and command lines, so that its snapshot fits in one frame.
 pub const LEDGER_BYTES: usize = 16 << 20;
 /// Submits that one node may have waiting for their ledger.
 pub const OPEN_SUBMITS: usize = 1024;
-pub const OPEN_SUBMIT_BYTES: usize = 128 << 20;
-/// Scripts, environments and files of the unfinished jobs that one node keeps. They are in its memory.
-pub const KEPT_BYTES: usize = 2 << 30;
 /// Unfinished jobs in the whole cluster. An array is one job.
 pub const QUEUED_JOBS: usize = 500_000;
 /// Changes or signals in one command: two for each job of a full queue.

@@ -1,11 +1,11 @@
 //! How attempts and jobs end.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use peerq_gossip::{WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, ClaimId, Gpu, JobInfo, JobKey};
+use crate::{ClaimId, JobKey};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,7 +78,7 @@ pub struct GpuUsage {
 
 /// A runner's own note of an attempt that ran on it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AttemptRecord {
+pub struct EndedAttempt {
     pub claim: ClaimId,
     pub job: JobKey,
     pub task: Option<u32>,
@@ -88,19 +88,6 @@ pub struct AttemptRecord {
     pub outcome: Outcome,
     /// It only held a later node of a multi-node job, and has no output.
     pub is_placeholder: bool,
-    /// For the node's history. A record that was read back has none.
-    #[serde(skip)]
-    pub tenure: Option<Tenure>,
-}
-
-/// What an attempt has held, for whom, and for how long.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tenure {
-    pub info: Arc<JobInfo>,
-    pub allocation: Allocation,
-    pub gpus: Vec<Gpu>,
-    /// Without the time that it spent suspended.
-    pub span: Duration,
 }
 
 impl JobState {

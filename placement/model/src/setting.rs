@@ -25,13 +25,15 @@ pub enum Setting {
     Window(NodeId, Option<WallTime>),
     /// `None` removes it.
     Rule(RuleKind, String, Option<Box<Rule>>),
-    /// How long each runner keeps its history, and the queue a finished job at most.
+    /// How long records are kept, and in the queue a finished job at most.
     Retention(Duration),
     IdleGpus(Option<IdlePolicy>),
     /// Whether root may submit.
     RootJobs(bool),
     Guest(TicketHash, Box<Guest>),
     Maintenance(NodeId, Box<Maintenance>),
+    /// What an earlier and shorter retention had expired. A node that was off may still have it, and must not show it.
+    ExpiredBefore(WallTime),
 }
 
 /// What `drain --all` asks of one node. It is kept apart from the node's own drain and window, so that neither
@@ -82,6 +84,7 @@ pub enum SettingKey {
     RootJobs,
     Guest(Box<TicketHash>),
     Maintenance(NodeId),
+    ExpiredBefore,
 }
 
 impl Setting {
@@ -98,6 +101,7 @@ impl Setting {
             Self::RootJobs(_) => SettingKey::RootJobs,
             Self::Guest(ticket, _) => SettingKey::Guest(Box::new(*ticket)),
             Self::Maintenance(node, _) => SettingKey::Maintenance(*node),
+            Self::ExpiredBefore(_) => SettingKey::ExpiredBefore,
         }
     }
 }

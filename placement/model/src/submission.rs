@@ -6,18 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind, JobKey, JobNumber, Payload, Request, Token};
 
+/// The node stores the payload, and gives its peer a submission with a [`crate::PayloadRef`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Submission {
+pub struct Submission<P = Payload> {
     pub token: Token,
     pub request: Request,
-    pub payload: Arc<Payload>,
+    pub payload: Arc<P>,
 }
 
 impl Submission {
     /// Refuses the fields of a later release. This node could not check them, and later nodes would trust them.
     pub fn check_understood(&self) -> Result<(), Error> {
         let class = &self.request.class;
-        let unknown = [&self.request.unknown, &class.unknown, &class.needs.unknown, &self.payload.unknown];
+        let unknown = [&self.request.unknown, &class.unknown, &class.needs.unknown, &self.payload.inherited.unknown];
         let mut unknown = unknown.into_iter().chain(class.needs.gpus.as_ref().map(|gpus| &gpus.unknown));
         if unknown.all(|fields| fields.bytes().is_empty()) {
             return Ok(());

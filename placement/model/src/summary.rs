@@ -8,7 +8,7 @@ use std::{
 use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
-use crate::{ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome};
+use crate::{Canceller, ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
@@ -44,6 +44,12 @@ pub struct Summary {
     pub ended: Option<WallTime>,
     /// That of the first task that did not complete, or else of the latest to end.
     pub outcome: Option<Outcome>,
+    /// The cores and MiB of memory that the latest attempt to end had on its first node.
+    pub given: Option<(u32, u64)>,
+    /// Who cancelled it, or some of its tasks, if that was not its owner. Only the first few are named.
+    pub cancellers: Vec<Canceller>,
+    /// All its records so far have lower numbers than this, in its ledger's stream.
+    pub records: u64,
     pub unknown: Unknown,
 }
 
@@ -90,6 +96,10 @@ impl Summary {
             Some(outcome) if self.waiting == 0 => outcome.state(),
             _ => JobState::Pending,
         }
+    }
+
+    pub fn cancelled_by(&self, task: Option<u32>) -> Option<String> {
+        Canceller::find(&self.cancellers, task).map(Into::into)
     }
 
     pub fn is_declined_and_idle(&self) -> bool {

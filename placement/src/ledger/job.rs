@@ -22,8 +22,8 @@ use self::task_set::TaskSet;
 use crate::{
     breaks::Break,
     model::{
-        Cause, ClaimId, Held, JobInfo, JobState, LiveAttempt, OnLost, Outcome, Payload, Summary, TaskPage, Topic,
-        limits,
+        AttemptDetails, Canceller, Cause, ClaimId, Held, JobInfo, JobState, LiveAttempt, OnLost, Outcome, PayloadRef,
+        Summary, TaskPage, Topic, limits,
     },
     replicated::queue::Amended,
     wire::HeldAttempt,
@@ -36,10 +36,9 @@ pub const EXPIRY_MARGIN: Duration = Duration::from_secs(3);
 pub type AttemptKey = (NodeId, ClaimId);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct Job<P = PayloadRef> {
     pub info: Arc<JobInfo>,
-    /// Dropped when the job is final, since it may hold secrets.
-    pub payload: Option<Arc<Payload>>,
+    pub payload: Option<Arc<P>>,
     /// The index of the last entry that changed the job.
     pub version: u64,
     pub attempts: BTreeMap<AttemptKey, LiveAttempt>,
@@ -71,6 +70,14 @@ pub struct Job {
     pages_are_lost: bool,
     /// No attempt takes a number up to this, as lost entries may have used them.
     skipped_attempts: u32,
+    /// How often each unfinished task has failed, and was run again for `--retries`.
+    failures: BTreeMap<u32, u32>,
+    /// These three are as in [`Summary`].
+    given: Option<(u32, u64)>,
+    cancellers: Vec<Canceller>,
+    pub records: u64,
+    /// How many of its records keep the end of an attempt's output.
+    tails: u32,
     #[serde(skip)]
     changed_pages: BTreeSet<u16>,
 }
@@ -98,7 +105,7 @@ enum Severity {
 }
 
 impl Job {
-    pub fn new(info: Arc<JobInfo>, payload: Arc<Payload>, version: u64) -> Self {
+    pub fn new(info: Arc<JobInfo>, payload: Arc<PayloadRef>, version: u64) -> Self {
         Self { payload: Some(payload), version, ..Self::without_payload(info) }
     }
 
@@ -119,6 +126,11 @@ impl Job {
             requeues: BTreeMap::new(),
             pages_are_lost: false,
             skipped_attempts: 0,
+            failures: BTreeMap::new(),
+            given: None,
+            cancellers: Vec::new(),
+            records: 0,
+            tails: 0,
             changed_pages: BTreeSet::new(),
             payload: None,
             version: 0,
@@ -226,8 +238,24 @@ impl Job {
             started: summary.started,
             ended: summary.ended.or(Some(at)),
             outcome: summary.outcome.clone(),
+            given: summary.given,
+            cancellers: summary.cancellers.clone(),
+            payload: self.payload.take(),
             ..Self::without_payload(self.info.clone())
         };
+    }
+
+    /// Notes what the record of one of its attempts says of the whole job, and cuts that record to its limits.
+    pub fn take_details(&mut self, details: &mut AttemptDetails) {
+        self.given = (!details.is_placeholder).then_some((details.cpus, details.mem_mib)).or(self.given);
+        // An ending can overtake the gossip of its cancel.
+        if let Some(user) = details.cancelled_by.clone() {
+            self.note_canceller(Canceller { user, tasks: details.task.map(|task| (task, task)) });
+        }
+        self.tails = self.tails.saturating_add((!details.tail.is_empty()).into());
+        if self.tails > limits::TAILS {
+            details.tail.clear();
+        }
     }
 
     /// Records a runner's word on how an attempt ended.
@@ -249,6 +277,7 @@ impl Job {
             _ if outcome.cause.nothing_ran() => self.put_back(&attempt, number, at),
             Cause::Lost => self.put_back(&attempt, number.saturating_add(1), at),
             Cause::Requeued(_) => self.requeue(&attempt, outcome, at),
+            Cause::Exited | Cause::Signal(_) if outcome.state() == JobState::Failed => self.fail(&attempt, outcome, at),
             _ => self.finish(attempt.place, outcome, at),
         }
     }
@@ -334,6 +363,16 @@ impl Job {
         }
     }
 
+    fn fail(&mut self, attempt: &LiveAttempt, outcome: Outcome, at: WallTime) {
+        let failures = self.failures.entry(attempt.place).or_default();
+        *failures = failures.saturating_add(1).min(if Break::RetryForEver.is_on() { 1 } else { u32::MAX });
+        if *failures <= self.info.request.retries && !self.is_cancelled(attempt.place) {
+            self.requeue(attempt, outcome, at);
+        } else {
+            self.finish(attempt.place, outcome, at);
+        }
+    }
+
     fn put_back(&mut self, attempt: &LiveAttempt, next_number: u32, at: WallTime) {
         let is_rerun = next_number > attempt.number;
         let losses = next_number.saturating_sub(self.requeues.get(&attempt.place).copied().unwrap_or(0));
@@ -353,6 +392,7 @@ impl Job {
     fn finish(&mut self, place: u32, outcome: Outcome, at: WallTime) {
         self.again.remove(&place);
         self.requeues.remove(&place);
+        self.failures.remove(&place);
         // Under `race` the first outcome stands, and the other attempts die at their next renewal.
         if self.info.on_lost == OnLost::Race {
             self.attempts.retain(|_, attempt| attempt.place != place);
@@ -374,7 +414,6 @@ impl Job {
         if self.waiting() == 0 && self.attempts.is_empty() {
             self.amendments.clear();
             self.ended = Some(at);
-            self.payload = None;
         }
     }
 }

@@ -7,6 +7,7 @@ use super::{
 use crate::{
     breaks::Break,
     context::Context,
+    model::Topic,
     policy::{self, Gate},
 };
 
@@ -20,10 +21,12 @@ pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let cancels: Vec<u16> = queue.cancels_in(state.id).filter(is_to_cancel).collect();
     let amendments =
         queue.amendments_in(state.id).filter(|(index, it)| state.job(*index).is_some_and(|job| job.lacks(it)));
-    let amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MAX_ITEMS).collect();
+    let mut amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MAX_ITEMS).collect();
+    // Who cancelled a job goes first, since a job that has ended takes no amendment.
+    amendments.sort_by_key(|(_, amended)| !matches!(amended.val.topic(), Topic::CancelledBy(_)));
     let changes = [
-        (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
         (!amendments.is_empty()).then_some(Change::Amend(amendments)),
+        (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
     ];
     changes.into_iter().flatten().collect()
 }
@@ -42,8 +45,7 @@ fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
         Gate::Never(reason) => vec![Opening { index, places: ALL, unmet: Some(reason) }],
         Gate::Awaits(_) | Gate::Begins(_) => Vec::new(),
         Gate::TaskByTask(other, dependency) => {
-            let unmet =
-                || format!("it waited for the matching task of job {}, which did not complete", dependency.number);
+            let unmet = || policy::unmatched_task(dependency);
             let ended = job.gated().flat_map(|places| policy::ended_tasks(queue, other, places)).take(MAX_ITEMS);
             ended.map(|(places, is_met)| Opening { index, places, unmet: (!is_met).then(unmet) }).collect()
         }

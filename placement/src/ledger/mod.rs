@@ -5,6 +5,7 @@
 
 pub(crate) mod consensus;
 mod declines;
+pub(crate) mod estimate;
 mod group;
 pub(crate) mod job;
 mod job_changes;
@@ -19,7 +20,7 @@ mod unrenewed;
 mod updates;
 mod upkeep;
 
-use std::{collections::BTreeMap, mem, time::Duration};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use peerq_gossip::{NodeId, State, Time, codec::DecodeError, journal::Records};
 
@@ -30,7 +31,7 @@ use self::{
 use crate::{
     breaks::Break,
     context::Context,
-    model::{Keepers, LedgerId},
+    model::{JobInfo, JobKey, Keepers, LedgerId, PayloadRef, Positions},
     policy::keepers::{self, Availability, MAX_VOTERS},
     pruner::Pruner,
     replicated::shared::Fact,
@@ -62,8 +63,8 @@ impl Ledgers {
     }
 
     /// Only writes to the journal, for the next recovery to read.
-    pub(crate) fn skip_attempts(mut self, highest: u32, ctx: &mut Context) {
-        let entry = state::Entry { at: ctx.now.wall, change: state::Change::SkipAttempts(highest) };
+    pub(crate) fn append_alone(&mut self, change: state::Change, ctx: &mut Context) {
+        let entry = state::Entry { at: ctx.now.wall, change };
         self.groups.values_mut().for_each(|group| group.raft.log_mut().append_alone(&entry, &mut ctx.journal));
     }
 
@@ -71,8 +72,56 @@ impl Ledgers {
         self.groups.iter().map(|(id, group)| (*id, &group.state().keepers))
     }
 
-    pub(crate) fn kept_bytes(&self) -> usize {
-        self.groups.values().map(|group| group.state().kept_bytes()).sum()
+    /// It rises with every change to this node's copy of the ledger.
+    pub fn applied(&self, ledger: LedgerId) -> Option<u64> {
+        Some(self.groups.get(&ledger)?.state().applied)
+    }
+
+    /// Of the ledger's unfinished jobs.
+    pub fn payloads(&self, ledger: LedgerId) -> impl Iterator<Item = (JobKey, &Arc<JobInfo>, &Arc<PayloadRef>)> {
+        let jobs = self.groups.get(&ledger).into_iter().flat_map(|group| group.state().unfinished());
+        jobs.filter_map(move |(index, job)| Some((JobKey { ledger, index }, &job.info, job.payload.as_ref()?)))
+    }
+
+    pub fn payload(&self, job: JobKey) -> Option<&Arc<PayloadRef>> {
+        self.groups.get(&job.ledger)?.state().job(job.index)?.payload.as_ref()
+    }
+
+    /// The ledger's records below this number are in three archives.
+    pub fn archived(&self, ledger: LedgerId) -> Option<u64> {
+        Some(self.groups.get(&ledger)?.state().archived_below())
+    }
+
+    pub(crate) fn logged_payloads(&self) -> impl Iterator<Item = (u32, Arc<PayloadRef>)> {
+        let entries = self.groups.values().flat_map(|group| group.raft.log().unapplied());
+        entries.filter_map(|(_, entry)| match entry?.change {
+            state::Change::Submit(info, payload, _) => Some((info.user.uid, payload)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn states(&self) -> impl Iterator<Item = &LedgerState> {
+        self.groups.values().map(Group::state)
+    }
+
+    /// The positions of the records that this node, as steward, has to get archived.
+    pub(crate) fn unarchived_positions(&self) -> Positions {
+        let led = self.groups.values().filter(|group| group.steward.as_ref().is_some_and(|it| it.is_ready()));
+        let mut all = Positions::default();
+        led.for_each(|group| all.add(&group.state().unarchived_positions()));
+        all
+    }
+
+    /// `safe_below` says up to which number a ledger's waiting records have been archived.
+    pub(crate) fn mark_archived(&mut self, safe_below: impl Fn(&Positions) -> Option<u64>, ctx: &mut Context) {
+        for group in self.groups.values_mut() {
+            let Some(steward) = group.steward.as_mut().filter(|steward| steward.is_ready()) else { continue };
+            if let Some(below) = safe_below(&group.raft.state().unarchived_positions()) {
+                steward.mark_archived(&mut group.raft, below, ctx);
+                group.drain(ctx);
+                self.next_upkeep = self.next_upkeep.min(ctx.now.time + UNSETTLED_INTERVAL);
+            }
+        }
     }
 
     pub fn halted(&self) -> impl Iterator<Item = &str> {
@@ -107,8 +156,8 @@ impl Ledgers {
         rebuild::survey_reply(ledger, self.groups.get(&ledger), holdings, ctx)
     }
 
-    /// Opens a ledger with a full set of keepers, from the nodes that answer now.
-    pub(crate) fn open(&mut self, ctx: &mut Context) -> LedgerId {
+    /// A full set of keepers for a new ledger, from the nodes that answer now.
+    pub(crate) fn new_keepers(&self, ctx: &Context) -> Keepers {
         let alone = Keepers { voters: [ctx.me].into(), ..Keepers::default() };
         let mut keepers = keepers::choose(&Keepers::default(), &self.keeper_pool.candidates(&alone, ctx), ctx.me);
         if keepers.voters.is_empty() {
@@ -116,6 +165,11 @@ impl Ledgers {
         } else if !keepers.contains(ctx.me) {
             keepers.learners.insert(ctx.me);
         }
+        keepers
+    }
+
+    pub(crate) fn open(&mut self, ctx: &mut Context) -> LedgerId {
+        let keepers = self.new_keepers(ctx);
         let leads = keepers.voters.contains(&ctx.me);
         let steward = keepers.voters.first().copied().filter(|_| !leads).unwrap_or(ctx.me);
         // Ids run on from a random one, so that one range can name all of a start's ledgers once they are pruned.
@@ -233,6 +287,7 @@ impl Ledgers {
 
     fn upkeep(&mut self, ctx: &mut Context) {
         self.keeper_pool.update(ctx);
+        ctx.absence.update(&ctx.gossip, ctx.now.time);
         let mut is_unsettled = false;
         for (id, group) in self.groups.iter_mut().filter(|(_, group)| group.halted.is_none()) {
             group.drain(ctx);

@@ -2,10 +2,12 @@
 //!
 //! Tasks are picked here, as an entry is applied, so a steward never has to guess at what its log will decide.
 
+mod recording;
+mod records;
 mod salvage;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map},
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::Arc,
 };
@@ -16,14 +18,15 @@ use peerq_gossip::{
 };
 use serde::{Deserialize, Serialize};
 
+use self::records::Records;
 use super::{
     job::{AttemptKey, Job},
     pins::Pins,
 };
 use crate::{
     model::{
-        Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome, Payload, Summary,
-        TaskPage, limits,
+        AttemptDetails, Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome,
+        PayloadRef, Summary, TaskPage, Unmet, limits,
     },
     replicated::queue::Amended,
     wire::{Answer, Grant, GrantedJob, Mode},
@@ -32,21 +35,24 @@ use crate::{
 /// No honest log index or term comes near this, and the raft crate's sums overflow not far above it.
 pub const HIGHEST_INDEX: u64 = 1 << 62;
 
+/// Here and below, only the migration chooses another `P`, since format 1 stored whole payloads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct Entry<P = PayloadRef> {
     pub at: WallTime,
-    pub change: Change,
+    pub change: Change<P>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Change {
+pub enum Change<P = PayloadRef> {
     /// With its [`ledger_bytes`], which decide when the ledger closes and which another release would count differently.
-    Submit(Arc<JobInfo>, Arc<Payload>, usize),
+    Submit(Arc<JobInfo>, Arc<P>, usize),
     Update {
         runner: NodeId,
         endings: Vec<(ClaimId, Outcome)>,
         claims: Vec<(ClaimId, Arc<Class>)>,
         pinned: bool,
+        /// Of the endings that ran, each with its job's index.
+        details: BTreeMap<ClaimId, (u16, AttemptDetails)>,
     },
     Cancel(Vec<u16>),
     /// Their runners were silent for a whole lease.
@@ -73,6 +79,13 @@ pub enum Change {
     Renewing(Vec<AttemptKey>),
     /// Entries were lost, which may have granted attempts with numbers up to this.
     SkipAttempts(u32),
+    /// Entries were lost, which may have made records.
+    SkipRecords,
+    StartRecording,
+    /// Goes before these attempts are expired or forgotten.
+    Estimate(Vec<(AttemptKey, AttemptDetails)>),
+    /// Its records below this number are in three archives.
+    Archived(u64),
 }
 
 /// Lets gated tasks start or, with a reason, ends them.
@@ -104,7 +117,7 @@ pub enum Renewal {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LedgerState {
+pub struct LedgerState<P = PayloadRef> {
     pub id: LedgerId,
     pub origin: NodeId,
     pub applied: u64,
@@ -113,11 +126,12 @@ pub struct LedgerState {
     pub closed: bool,
     pub last_submit: WallTime,
     submitted_bytes: usize,
-    jobs: Vec<Job>,
+    jobs: Vec<Job<P>>,
     /// Each runner's highest claim so far. No claim at or below it is granted, so none is granted twice.
     last_claims: BTreeMap<NodeId, ClaimId>,
     /// The same for parts of multi-node attempts, which wait for each other while later claims pass.
     last_gang_claims: BTreeMap<NodeId, ClaimId>,
+    records: Option<Records>,
     #[serde(skip)]
     index: Index,
 }
@@ -131,16 +145,22 @@ struct Index {
     /// Waiting jobs that some node has declined.
     declined: BTreeSet<u16>,
     gated: BTreeSet<u16>,
-    /// The size of each unfinished job's payload, and their sum.
-    sizes: BTreeMap<u16, usize>,
-    kept_bytes: usize,
+    /// The jobs to gossip again.
     changed: BTreeSet<u16>,
+    /// The jobs that the entry being applied has changed.
+    touched: BTreeSet<u16>,
 }
 
 impl Change {
-    pub fn submit(info: Arc<JobInfo>, payload: Arc<Payload>) -> Self {
+    pub fn submit(info: Arc<JobInfo>, payload: Arc<PayloadRef>) -> Self {
         let bytes = ledger_bytes(&info, &payload);
         Self::Submit(info, payload, bytes)
+    }
+}
+
+impl<P> LedgerState<P> {
+    pub fn payloads(&self) -> impl Iterator<Item = (&JobInfo, &P)> {
+        self.jobs.iter().filter_map(|job| Some((&*job.info, job.payload.as_deref()?)))
     }
 }
 
@@ -159,6 +179,7 @@ impl LedgerState {
             jobs: Vec::new(),
             last_claims: BTreeMap::new(),
             last_gang_claims: BTreeMap::new(),
+            records: Some(Records::default()),
             index: Index::default(),
         }
     }
@@ -185,10 +206,6 @@ impl LedgerState {
 
     pub fn job_count(&self) -> u16 {
         self.jobs.len() as u16
-    }
-
-    pub fn kept_bytes(&self) -> usize {
-        self.index.kept_bytes
     }
 
     pub fn job(&self, index: u16) -> Option<&Job> {
@@ -233,6 +250,10 @@ impl LedgerState {
         Some((job, job.attempts.get(&key)?))
     }
 
+    pub fn job_of(&self, key: AttemptKey) -> Option<u16> {
+        self.index.live.get(&key).copied()
+    }
+
     pub fn attempts(&self) -> impl Iterator<Item = (AttemptKey, &Job, &LiveAttempt)> {
         self.index.live.keys().filter_map(|&key| self.attempt(key).map(|(job, attempt)| (key, job, attempt)))
     }
@@ -275,16 +296,23 @@ impl LedgerState {
     }
 
     /// Applies the entry at index [`Self::applied`].
-    pub fn apply(&mut self, Entry { at, change }: Entry) -> Option<OwedReply> {
+    pub fn apply(&mut self, entry: Entry) -> Option<OwedReply> {
+        let owed = self.apply_change(entry);
+        self.record_endings();
+        owed
+    }
+
+    fn apply_change(&mut self, Entry { at, change }: Entry) -> Option<OwedReply> {
         match change {
             Change::Submit(info, payload, bytes) => {
                 let owed = OwedReply::Submit { origin: info.origin, number: info.number };
                 self.submit(info, payload, bytes, at);
                 return Some(owed);
             }
-            Change::Update { runner, endings, claims, pinned } => {
+            Change::Update { runner, endings, claims, pinned, mut details } => {
                 let ended = endings.iter().map(|(claim, _)| *claim).collect();
                 for (claim, outcome) in endings {
+                    self.record_attempt((runner, claim), &outcome, details.remove(&claim));
                     self.change_attempt((runner, claim), |job| job.end((runner, claim), outcome, at));
                 }
                 claims.iter().for_each(|(claim, class)| self.claim((runner, *claim), class, pinned, at));
@@ -314,6 +342,10 @@ impl LedgerState {
             Change::SkipAttempts(highest) => {
                 (0..self.job_count()).for_each(|index| self.change_job(index, |job| job.skip_attempts(highest, at)))
             }
+            Change::SkipRecords => self.skip_records(0, at),
+            Change::StartRecording => self.start_recording(),
+            Change::Estimate(all) => all.into_iter().for_each(|(key, details)| self.note_estimate(key, details)),
+            Change::Archived(below) => self.mark_archived(below),
             Change::Close => self.closed = true,
             Change::Gang { class, parts, pinned } => {
                 self.claim_gang(&class, &parts, pinned, at);
@@ -331,7 +363,7 @@ impl LedgerState {
         None
     }
 
-    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<Payload>, bytes: usize, at: WallTime) {
+    fn submit(&mut self, info: Arc<JobInfo>, payload: Arc<PayloadRef>, bytes: usize, at: WallTime) {
         if self.closed || self.numbered(info.number).is_some() || self.jobs.len() >= limits::LEDGER_JOBS {
             return;
         }
@@ -339,19 +371,12 @@ impl LedgerState {
         self.last_submit = at;
         self.submitted_bytes = self.submitted_bytes.saturating_add(bytes);
         self.index.numbers.insert(info.number, index);
+        let unmet = info.request.unmet.clone();
         self.jobs.push(Job::new(info, payload, self.applied));
-        self.share_environment(index);
         self.closed = self.jobs.len() >= limits::LEDGER_JOBS || self.submitted_bytes >= limits::LEDGER_BYTES;
         self.reindex(index);
-    }
-
-    /// A script that submits thousands of jobs gives them all one environment, which would be most of their memory.
-    fn share_environment(&mut self, index: u16) {
-        if let [.., Job { payload: Some(earlier), .. }, Job { payload: Some(payload), .. }] =
-            &mut self.jobs[..=index.into()]
-            && let Some(payload) = Arc::get_mut(payload)
-        {
-            payload.environment.share_if_equal(&earlier.environment);
+        if let Some(Unmet { places, reason }) = unmet {
+            self.change_job(index, |job| places.into_iter().for_each(|it| job.open_gate(it, Some(&reason), at)));
         }
     }
 
@@ -386,7 +411,8 @@ impl LedgerState {
     }
 
     fn open_to(&self, class: &Class, runner: Option<NodeId>) -> impl Iterator<Item = (u16, &Job)> {
-        let jobs = self.index.claimable.get(class).into_iter().flat_map(|jobs| self.with_jobs(jobs));
+        let jobs = self.index.claimable.get(class).filter(|_| !self.is_backlogged());
+        let jobs = jobs.into_iter().flat_map(|jobs| self.with_jobs(jobs));
         jobs.filter(move |(_, job)| runner.is_none_or(|runner| !job.declined_by.contains(&runner)))
     }
 
@@ -409,6 +435,7 @@ impl LedgerState {
         let class = job.info.request.class.clone();
         change(job);
         job.version = self.applied;
+        self.index.touched.insert(index);
         if job.info.request.class != class {
             self.index.claimable.get_mut(&class).map(|line| line.remove(&index));
             self.index.claimable.retain(|_, line| !line.is_empty());
@@ -425,7 +452,6 @@ impl LedgerState {
             let job = &self.jobs[usize::from(index)];
             self.index.numbers.insert(job.info.number, index);
             self.index.live.extend(job.attempts.keys().map(|&key| (key, index)));
-            self.share_environment(index);
             self.reindex(index);
         }
     }
@@ -444,18 +470,13 @@ impl LedgerState {
         set(&mut self.index.unfinished, !job.is_final());
         set(&mut self.index.declined, job.waiting() > 0 && !job.declined_by.is_empty());
         set(&mut self.index.gated, job.gated().next().is_some());
-        match (&job.payload, self.index.sizes.entry(index)) {
-            (Some(payload), btree_map::Entry::Vacant(size)) => self.index.kept_bytes += *size.insert(payload.size()),
-            (None, btree_map::Entry::Occupied(size)) => self.index.kept_bytes -= size.remove(),
-            _ => {}
-        }
         self.index.changed.insert(index);
     }
 }
 
 /// How much of a ledger's room a job takes.
-pub fn ledger_bytes(info: &JobInfo, payload: &Payload) -> usize {
-    payload.size() + codec::encode(info).len()
+pub fn ledger_bytes(info: &JobInfo, payload: &PayloadRef) -> usize {
+    codec::encode(&(info, payload)).len()
 }
 
 #[cfg(test)]

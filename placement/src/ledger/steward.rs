@@ -134,7 +134,7 @@ impl Steward {
             }
             Ask::Submit(info, _) if self.logged_submits.iter().any(|(_, number)| *number == info.number) => {}
             Ask::Submit(info, payload) => {
-                if info.origin == asker && info.request.check().is_ok() && payload.check().is_ok() {
+                if info.origin == asker && info.request.check().is_ok() {
                     let number = info.number;
                     self.declines.note_submit(number, ctx.now.time);
                     self.logged_submits
@@ -203,6 +203,10 @@ impl Steward {
             return;
         }
         let is_new = !mem::replace(&mut self.is_ready, true);
+        if is_new && !raft.state().is_recording() {
+            propose(raft, Change::StartRecording, ctx);
+        }
+        ctx.has_new_records |= !raft.state().unarchived_positions().is_empty();
         announce(&mut raft.log_mut().state, is_new, ctx);
         self.acknowledge(raft, ctx);
         self.rounds_confirmed = self.rounds_confirmed.max(confirmed_round);

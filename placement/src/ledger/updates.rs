@@ -34,8 +34,8 @@ impl Steward {
         granting: &[Arc<Class>],
         ctx: &mut Context,
     ) {
-        let RunnerUpdate { endings, mut claims, answers_nudge, .. } = update;
-        if endings.len().max(claims.len()) > MAX_UPDATE_ITEMS {
+        let RunnerUpdate { endings, mut claims, answers_nudge, details, .. } = update;
+        if endings.len().max(claims.len()).max(details.len()) > MAX_UPDATE_ITEMS {
             return;
         }
         if ctx.missing_cancels.delay_starts(ctx.now.time) {
@@ -57,7 +57,7 @@ impl Steward {
         }
         if !endings.is_empty() || !claims.is_empty() {
             let pinned = self.upkeep.pins(state, ctx.now.time);
-            let change = Change::Update { runner, endings, claims: claims.clone(), pinned };
+            let change = Change::Update { runner, endings, claims: claims.clone(), pinned, details };
             if let Some(entry) = propose(raft, change, ctx) {
                 self.logged_claims.extend(claims.into_iter().map(|(claim, class)| (entry, (runner, claim), class)));
             }

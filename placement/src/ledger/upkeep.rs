@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use peerq_gossip::{NodeId, Time};
+use peerq_gossip::{NodeId, Time, WallTime};
 
 use super::{
     consensus::{Raft, log::Log},
+    estimate::estimate,
     job::AttemptKey,
     job_changes::job_changes,
     keeper_pool::{KeeperPool, is_stopping},
@@ -14,8 +15,9 @@ use super::{
     steward::{Steward, fact, propose},
 };
 use crate::{
+    breaks::Break,
     context::Context,
-    model::{ClaimId, LedgerFact},
+    model::{ClaimId, JobKey, LedgerFact, Position},
     policy::keepers::{self, KeeperChange},
     replicated::shared::Fact,
     wire::Tell,
@@ -27,6 +29,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CLOSE_AFTER: Duration = Duration::from_secs(3600);
 /// Wall clocks may disagree by hours, so the steward must also have seen no submit for this long by its own count.
 const CLOSE_QUIET: Duration = Duration::from_secs(5);
+/// Each costs every keeper a sync, and records are no less safe while they wait for one.
+const ARCHIVED_INTERVAL: Duration = Duration::from_secs(1);
 const HANDOVER_LIMIT: Duration = Duration::from_secs(1);
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(5);
 
@@ -38,6 +42,8 @@ pub struct Upkeep {
     /// How many jobs there are, and since when.
     jobs_since: Option<(u16, Time)>,
     next_check: Time,
+    /// The last entry that said what is archived, and when the next may follow.
+    archived: (u64, Time),
     handover_since: Time,
     snapshots_sent: BTreeMap<NodeId, Time>,
 }
@@ -50,7 +56,8 @@ impl Upkeep {
     fn closing(&mut self, state: &LedgerState, ctx: &Context) -> Option<Change> {
         self.jobs_since.take_if(|(jobs, _)| *jobs != state.job_count());
         let quiet = ctx.now.time.since(self.jobs_since.get_or_insert((state.job_count(), ctx.now.time)).1);
-        let patience = CLOSE_AFTER.min(ctx.shared().settings.retention());
+        let usual = if ctx.max_finished.is_some() { Duration::ZERO } else { CLOSE_AFTER };
+        let patience = usual.min(ctx.shared().settings.retention());
         let is_unused = quiet >= CLOSE_QUIET && quiet.max(ctx.now.wall.since(state.last_submit)) >= patience;
         let is_abandoned = ctx.gossip.members().removal(state.origin).is_some();
         (!state.closed && (is_unused || is_abandoned)).then_some(Change::Close)
@@ -72,7 +79,8 @@ impl Steward {
         self.heard.retain(|&key, _| state.attempt(key).is_some());
         self.unpinned.retain(|&key, _| state.attempt(key).is_some_and(|(_, attempt)| attempt.pinned));
         self.ready.retain(|&key| state.attempt(key).is_some());
-        if state.closed && state.unfinished().next().is_none() && !self.is_waiting() {
+        let is_archived = state.archived_below() == Position::END || Break::RetireUnarchived.is_on();
+        if state.has_ended() && is_archived && !self.is_waiting() {
             ctx.gossip.write(Fact::Ledger(LedgerFact { retired_with: Some(state.job_count()), ..fact(state, ctx.me) }));
             return false;
         }
@@ -95,6 +103,31 @@ impl Steward {
             || is_lagging
             || has_quiet
             || self.pending_gangs.classes().next().is_some()
+    }
+
+    /// Lets the ledger drop its records below this number.
+    pub fn mark_archived(&mut self, raft: &mut Raft, below: u64, ctx: &Context) {
+        let (state, (entry, due)) = (raft.state(), self.upkeep.archived);
+        let is_due = state.applied >= entry && (ctx.now.time >= due || below == Position::END);
+        if is_due && below > state.archived_below() {
+            let entry = propose(raft, Change::Archived(below), ctx);
+            self.upkeep.archived = (entry.unwrap_or(0), ctx.now.time + ARCHIVED_INTERVAL);
+        }
+    }
+
+    /// An attempt counts as having run until its runner was last heard.
+    fn estimates(&self, log: &Log, keys: &[AttemptKey], ctx: &Context) -> Change {
+        let estimates = keys.iter().filter_map(|&key| {
+            let ((job, live), index) = (log.state.attempt(key)?, log.state.job_of(key)?);
+            let heard =
+                WallTime(ctx.now.wall.0.saturating_sub(self.silence(log, key, ctx.now.time).as_millis() as u64));
+            let heard =
+                ctx.absence.last_known(key.0).filter(|_| !self.heard.contains_key(&key)).unwrap_or(heard).min(heard);
+            let mut details = estimate(ctx.shared(), (JobKey { ledger: log.state.id, index }, &job.info), live, heard);
+            details.is_placeholder = job.peers(live.place).first().is_some_and(|first| *first != key);
+            Some((key, details))
+        });
+        Change::Estimate(estimates.collect())
     }
 
     fn silence(&self, log: &Log, key: AttemptKey, now: Time) -> Duration {
@@ -140,7 +173,9 @@ impl Steward {
         }
         let change =
             |keys: Vec<AttemptKey>, make: fn(Vec<AttemptKey>) -> Change| (!keys.is_empty()).then(|| make(keys));
+        let lost = [&forgotten[..], &expired].concat();
         let changes = [
+            (!lost.is_empty()).then(|| self.estimates(log, &lost, ctx)),
             change(forgotten, Change::Forget),
             change(expired, Change::Expire),
             change(pinned, Change::Pin),

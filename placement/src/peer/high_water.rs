@@ -4,6 +4,7 @@ use peerq_gossip::{Member, MemberFact, journal::Writes};
 use serde::{Deserialize, Serialize};
 
 use super::Peer;
+use crate::ledger::state::Change;
 
 /// After a power cut the count of submits is known only to within this.
 const SUBMIT_BLOCK: u64 = 1000;
@@ -44,14 +45,16 @@ impl Peer {
         }
     }
 
-    /// The writes after which a lone node that has just recovered uses no job id, claim or attempt number again.
+    /// The writes after which a lone node that has just recovered uses no job id, claim, attempt number or position again.
     pub fn skip_past(mut self, high_water: HighWater) -> Writes {
         let HighWater { submits, generation, attempt, .. } = high_water.bounds();
         let ctx = &mut self.ctx;
         self.origin.skip_to(submits, ctx);
         if attempt > 0 {
-            self.ledgers.skip_attempts(attempt, ctx);
+            self.ledgers.append_alone(Change::SkipAttempts(attempt), ctx);
         }
+        self.ledgers.append_alone(Change::SkipRecords, ctx);
+        self.archive.skip_records(ctx);
         ctx.gossip.write_member_fact(MemberFact::Member(Member { generation, ..ctx.gossip.me().clone() }));
         ctx.gossip.advance(ctx.now.time, &mut ctx.random, &mut ctx.journal);
         ctx.journal.writes().clone()

@@ -28,6 +28,8 @@ pub enum Action {
     SetTimeLimit(Option<Duration>),
     Signal,
     ReadOutput,
+    /// Its command line and its script.
+    ReadCommand,
     FetchFiles,
     Rerun,
     /// Waits for the job, which is cancelled if the client goes away.
@@ -112,6 +114,7 @@ impl Action {
             Self::Change | Self::ChangeHold(_) | Self::SetTimeLimit(_) => "change it",
             Self::Signal => "signal it",
             Self::ReadOutput => "read its output",
+            Self::ReadCommand => "read its command and script",
             Self::FetchFiles => "fetch its files",
             Self::Rerun => "rerun it",
             Self::Tether | Self::Attach => "attach to it",
@@ -147,8 +150,9 @@ mod tests {
             let actor = Actor { user: User { name: name.into(), uid }, is_operator: uid == 0, is_guest };
             let may = |action| authorize(&actor, action, &job, &shared).is_ok();
             use Action::*;
-            let managing = [Cancel, Change, SetTimeLimit(None), Signal, ReadOutput, FetchFiles, Rerun, Tether];
-            assert_eq!((managing.map(may), [Attach, Enter].map(may)), ([may_manage; 8], [may_enter; 2]), "{actor:?}");
+            let managing =
+                [Cancel, Change, SetTimeLimit(None), Signal, ReadOutput, ReadCommand, FetchFiles, Rerun, Tether];
+            assert_eq!((managing.map(may), [Attach, Enter].map(may)), ([may_manage; 9], [may_enter; 2]), "{actor:?}");
         }
         job.request.attached = false;
         let owner = Actor { user: job.user.clone(), is_operator: false, is_guest: false };

@@ -39,6 +39,7 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
         return Err(Error::invalid(format!("no node is named {unknown:?}")).remedy(format!("--on with one of {names}")));
     }
     let mut allowed: Vec<Node> = nodes.iter().copied().filter(|it| allows(settings, class, it.0)).collect();
+    allowed.retain(|node| needs.on.is_empty() || needs.on.iter().any(|name| is_named(node, name)));
     if !allowed.is_empty() && allowed.iter().all(|node| needs.not_on.iter().any(|name| is_named(node, name))) {
         return Err(Error::invalid("this job excludes every node that it may use").remedy("exclude fewer nodes"));
     }

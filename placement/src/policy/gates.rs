@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use peerq_gossip::WallTime;
+use rangemap::RangeSet;
 
 use crate::{
     Queue,
-    model::{After, Dependency, JobKey, JobState, Request, Summary},
+    model::{After, Dependency, Error, JobKey, JobRecord, JobState, Request, Summary, Unmet},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +22,7 @@ pub enum Gate {
 
 pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
     let mut gate = request.begin.filter(|begin| now < *begin).map_or(Gate::Open, Gate::Begins);
-    for &dependency in &request.after {
+    for &dependency in request.after.iter().filter(|dependency| !dependency.is_settled) {
         // A job is kept while any is known to wait for it, so this takes a partition or a very close race.
         if dependency.job.is_some_and(|job| queue.is_pruned(job.ledger)) {
             if dependency.after == After::Any {
@@ -44,6 +45,39 @@ pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
         }
     }
     gate
+}
+
+/// Judges one of a new job's dependencies by the record of a job that has left the queue.
+pub fn settle_dependency(request: &mut Request, index: usize, other: &JobRecord) -> Result<(), Error> {
+    let Some(dependency) = request.after.get_mut(index) else { return Ok(()) };
+    (dependency.job, dependency.is_settled) = (Some(other.summary.key), true);
+    let (dependency, all) = (*dependency, 0..u32::MAX);
+    check_task_by_task(request, dependency, &other.summary)?;
+    if let Some(reason) = why_never(dependency.after, &other.summary) {
+        let reason = format!("it waited for job {} to {reason}", dependency.number);
+        request.unmet = Some(Unmet { places: vec![all], reason });
+    } else if dependency.after == After::EachOk && other.summary.state() != JobState::Completed {
+        let completed =
+            other.task_states().filter(|(places, state)| *state == JobState::Completed && !places.is_empty());
+        let places = completed.map(|(places, _)| places).collect::<RangeSet<u32>>().gaps(&all).collect();
+        request.unmet.get_or_insert(Unmet { places, reason: unmatched_task(dependency) });
+    }
+    Ok(())
+}
+
+pub fn check_task_by_task(request: &Request, dependency: Dependency, other: &Summary) -> Result<(), Error> {
+    let spans = |request: &'_ Request| request.array.as_ref().map(|array| array.spans.clone());
+    if dependency.after == After::EachOk && (request.array.is_none() || spans(request) != spans(&other.info.request)) {
+        let number = dependency.number;
+        let cause = format!("to follow job {number} task by task, both must be arrays of the same indices");
+        return Err(Error::invalid(cause).remedy(format!("--after-ok {number}")));
+    }
+    Ok(())
+}
+
+/// Why a task that follows another array's never starts.
+pub fn unmatched_task(dependency: Dependency) -> String {
+    format!("it waited for the matching task of job {}, which did not complete", dependency.number)
 }
 
 /// The tasks of an array, among these places, that have ended, and whether each run of them completed.

@@ -17,7 +17,7 @@ pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit};
 pub use caps::{Cap, Caps};
 pub use fair_share::Meter;
-pub use gates::{Gate, ended_tasks, gate};
+pub use gates::{Gate, ended_tasks, gate, settle_dependency, unmatched_task};
 pub use order::{Order, Precedence, SortKey, usage};
 pub use plan::{EndEstimate, Planner, Start, TargetNode, is_grantable, open_targets};
 pub use room::{Fit, Room, Shortage, choose_cores};

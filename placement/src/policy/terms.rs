@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Caps, counted, duration_text, listed};
+use super::{Caps, counted, duration_text, gates::check_task_by_task, listed};
 use crate::{
     Queue, Settings,
     model::{After, Class, Error, ErrorKind, Request, Rule, RuleKind},
@@ -48,19 +48,13 @@ pub fn check_time_limit(class: &Class, limit: Option<Duration>, settings: &Setti
 }
 
 pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), Error> {
-    for dependency in &request.after {
+    for dependency in request.after.iter().filter(|dependency| !dependency.is_settled) {
         let number = dependency.number;
         let Some(other) = dependency.job.and_then(|job| queue.get(job)) else {
             let cause = format!("there is no job {number} to depend on");
             return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("`peerq jobs --all`"));
         };
-        let spans = |request: &'_ Request| request.array.as_ref().map(|array| array.spans.clone());
-        if dependency.after == After::EachOk
-            && (request.array.is_none() || spans(request) != spans(&other.info.request))
-        {
-            let cause = format!("to follow job {number} task by task, both must be arrays of the same indices");
-            return Err(Error::invalid(cause).remedy(format!("--after-ok {number}")));
-        }
+        check_task_by_task(request, *dependency, other)?;
     }
     if request.after.iter().filter(|dependency| dependency.after == After::EachOk).count() > 1 {
         return Err(

@@ -10,7 +10,9 @@ use crdts::LWWReg;
 use peerq_gossip::{WallTime, codec::supersedes};
 
 use crate::{
-    model::{After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Summary, TaskPage, Topic},
+    model::{
+        After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Position, Summary, TaskPage, Topic,
+    },
     replicated::{pruned::Pruned, settings::Stamp, shared::FactKey},
 };
 
@@ -35,6 +37,8 @@ pub struct Queue {
     claimable: BTreeMap<Arc<Class>, ClassQueue>,
     /// By block. Nothing of their jobs enters the queue again.
     pruned: BTreeMap<u64, Pruned>,
+    /// The highest [`Summary::records`] in each ledger.
+    records: BTreeMap<LedgerId, u64>,
 }
 
 impl Queue {
@@ -94,6 +98,35 @@ impl Queue {
     /// Whether the ledger has retired, and its jobs have since been dropped.
     pub fn is_pruned(&self, ledger: LedgerId) -> bool {
         self.pruned(Pruned::block_of(ledger)).is_some_and(|pruned| pruned.contains(ledger))
+    }
+
+    /// The ledger's records that the jobs here show to exist have lower numbers than this.
+    pub fn records_of(&self, ledger: LedgerId) -> u64 {
+        self.records.get(&ledger).copied().unwrap_or(0)
+    }
+
+    /// The positions of those records in every ledger, and the whole streams of the pruned ones.
+    pub fn record_positions(&self) -> impl Iterator<Item = Range<Position>> {
+        self.pruned_positions().chain(self.records.iter().map(|(ledger, &count)| Position::range(ledger.0, 0..count)))
+    }
+
+    /// Where the records are of the jobs that have been dropped.
+    pub fn pruned_positions(&self) -> impl Iterator<Item = Range<Position>> {
+        let pruned = self.pruned.values().flat_map(Pruned::ledgers);
+        pruned.map(|ledgers| Position::of_ledgers(*ledgers.start(), *ledgers.end()))
+    }
+
+    /// Who first asked to cancel the job or this task of it, if that was not its owner.
+    pub fn cancelled_by(&self, job: JobKey, task: Option<u32>) -> Option<String> {
+        let covering = self.task_cancels(job).filter_map(|topic| match (topic, task) {
+            (Topic::CancelTasks(first, last), Some(task)) if (first..=last).contains(&task) => {
+                Some((self.amendment(job, topic)?.marker, (first, last)))
+            }
+            _ => None,
+        });
+        let topic = Topic::CancelledBy(covering.min().map(|(_, tasks)| tasks));
+        let Amendment::CancelledBy(canceller) = &self.amendment(job, topic)?.val else { return None };
+        Some(canceller.user.clone())
     }
 
     /// Every job that ended after this is still here. `None` if no job has been dropped.
@@ -239,6 +272,7 @@ impl Queue {
         dropped.extend(pages.map(|((job, page), _)| FactKey::Tasks(job, page)));
         let amendments = self.amendments.extract_if((first, Topic::FIRST)..=(last, Topic::LAST), |_, _| true);
         dropped.extend(amendments.map(|((job, topic), _)| FactKey::Amendment(job, topic)));
+        self.records.extract_if(ledgers, |_, _| true).for_each(drop);
         self.awaited.extract_if(first..=last, |_| true).for_each(drop);
         unfinished
     }
@@ -253,6 +287,9 @@ impl Queue {
         self.take(key);
         self.jobs.insert(key, summary.clone());
         self.numbers.insert((summary.info.number, key));
+        if summary.records > self.records_of(key.ledger) {
+            self.records.insert(key.ledger, summary.records);
+        }
         if !summary.state().is_final() {
             self.unfinished.insert(key);
         }

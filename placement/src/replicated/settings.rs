@@ -40,6 +40,14 @@ impl Settings {
         if let Some(Setting::Retention(span)) = self.value(&SettingKey::Retention) { *span } else { DEFAULT_RETENTION }
     }
 
+    pub fn expired_before(&self) -> WallTime {
+        if let Some(Setting::ExpiredBefore(time)) = self.value(&SettingKey::ExpiredBefore) {
+            *time
+        } else {
+            WallTime(0)
+        }
+    }
+
     pub fn idle_policy(&self) -> Option<IdlePolicy> {
         if let Setting::IdleGpus(policy) = self.value(&SettingKey::IdleGpus)? { *policy } else { None }
     }

@@ -6,12 +6,18 @@ use std::{
 };
 
 use crdts::{CvRDT, LWWReg};
-use peerq_gossip::{NodeId, State, codec::supersedes};
+use peerq_gossip::{
+    NodeId, State,
+    codec::{Unknown, supersedes},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Queue, SettingKey, Settings,
-    model::{GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Spent, Summary, TaskPage, Topic},
+    model::{
+        GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Position, Positions, Spent, Summary, TaskPage,
+        Topic,
+    },
     replicated::{pruned::Pruned, queue::Amended, settings::Register},
 };
 
@@ -31,6 +37,19 @@ pub enum Fact {
     Amendment(JobKey, Amended),
     Spent(NodeId, Payer, SingleWriter<Spent>),
     Pruned(Pruned),
+    Archive(NodeId, SingleWriter<ArchiveFact>),
+}
+
+/// What a node says of its records. Most nodes have nothing to say.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArchiveFact {
+    /// The records in its own stream have lower numbers than this.
+    pub own_records: u64,
+    /// So many at the start of that stream are the history that format 1 kept on it.
+    pub migrated_records: u64,
+    /// It is a holder, and has all the records.
+    pub is_complete: bool,
+    pub unknown: Unknown,
 }
 
 /// Facts are published in this order, so a ledger's tombstone follows its jobs' outcomes.
@@ -47,6 +66,7 @@ pub enum FactKey {
     Ledger(LedgerId),
     Setting(Box<SettingKey>),
     Pruned(u64),
+    Archive(NodeId),
 }
 
 impl FactKey {
@@ -90,6 +110,7 @@ pub struct Shared {
     readings: BTreeMap<NodeId, SingleWriter<Vec<GpuReading>>>,
     ledgers: BTreeMap<LedgerId, LedgerFact>,
     spent: BTreeMap<Payer, BTreeMap<NodeId, SingleWriter<Spent>>>,
+    archives: BTreeMap<NodeId, SingleWriter<ArchiveFact>>,
     covered: Vec<FactKey>,
     pub(crate) changes: Changes,
 }
@@ -118,6 +139,29 @@ impl Shared {
 
     pub fn spent(&self, node: NodeId, payer: &Payer) -> Option<&SingleWriter<Spent>> {
         self.spent.get(payer)?.get(&node)
+    }
+
+    pub fn archive(&self, node: NodeId) -> Option<&ArchiveFact> {
+        self.archives.get(&node).map(|own| &*own.val)
+    }
+
+    /// As the node last said, even if it is down now.
+    pub fn has_all_records(&self, node: NodeId) -> bool {
+        self.archive(node).is_some_and(|fact| fact.is_complete)
+    }
+
+    /// The positions of the audit records, which are in each node's own stream after what it migrated.
+    pub fn audit_positions(&self) -> Positions {
+        let own = self.archives.iter().map(|(&node, fact)| (Position::stream_of(node), &fact.val));
+        own.map(|(stream, fact)| Position::range(stream, fact.migrated_records..fact.own_records)).collect()
+    }
+
+    /// The positions at which there are, or were, records. An archive that covers them has all that this node knows of.
+    pub fn expected_records(&self) -> Positions {
+        let retired = self.retired_ledgers().map(|ledger| Position::of_ledgers(ledger.id, ledger.id));
+        let own =
+            self.archives.iter().map(|(&node, it)| Position::range(Position::stream_of(node), 0..it.val.own_records));
+        self.queue.record_positions().chain(retired).chain(own).collect()
     }
 
     pub fn ledger(&self, id: LedgerId) -> Option<&LedgerFact> {
@@ -189,6 +233,7 @@ impl State for Shared {
             Fact::Ledger(ledger) => FactKey::Ledger(ledger.id),
             Fact::Setting(register) => FactKey::Setting(Box::new(register.val.key())),
             Fact::Pruned(pruned) => FactKey::Pruned(pruned.block),
+            Fact::Archive(node, _) => FactKey::Archive(*node),
         }
     }
 
@@ -206,6 +251,7 @@ impl State for Shared {
             Fact::Ledger(ledger) => self.merge_ledger(ledger),
             Fact::Setting(register) => self.settings.merge(register),
             Fact::Pruned(pruned) => self.merge_pruned(&pruned),
+            Fact::Archive(node, archive) => merge_own(&mut self.archives, node, archive),
         };
         match key {
             _ if !changed => {}
@@ -213,7 +259,11 @@ impl State for Shared {
             FactKey::Job(job) | FactKey::Tasks(job, _) => drop(self.changes.jobs.insert(job)),
             FactKey::Cancel(job) | FactKey::Amendment(job, _) => self.changes.amended.push(job),
             FactKey::Setting(_) => self.changes.settings = true,
-            FactKey::Readings(_) | FactKey::Spent(..) | FactKey::Ledger(_) | FactKey::Pruned(_) => {}
+            FactKey::Readings(_)
+            | FactKey::Spent(..)
+            | FactKey::Ledger(_)
+            | FactKey::Pruned(_)
+            | FactKey::Archive(_) => {}
         }
         changed
     }
@@ -231,6 +281,7 @@ impl State for Shared {
             FactKey::Ledger(id) => Fact::Ledger(self.ledger(*id)?.clone()),
             FactKey::Setting(key) => Fact::Setting(self.settings.register(key)?.clone()),
             FactKey::Pruned(block) => Fact::Pruned(self.queue.pruned(*block)?.clone()),
+            FactKey::Archive(node) => Fact::Archive(*node, self.archives.get(node)?.clone()),
         })
     }
 

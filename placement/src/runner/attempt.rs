@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Epoch, Launch,
-    model::{Allocation, ClaimId, JobInfo, JobKey, Outcome},
+    model::{Allocation, AttemptDetails, ClaimId, JobInfo, JobKey, Outcome},
 };
 
 /// Why an ended attempt's resources are not free yet.
@@ -36,10 +36,16 @@ pub struct Attempt {
     /// The ledger's version that `info` is from.
     pub(super) version: u64,
     pub(super) freezes: bool,
-    /// False while the first node of a multi-node attempt waits for the others.
+    /// False while it waits for its payload, or for the other nodes of a multi-node attempt.
     pub(super) is_launched: bool,
     pub(super) paused_for: Duration,
     pub(super) requeue: Option<Requeue>,
+    /// What has been observed of it so far. Once it has ended, this is the whole of its record.
+    pub(super) observed: Option<Box<AttemptDetails>>,
+    #[serde(skip)]
+    pub(super) awaits_payload: bool,
+    #[serde(skip)]
+    pub(super) awaits_peers: bool,
     #[serde(skip)]
     pub(super) launch: Option<Box<Launch>>,
     #[serde(skip)]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, mem, time::Duration};
 
-use peerq_gossip::{WallTime, journal};
+use peerq_gossip::journal;
 
 use super::{
     Attempt, Hold, Runner, leases,
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Effect, Launch,
     context::Context,
-    model::{AttemptRecord, Cause, ClaimId, JobKey, Keepers, LedgerFact, LedgerId, Machine, Outcome, Tenure},
+    model::{Cause, ClaimId, EndedAttempt, JobKey, Keepers, LedgerFact, LedgerId, Outcome},
     replicated::shared::Fact,
     wire::{Ask, Grant, GrantedJob, HeldAttempt},
 };
@@ -23,17 +23,6 @@ impl Attempt {
 
     pub fn is_launched(&self) -> bool {
         self.is_launched
-    }
-
-    pub fn tenure(&self, machine: Option<&Machine>, now: WallTime) -> Tenure {
-        let all = machine.map_or(&[][..], |machine| &machine.gpus);
-        let described = |&id| all.iter().find(|gpu| gpu.id() == id).cloned().unwrap_or_default();
-        Tenure {
-            info: self.info.clone(),
-            allocation: self.allocation.clone(),
-            gpus: self.allocation.gpus.iter().map(described).collect(),
-            span: now.since(self.running_since(now)),
-        }
     }
 
     pub(super) fn holds_resources(&self) -> bool {
@@ -67,6 +56,9 @@ impl Runner {
             is_launched: false,
             paused_for: Duration::ZERO,
             requeue: None,
+            observed: None,
+            awaits_payload: false,
+            awaits_peers: is_first,
             launch: None,
             has_started: false,
             was_warned: false,
@@ -102,21 +94,22 @@ impl Runner {
             let cause = cause.unwrap_or(Cause::Unstarted);
             return self.on_ended(grant.claim, cause.into(), None, ctx);
         }
-        if is_first {
-            attempt.launch = Some(launch);
-        } else {
-            attempt.is_launched = true;
-            ctx.effects.push(Effect::Launch(launch));
+        attempt.awaits_payload = !(ctx.is_staged)(&launch);
+        let is_waiting = attempt.awaits_payload || is_first;
+        if is_waiting {
+            ctx.effects.extend(attempt.awaits_payload.then(|| Effect::Stage(launch.clone())));
+            // This need not be synced: a claim that a restart finds no record of is given back, as this one would be.
+            attempt.save(ctx);
         }
-        attempt.save(ctx);
-        ctx.journal.require_sync();
+        attempt.launch = Some(launch);
         self.attempts.insert(grant.claim, attempt);
         self.schedule_renewal(key.ledger, info.lease, ctx.now.time);
-        if is_first {
-            // An order to stop can overtake the grant. The other parts follow theirs once they have started.
+        if is_waiting {
+            // An order to stop can overtake the grant. A launched attempt follows its orders once it has started.
             self.follow_orders(key, ctx);
             self.tell_ready(key.ledger, ctx);
         }
+        self.launch_if_ready(grant.claim, ctx);
     }
 
     pub(crate) fn on_started(&mut self, claim: ClaimId, ctx: &mut Context) {
@@ -157,21 +150,13 @@ impl Runner {
         if !outcome.cause.nothing_ran() {
             self.inventory.charge(attempt, ctx);
         }
+        // The gossiped inventory is there at once after a restart, before the hardware has been looked at.
+        let mut details = attempt.describe(ctx.shared().machine(ctx.me), outcome.usage.as_deref(), ended);
+        details.cancelled_by = ctx.shared().queue.cancelled_by(job, task).filter(|_| outcome.cause == Cause::Cancelled);
+        attempt.observed = (!outcome.cause.nothing_ran()).then(|| details.into());
         (attempt.outcome, attempt.launch) = (Some(outcome.clone()), None);
         attempt.save(ctx);
-        // The gossiped inventory is there at once after a restart, before the hardware has been looked at.
-        let tenure = Some(attempt.tenure(ctx.shared().machine(ctx.me), ended));
-        self.unsaved.push(AttemptRecord {
-            claim,
-            job,
-            task,
-            attempt: number,
-            started,
-            ended,
-            outcome,
-            is_placeholder,
-            tenure,
-        });
+        self.unsaved.push(EndedAttempt { claim, job, task, attempt: number, started, ended, outcome, is_placeholder });
         self.links.entry(job.ledger).or_default().has_news = true;
         self.on_hold(claim, hold, ctx);
     }

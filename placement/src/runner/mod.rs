@@ -5,9 +5,10 @@
 
 mod attempt;
 mod claims;
-mod gangs;
+mod details;
 mod hangs;
 mod inventory;
+mod launches;
 pub(crate) mod leases;
 mod lifecycle;
 mod orders;
@@ -16,5 +17,6 @@ mod tenants;
 
 pub use self::{
     attempt::{Attempt, Hold, Stage},
+    details::Observation,
     state::Runner,
 };

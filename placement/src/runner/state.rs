@@ -11,7 +11,7 @@ use peerq_gossip::{
 use super::{Attempt, Hold, claims, hangs, inventory::Inventory};
 use crate::{
     context::Context,
-    model::{Allocation, AttemptRecord, Cause, ClaimId, Class, LedgerId, Machine, Outcome},
+    model::{Allocation, Cause, ClaimId, Class, EndedAttempt, LedgerId, Machine, Outcome},
     wire::{Ask, MAX_UPDATE_ITEMS, RunnerUpdate, Tell},
 };
 
@@ -55,7 +55,7 @@ pub struct Runner {
     pub(super) scan: claims::QueueScan,
     pub(super) hangs: hangs::Hangs,
     /// Endings that the next sync stores, after which the supervisor may forget them.
-    pub(super) unsaved: Vec<AttemptRecord>,
+    pub(super) unsaved: Vec<EndedAttempt>,
     /// From [`crate::Input::LastSeen`], until a supervisor has connected.
     pub(crate) last_seen: Option<WallTime>,
 }
@@ -88,7 +88,7 @@ impl Runner {
     }
 
     /// Attempts that have ended and are not in the store yet.
-    pub fn unsaved(&self) -> &[AttemptRecord] {
+    pub fn unsaved(&self) -> &[EndedAttempt] {
         &self.unsaved
     }
 
@@ -184,6 +184,11 @@ impl Runner {
         });
         let disowned = link.disowned.drain(..).map(|claim| (claim, Cause::Unstarted.into()));
         let endings: Vec<(ClaimId, Outcome)> = ended.chain(disowned).take(MAX_UPDATE_ITEMS).collect();
+        let details = endings.iter().filter_map(|(claim, _)| {
+            let attempt = self.attempts.get(claim)?;
+            Some((*claim, (attempt.job.index, attempt.observed.as_deref()?.clone())))
+        });
+        let details = details.collect();
         let open =
             self.claims.iter_mut().filter(|(_, claim)| claim.ledger == ledger && (is_resend || !claim.is_reported));
         let claims = open.take(MAX_UPDATE_ITEMS).map(|(&id, claim)| {
@@ -202,6 +207,6 @@ impl Runner {
         }
         // A load whose generation is not on disk could outrank those of the next start.
         let load = ctx.shared().own_load(ctx.me).filter(|_| ctx.disk_failure.is_none()).cloned();
-        ctx.ask(ledger, link.failures, Ask::Update(RunnerUpdate { endings, claims, load, answers_nudge }));
+        ctx.ask(ledger, link.failures, Ask::Update(RunnerUpdate { endings, claims, load, answers_nudge, details }));
     }
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{eventually, witness::SCRIPT};
-use crate::check::{Job, Ledger, Mode, Reply, Status};
+use super::{eventually, now, witness};
+use crate::check::{Account, Job, Ledger, Mode, Reply, Status};
 
 /// Longer than a submit goes on asking by itself.
 const COMMAND_LIMIT: &str = "180";
@@ -92,6 +92,17 @@ impl Client {
         ask().unwrap_or_else(|error| Status { machine, problems: vec![format!("{error:#}")], ..Status::default() })
     }
 
+    /// Fails if the node says that either result is incomplete.
+    pub fn account(&self, when: &str) -> Result<Account> {
+        let rows = serde_json::from_value(self.json(&["history", "--limit", "1000000"])?["attempts"].take())?;
+        let sums: Vec<BTreeMap<String, Value>> = serde_json::from_value(self.json(&["usage"])?["usage"].take())?;
+        let mut usage: BTreeMap<String, f64> = BTreeMap::new();
+        for (field, sum) in sums.into_iter().flatten().filter_map(|(field, sum)| Some((field, sum.as_f64()?))) {
+            *usage.entry(field).or_default() += sum;
+        }
+        Ok(Account { machine: self.name.clone(), when: when.into(), heard: now(), rows, usage })
+    }
+
     pub fn release_held_jobs(&self) -> Result<()> {
         let mut held = self.unfinished()?.into_iter().filter(|job| job.held);
         held.try_for_each(|job| self.ask(&["release", &job.id.to_string()]).map(drop))
@@ -128,11 +139,13 @@ impl Client {
         let array = job.array.map(|count| format!("--array 1-{count}{limit}")).unwrap_or_default();
         let on: String = on.iter().map(|node| format!("--on {node} ")).collect();
         let hold = if job.is_held { "--hold" } else { "" };
+        let script = witness::write_script(&self.work, label)?;
         let line = format!(
             "submit --name {label} --cpus {cores} --mem 64M --gpus {gpus} --lease {lease_s}s {mode} {array} {on} \
-             {hold} --output output.{label} {SCRIPT} {label} {beats}"
+             {hold} --output output.{label} {script} {label} {beats}"
         );
-        let Output { status, stdout, stderr } = self.run(&Vec::from_iter(line.split_whitespace()))?;
+        let mut command = self.command(&Vec::from_iter(line.split_whitespace()));
+        let Output { status, stdout, stderr } = command.env(witness::LABEL_VARIABLE, label).output()?;
         let complaint = String::from_utf8_lossy(&stderr).trim().to_string();
         let id = || String::from_utf8_lossy(&stdout).trim().parse().context("`peerq submit` printed no id");
         Ok(match status.code() {

@@ -10,8 +10,6 @@ use anyhow::Result;
 
 use super::{system, text};
 
-const BYTES: u64 = 64 << 20;
-
 pub struct Disk {
     pub mount: PathBuf,
     /// `mount` would reuse the loop device of an image with the same name, so each has a new one.
@@ -19,10 +17,10 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn format(mount: PathBuf) -> Result<Self> {
+    pub fn format(mount: PathBuf, bytes: u64) -> Result<Self> {
         fs::create_dir(&mount)?;
         let disk = Self { mount, generation: 0 };
-        File::create(disk.image())?.set_len(BYTES)?;
+        File::create(disk.image())?.set_len(bytes)?;
         let eager = "lazy_itable_init=0,lazy_journal_init=0";
         system("mkfs.ext4", &["-q", "-b", "4096", "-m", "0", "-E", eager, text(&disk.image())?])?;
         disk.attach()?;

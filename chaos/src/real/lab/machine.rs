@@ -58,8 +58,21 @@ pub fn faketime() -> Option<PathBuf> {
     dirs.into_iter().map(|dir| Path::new(dir).join("faketime")).find(|dir| dir.join(FAKETIME).exists())
 }
 
+/// The arguments of `tc`. A burst of less than 8 ms would keep a fast link from reaching its rate.
+fn shaping(device: &str, kilobits_per_second: Option<u32>) -> String {
+    let tbf = |rate: u32| format!("tbf rate {rate}kbit burst {} latency 300ms", rate.max(16 << 10));
+    format!("qdisc replace dev {device} root {}", kilobits_per_second.map_or("pfifo".into(), tbf))
+}
+
 impl Machine {
-    pub(super) fn build(root: &Path, name: &str, place: usize, cgroup: Cgroup, witness: &Witness) -> Result<Self> {
+    pub(super) fn build(
+        root: &Path,
+        name: &str,
+        place: usize,
+        cgroup: Cgroup,
+        witness: &Witness,
+        disk_bytes: u64,
+    ) -> Result<Self> {
         let dir = root.join(name);
         fs::create_dir(&dir)?;
         cgroup.create()?;
@@ -69,7 +82,7 @@ impl Machine {
             mknod(&device, SFlag::S_IFCHR, Mode::S_IRUSR, makedev(STAND_IN_MAJOR, gpu.into()))?;
             writeln!(config, "[[gpu]]\ntype = \"stand-in\"\nmemory = \"16G\"\ndevices = [{device:?}]")?;
         }
-        let disk = Disk::format(dir.join("disk"))?;
+        let disk = Disk::format(dir.join("disk"), disk_bytes)?;
         let (binary, work) = (root.join("peerq"), witness.dir.clone());
         let client = Client { name: name.into(), binary, dir: disk.mount.join("peerq"), work };
         let machine = Self {
@@ -185,9 +198,20 @@ impl Machine {
 
     /// Limits what the machine receives, with up to 300 ms of packets queued at the switch. `None` lifts the limit.
     pub fn limit_bandwidth(&self, kilobits_per_second: Option<u32>) -> Result<()> {
-        let rate = kilobits_per_second.map(|rate| format!("tbf rate {rate}kbit burst 16kb latency 300ms"));
-        let line = format!("qdisc replace dev {} root {}", self.port(), rate.as_deref().unwrap_or("pfifo"));
-        system("tc", &Vec::from_iter(line.split(' ')))
+        system("tc", &Vec::from_iter(shaping(&self.port(), kilobits_per_second).split(' ')))
+    }
+
+    /// The same for what it sends, until it next boots.
+    pub fn limit_sending(&self, kilobits_per_second: u32) -> Result<()> {
+        let ([net, ..], line) = (self.entrances(), shaping("eth0", Some(kilobits_per_second)));
+        system("nsenter", &Vec::from_iter([&net, "tc"].into_iter().chain(line.split(' '))))
+    }
+
+    /// All that the switch has received from it since it booted.
+    pub fn sent_bytes(&self) -> Result<u64> {
+        let output = Command::new("ip").args(["-json", "-stats", "link", "show", &self.port()]).output()?;
+        let links: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+        links[0]["stats64"]["rx"]["bytes"].as_u64().context("`ip` printed no count of bytes")
     }
 
     /// Kills every process. The others hear nothing of it, not even a closed connection.

@@ -31,6 +31,7 @@ pub use switch::{Cut, Switch};
 pub use witness::Witness;
 
 const TOOLS: [&str; 9] = ["ip", "tc", "nft", "mkfs.ext4", "chattr", "unshare", "nsenter", "timeout", "bash"];
+const DISK_BYTES: u64 = 64 << 20;
 
 pub struct Lab {
     pub machines: Vec<Machine>,
@@ -56,6 +57,11 @@ impl Lab {
     /// The calling thread moves into network and mount namespaces of its own, for good. Use the lab only from that
     /// thread, and from those that it starts afterwards.
     pub fn build(binary: &Path, size: usize) -> Result<Self> {
+        Self::build_with_disks(binary, size, DISK_BYTES)
+    }
+
+    /// As [`Self::build`]. The disks are in memory, and take as much of it as is written to them.
+    pub fn build_with_disks(binary: &Path, size: usize, disk_bytes: u64) -> Result<Self> {
         if let Some(lack) = Self::lack() {
             bail!("real faults need {lack}");
         }
@@ -88,7 +94,7 @@ impl Lab {
         for place in 0..size {
             let letter = ('a'..='z').nth(place).filter(|_| size <= 26);
             let name = letter.map_or_else(|| format!("n{place}"), String::from);
-            lab.machines.push(Machine::build(&lab.root, &name, place, cgroup.child(&name), &lab.witness)?);
+            lab.machines.push(Machine::build(&lab.root, &name, place, cgroup.child(&name), &lab.witness, disk_bytes)?);
         }
         Ok(lab)
     }

@@ -1,6 +1,9 @@
 //! The job that tells on itself, and the folder where it does. No fault reaches that folder, or the job's clock.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use nix::{sys::stat::Mode, unistd::mkfifo};
@@ -8,7 +11,8 @@ use nix::{sys::stat::Mode, unistd::mkfifo};
 use super::eventually;
 use crate::check::{Micros, Run, SECOND};
 
-pub const SCRIPT: &str = "witness.sh";
+/// The variable in which a job finds its label.
+pub const LABEL_VARIABLE: &str = "WITNESS_LABEL";
 
 /// Beats are a tenth of a second apart. A busy host delays them, but not by this much.
 const PAUSE: Micros = SECOND * 7 / 10;
@@ -25,8 +29,8 @@ impl Witness {
 
     pub(super) fn prepare(&self) -> Result<()> {
         fs::create_dir_all(self.dir.join("runs"))?;
-        mkfifo(&self.dir.join("silence"), Mode::S_IRWXU)?;
-        Ok(fs::write(self.dir.join(SCRIPT), include_str!("witness.sh"))?)
+        fs::create_dir_all(self.dir.join("scripts"))?;
+        Ok(mkfifo(&self.dir.join("silence"), Mode::S_IRWXU)?)
     }
 
     /// Lets a job end at its next beat.
@@ -64,6 +68,13 @@ impl Witness {
     }
 }
 
+/// Writes a script that no other job has, and returns its path within `dir`.
+pub(super) fn write_script(dir: &Path, label: &str) -> Result<String> {
+    let path = format!("scripts/{label}.sh");
+    fs::write(dir.join(&path), include_str!("witness.sh").replace("@LABEL@", label))?;
+    Ok(path)
+}
+
 fn parse(lines: &str) -> Option<Run> {
     let mut spans: Vec<(Micros, Micros)> = Vec::new();
     for line in lines.lines() {
@@ -76,6 +87,8 @@ fn parse(lines: &str) -> Option<Run> {
     let mut words = lines.lines().next()?.split(' ').skip(1);
     Some(Run {
         label: words.next()?.into(),
+        script: words.next()?.into(),
+        environment: words.next()?.into(),
         id: words.next()?.parse().ok()?,
         task: words.next()?.parse().ok()?,
         attempt: words.next()?.parse().ok()?,

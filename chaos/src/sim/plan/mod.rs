@@ -19,7 +19,7 @@ use super::{
 };
 
 /// Each is a command, but for `blackout`, `bridge`, `link`, `join` and `wipe`.
-const FAULTS: [&str; 23] = [
+const FAULTS: [&str; 24] = [
     "crash",
     "power-cut",
     "blackout",
@@ -35,6 +35,7 @@ const FAULTS: [&str; 23] = [
     "throttle",
     "jump-clock",
     "fill-disk",
+    "damage",
     "fail-launches",
     "outage",
     "hang-mounts",
@@ -267,6 +268,10 @@ impl Plan<'_> {
         if self.dice.chance(0.5) {
             self.say("check retirement")?;
         }
+        if self.dice.chance(0.3) {
+            let (victims, count) = ([self.member(), self.member()], self.dice.pick(&[1, 2]));
+            self.say(format!("check usage {}", victims[..count].join(",")))?;
+        }
         Ok(())
     }
 
@@ -310,6 +315,7 @@ impl Plan<'_> {
             "drain" => self.say(format!("drain {node} by={by} for={lasts}")),
             "join" if count % 8 == 7 => Ok(()),
             "join" => self.add_node(format!("n{count}"), format!(" via={node}")),
+            "damage" => self.say(format!("damage {node}")),
             "leave" => self.say(format!("leave {node}")),
             "revoke" | "wipe" if node == by => Ok(()),
             "revoke" => self.say(format!("revoke {node} by={by}")),
@@ -356,6 +362,9 @@ impl Plan<'_> {
         }
         line += self.one_of(&["", "", "", " on-lost=retry", " on-lost=wait", " on-lost=race"]);
         line += self.sometimes(0.08, " no-requeue");
+        if !is_large && self.dice.chance(0.15) {
+            line += &format!(" sends={}", short(self.dice.span(10 * MS..6 * SECOND)));
+        }
         let lease = match self.theme {
             Theme::LostRunners => self.dice.pick(&[2, 3]),
             theme if theme.is_gentle() => 10,
@@ -381,6 +390,9 @@ impl Plan<'_> {
         if self.dice.chance(0.1) {
             let hosts = if self.dice.chance(0.5) { self.some_hosts() } else { (0..self.world.hosts.len()).collect() };
             line += &format!(" declined-on={}", self.names(&hosts));
+        }
+        if line.contains("exit=") && !line.contains("no-requeue") && !line.contains("attached") {
+            line += self.one_of(&["", "", " retries=1", " retries=2"]);
         }
         line += &self.scheduling_options(&line);
         self.say(line)
@@ -408,7 +420,8 @@ impl Plan<'_> {
         if !self.features.is_empty() {
             self.say("check orders")?;
         }
-        self.say("settle")
+        self.say("settle")?;
+        self.say("check records")
     }
 
     fn wait(&mut self, span: Micros) -> Played {

@@ -8,7 +8,10 @@ impl World {
     /// The run itself if it has one node, and otherwise each part of its attempt that was launched.
     pub fn parts_of(&self, place: usize) -> impl Iterator<Item = usize> {
         let peers = &self.runs[place].peers;
-        peers.iter().filter_map(|part| self.referee.parts.get(part).copied()).chain(peers.is_empty().then_some(place))
+        peers
+            .iter()
+            .filter_map(|part| self.referee.launches.get(part).copied())
+            .chain(peers.is_empty().then_some(place))
     }
 
     /// The part that runs its attempt's script, if that has started.

@@ -1,11 +1,13 @@
 //! The safety checks. They read what processes did and what clients were told.
 
 mod access;
+mod copies;
 mod declines;
 mod dependencies;
 mod gangs;
 mod orders;
 mod pruning;
+mod records;
 mod rules;
 
 use std::collections::BTreeSet;
@@ -57,10 +59,8 @@ impl World {
     }
 
     pub fn check_launch(&mut self, place: usize) {
-        let Run { host, claim, ref peers, .. } = self.runs[place];
-        if !peers.is_empty() {
-            self.referee.parts.insert((self.hosts[host].id, claim), place);
-        }
+        let Run { host, claim, .. } = self.runs[place];
+        self.referee.launches.insert((self.hosts[host].id, claim), place);
         self.check_allocation(place);
         self.check_rules(place);
     }
@@ -120,12 +120,19 @@ impl World {
             let run = &self.runs[before];
             let was_lost = self.parts_of(before).any(|part| self.may_count_as_lost(part));
             let was_requeued = self.parts_of(before).any(|part| self.may_be_requeued(part));
+            let has_failed = run.outcome().is_some_and(|outcome| outcome.state() == JobState::Failed);
+            let was_retried = has_failed && launch.info.request.retries > 0;
             let is_next = run.attempt < launch.attempt && launch.info.may_rerun();
             let both = |world: &Self| format!("{} started after {}", world.label(place), world.label(before));
             self.require(is_next, Check::NoOverlap, both);
-            self.require(was_lost || was_requeued, Check::Undisturbed, |world| both(world) + ", which was never lost");
+            self.require(was_lost || was_requeued || was_retried, Check::Undisturbed, |world| {
+                both(world) + ", which was never lost"
+            });
             if was_requeued && !was_lost {
                 self.note(Rare::Requeued);
+            }
+            if was_retried {
+                self.note(Rare::FailureRetried);
             }
         }
         // Those two kinds can be given up for lost while a launch is still on its way.

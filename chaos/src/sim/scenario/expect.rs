@@ -8,6 +8,7 @@ use peerq_placement::policy::open_targets;
 use super::words::{Parsed, Words, malformed, span};
 use crate::sim::{
     Check, Violation,
+    archive::Subject,
     run::Run,
     world::{HostId, MS, World},
 };
@@ -43,6 +44,10 @@ impl World {
         Ok(match (subject, key) {
             ("cluster", "agrees") => yes_or_no(self.disagreement().is_none()),
             ("cluster", "rebuilds") => self.referee.ledgers.values().filter(|it| it.is_rebuilt).count().to_string(),
+            ("cluster", "holders") => {
+                let holders = viewers.iter().filter_map(|&host| self.peer(host)).flat_map(|peer| peer.record_holders());
+                listed(holders.filter_map(|node| Some(self.name(*self.by_id.get(&node)?).into())))
+            }
             ("cluster", "lost") => {
                 let endings = self.jobs.iter().filter_map(|job| job.ending.as_ref());
                 endings.filter_map(|ending| ending.finished.get(&JobState::Lost)).sum::<u32>().to_string()
@@ -88,6 +93,12 @@ impl World {
             "running-on" => hosts_where(|run| run.is_executing()),
             "frozen-on" => hosts_where(|run| run.is_frozen && run.outcome().is_none()),
             "suspended-on" => hosts_where(|run| run.is_suspended() && run.outcome().is_none()),
+            "recorded-on" => {
+                let has_it = |host: &HostId| {
+                    job.key.and_then(|it| self.hosts[*host].archive.record_of(Subject::Job(it))).is_some()
+                };
+                listed(self.members().filter(has_it).map(|host| self.name(host).into()))
+            }
             "starts" => runs().count().to_string(),
             "ever-frozen" => yes_or_no(runs().any(|run| run.was_frozen)),
             "voters" => listed(job.key.into_iter().flat_map(|key| self.voters_of(key.ledger)).map(Into::into)),

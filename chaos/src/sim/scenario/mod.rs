@@ -56,7 +56,10 @@ impl World {
             }
             "rule" => self.write_rule(words)?,
             "window" => self.write_window(words)?,
-            "wait" => self.pass(span(words.needed("the time")?)?)?,
+            "wait" => {
+                self.pass(span(words.needed("the time")?)?)?;
+                self.check_complete_nodes();
+            }
             "heal" => self.heal()?,
             "settle" => self.settle()?,
             "check" => self.check(words)?,
@@ -75,6 +78,8 @@ impl World {
             "undisturbed" => self.check_undisturbed(),
             "orders" => self.check_orders(),
             "rules" => self.check_agreed_rules(),
+            "records" => self.check_records(),
+            "usage" => self.check_usage(&self.hosts_called(words.needed("the nodes to lose")?)?),
             "retirement" => self.check_retirement(),
             "pruning" => self.check_pruning(),
             other => Err(malformed(format!("there is no check {other:?}"))),

@@ -60,6 +60,7 @@ fn work(words: &mut Words) -> Parsed<Work> {
     work.exit_code = words.option("exit", number)?.unwrap_or(0);
     work.script_bytes = words.option::<u32>("script", number)?.map_or(work.script_bytes, |bytes| bytes as usize);
     work.declined_on = words.option("declined-on", list)?.unwrap_or_default();
+    work.sends = words.option("sends", span)?;
     work.is_deaf = words.flag("deaf");
     work.checkpoint = match words.text("checkpoint") {
         None => Checkpoint::Works,
@@ -69,6 +70,7 @@ fn work(words: &mut Words) -> Parsed<Work> {
     };
     let request = &mut work.request;
     request.class = Arc::new(class);
+    request.retries = words.option("retries", number)?.unwrap_or(0);
     request.lease = words.option("lease", duration)?;
     request.on_lost = words.option("on-lost", on_lost)?;
     request.warning =

@@ -1,4 +1,4 @@
-//! The options of `submit` and `run`, which override a script's directives.
+//! The options of `submit`, `run` and `rerun`, which override a script's directives, or what an earlier job asked for.
 
 mod scheduling;
 
@@ -100,6 +100,10 @@ pub struct JobOptions {
     /// When its time is up, queue it again under the same id
     #[arg(long)]
     requeue: bool,
+    /// Run a task that exits with an error or dies of a signal again, up to N times [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true,
+          value_parser = clap::value_parser!(u32).range(0..=i64::from(limits::RETRIES)))]
+    retries: Option<u32>,
     #[command(flatten)]
     advice: Advice,
     #[command(flatten)]
@@ -135,8 +139,14 @@ impl JobOptions {
         let names = |names: Vec<String>| {
             (!names.is_empty()).then(|| names.iter().map(|name| name.trim().to_string()).sorted().dedup().collect())
         };
-        names(self.on).into_iter().for_each(|names| class.needs.on = names);
-        names(self.not_on).into_iter().for_each(|names| class.needs.not_on = names);
+        let (on, not_on): (Option<Vec<String>>, _) = (names(self.on), names(self.not_on));
+        // An option wins over what an earlier job or a directive said of the same node.
+        let without = |kept: &[String], others: &Option<Vec<String>>| {
+            let is_named = |name: &&String| others.iter().flatten().any(|other| other.eq_ignore_ascii_case(name));
+            Vec::from_iter(kept.iter().filter(|name| !is_named(name)).cloned())
+        };
+        let (earlier_on, earlier_not_on) = (without(&class.needs.on, &not_on), without(&class.needs.not_on, &on));
+        (class.needs.on, class.needs.not_on) = (on.unwrap_or(earlier_on), not_on.unwrap_or(earlier_not_on));
         class.needs.tmp_mib = self.tmp.unwrap_or(class.needs.tmp_mib);
         class.needs.exclusive |= self.exclusive;
         class.mixes_gpus |= self.mixed_gpus;
@@ -152,9 +162,13 @@ impl JobOptions {
         request.warning = self.signal.or(request.warning.take());
         request.append_output |= self.append;
         request.append_error |= self.append;
-        (request.lease, request.on_lost) = (self.lease, self.on_lost.map(Into::into));
-        (request.requeue, request.no_requeue) =
-            (self.requeue, self.no_requeue || (request.no_requeue && !self.requeue));
+        request.lease = self.lease.or(request.lease);
+        request.on_lost = self.on_lost.map(Into::into).or(request.on_lost);
+        // An option replaces what was said earlier and would contradict it.
+        let may_run_again = self.requeue || self.retries.is_some_and(|retries| retries > 0);
+        request.no_requeue = self.no_requeue || (request.no_requeue && !may_run_again);
+        request.requeue = self.requeue || (request.requeue && !self.no_requeue);
+        request.retries = self.retries.unwrap_or(if self.no_requeue { 0 } else { request.retries });
         spec.send_paths = self.send;
         self.scheduling.apply(&mut spec);
         Ok(spec)
@@ -182,7 +196,8 @@ impl JobOptions {
             shape.gpus = [(Per::Node, 1)].into();
         }
         let needs = &mut shape.gpu_needs;
-        (needs.min_mem_mib, needs.share_mib) = (self.gpu_mem.unwrap_or(needs.min_mem_mib), self.gpu_share);
+        needs.min_mem_mib = self.gpu_mem.unwrap_or(needs.min_mem_mib);
+        needs.share_mib = self.gpu_share.or(needs.share_mib);
         Ok(())
     }
 }

@@ -69,7 +69,7 @@ impl Scheduling {
         spec.request.singleton |= self.singleton;
         let class = spec.class();
         class.priority = self.priority.unwrap_or(class.priority);
-        class.preemptible = self.preemptible;
+        class.preemptible |= self.preemptible;
         class.qos = self.qos.or(class.qos.take());
         class.payer.account = self.account.or(class.payer.account.take());
         self.constraint.into_iter().for_each(|features| class.needs.features = features);

@@ -32,7 +32,7 @@ pub struct State {
 impl State {
     pub fn refresh(&mut self, daemon: &Daemon) -> Result<()> {
         let cursor = self.cursor();
-        (self.nodes, self.gpus, self.jobs) = (daemon.nodes()?, daemon.gpus()?, daemon.jobs(false)?);
+        (self.nodes, self.gpus, self.jobs) = (daemon.nodes()?, daemon.gpus()?, daemon.unfinished_jobs()?);
         self.jobs.retain(|job| !self.only_own || is_own(job));
         self.jobs.sort_by_key(|job| job.state == JobState::Pending);
         if !self.jobs.iter().any(|job| Some(job.id) == self.selected) {

@@ -2,15 +2,25 @@
 
 use std::rc::Rc;
 
+use itertools::Itertools;
 use jiff::Timestamp;
-use peerq_api::{JobView, TasksView, request};
+use peerq_api::{
+    EndedJobs, JobView, TasksView, UsageView,
+    history::{FILTER_IDS, Filter},
+    request,
+};
+use peerq_gossip::WallTime;
 use peerq_model::{Array, JobNumber, JobState, ONLY_QUEUE, Result, Span};
 
 use super::error::invalid;
 use crate::{
-    client::Daemon,
+    client::{Daemon, LISTED_JOBS, LastAttempt, LastAttempts},
+    output::{Gaps, remark},
     spec::{Selection, parse_selection},
 };
+
+/// A runner's clock may be behind that of the node where its job was submitted.
+const CLOCK_MARGIN_MS: u64 = 24 * 3600 * 1000;
 
 /// A job, or some of an array's tasks that are in the same state.
 #[derive(Clone)]
@@ -21,6 +31,10 @@ pub struct JobRow {
     pub state: JobState,
     pub nodes: Vec<String>,
     pub started_ms: Option<u64>,
+    /// Of a task that has ended, once [`with_attempts`] has found it.
+    pub attempt: Option<Rc<LastAttempt>>,
+    /// The job's command line, where a column needs it and the user may see it.
+    pub command: Option<Rc<str>>,
 }
 
 /// A row for each job, and for an array one for each run of tasks that are in the same state.
@@ -33,14 +47,76 @@ pub fn expand_arrays(daemon: &Daemon, jobs: impl IntoIterator<Item = JobView>) -
         }
         let runs = daemon.call(&request::ListTasks { job: whole.number() })?;
         for TasksView { indices, state, nodes, started_ms, .. } in runs {
-            rows.push(JobRow { job: whole.job.clone(), tasks: Some(indices), state, nodes, started_ms });
+            rows.push(JobRow {
+                job: whole.job.clone(),
+                tasks: Some(indices),
+                state,
+                nodes,
+                started_ms,
+                attempt: None,
+                command: None,
+            });
         }
     }
     Ok(rows)
 }
 
+/// Gives each task that has ended a row of its own, with its own nodes, times and exit code.
+pub fn with_attempts(daemon: &Daemon, rows: Vec<JobRow>, gaps: &mut Gaps) -> Result<Vec<JobRow>> {
+    let attempts = last_attempts(daemon, rows.iter().filter(|row| row.tasks.is_some()), gaps)?;
+    Ok(split_by_attempt(rows, &attempts))
+}
+
+/// The last attempts of those of the jobs and tasks that have ended.
+pub fn last_attempts<'a>(
+    daemon: &Daemon,
+    rows: impl IntoIterator<Item = &'a JobRow>,
+    gaps: &mut Gaps,
+) -> Result<LastAttempts> {
+    let ended: Vec<_> = rows.into_iter().filter(|row| row.state.is_final() && row.job.attempt > 0).collect();
+    let mut wanted = Vec::new();
+    for rows in ended.chunk_by(|one, next| one.job.id == next.job.id) {
+        let count: u64 = rows.iter().map(|row| row.count()).sum();
+        // A few tasks of a large array are asked for one by one.
+        if count <= FILTER_IDS as u64 && rows[0].job.array.as_ref().is_some_and(|all| count * 2 <= all.count.into()) {
+            wanted.extend(rows.iter().flat_map(|row| row.each()).map(|row| (row.number(), row.task())));
+        } else {
+            wanted.push((rows[0].number(), None));
+        }
+    }
+    // Records that were lost before these jobs existed do not make the answer incomplete.
+    let since = ended.iter().map(|row| row.job.submitted_ms.saturating_sub(CLOCK_MARGIN_MS)).min().unwrap_or(0);
+    daemon.last_attempts(&wanted.into_iter().unique().collect::<Vec<_>>(), WallTime(since), gaps)
+}
+
+/// As [`with_attempts`], with attempts that have been fetched.
+pub fn split_by_attempt(rows: Vec<JobRow>, attempts: &LastAttempts) -> Vec<JobRow> {
+    let filled = |row: JobRow| match attempts.get(&(row.job.id, row.task())) {
+        Some(last) => {
+            JobRow { nodes: last.nodes.clone(), started_ms: Some(last.started_ms), attempt: Some(last.clone()), ..row }
+        }
+        None => row,
+    };
+    let mut all = Vec::new();
+    for row in rows {
+        if row.tasks.is_some() && row.state.is_final() { all.extend(row.each().map(filled)) } else { all.push(row) }
+    }
+    all
+}
+
+/// The jobs that match. Those that have ended are included only if `has_ended`, and then only the latest.
+pub fn latest_jobs(daemon: &Daemon, filter: Filter, has_ended: bool, gaps: &mut Gaps) -> Result<Vec<JobView>> {
+    let ended = if has_ended { EndedJobs::All } else { EndedJobs::None };
+    let (jobs, listed) = daemon.jobs(&request::ListJobs { filter, ended, latest: Some(LISTED_JOBS) })?;
+    if listed.has_earlier {
+        remark(format_args!("of the finished jobs, only the latest {LISTED_JOBS} are listed; an id finds any job"));
+    }
+    gaps.add_reason(listed.incomplete);
+    Ok(jobs)
+}
+
 pub fn unfinished_rows(daemon: &Daemon) -> Result<Vec<JobRow>> {
-    expand_arrays(daemon, daemon.jobs(false)?)
+    expand_arrays(daemon, daemon.unfinished_jobs()?)
 }
 
 /// Empty only if there is no such job or task. A request that is denied or goes unanswered is an error.
@@ -70,7 +146,7 @@ pub fn parse_ids(words: &[impl AsRef<str>]) -> Result<Vec<Selection>> {
             let id = open.map_or(piece.into(), |job| format!("{job}_{piece}"));
             open = piece.split_once("_[").map(|(job, _)| job).or(open).filter(|_| !piece.ends_with(']'));
             let id = id.split('%').next().unwrap_or_default().trim_end_matches("_*");
-            let remedy = "11 for a job, or 11_5 or 11_[1-3] for tasks of an array; steps have no ids";
+            let remedy = "11 for a job, or 11_5 or 11_[1-3] for tasks of an array; a step cannot be named";
             ids.push(parse_selection(id).map_err(|_| invalid!("Invalid job id {piece}").remedy(remedy))?);
         }
     }
@@ -79,7 +155,8 @@ pub fn parse_ids(words: &[impl AsRef<str>]) -> Result<Vec<Selection>> {
 
 impl JobRow {
     pub fn whole(job: JobView) -> Self {
-        Self { tasks: None, state: job.state, nodes: job.nodes.clone(), started_ms: job.started_ms, job: job.into() }
+        let (state, nodes, started_ms) = (job.state, job.nodes.clone(), job.started_ms);
+        Self { job: job.into(), tasks: None, state, nodes, started_ms, attempt: None, command: None }
     }
 
     pub fn number(&self) -> JobNumber {
@@ -101,7 +178,8 @@ impl JobRow {
         Selection(self.number(), self.tasks.as_ref().and_then(ends))
     }
 
-    fn within(self, range: Option<(u32, u32)>) -> Option<Self> {
+    /// The part of it whose indices lie in this range.
+    pub fn within(self, range: Option<(u32, u32)>) -> Option<Self> {
         let Some((first, last)) = range else { return Some(self) };
         let spans = self.tasks.as_ref().map(|tasks| tasks.spans_at(tasks.places(first, last)))?;
         (!spans.is_empty()).then(|| Self { tasks: Some(Array::joining(spans, None)), ..self })
@@ -117,6 +195,8 @@ impl JobRow {
             state: self.state,
             nodes: self.nodes.clone(),
             started_ms: self.started_ms,
+            attempt: self.attempt.clone(),
+            command: self.command.clone(),
         })
     }
 
@@ -134,25 +214,60 @@ impl JobRow {
         matches!(self.state, JobState::Running | JobState::Suspended)
     }
 
+    /// The cores and MiB of memory that it has or had on each node, once it has started.
+    pub fn given(&self) -> Option<(u32, u64)> {
+        let of_job = || self.job.given_cpus.zip(self.job.given_mem_mib).filter(|_| self.started_ms.is_some());
+        self.attempt.as_ref().map(|last| (last.cpus, last.mem_mib)).or_else(of_job)
+    }
+
     /// Cores on each node. A pending job whose cores follow from its GPUs counts as one.
     pub fn cpus(&self) -> u64 {
-        self.job.given_cpus.or(self.job.cpus).unwrap_or(1).into()
+        self.given().map(|(cpus, _)| cpus).or(self.job.cpus).unwrap_or(1).into()
     }
 
     pub fn all_cpus(&self) -> u64 {
         self.cpus() * u64::from(self.job.node_count)
     }
 
-    /// The end and the exit code of an array's task are known only if that task was looked up by itself.
+    /// The job, unless it is an array, whose ending says nothing of any one task.
+    fn single(&self) -> Option<&JobView> {
+        self.job.array.is_none().then_some(&*self.job)
+    }
+
+    /// The attempt with which the task ended. One that was cancelled while it waited for a retry has none.
+    fn ending(&self) -> Option<&LastAttempt> {
+        self.attempt.as_deref().filter(|last| last.state == self.state)
+    }
+
     pub fn ended_ms(&self) -> Option<u64> {
-        self.job.ended_ms.filter(|_| self.job.array.is_none())
+        self.single().map_or(self.attempt.as_ref().map(|last| last.ended_ms), |job| job.ended_ms)
     }
 
     pub fn exit_code(&self) -> Option<i32> {
         match self.state {
             JobState::Completed => Some(0),
-            state => self.job.exit_code.filter(|_| state.is_final() && self.job.array.is_none()),
+            state if state.is_final() => self.single().map_or_else(|| self.ending()?.exit_code, |job| job.exit_code),
+            _ => None,
         }
+    }
+
+    /// The signal that killed it.
+    pub fn signal(&self) -> Option<i32> {
+        self.single().map_or_else(|| self.ending()?.signal, |job| job.signal)
+    }
+
+    pub fn usage(&self) -> Option<&UsageView> {
+        self.attempt.as_ref().map_or(self.job.usage.as_ref(), |last| last.usage.as_ref())
+    }
+
+    /// Who cancelled it, if that was not its owner.
+    pub fn cancelled_by(&self) -> Option<&str> {
+        let by = match (self.ending(), &self.job.array, &self.tasks) {
+            (Some(last), ..) => last.cancelled_by.as_deref(),
+            (None, Some(array), Some(tasks)) => peerq_model::Canceller::find(&array.cancellers, tasks.index_at(0)),
+            _ => self.job.cancelled_by.as_deref(),
+        };
+        by.filter(|_| self.state == JobState::Cancelled)
     }
 
     pub fn elapsed_s(&self) -> u64 {
@@ -162,6 +277,8 @@ impl JobRow {
 
     /// Why it waits or ended, cut to the one line that a table has room for.
     pub fn reason(&self) -> Option<&str> {
-        self.job.reason.as_ref().filter(|_| self.state == self.job.state)?.lines().next()
+        // An array's reason for ending is that of one task, which may be another.
+        let is_own = self.state == self.job.state && (self.tasks.is_none() || !self.state.is_final());
+        self.job.reason.as_ref().filter(|_| is_own)?.lines().next()
     }
 }

@@ -14,7 +14,10 @@ pub use self::{
     command::{Command, SLURM_RELEASE, Stdout},
     header::{Header, OptionReader, PREFIXES},
     job_control::{Action, JobControl, is_unknown_job},
-    job_row::{JobRow, expand_arrays, parse_ids, rows_of, rows_of_all, unfinished_rows},
+    job_row::{
+        JobRow, expand_arrays, last_attempts, latest_jobs, parse_ids, rows_of, rows_of_all, split_by_attempt,
+        unfinished_rows, with_attempts,
+    },
     syntax::{Args, CommandLine, NO_DISPLAY, Setter, Style, Syntax},
     table::*,
     values::*,

@@ -3,17 +3,17 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::text::printable;
+use peerq_api::{history::Filter, text::printable};
 use peerq_model::JobState;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    client::{Daemon, is_own},
+    client::{Daemon, USER_NAME, is_own},
     compat::common::{
-        Args, JobRow, Stdout, Style, Syntax, columns, cut, expand_arrays, invalid, local_time, non_empty, padded,
-        parse_ids, parse_width, reject, rows_of_all,
+        Args, JobRow, Stdout, Style, Syntax, columns, cut, expand_arrays, invalid, latest_jobs, local_time, non_empty,
+        padded, parse_ids, parse_width, reject, rows_of_all, with_attempts,
     },
-    output::remark,
+    output::{Gaps, remark},
     spec::{Selection, matches_pattern},
 };
 
@@ -50,8 +50,8 @@ const FIELDS: &[Field] = &[
     ("finish_time", |row| row.ended_ms().map(date)),
     ("run_time", |row| Some(format!("{} second(s)", row.elapsed_s()))),
     ("runtimelimit rtlimit", |row| row.job.time_limit_s.map(|limit| format!("{:.1}", limit as f64 / 60.0))),
-    ("cpu_used", |row| Some(format!("{:.1} second(s)", row.job.usage.as_ref()?.cpu_time_ms? as f64 / 1e3))),
-    ("max_mem", |row| Some(format!("{} Mbytes", row.job.usage.as_ref()?.peak_mem_mib?))),
+    ("cpu_used", |row| Some(format!("{:.1} second(s)", row.usage()?.cpu_time_ms? as f64 / 1e3))),
+    ("max_mem", |row| Some(format!("{} Mbytes", row.usage()?.peak_mem_mib?))),
     ("memlimit", |row| row.job.mem_mib.map(|mib| format!("{mib} M"))),
     ("gpu_num gnum", |row| (row.job.gpus > 0).then(|| row.job.gpus.to_string())),
     ("exit_code", |row| row.exit_code().filter(|code| *code != 0).map(|code| code.to_string())),
@@ -74,7 +74,8 @@ struct Column {
 pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
     let format = args.value("-o").map(parse_format).transpose()?;
-    let (rows, status) = select_rows(&daemon, args)?;
+    let mut gaps = Gaps::default();
+    let (rows, is_unknown) = select_rows(&daemon, args, &mut gaps)?;
     let (has_heading, rows) = (!args.has("-noheader") && !rows.is_empty(), rows.iter().flat_map(JobRow::each));
     match format {
         None if args.has("-json") => reject!("-json needs a list of fields", remedy = "-o 'jobid stat' -json"),
@@ -120,26 +121,30 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
                 .try_for_each(|row| writeln!(out, "{}", line(&|field| field.1(&row).unwrap_or("-".into()))))?;
         }
     }
-    Ok(status)
+    let status = gaps.report();
+    Ok(if is_unknown { FAILURE.into() } else { status })
 }
 
-fn select_rows(daemon: &Daemon, args: &Args) -> Result<(Vec<JobRow>, ExitCode)> {
+/// Also returns whether an id is unknown.
+fn select_rows(daemon: &Daemon, args: &Args, gaps: &mut Gaps) -> Result<(Vec<JobRow>, bool)> {
     let (is_listing, wants_ended) = (args.operands.iter().all(|word| word == "0"), args.has("-a") || args.has("-d"));
     let (mut rows, missing) = rows_of_all(daemon, &parse_jobs(if is_listing { &[] } else { &args.operands })?)?;
     missing.iter().for_each(|id| remark(format_args!("Job <{}> is not found", id.0)));
     if is_listing {
-        rows = expand_arrays(daemon, daemon.jobs(wants_ended)?)?;
-        rows.retain(|row| admits(args, row) && (wants_ended || !row.state.is_final()));
+        rows = expand_arrays(daemon, latest_jobs(daemon, for_node(args), wants_ended, gaps)?)?;
+        rows.retain(|row| wants_ended || !row.state.is_final());
     }
+    let mut rows = with_attempts(daemon, rows, gaps)?;
+    rows.retain(|row| !is_listing || admits(args, row));
     let wanted = [("-p", "PEND PSUSP"), ("-r", "RUN"), ("-s", "PSUSP USUSP SSUSP"), ("-d", "DONE EXIT")];
     let wanted: Vec<&str> =
         wanted.iter().filter(|(option, _)| args.has(option)).flat_map(|it| it.1.split(' ')).collect();
     rows.retain(|row| wanted.is_empty() || args.has("-a") || wanted.contains(&state(row)));
     rows.sort_by_key(|row| (row.state.is_final(), !row.is_live()));
-    if rows.is_empty() && is_listing {
+    if rows.is_empty() && is_listing && gaps.is_empty() {
         remark(if wants_ended { "No job found" } else { "No unfinished job found" });
     }
-    Ok((rows, if missing.is_empty() { ExitCode::SUCCESS } else { FAILURE.into() }))
+    Ok((rows, !missing.is_empty()))
 }
 
 /// `jobid stat:8 job_name:-20 delimiter=','`
@@ -217,6 +222,17 @@ pub fn parse_jobs(words: &[String]) -> Result<Vec<Selection>> {
             .map_err(|_| invalid!("{word}: Illegal job ID", remedy = "11, or '11[5]'"))
     };
     Ok(words.iter().map(parse).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+/// What the node can leave out for [`admits`], which must still be asked.
+fn for_node(args: &Args) -> Filter {
+    let list = |value: Option<&str>| Vec::from_iter(value.map(String::from));
+    Filter {
+        users: list(Some(args.value("-u").unwrap_or(&USER_NAME)).filter(|user| *user != "all")),
+        names: list(args.value("-J")),
+        nodes: list(args.value("-m")),
+        ..Filter::default()
+    }
 }
 
 /// The filters that the commands share. Without `-u`, they mean the user's own jobs.

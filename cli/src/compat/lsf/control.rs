@@ -67,7 +67,7 @@ fn matching(control: &JobControl, args: &Args, signal: i32) -> Result<Vec<Select
     if !is_all && !["-m", "-q", "-u"].iter().any(|option| args.has(option)) {
         reject!("no job was given", remedy = "an id, or 0 for all of yours");
     }
-    let jobs = control.daemon.jobs(false)?;
+    let jobs = control.daemon.unfinished_jobs()?;
     // A host selects the tasks of an array that run there, but a stop or a resume applies only to whole jobs.
     let mut rows: Vec<JobRow> = if args.has("-m") && ![SIGSTOP, SIGCONT].contains(&signal) {
         expand_arrays(&control.daemon, jobs)?

@@ -32,7 +32,7 @@ fn run(args: &Args, action: Action) -> Result<ExitCode> {
     let mut ids: Vec<Selection> = match &args.operands[..] {
         [] => reject!("no job was given", remedy = "an id that qsub printed"),
         [word] if word.eq_ignore_ascii_case("all") => {
-            let own = control.daemon.jobs(false)?.into_iter().filter(is_own);
+            let own = control.daemon.unfinished_jobs()?.into_iter().filter(is_own);
             own.map(|job| Selection(JobNumber(job.id), None)).collect()
         }
         words => words.iter().map(|word| parse_job(word)).collect::<Result<_, _>>()?,

@@ -3,7 +3,7 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::{PendingReason, text::printable};
+use peerq_api::{PendingReason, history::Filter, text::printable};
 use peerq_model::{CLUSTER_NAME, JobState};
 use serde_json::{Map, Value, json};
 
@@ -11,10 +11,10 @@ use super::job_id::{UNKNOWN_JOB, job_id, parse_job};
 use crate::{
     client::Daemon,
     compat::common::{
-        Args, JobRow, Stdout, Style, Syntax, clock_text, columns, cut, expand_arrays, local_time, non_empty, reject,
-        rows_of, underline, unfinished_rows,
+        Args, JobRow, Stdout, Style, Syntax, clock_text, columns, cut, expand_arrays, latest_jobs, local_time,
+        non_empty, reject, rows_of, underline, unfinished_rows, with_attempts,
     },
-    output::remark,
+    output::{Gaps, remark},
 };
 
 pub const SYNTAX: Syntax = Syntax {
@@ -36,7 +36,9 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         Some(format) if !format.eq_ignore_ascii_case("json") => reject!("-F cannot be {format:?}", remedy = "-F json"),
         format => format.is_some(),
     };
-    let (rows, status) = select_rows(&daemon, args)?;
+    let mut gaps = Gaps::default();
+    let (rows, is_unknown) = select_rows(&daemon, args, &mut gaps)?;
+    let rows = with_attempts(&daemon, rows, &mut gaps)?;
     let rows = rows.iter().flat_map(JobRow::each);
     if is_json {
         let jobs: Map<_, _> = rows.map(|row| (id(&row), nested(attributes(&row, args)))).collect();
@@ -58,20 +60,23 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
             writeln!(out, "{}", if is_alternate { alternate(&row, args) } else { plain(&row, args) })?;
         }
     }
-    Ok(status)
+    let status = gaps.report();
+    Ok(if is_unknown { UNKNOWN_JOB.into() } else { status })
 }
 
-fn select_rows(daemon: &Daemon, args: &Args) -> Result<(Vec<JobRow>, ExitCode)> {
+/// Also returns whether an id is unknown.
+fn select_rows(daemon: &Daemon, args: &Args, gaps: &mut Gaps) -> Result<(Vec<JobRow>, bool)> {
     let (ids, queues): (Vec<&str>, Vec<&str>) =
         args.operands.iter().map(String::as_str).partition(|word| word.starts_with(|it: char| it.is_ascii_digit()));
-    let (mut rows, mut status) = (Vec::new(), ExitCode::SUCCESS);
+    let (mut rows, mut is_unknown) = (Vec::new(), false);
     if ids.is_empty() || !queues.is_empty() {
         let queues: Vec<_> = queues.iter().filter_map(|it| it.split('@').find(|_| !it.starts_with('@'))).collect();
         let known = daemon.queues()?;
         if let Some(unknown) = queues.iter().find(|name| !known.iter().any(|queue| queue.has_name(name))) {
             reject!("Unknown queue {unknown}", remedy = "`qstat -Q`");
         }
-        let jobs = daemon.jobs(args.has("-x") || args.has("-H"))?;
+        let filter = Filter { users: args.list("-u").into_iter().map(Into::into).collect(), ..Filter::default() };
+        let jobs = latest_jobs(daemon, filter, args.has("-x") || args.has("-H"), gaps)?;
         rows =
             if args.has("-t") { expand_arrays(daemon, jobs)? } else { jobs.into_iter().map(JobRow::whole).collect() };
         rows.retain(|row| {
@@ -91,11 +96,11 @@ fn select_rows(daemon: &Daemon, args: &Args) -> Result<(Vec<JobRow>, ExitCode)> 
         };
         if found.is_empty() {
             remark(format_args!("Unknown Job Id {word}"));
-            status = UNKNOWN_JOB.into();
+            is_unknown = true;
         }
         rows.extend(found);
     }
-    Ok((rows, status))
+    Ok((rows, is_unknown))
 }
 
 fn id(row: &JobRow) -> String {
@@ -157,7 +162,7 @@ fn alternate(row: &JobRow, args: &Args) -> String {
 }
 
 fn cpu_time(row: &JobRow) -> Option<String> {
-    Some(clock_text(row.job.usage.as_ref()?.cpu_time_ms? / 1000))
+    Some(clock_text(row.usage()?.cpu_time_ms? / 1000))
 }
 
 fn memory(row: &JobRow) -> Option<String> {
@@ -174,7 +179,7 @@ fn attributes(row: &JobRow, args: &Args) -> Vec<(&'static str, String)> {
     let (job, date) = (&row.job, |ms| local_time(ms, "%a %b %e %H:%M:%S %Y"));
     let gpus = if job.gpus > 0 { format!(":gpus={}", job.gpus) } else { String::new() };
     let path = |path: &String| format!("{}:{path}", job.origin);
-    let peak_mib = job.usage.as_ref().and_then(|it| it.peak_mem_mib);
+    let peak_mib = row.usage().and_then(|it| it.peak_mem_mib);
     let all = [
         ("Job_Name", Some(job.name.clone())),
         ("Job_Owner", Some(format!("{}@{}", job.user, job.origin))),

@@ -23,20 +23,25 @@ impl<'a, T> AccountingTable<'a, T> {
     }
 
     pub fn print(&self, out: &mut impl Write, rows: &[T]) -> io::Result<()> {
+        self.print_header(out)?;
+        rows.iter().try_for_each(|row| self.print_line(out, |field| field.2(row)))
+    }
+
+    pub fn print_header(&self, out: &mut impl Write) -> io::Result<()> {
         if !self.args.has("--noheader") && self.is_parsable() {
             self.print_line(out, |field| title(field).into())?;
         } else if !self.args.has("--noheader") {
             self.print_line(out, |field| cut(title(field), width(field)))?;
             self.print_line(out, |field| "-".repeat(width(field)))?;
         }
-        rows.iter().try_for_each(|row| self.print_line(out, |field| field.2(row)))
+        Ok(())
     }
 
     fn is_parsable(&self) -> bool {
         self.args.has("--parsable") || self.args.has("--parsable2")
     }
 
-    fn print_line(&self, out: &mut impl Write, text: impl Fn(&Field<T>) -> String) -> io::Result<()> {
+    pub fn print_line(&self, out: &mut impl Write, text: impl Fn(&Field<T>) -> String) -> io::Result<()> {
         let cell = |field: &Field<T>| {
             let (text, width) = (text(field), width(field));
             match text.chars().count() > width {

@@ -1,24 +1,15 @@
 //! How Slurm's commands choose jobs by state, user, node, partition and name.
 
 use nix::unistd::{Uid, User};
+use peerq_api::history;
 use peerq_model::{JobState, Result};
 
 use crate::{
     client::USER_NAME,
     compat::common::{Args, JobRow, hosts, reject},
+    spec::{STATES, states_of_jobs},
 };
 
-pub const STATES: [(JobState, &str, &str); 9] = [
-    (JobState::Pending, "PENDING", "PD"),
-    (JobState::Running, "RUNNING", "R"),
-    (JobState::Suspended, "SUSPENDED", "S"),
-    (JobState::Completed, "COMPLETED", "CD"),
-    (JobState::Failed, "FAILED", "F"),
-    (JobState::Cancelled, "CANCELLED", "CA"),
-    (JobState::Timeout, "TIMEOUT", "TO"),
-    (JobState::OutOfMemory, "OUT_OF_MEMORY", "OOM"),
-    (JobState::Lost, "NODE_FAIL", "NF"),
-];
 /// A filter may name these, and no job is ever in them.
 const OTHER_STATES: &str = "BF BOOT_FAIL CF CONFIGURING CG COMPLETING DL DEADLINE PR PREEMPTED RD RESV_DEL_HOLD RF \
     REQUEUE_FED RH REQUEUE_HOLD RQ REQUEUED RS RESIZING RV REVOKED SI SIGNALING SE SPECIAL_EXIT SO STAGE_OUT ST STOPPED";
@@ -57,10 +48,33 @@ impl<'a> Filter<'a> {
             && !Self::PLAIN.iter().any(|it| self.args.has(it))
     }
 
+    /// What the node can leave out for it. That is less than [`Self::admits`] does, which must still be asked.
+    pub fn for_node(&self) -> history::Filter {
+        // A name may have commas of its own.
+        let values = |option| {
+            let whole = self.args.each().filter(|(name, ..)| *name == option).map(|(_, _, value)| value);
+            whole.chain(self.args.list(option)).map(String::from).collect::<Vec<_>>()
+        };
+        let accounts = Some(values("--account")).filter(|names| !names.iter().any(|name| name == "(null)"));
+        let filter = history::Filter {
+            users: self.users.clone().unwrap_or_default(),
+            accounts: accounts.unwrap_or_default(),
+            names: values("--name"),
+            states: states_of_jobs(self.states.as_deref().unwrap_or_default()),
+            nodes: self.nodes.clone().unwrap_or_default(),
+            ..history::Filter::default()
+        };
+        if filter.check().is_ok() { filter } else { history::Filter::default() }
+    }
+
+    pub fn admits_state(&self, row: &JobRow) -> bool {
+        self.states.as_ref().is_none_or(|states| states.contains(&row.state))
+    }
+
     /// An empty filter, as from a variable that is not set, admits nothing.
     pub fn admits(&self, row: &JobRow) -> bool {
         let (job, args) = (&row.job, self.args);
-        self.states.as_ref().is_none_or(|states| states.contains(&row.state))
+        self.admits_state(row)
             && self.users.as_ref().is_none_or(|users| users.contains(&job.user))
             && self.nodes.as_ref().is_none_or(|nodes| row.nodes.iter().any(|node| nodes.contains(node)))
             && (!args.has("--partition") || (!self.partitions.is_empty() && row.is_in(&self.partitions)))

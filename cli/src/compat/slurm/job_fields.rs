@@ -3,11 +3,8 @@
 use peerq_api::{PendingReason, units::fold_hosts};
 use peerq_model::{After, Array, JobState, MemRate};
 
-use super::{
-    filter::STATES,
-    format::{or_null, size},
-};
-use crate::compat::common::JobRow;
+use super::format::{or_null, size};
+use crate::{compat::common::JobRow, spec::STATES};
 
 /// Slurm's priorities are positive.
 const PRIORITY_OFFSET: i32 = 1001;
@@ -62,7 +59,7 @@ pub fn reason(row: &JobRow) -> String {
         (JobState::Pending, Some(PendingReason::Nodes)) => "ReqNodeNotAvail",
         (JobState::Pending, Some(PendingReason::Room)) => "Resources",
         (JobState::Pending, Some(PendingReason::Turn)) => "Priority",
-        (JobState::Failed, _) if row.job.signal.is_some() => "JobLaunchFailure",
+        (JobState::Failed, _) if row.signal().is_some() => "JobLaunchFailure",
         (JobState::Failed, _) => "NonZeroExitCode",
         (JobState::Timeout, _) => "TimeLimit",
         (JobState::OutOfMemory, _) => "OutOfMemory",
@@ -92,14 +89,27 @@ pub fn memory(row: &JobRow) -> String {
     })
 }
 
-/// On all of its nodes, where that is known.
-pub fn all_memory(row: &JobRow) -> Option<String> {
-    let by_rate = row.job.mem_rate.and_then(|rate| match rate {
-        MemRate::PerCpu(mib) => Some(mib * row.cpus()),
-        MemRate::PerGpu(mib) => Some(mib * u64::from(row.job.gpus)),
-        MemRate::WholeNode => None,
-    });
-    Some(size(row.job.mem_mib.or(row.job.given_mem_mib).or(by_rate)? * u64::from(row.job.node_count)))
+/// What it asked for on each node, where that is known.
+fn asked_mem_mib(row: &JobRow) -> Option<u64> {
+    row.job.mem_mib.or(match row.job.mem_rate {
+        Some(MemRate::PerCpu(mib)) => Some(mib.saturating_mul(row.job.cpus.unwrap_or(1).into())),
+        Some(MemRate::PerGpu(mib)) => Some(mib.saturating_mul(row.job.gpus.into())),
+        Some(MemRate::WholeNode) | None => None,
+    })
+}
+
+fn on_all_nodes(row: &JobRow, mib: u64) -> String {
+    size(mib.saturating_mul(row.job.node_count.into()))
+}
+
+/// On all of its nodes. As in Slurm, a job that left it to the default is said to have asked for that.
+pub fn asked_memory(row: &JobRow) -> Option<String> {
+    asked_mem_mib(row).or(row.given().map(|(_, mib)| mib)).map(|mib| on_all_nodes(row, mib))
+}
+
+/// On all of its nodes.
+pub fn asked_cpus(row: &JobRow) -> u64 {
+    u64::from(row.job.cpus.unwrap_or(1)) * u64::from(row.job.node_count)
 }
 
 pub fn gres(row: &JobRow) -> String {
@@ -107,11 +117,24 @@ pub fn gres(row: &JobRow) -> String {
     if row.job.gpus == 0 { "N/A".into() } else { format!("gres:gpu:{kind}{}", row.job.gpus) }
 }
 
+/// What it was given, or until then what it asks for.
 pub fn tres(row: &JobRow) -> String {
-    let (nodes, gpus) = (row.job.node_count, row.job.gpus * row.job.node_count);
-    let memory = all_memory(row).map(|size| format!(",mem={size}")).unwrap_or_default();
+    tres_of(row, row.all_cpus(), row.given().map(|(_, mib)| on_all_nodes(row, mib)).or_else(|| asked_memory(row)))
+}
+
+pub fn asked_tres(row: &JobRow) -> String {
+    tres_of(row, asked_cpus(row), asked_memory(row))
+}
+
+fn tres_of(row: &JobRow, cpus: u64, memory: Option<String>) -> String {
+    let nodes = u64::from(row.job.node_count);
+    tres_text(cpus, memory, nodes, u64::from(row.job.gpus) * nodes)
+}
+
+pub fn tres_text(cpus: u64, memory: Option<String>, nodes: u64, gpus: u64) -> String {
+    let memory = memory.map(|size| format!(",mem={size}")).unwrap_or_default();
     let gpus = if gpus > 0 { format!(",gres/gpu={gpus}") } else { String::new() };
-    format!("cpu={}{memory},node={nodes}{gpus}", row.all_cpus())
+    format!("cpu={cpus}{memory},node={nodes}{gpus}")
 }
 
 pub fn dependency(row: &JobRow) -> String {
@@ -130,7 +153,7 @@ pub fn dependency(row: &JobRow) -> String {
 
 /// `STATUS:SIGNAL`
 pub fn exit_code(row: &JobRow) -> String {
-    match row.job.signal.filter(|_| row.job.array.is_none()) {
+    match row.signal() {
         Some(signal) => format!("0:{signal}"),
         None => format!("{}:0", row.exit_code().unwrap_or(0)),
     }

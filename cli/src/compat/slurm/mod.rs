@@ -19,4 +19,5 @@ pub mod sinfo;
 pub mod squeue;
 pub mod srun;
 pub mod sshare;
+pub(super) mod step_fields;
 pub(super) mod values;

@@ -48,7 +48,7 @@ pub fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
         let (mut rows, _) = rows_of_all(&control.daemon, &ids)?;
         if ids.is_empty() {
             let is_meant = |job: &_| is_own(job) || args.has("--user") || geteuid().is_root();
-            rows = expand_arrays(&control.daemon, control.daemon.jobs(false)?.into_iter().filter(is_meant))?;
+            rows = expand_arrays(&control.daemon, control.daemon.unfinished_jobs()?.into_iter().filter(is_meant))?;
         }
 
         rows.retain(|row| filter.admits(row) && !row.state.is_final() && (row.is_live() || action.is_cancel()));

@@ -4,11 +4,11 @@ use std::{env, io::Write, process::ExitCode};
 
 use anyhow::bail;
 use peerq_api::{
-    DrainChange, DrainTarget, JobChange, request,
+    DrainChange, DrainTarget, JobChange, JobResult, RerunTasks, request,
     text::printable,
     units::{expand_hosts, fold_hosts},
 };
-use peerq_model::{CLUSTER_NAME, MemRate, Result, limits};
+use peerq_model::{Array, CLUSTER_NAME, MemRate, Result, limits};
 
 use super::{
     format::{date, long_time, or_null, size},
@@ -20,8 +20,10 @@ use crate::{
     client::{Daemon, Queue},
     compat::common::{
         self, Args, JobControl, JobRow, SLURM_RELEASE, Stdout, Style, Syntax, invalid, parse_ids, priority, reject,
-        rows_of_all, time_limit, unfinished_rows,
+        rows_of, rows_of_all, time_limit, unfinished_rows, with_attempts,
     },
+    output::{Gaps, say},
+    session,
     spec::Selection,
 };
 
@@ -57,7 +59,41 @@ pub fn main(args: &Args, out: &mut Stdout) -> anyhow::Result<ExitCode> {
     if changes.is_empty() {
         reject!("too few arguments for keyword:{verb}", remedy = "a job's id after it");
     }
-    Ok(change_jobs(JobControl::new()?, &changes)?)
+    if verb == "requeue" { requeue(&changes) } else { Ok(change_jobs(JobControl::new()?, &changes)?) }
+}
+
+/// An id that has ended is never used again, so such a job becomes a new one, whose id is printed as `sbatch` would.
+fn requeue(changes: &[(Selection, JobChange)]) -> anyhow::Result<ExitCode> {
+    let (mut control, mut unconfirmed) = (JobControl::new()?, None);
+    for (&(id, _), result) in changes.iter().zip(control.change(changes)?) {
+        let Some(tasks) = ended_tasks(&control.daemon, id, &result) else {
+            control.report(id, &result, false);
+            continue;
+        };
+        match session::rerun(&control.daemon, id.0, tasks, Ok) {
+            Ok(job) => {
+                say(format_args!("Submitted batch job {}", job.number))?;
+                unconfirmed = unconfirmed.or((!job.is_confirmed).then(|| job.status()));
+            }
+            Err(error) => control.fail(format_args!("{error:#}")),
+        }
+    }
+    Ok(unconfirmed.unwrap_or(control.status(1)))
+}
+
+/// What to run again, if it was not requeued because all that the id names has ended.
+fn ended_tasks(daemon: &Daemon, id: Selection, result: &JobResult) -> Option<RerunTasks> {
+    match (result, id.1) {
+        (JobResult::Ended(_), None) => Some(RerunTasks::All),
+        // These tasks may have ended while others of their array go on.
+        (JobResult::Ended(_) | JobResult::Refused(_), Some(_)) => {
+            let rows = rows_of(daemon, id).ok().filter(|rows| !rows.is_empty())?;
+            let spans = rows.iter().flat_map(|row| &row.tasks).flat_map(|tasks| tasks.spans.clone()).collect();
+            let max_running = rows[0].job.array.as_ref()?.indices.max_running;
+            rows.iter().all(|row| row.state.is_final()).then(|| RerunTasks::Some(Array::joining(spans, max_running)))
+        }
+        _ => None,
+    }
 }
 
 /// Every pair is checked before anything is changed.
@@ -136,6 +172,7 @@ fn show(words: &[String], is_one_line: bool, out: &mut Stdout) -> anyhow::Result
     let words: Vec<&str> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
     let (subject, name) = (words.first().unwrap_or(&"").to_lowercase(), words.get(1).copied());
     let names = || name.map(expand_hosts).transpose();
+    let mut gaps = Gaps::default();
     let records = match subject.trim_end_matches('s') {
         "hostname" => {
             let list = name.map(Into::into).or(env::var("SLURM_JOB_NODELIST").ok());
@@ -158,7 +195,7 @@ fn show(words: &[String], is_one_line: bool, out: &mut Stdout) -> anyhow::Result
             ];
             values.iter().try_for_each(|(key, value)| writeln!(out, "{key:<23} = {value}")).map(|()| Vec::new())?
         }
-        "job" | "jobid" => jobs(&Daemon::find()?, name)?,
+        "job" | "jobid" => jobs(&Daemon::find()?, name, &mut gaps)?,
         "node" => {
             let (mut hosts, names) = (hosts(&Daemon::find()?)?, names()?);
             let is_unknown = |name: &&String| !hosts.iter().any(|host| host.node.name == **name);
@@ -183,16 +220,16 @@ fn show(words: &[String], is_one_line: bool, out: &mut Stdout) -> anyhow::Result
         let lines: Vec<_> = lines.iter().filter(|line| !line.is_empty()).map(|line| printable(line)).collect();
         if is_one_line { writeln!(out, "{}", lines.join(" ")) } else { writeln!(out, "{}\n", lines.join("\n   ")) }?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(gaps.report())
 }
 
-fn jobs(daemon: &Daemon, ids: Option<&str>) -> Result<Vec<Vec<String>>> {
+fn jobs(daemon: &Daemon, ids: Option<&str>, gaps: &mut Gaps) -> Result<Vec<Vec<String>>> {
     let (named, missing) = rows_of_all(daemon, &parse_ids(ids.as_slice())?)?;
     if !missing.is_empty() {
-        reject!("Invalid job id specified", remedy = "`squeue -t all`");
+        reject!("Invalid job id specified", remedy = "`sacct`");
     }
     let rows = if ids.is_none() { unfinished_rows(daemon)? } else { named };
-    Ok(fields::by_task(rows, false).iter().map(job).collect())
+    Ok(fields::by_task(with_attempts(daemon, rows, gaps)?, false).iter().map(job).collect())
 }
 
 fn job(row: &JobRow) -> Vec<String> {
@@ -200,7 +237,8 @@ fn job(row: &JobRow) -> Vec<String> {
     let array =
         row.tasks.as_ref().map(|tasks| format!(" ArrayJobId={} ArrayTaskId={tasks}", job.id)).unwrap_or_default();
     let (account, qos, state) = (or_null(job.account.as_ref()), or_null(job.qos.as_ref()), fields::state(row));
-    let (restarts, limit) = (job.attempt.saturating_sub(1), job.time_limit_s.map_or("UNLIMITED".into(), long_time));
+    let attempt = row.attempt.as_ref().map_or(job.attempt, |last| last.number);
+    let (restarts, limit) = (attempt.saturating_sub(1), job.time_limit_s.map_or("UNLIMITED".into(), long_time));
     let (cpus, each) = (row.all_cpus(), job.layout.cpus_per_rank.unwrap_or(1));
     let memory_unit = if matches!(job.mem_rate, Some(MemRate::PerCpu(_))) { "CPU" } else { "Node" };
     vec![

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, env, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::units::fold_hosts;
+use peerq_api::{EndedJobs, request::ListJobs, units::fold_hosts};
 use peerq_model::{CLUSTER_NAME, JobState};
 
 use super::{
@@ -130,7 +130,10 @@ fn select_rows(args: &Args) -> peerq_model::Result<Vec<JobRow>> {
     let (rows, _) = rows_of_all(&daemon, &ids)?;
     if ids.is_empty() {
         let shows_finished = filter.states.iter().flatten().any(|state| state.is_final());
-        return daemon.map_jobs(shows_finished, |page| expand_arrays(&daemon, page).map(admitted));
+        // As in Slurm, older jobs are for `sacct`.
+        let ended = if shows_finished { EndedJobs::Recent } else { EndedJobs::None };
+        let request = ListJobs { filter: filter.for_node(), ended, latest: None };
+        return Ok(daemon.map_jobs(&request, |page| expand_arrays(&daemon, page).map(admitted))?.0);
     } else if rows.is_empty() && ids.len() == 1 {
         reject!("Invalid job id specified", remedy = "`squeue -t all`");
     }

@@ -14,7 +14,7 @@ use crate::output::table::{NONE, Table, shortened};
 /// A field's name, and its value for an entry and its node. A job that never ran has no node.
 type Field = (&'static str, fn(&Entry, Option<&str>) -> Value);
 
-pub const ENTRY_FIELDS: [Field; 22] = [
+pub const ENTRY_FIELDS: [Field; 24] = [
     ("id", |entry, _| json!(entry.id)),
     ("task", |entry, _| json!(entry.task)),
     ("attempt", |entry, _| json!(entry.attempt)),
@@ -37,6 +37,8 @@ pub const ENTRY_FIELDS: [Field; 22] = [
     ("gpu_type", |entry, _| json!(gpu_type(entry))),
     ("gpu_use_percent", |entry, _| json!(gpu_percent(entry))),
     ("gpu_peak_mem_mib", |entry, _| json!(entry.gpus.iter().filter_map(|(_, gpu)| gpu.peak_mem_mib).max())),
+    ("cancelled_by", |entry, _| json!(entry.cancelled_by)),
+    ("workdir", |entry, _| json!(String::from_utf8_lossy(&entry.workdir))),
 ];
 pub const HOURS_FIELDS: [&str; 6] =
     ["attempts", "gpu_hours_held", "gpu_hours_measured", "gpu_hours_used", "core_hours_held", "core_hours_used"];

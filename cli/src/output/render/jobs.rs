@@ -1,10 +1,10 @@
-//! The job list, one job in full, why it waits, and a dry run.
+//! The job list, why a job waits, and a dry run.
 
 use jiff::{Timestamp, tz::TimeZone};
-use peerq_api::{ArrayView, JobView, UsageView, WhyView};
+use peerq_api::{ArrayView, JobView, WhyView};
 use peerq_model::{
-    JobState, MemRate,
-    text::{counted, duration_text, listed, size_text},
+    JobState,
+    text::{counted, duration_text, listed},
 };
 use serde_json::Value;
 
@@ -12,23 +12,25 @@ use crate::output::table::{NONE, Table, shortened};
 
 pub fn jobs(jobs: &[JobView]) -> Table {
     let mut table = Table::new(&["ID", "NAME", "USER", "STATE", "TIME", "GPUS", "NODES", "NOTE"]);
-    add_jobs(&mut table, jobs);
+    add_jobs(&mut table, jobs, false);
     table
 }
 
-/// Adds to the table of [`jobs`], so that a long list is never held whole.
-pub fn add_jobs(table: &mut Table, jobs: &[JobView]) {
+/// Adds to the table of [`jobs`], so that a long list is never held whole. With `has_tasks`, the view of an array
+/// stands for only those of its tasks that it lists.
+pub fn add_jobs(table: &mut Table, jobs: &[JobView], has_tasks: bool) {
     let now = Timestamp::now();
     for job in jobs {
-        let reason = job.reason.as_deref().filter(|_| job.state != JobState::Cancelled);
+        let reason = job.reason.as_deref().filter(|&reason| reason != "it was cancelled");
         let note = match (job.array.as_ref().map(task_counts), reason) {
             (Some(progress), Some(reason)) if !job.state.is_final() => shortened(&format!("{progress}; {reason}"), 80),
             (Some(progress), _) => shortened(&progress, 80),
             (None, reason) => shortened(reason.unwrap_or_default(), 80),
         };
         let nodes = (!job.nodes.is_empty()).then(|| shortened(&job.nodes.join(","), 24));
+        let tasks = job.array.as_ref().filter(|_| has_tasks).map(|array| shortened(&array.indices.to_string(), 24));
         table.row([
-            &job.id.to_string(),
+            &tasks.map_or_else(|| id(job), |tasks| format!("{}_[{tasks}]", job.id)),
             &shortened(&job.name, 24),
             &job.user,
             &job.state.to_string(),
@@ -40,63 +42,6 @@ pub fn add_jobs(table: &mut Table, jobs: &[JobView]) {
     }
 }
 
-pub fn job(job: &JobView) -> String {
-    let mut table = Table::plain();
-    let task = job.task.map(|task| format!("_{task}")).unwrap_or_default();
-    table.field("Job", format_args!("{}{task} ({})", job.id, job.name));
-    table.field("User", &job.user);
-    table.optional_field("Account", job.account.as_ref());
-    table.optional_field("Partition", job.partition.as_ref());
-    table.optional_field("QOS", job.qos.as_ref());
-    table.optional_field("Comment", job.comment.as_ref());
-    table.field("State", job.state);
-    table.optional_field("Reason", job.reason.as_ref());
-    table.optional_field("Exit code", job.exit_code);
-    if let Some(array) = &job.array {
-        table.field("Tasks", format_args!("{}: {}", shortened(&array.indices.to_string(), 60), task_counts(array)));
-        let range =
-            |(first, last): &(u32, u32)| if first == last { first.to_string() } else { format!("{first}-{last}") };
-        let ranges = array.unsuccessful.iter().map(range);
-        table.optional_field("Not completed", (!array.unsuccessful.is_empty()).then(|| listed(ranges)));
-    }
-    table.optional_field("Nodes", (!job.nodes.is_empty()).then(|| listed(&job.nodes)));
-    table.optional_field("Attempt", (job.attempt > 1).then_some(job.attempt));
-    let asked = [
-        (job.node_count > 1).then(|| counted(job.node_count, "node")),
-        job.cpus.map(|cpus| counted(cpus, "core")),
-        job.mem_mib.map(|mib| size_text(mib) + " of memory"),
-        job.mem_rate.map(|rate| match rate {
-            MemRate::PerCpu(mib) => size_text(mib) + " of memory per core",
-            MemRate::PerGpu(mib) => size_text(mib) + " of memory per GPU",
-            MemRate::WholeNode => "all of a node's memory".into(),
-        }),
-        (job.gpus > 0)
-            .then(|| counted(job.gpus, format!("{} GPU", job.gpu_type.as_deref().unwrap_or_default()).trim())),
-        job.gpu_mem_mib.map(|mib| format!("{} or more per GPU", size_text(mib))),
-        job.gpu_share_mib.map(|mib| format!("a share of {}", size_text(mib))),
-        job.tmp_mib.map(|mib| size_text(mib) + " of scratch"),
-        job.time_limit_s.map(duration_text),
-        (job.priority != 0).then(|| format!("priority {}", job.priority)),
-        job.preemptible.then(|| "preemptible".into()),
-    ];
-    table.optional_field("Asked for", Some(listed(asked.iter().flatten())).filter(|asked| !asked.is_empty()));
-    table.field("Submitted", format_args!("{} on {}", local_time(job.submitted_ms), job.origin));
-    table.optional_field("Started", job.started_ms.map(local_time));
-    table.optional_field("Ended", job.ended_ms.map(local_time));
-    table.optional_field("Run time", elapsed(job, Timestamp::now()));
-    job.usage.iter().for_each(|usage| add_usage(&mut table, usage));
-    table.field("Folder", &job.workdir);
-    table.optional_field("Output", job.output.as_ref());
-    table.optional_field("Errors", job.error.as_ref());
-    let if_lost = match job.may_rerun {
-        false => "it is not run again".into(),
-        true if job.pinned => "wait (for now, because too few of the nodes that store this job are up)".into(),
-        true => format!("{}, with a lease of {}", job.on_lost, duration_text(job.lease_s)),
-    };
-    table.optional_field("If lost", (!job.state.is_final()).then_some(if_lost));
-    table.to_string()
-}
-
 pub fn dry_run(request: &Value) -> String {
     let mut table = Table::plain();
     for (key, value) in request.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
@@ -105,32 +50,19 @@ pub fn dry_run(request: &Value) -> String {
     table.to_string()
 }
 
-fn add_usage(table: &mut Table, usage: &UsageView) {
-    let size = |bytes: u64| size_text(bytes.div_ceil(1 << 20));
-    let time = |ms| if ms < 60_000 { format!("{:.2}s", ms as f64 / 1e3) } else { duration_text(ms / 1000) };
-    table.optional_field("CPU time", usage.cpu_time_ms.map(time));
-    table.optional_field("Peak memory", usage.peak_mem_mib.map(size_text));
-    let io = usage.read_bytes.zip(usage.written_bytes);
-    table.optional_field("Disk", io.map(|(read, written)| format!("{} read, {} written", size(read), size(written))));
-    for gpu in &usage.gpus {
-        let readings = [
-            gpu.mean_use_percent.map(|mean| format!("{mean}% used")),
-            gpu.peak_mem_mib.map(|mib| format!("peak {}", size_text(mib))),
-        ];
-        let readings = Some(listed(readings.iter().flatten())).filter(|text| !text.is_empty());
-        table.field("GPU", format_args!("{}: {}", gpu.uuid, readings.as_deref().unwrap_or("not measured")));
-    }
+pub fn task_counts(array: &ArrayView) -> String {
+    listed(array.states.iter().map(|(state, count)| format!("{count} {state}")))
 }
 
-fn task_counts(array: &ArrayView) -> String {
-    listed(array.states.iter().map(|(state, count)| format!("{count} {state}")))
+pub fn id(job: &JobView) -> String {
+    job.task.map_or_else(|| job.id.to_string(), |task| format!("{}_{task}", job.id))
 }
 
 fn gpus(job: &JobView) -> Option<String> {
     (job.gpus > 0).then(|| job.gpu_type.as_ref().map_or(job.gpus.to_string(), |kind| format!("{kind}:{}", job.gpus)))
 }
 
-fn elapsed(job: &JobView, now: Timestamp) -> Option<String> {
+pub fn elapsed(job: &JobView, now: Timestamp) -> Option<String> {
     let end = job.ended_ms.unwrap_or(now.as_millisecond().unsigned_abs());
     let time = duration_text(end.saturating_sub(job.started_ms?) / 1000);
     let limit = job.time_limit_s.filter(|_| !job.state.is_final() && job.array.is_none());
@@ -145,7 +77,7 @@ pub fn local_time(ms: u64) -> String {
 pub fn why(why: &WhyView) -> String {
     let (job, mut table) = (&why.job, Table::plain());
     let place = if job.nodes.is_empty() { String::new() } else { format!(" on {}", listed(&job.nodes)) };
-    table.field("Job", format_args!("{} ({}) is {}{place}", job.id, job.name, job.state));
+    table.field("Job", format_args!("{} ({}) is {}{place}", id(job), job.name, job.state));
     let success = (job.state == JobState::Completed).then_some("it exited with status 0");
     table.optional_field("Because", job.reason.as_deref().filter(|_| job.state != JobState::Pending).or(success));
     let Some(obstacle) = &why.obstacle else { return table.to_string() };

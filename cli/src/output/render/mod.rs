@@ -1,14 +1,17 @@
 //! Views as people read them.
 
+pub mod audit;
 mod cluster;
 mod gpus;
 pub mod history;
+mod job;
 mod jobs;
 mod report;
 
 pub use self::{
     cluster::{checks, nodes, overview, settings, shares, status},
     gpus::gpus,
-    jobs::{add_jobs, dry_run, job, jobs, why},
+    job::{command_line, job},
+    jobs::{add_jobs, dry_run, jobs, why},
     report::report,
 };

@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use peerq_api::{
     AttemptRef, SlotReply, SlotRequest, StepContext, StepSlot,
@@ -18,7 +19,7 @@ use peerq_api::{
 };
 use peerq_gossip::codec::{self, MAX_FRAME_BYTES};
 use peerq_model::{ClaimId, Dialect, Error};
-use peerq_supervisor::step::{FromRanks, Ranks, Route, ToRanks};
+use peerq_supervisor::step::{FromRanks, Ranks, Route, StepLabel, ToRanks};
 
 use super::{
     channel::Channel,
@@ -114,6 +115,8 @@ impl RunningJob {
         let (id, attempt) = (rand::random(), self.attempt);
         let open_step = request::OpenStep { attempt, id, nodes: plan.shares.iter().map(|(node, _)| *node).collect() };
         let (master, connection) = call_until_answered(&self.daemon, &open_step)?;
+        let only_a_number = || SlotRequest::New { among: Vec::new(), needs: Vec::new(), overlaps: true };
+        let (number, slots) = plan.granted.take().map_or_else(|| self.take_slots(only_a_number(), None, || {}), Ok)?;
         // A connection for each node may be more than the job's soft limit allows.
         _ = getrlimit(Resource::RLIMIT_NOFILE).map(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 
@@ -126,7 +129,10 @@ impl RunningJob {
             ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
             let (channel, node) = (Arc::new(Channel::default()), self.context.nodes[node_index as usize].clone());
             let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
-            channel.send(&ToRanks::Prepare(Box::new(Ranks { master, ..ranks })));
+            let (cpus, gpus) = self.size_of(&ranks, slots.iter().find(|slot| slot.node == node_index));
+            let name = plan.name.clone().unwrap_or_else(|| program_name(&ranks));
+            let step = StepLabel { number, name, cpus, gpus };
+            channel.send(&ToRanks::Prepare(Box::new(Ranks { master, step, ..ranks })));
             nodes.push(StepNode { node, channel: channel.clone(), reads, owes_ack: false });
             let (daemon, sender, outputs) = (self.daemon.clone(), sender.clone(), outputs.clone());
             spawn(move || {
@@ -140,6 +146,18 @@ impl RunningJob {
         spawn(move || keep_open(connection, &daemon, &open_step))?;
         Launcher::new(nodes, plan, has_terminal, sender).run(&events)
     }
+
+    /// The cores and GPUs that a step has on one node. Ranks that are not narrowed to some GPUs see all of the job's.
+    fn size_of(&self, ranks: &Ranks, slot: Option<&StepSlot>) -> (u32, u32) {
+        let narrowed: Option<Vec<_>> = ranks.each.iter().map(|rank| rank.gpus.as_ref()).collect();
+        let gpus = narrowed.map_or(self.context.gpus, |each| each.into_iter().flatten().unique().count() as u32);
+        (slot.map_or(self.context.cpus, |slot| slot.cpus), gpus)
+    }
+}
+
+fn program_name(ranks: &Ranks) -> String {
+    let name = ranks.argv.first().and_then(|program| program.rsplit(|byte| *byte == b'/').next());
+    String::from_utf8_lossy(name.unwrap_or_default()).into()
 }
 
 /// One lock covers both outputs, since they are often the same pipe.

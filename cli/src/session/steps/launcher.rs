@@ -14,10 +14,11 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::libc::{SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH};
+use peerq_api::StepSlot;
 use peerq_model::{Error, NOT_INHERITED};
 use peerq_supervisor::{
     protocol::{ByteBuf, Status},
-    step::{FromRanks, Ranks, ToRanks},
+    step::{FromRanks, Ranks, StepLabel, ToRanks},
     terminal::{self, RawMode},
 };
 
@@ -38,6 +39,10 @@ pub struct Plan {
     pub time_limit: Option<Duration>,
     /// A further name for the address of the first node.
     pub address_variable: Option<&'static str>,
+    /// For the step's record. Without one, it is named after its program.
+    pub name: Option<String>,
+    /// The step's number and slots, if it has taken some. Otherwise it shares the whole job with the other steps.
+    pub granted: Option<(u32, Vec<StepSlot>)>,
 }
 
 impl Plan {
@@ -53,6 +58,8 @@ impl Plan {
             linger: None,
             time_limit: None,
             address_variable: None,
+            name: None,
+            granted: None,
         })
     }
 }
@@ -80,6 +87,7 @@ pub fn ranks(
         sets_plain_names: false,
         variables: Vec::new(),
         pid_variable: None,
+        step: StepLabel::default(),
     }
 }
 
@@ -129,8 +137,8 @@ pub struct Launcher {
 impl Failure {
     pub fn code(&self) -> i32 {
         match self {
-            Self::Rank { status: Status::Code(code), .. } => *code,
-            Self::Rank { status: Status::Signal(signal), .. } | Self::Abandoned(signal) => 128 + signal,
+            Self::Rank { status, .. } => status.shell_code(),
+            Self::Abandoned(signal) => 128 + signal,
             Self::Node { .. } => 1,
         }
     }

@@ -1,27 +1,25 @@
-//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension, requeues and signals.
+//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension and requeues.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::future::join_all;
-use peerq_api::{
-    JobChange, JobResult,
-    request::{ChangeJobs, SignalJobs},
+use peerq_api::{JobChange, JobResult, request::ChangeJobs};
+use peerq_model::{
+    Amendment, Canceller, Error, Eviction, JobInfo, JobKey, JobState, Result, Summary, Topic, limits,
+    text::duration_text,
 };
-use peerq_gossip::NodeId;
-use peerq_model::{Amendment, Error, Eviction, JobKey, JobState, Result, Summary, limits, text::listed};
 use peerq_placement::{
     Input, JobEdit, Peer,
     policy::{Action, Actor, authorize},
     sort_edits,
 };
-use peerq_supervisor::protocol::MAX_RUNS;
 use tokio::task::yield_now;
 
 use super::{
+    audit::JobActions,
     client::Client,
     lookup::{Lookup, PAGE_ITEMS, Unfinished, array_of},
 };
-use crate::{api::views, cluster::calls, core::Core};
+use crate::api::views;
 
 /// How long changes are waited for before the client hears that they are only recorded.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
@@ -33,26 +31,28 @@ const MAX_EDITS_PER_COMMIT: usize = 20_000;
 /// A job and the edits that one change makes to it, or else the change's result.
 type Planned = Result<(Arc<Summary>, Vec<JobEdit>), JobResult>;
 
-type Target = (JobKey, Option<u32>);
-/// Whether each runner that answered had something of each target to signal.
-type Deliveries = BTreeMap<(NodeId, Target), bool>;
-
 /// A refusal for one job does not stop the changes to the others.
 pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client<ChangeJobs>) -> Result<()> {
     let (Lookup { core, actor, .. }, changes) = (lookup, request.changes);
     let is_cancel = changes.iter().all(|(_, it)| matches!(it, JobChange::Cancel | JobChange::CancelTasks(..)));
     let numbers = changes.iter().map(|(number, _)| *number).collect();
-    let jobs = lookup.unfinished_jobs(numbers, if is_cancel { Action::Cancel } else { Action::Change }).await?;
+    let jobs = lookup.unfinished_jobs(numbers, if is_cancel { Action::Cancel } else { Action::Change }, client).await?;
+    let mut audited = JobActions::default();
     let plan = |(job, (_, change)): (Unfinished, _)| {
         let job = job?;
-        core.read(|peer| edits_for(peer, actor, &job, change)).map(|edits| (job, edits)).map_err(JobResult::Refused)
+        let edits = core.read(|peer| edits_for(peer, actor, &job, change)).map_err(JobResult::Refused)?;
+        if core.read(|peer| needs_admin(peer, actor, &job, change, &edits)) {
+            edits.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, &job.info, value));
+        }
+        Ok((job, edits))
     };
     let planned: Vec<Planned> = jobs.into_iter().zip(changes).map(plan).collect();
     let edits = planned.iter().flatten().flat_map(|(job, edits)| edits.iter().map(|edit| (job.key, edit.clone())));
     let mut edits: Vec<(JobKey, JobEdit)> = edits.collect();
     core.read(|peer| sort_edits(&mut edits, &peer.gossip().state().queue));
+    let mut records = audited.into_records(core, actor);
     for commit in edits.chunks(MAX_EDITS_PER_COMMIT) {
-        core.write(Input::Edit(commit.into())).await?;
+        core.write_all(records.drain(..).chain([Input::Edit(commit.into())])).await?;
         // This tells the client that the node is at work. If it has gone, the rest is written all the same.
         drop(client.send(Vec::new()).await);
     }
@@ -76,7 +76,7 @@ fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
         Err(result) => return result.clone(),
     };
     let job = peer.gossip().state().queue.get(job.key).unwrap_or(job);
-    let is_suspended = edits[..] != [JobEdit::Cancel] && views::job_state(peer, job) == JobState::Suspended;
+    let is_suspended = !edits.contains(&JobEdit::Cancel) && views::job_state(peer, job) == JobState::Suspended;
     match is_suspended.then(|| views::job(peer, job).reason).flatten() {
         Some(reason) => JobResult::Suspended(reason),
         None if edits.iter().all(|edit| has_taken_effect(peer, job.key, edit)) => JobResult::Done,
@@ -93,7 +93,7 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
         Ok(edits.collect::<Result<Vec<_>>>()?.concat())
     };
     let amendment = match change {
-        JobChange::Cancel => return Ok(vec![JobEdit::Cancel]),
+        JobChange::Cancel => return Ok(signed_cancel(peer, actor, job.key, &job.info, JobEdit::Cancel)),
         JobChange::Pause => {
             return all_that_apply([(job.waiting > 0, JobChange::Hold), (job.running > 0, JobChange::Suspend)]);
         }
@@ -129,7 +129,8 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
             let array = array_of(job)?;
             let has_tasks = first <= last && !array.places(first, last).is_empty();
             require(has_tasks, &format!("has no such task: its tasks are {array}"))?;
-            Amendment::CancelTasks(first, last)
+            let cancel = JobEdit::Amend(Amendment::CancelTasks(first, last));
+            return Ok(signed_cancel(peer, actor, job.key, &job.info, cancel));
         }
         JobChange::Requeue(task) => {
             require(job.info.may_rerun(), "may not run again, as it is attached or says --no-requeue")?;
@@ -143,6 +144,44 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
         }
     };
     Ok(vec![JobEdit::Amend(amendment)])
+}
+
+/// Says who cancels a job, unless that is its owner or someone else was first.
+pub fn signed_cancel(peer: &Peer, actor: &Actor, key: JobKey, job: &JobInfo, cancel: JobEdit) -> Vec<JobEdit> {
+    let tasks =
+        if let JobEdit::Amend(Amendment::CancelTasks(first, last)) = cancel { Some((first, last)) } else { None };
+    let queue = &peer.gossip().state().queue;
+    let is_repeat = tasks.is_some_and(|(first, last)| queue.amendment(key, Topic::CancelTasks(first, last)).is_some());
+    let is_signed = job.user != actor.user && !queue.is_cancel_requested(key) && !is_repeat;
+    let signature =
+        is_signed.then(|| JobEdit::Amend(Amendment::CancelledBy(Canceller { user: actor.user.name.clone(), tasks })));
+    signature.into_iter().chain([cancel]).collect()
+}
+
+/// Whether the job is another person's, or an ordinary owner would have been refused or have got less.
+fn needs_admin(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange, edits: &[JobEdit]) -> bool {
+    // A guest is never an admin.
+    let ordinary = || Actor { is_guest: true, ..actor.clone() };
+    job.info.user != actor.user
+        || (edits != [JobEdit::Cancel] && edits_for(peer, &ordinary(), job, change).as_deref() != Ok(edits))
+}
+
+/// The verb and the value that the audit log gives an edit.
+pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
+    let JobEdit::Amend(amendment) = edit else { return Some(("cancel", None)) };
+    Some(match *amendment {
+        Amendment::Hold(Some(_)) => ("hold", None),
+        Amendment::Hold(None) => ("release", None),
+        Amendment::Priority { priority, .. } => ("update", Some(format!("priority {priority}"))),
+        Amendment::TimeLimit(None) => ("update", Some("no time limit".into())),
+        Amendment::TimeLimit(Some(limit)) => ("update", Some(format!("time limit {}", duration_text(limit.as_secs())))),
+        Amendment::Suspend(true) => ("suspend", None),
+        Amendment::Suspend(false) => ("resume", None),
+        Amendment::CancelTasks(first, last) if first == last => ("cancel", Some(format!("task {first}"))),
+        Amendment::CancelTasks(first, last) => ("cancel", Some(format!("tasks {first}-{last}"))),
+        Amendment::Evict(eviction) => ("requeue", eviction.task.map(|task| format!("task {task}"))),
+        Amendment::Retry(_) | Amendment::CancelledBy(_) => return None,
+    })
 }
 
 fn running_attempt(peer: &Peer, job: &Summary, task: Option<u32>) -> Option<u32> {
@@ -168,61 +207,6 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
             !queue.has_pending_task(job.key, places)
         }
         // A job may requeue itself, and must not wait for its own end.
-        Amendment::Evict(_) | Amendment::Retry(_) => true,
-    }
-}
-
-/// A signal goes straight to the runners, and leaves no record.
-/// A runner signals all of its jobs in one step, so that one which starts in the place of another is spared.
-pub async fn signal(lookup: Lookup<'_>, request: SignalJobs, client: &mut Client<SignalJobs>) -> Result<()> {
-    let SignalJobs { targets, signal, reach } = request;
-    if !limits::SIGNALS.contains(&signal) {
-        return Err(Error::invalid("a signal's number must be from 1 to 64"));
-    }
-    let jobs = lookup.unfinished_jobs(targets.iter().map(|(number, _)| *number).collect(), Action::Signal).await?;
-    let mut by_runner: BTreeMap<NodeId, Vec<Target>> = BTreeMap::new();
-    for (job, (_, task)) in jobs.iter().zip(&targets) {
-        let Ok(job) = job else { continue };
-        job.nodes.iter().for_each(|&runner| by_runner.entry(runner).or_default().push((job.key, *task)));
-    }
-    let deliver = async |(runner, targets): (NodeId, Vec<Target>)| {
-        let mut deliveries = Deliveries::new();
-        for page in targets.chunks(MAX_RUNS) {
-            let call = calls::SignalJobs { targets: page.into(), signal, reach };
-            let Ok(arrived) = lookup.rpc.call(runner, call).await else { break };
-            deliveries.extend(page.iter().map(|&target| (runner, target)).zip(arrived));
-        }
-        deliveries
-    };
-    let deliveries: Deliveries = join_all(by_runner.into_iter().map(deliver)).await.into_iter().flatten().collect();
-    let results = jobs.into_iter().zip(targets).map(|(job, (_, task))| match job {
-        Ok(job) => {
-            check_delivery(lookup.core, &job, task, &deliveries).err().map_or(JobResult::Done, JobResult::Refused)
-        }
-        Err(result) => result,
-    });
-    for page in results.collect::<Vec<_>>().chunks(PAGE_ITEMS) {
-        client.send(page.into()).await?;
-    }
-    Ok(())
-}
-
-fn check_delivery(core: &Core, job: &Summary, task: Option<u32>, deliveries: &Deliveries) -> Result<()> {
-    let (number, answer) = (job.info.number, |runner| deliveries.get(&(runner, (job.key, task))));
-    // A node that ran an earlier attempt or task has nothing to miss.
-    let is_needed = |runner| job.class().is_gang() || job.live.iter().any(|live| live.runner == runner);
-    let silent = job.nodes.iter().filter(|&&runner| answer(runner).is_none() && is_needed(runner));
-    let silent = listed(silent.map(|&runner| core.name_of(runner)));
-    let has_arrived = job.nodes.iter().any(|&runner| answer(runner) == Some(&true));
-    match task {
-        Some(_) if has_arrived && !job.class().is_gang() => Ok(()),
-        _ if !silent.is_empty() => {
-            Err(Error::unavailable(format!("the signal did not reach job {number} on {silent}"))
-                .remedy("`peerq nodes`"))
-        }
-        _ if has_arrived => Ok(()),
-        Some(task) => Err(Error::invalid(format!("task {task} of job {number} is not running"))
-            .remedy(format!("`peerq show {number}`"))),
-        None => Err(Error::invalid(format!("job {number} is not running")).remedy(format!("`peerq why {number}`"))),
+        Amendment::Evict(_) | Amendment::Retry(_) | Amendment::CancelledBy(_) => true,
     }
 }

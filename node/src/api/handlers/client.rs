@@ -6,7 +6,10 @@ use futures::future::LocalBoxFuture;
 use peerq_api::{Frame, HandsOver, Request, Response};
 use peerq_model::{Error, Result};
 use peerq_net::write_frame;
-use tokio::{io::AsyncReadExt, net::UnixStream};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
 
 use crate::cluster::rpc::{Pipe, splice};
 
@@ -52,8 +55,17 @@ impl<R: Request> Client<R> {
 }
 
 impl<R: HandsOver> Client<R> {
-    pub fn hand_over(&mut self, mut pipe: Box<dyn Pipe>) {
-        self.after_reply(async move |mut stream| drop(splice(&mut stream, &mut pipe).await));
+    pub fn hand_over(&mut self, pipe: Box<dyn Pipe>) {
+        self.hand_over_after(Vec::new(), pipe);
+    }
+
+    /// `taken` is what has already been read from the pipe.
+    pub fn hand_over_after(&mut self, taken: Vec<u8>, mut pipe: Box<dyn Pipe>) {
+        self.after_reply(async move |mut stream| {
+            if stream.write_all(&taken).await.is_ok() {
+                drop(splice(&mut stream, &mut pipe).await);
+            }
+        });
     }
 }
 

@@ -10,8 +10,8 @@ use peerq_model::{
 };
 use peerq_placement::{Input, Peer};
 
-use super::membership::member_named;
-use crate::core::{Core, clock};
+use super::{admin::Admin, membership::member_named};
+use crate::core::clock;
 
 const DRAINED: &str = "takes no new job; what runs there goes on";
 const UNDRAINED: &str = "is back in service";
@@ -23,11 +23,11 @@ struct Plan {
     lines: Vec<String>,
 }
 
-pub async fn drain(core: &Core, Drain { target, change }: Drain) -> Result<Vec<String>> {
+pub async fn drain(admin: &Admin<'_>, Drain { target, change }: Drain) -> Result<Vec<String>> {
     if matches!(&change, DrainChange::Drain { reason, .. } if reason.len() > limits::NAME_BYTES) {
         return Err(Error::invalid(format!("a reason takes at most {} bytes; shorten it", limits::NAME_BYTES)));
     }
-    let mut plan = Plan::default();
+    let (core, mut plan) = (admin.core, Plan::default());
     core.read(|peer| match target {
         DrainTarget::All => {
             let mut members: Vec<&Member> = peer.gossip().members().current().collect();
@@ -41,7 +41,7 @@ pub async fn drain(core: &Core, Drain { target, change }: Drain) -> Result<Vec<S
             nodes.into_iter().try_for_each(|node| plan_named(peer, node, gpu.as_deref(), &change, &mut plan))
         }
     })?;
-    core.write_all(plan.settings.into_iter().map(Input::Set)).await?;
+    admin.write(plan.settings.into_iter().map(Input::Set)).await?;
     Ok(plan.lines)
 }
 

@@ -1,20 +1,25 @@
-//! Invitations, and the ways in which a node stops or goes: down, leave, revoke and forget. All are for admins.
+//! Invitations, and the ways in which a node stops or goes: down, revoke and forget. All are for admins.
 
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use peerq_api::{
     Invitation,
-    request::{Down, Invite, Leave, RemoveNode},
+    request::{Down, Invite, RemoveNode},
 };
 use peerq_gossip::{Member, MemberFact, NodeId, Removal};
 use peerq_model::{
-    Amendment, Error, Eviction, JobKey, Result, Setting, User,
+    Amendment, Error, Eviction, JobKey, Result, User,
     text::{counted, listed},
 };
-use peerq_placement::{Attempt, Input, JobEdit, Peer};
+use peerq_placement::{Attempt, Input, JobEdit, Peer, policy::Actor};
 
-use super::client::{Client, until_closed};
+use super::{
+    admin::Admin,
+    audit::{self, JobActions},
+    changes::{describe, signed_cancel},
+    client::{Client, until_closed},
+};
 use crate::{
     cluster::{
         Admission, LocalNode,
@@ -22,15 +27,13 @@ use crate::{
         guests::{self, MAX_GUESTS},
         rpc::Rpc,
     },
-    core::{Core, STOP_LIMIT},
+    core::Core,
     system::users::{Users, uid_named},
 };
 
 const MAX_TICKET_LIFETIME: Duration = Duration::from_secs(366 * 86_400);
 /// Cancelled jobs get TERM, and KILL ten seconds later.
 const CANCEL_LIMIT: Duration = Duration::from_secs(15);
-/// How long a leaving node waits for the others to hear of it, which they show by disconnecting.
-const DISCONNECT_LIMIT: Duration = Duration::from_secs(3);
 /// A node that has just gone is marked as down within this time.
 const DETECTION_LIMIT: Duration = Duration::from_secs(6);
 /// An id is taken for a name from this many digits on.
@@ -72,11 +75,15 @@ async fn user_for_guest(core: &Core, users: &Users, name: String) -> Result<User
     }
 }
 
-pub async fn down(core: &Core, request: Down, client: &mut Client<Down>) -> Result<String> {
+pub async fn down(admin: &Admin<'_>, request: Down, client: &mut Client<Down>) -> Result<String> {
+    let Admin { core, actor, .. } = *admin;
+    // The record goes first, while this node still has the votes and the time to pass it on.
+    audit::write(core, admin.take_record()).await;
     if request.cancel_jobs {
         // The votes go at once and the daemon stays, so that no new job takes the place of a cancelled one.
         core.send(Input::Stop);
-        core.send(Input::Edit(core.read(cancels_of_running)));
+        let (edits, audited) = core.read(|peer| cancels_of_running(peer, actor));
+        audited.into_records(core, actor).into_iter().chain([Input::Edit(edits)]).for_each(|input| core.send(input));
         core.wait_until(CANCEL_LIMIT, || core.read(|peer| peer.runner().attempts().next().is_none())).await;
     }
     let (mut done, left) = (format!("stopped {}", core.name()), core.read(|peer| peer.runner().running().count()));
@@ -95,38 +102,12 @@ pub async fn down(core: &Core, request: Down, client: &mut Client<Down>) -> Resu
     Ok(done)
 }
 
-pub async fn leave(core: &Core, local_node: &LocalNode, client: &mut Client<Leave>) -> Result<String> {
-    let (node, name) = (core.id(), core.name());
-    core.read(|peer| check_that_others_can_go_on(peer, node))?;
-    // A leave can be interrupted, and must then not have cost the node the reason for an earlier drain.
-    let reason =
-        core.read(|peer| peer.gossip().state().settings.own_drain_reason(node, None).unwrap_or("it is leaving").into());
-    core.write(Input::Set(Setting::Drain { node, gpu: None, reason: Some(reason) })).await?;
-    let running = || core.read(|peer| peer.runner().attempts().count());
-    if running() > 0 {
-        client.send(format!("waiting for {} to end here", counted(running(), "job"))).await?;
-    }
-    client.while_connected(core.wait_until(Duration::MAX, || running() == 0)).await?;
-    core.read(|peer| check_that_others_can_go_on(peer, node))?;
-    let _leaving = core.begin_leaving();
-    core.stop_or_hurry();
-    let has_no_vote = || core.read(|peer| peer.ledgers().kept().all(|(_, keepers)| !keepers.voters.contains(&node)));
-    if !core.wait_until(STOP_LIMIT - 2 * DISCONNECT_LIMIT, has_no_vote).await {
-        let cause =
-            format!("{name} could not hand the jobs that it stores over to other nodes, so it has only stopped");
-        return Err(Error::failed(cause).remedy("`peerq up`, then `peerq status`"));
-    }
-    core.write(Input::Membership(MemberFact::Removal(node, Removal::Left))).await?;
-    local_node.retire_key("it has left its cluster");
-    core.wait_until(DISCONNECT_LIMIT, || !core.read(hears_another_node)).await;
-    Ok(format!("{name} has left the cluster"))
-}
-
-pub async fn remove(core: &Core, rpc: &Rpc, RemoveNode { node: name, removal }: RemoveNode) -> Result<String> {
+pub async fn remove(admin: &Admin<'_>, rpc: &Rpc, request: RemoveNode) -> Result<String> {
+    let (core, RemoveNode { node: name, removal, is_confirmed }) = (admin.core, request);
     // A member may have taken a guest's name since. The guest goes first, as that is the one that loses no work.
     if let Some(revocation) = core.read(|peer| guests::revocation(peer, &name)).filter(|_| removal == Removal::Revoked)
     {
-        core.write(Input::Set(revocation)).await?;
+        admin.write([Input::Set(revocation)]).await?;
         return Ok(format!("the guest {name} is revoked; the jobs that it submitted stay"));
     }
     let node = core.read(|peer| member_named(peer, &name, removal == Removal::Forgotten))?;
@@ -140,6 +121,12 @@ pub async fn remove(core: &Core, rpc: &Rpc, RemoveNode { node: name, removal }: 
             return Err(Error::invalid(format!("{name} is up, and forgetting it could run its jobs twice"))
                 .remedy(format!("`peerq leave` on {name}, or `peerq revoke`")));
         }
+        _ if !is_confirmed && core.read(|peer| has_last_records(peer, node)) => {
+            return Err(Error::invalid(format!(
+                "{name} is the last node that has all the records of ended jobs; nothing was changed"
+            ))
+            .remedy("bring it back and `peerq leave` there, or again with --yes to give those records up for good"));
+        }
         Removal::Forgotten => {
             format!("{name} is forgotten; the jobs that ran there are lost, and are retried where allowed")
         }
@@ -148,8 +135,14 @@ pub async fn remove(core: &Core, rpc: &Rpc, RemoveNode { node: name, removal }: 
         }
         Removal::Left => return Err(Error::invalid("a node leaves by its own `peerq leave`")),
     };
-    core.write(Input::Membership(MemberFact::Removal(node, removal))).await?;
+    admin.write([Input::Membership(MemberFact::Removal(node, removal))]).await?;
     Ok(done)
+}
+
+fn has_last_records(peer: &Peer, node: NodeId) -> bool {
+    let gossip = peer.gossip();
+    let holders = gossip.members().current().map(Member::id).filter(|&member| gossip.state().has_all_records(member));
+    holders.eq([node]) && !peer.archive().lacks(&peer.expected_job_records()).is_empty()
 }
 
 /// A node counts as up for some seconds after it has gone, so one that does not answer is given that long.
@@ -159,19 +152,6 @@ async fn is_down(core: &Core, rpc: &Rpc, node: NodeId) -> bool {
         is_down = core.wait_until(DETECTION_LIMIT, || core.read(|peer| !peer.gossip().is_up(node))) => is_down,
         Ok(_) = rpc.call(node, CheckHealth { users: Vec::new() }) => false,
     }
-}
-
-fn hears_another_node(peer: &Peer) -> bool {
-    peer.gossip().watched().any(|other| peer.gossip().answers(other))
-}
-
-fn check_that_others_can_go_on(peer: &Peer, node: NodeId) -> Result<()> {
-    let mut voted_in = peer.ledgers().kept().filter(|(_, keepers)| keepers.voters.contains(&node));
-    if hears_another_node(peer) && voted_in.all(|(_, keepers)| keepers.has_majority(|it| peer.gossip().answers(it))) {
-        return Ok(());
-    }
-    Err(Error::invalid("too few other nodes answer to take over the jobs that this one stores")
-        .remedy("`peerq status`, or `peerq down` to stop it"))
 }
 
 /// A reinstalled machine shares its name with its former self. Only `forget` means the former one.
@@ -200,18 +180,22 @@ pub fn member_named(peer: &Peer, name: &str, prefers_gone: bool) -> Result<NodeI
 }
 
 /// Ends what runs on this node. An array's other tasks go on, and so does a later attempt on another node.
-fn cancels_of_running(peer: &Peer) -> Vec<(JobKey, JobEdit)> {
-    let queue = &peer.gossip().state().queue;
-    let cancel = |&Attempt { job, task, number, .. }: &Attempt| {
+fn cancels_of_running(peer: &Peer, actor: &Actor) -> (Vec<(JobKey, JobEdit)>, JobActions) {
+    let (queue, mut edits, mut audited) = (&peer.gossip().state().queue, Vec::new(), JobActions::default());
+    for &Attempt { job, task, number, ref info, .. } in peer.runner().running() {
         let is_superseded = queue.get(job).is_some_and(|job| {
             job.live.iter().any(|live| job.info.task_at(live.place) == task && live.number > number)
         });
         let eviction = Eviction { task, attempt: number, preemptor: None, suspends: false };
-        match task {
-            _ if is_superseded => (job, JobEdit::Amend(Amendment::Evict(eviction))),
-            Some(task) => (job, JobEdit::Amend(Amendment::CancelTasks(task, task))),
-            None => (job, JobEdit::Cancel),
+        let cancel = task.map_or(JobEdit::Cancel, |task| JobEdit::Amend(Amendment::CancelTasks(task, task)));
+        let changes = match is_superseded {
+            true => vec![JobEdit::Amend(Amendment::Evict(eviction))],
+            false => signed_cancel(peer, actor, job, info, cancel),
+        };
+        if info.user != actor.user {
+            changes.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, info, value));
         }
-    };
-    peer.runner().running().map(cancel).collect()
+        edits.extend(changes.into_iter().map(|edit| (job, edit)));
+    }
+    (edits, audited)
 }

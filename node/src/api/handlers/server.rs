@@ -9,7 +9,7 @@ use peerq_api::{
 use peerq_gossip::codec;
 use peerq_model::{Error, ErrorKind, Result, User};
 use peerq_net::{read_frame, write_frame};
-use peerq_placement::policy::Actor;
+use peerq_placement::policy::{Actor, authorize_submit};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -18,16 +18,24 @@ use tokio::{
 };
 
 use super::{
-    changes, client::Client, doctor, drains, jobs, logins, lookup::Lookup, membership, settings, steps, streams,
+    admin::as_admin,
+    audit::{self, RecentReads},
+    backup, changes,
+    client::Client,
+    details, doctor, drains, jobs, leave, list, logins,
+    lookup::Lookup,
+    membership, rerun, settings, signals, steps, streams,
     submit::Submitter,
 };
 use crate::{
     api::views,
+    backup::Backups,
     cluster::{Admission, DataLoss, LocalNode, rpc::Rpc},
     core::Core,
-    execution::{ArrayScripts, Devices, Launcher, Supervisor},
+    execution::{Devices, Launcher, Supervisor},
     history::History,
     mail::Mailer,
+    payloads::Payloads,
     system::{
         clients::{self, ClientLimits, ClientSlot, REQUEST_LIMIT},
         users::{Users, is_operator},
@@ -50,7 +58,8 @@ pub struct Services {
     pub supervisor: Rc<Supervisor>,
     pub devices: Rc<Devices>,
     pub launcher: Rc<Launcher>,
-    pub scripts: Rc<ArrayScripts>,
+    pub payloads: Rc<Payloads>,
+    pub backups: Rc<Backups>,
     pub history: Rc<History>,
     pub mailer: Rc<Mailer>,
 }
@@ -58,17 +67,29 @@ pub struct Services {
 pub struct Server {
     services: Services,
     limits: ClientLimits,
+    reads: RecentReads,
 }
 
 /// Matches on a request, and checks that each arm gives the reply that belongs to it.
+/// The second group is for admins, and passes the gate that checks for one and writes the audit record.
 macro_rules! route {
+    (
+        $request:ident, $stream:ident, |$it:ident, $client:ident| { $($name:ident => $reply:expr,)* },
+        $gate:ident($core:ident, $actor:ident), |$admin:ident| { $($guarded:ident => $guarded_reply:expr,)* }
+    ) => {
+        route!($request, $stream, |$it, $client| {
+            $($name => $reply,)*
+            $($guarded => $gate($core, $actor, $it, async |$admin, $it| $guarded_reply).await,)*
+        })
+    };
     ($request:ident, $stream:ident, |$it:ident, $client:ident| { $($name:ident => $reply:expr,)* }) => {
         match $request {
-            $(#[allow(unused_variables, reason = "not every handler needs both")]
+            $(#[allow(unused_variables, reason = "not every handler needs them all")]
             AnyRequest::$name($it) => {
                 let mut client = Client::<request::$name>::new($stream);
                 let $client = &mut client;
-                let reply = async { $reply }.await;
+                // Boxed, so that a connection that waits costs the memory of its own handler, and not of the largest.
+                let reply = Box::pin(async { $reply }).await;
                 client.finish(reply).await;
             })*
         }
@@ -77,7 +98,7 @@ macro_rules! route {
 
 impl Server {
     pub fn new(services: Services) -> Rc<Self> {
-        Rc::new(Self { services, limits: ClientLimits::for_member() })
+        Rc::new(Self { services, limits: ClientLimits::for_member(), reads: RecentReads::default() })
     }
 
     pub async fn accept(self: Rc<Self>, listener: UnixListener) {
@@ -111,13 +132,10 @@ impl Server {
 
     async fn route(&self, request: AnyRequest, actor: &Actor, stream: UnixStream) {
         let Services { core, rpc, users, local_node, devices, launcher, history, .. } = &self.services;
-        let Services { data_loss, admission, supervisor, scripts, mailer, .. } = &self.services;
-        let lookup = Lookup { core, rpc, data_loss: data_loss.as_ref(), actor };
-        let submitter = Submitter { lookup, scripts, mailer };
+        let Services { data_loss, admission, supervisor, payloads, backups, mailer, .. } = &self.services;
+        let lookup = Lookup { core, rpc, history, reads: &self.reads, data_loss: data_loss.as_ref(), actor };
+        let submitter = Submitter { lookup, payloads, mailer };
         let steps = steps::Steps { lookup, launcher };
-        // The handlers of admins' requests get the core only from here.
-        let as_admin =
-            |deed| core.read(|peer| actor.require_admin(deed, &peer.gossip().state().settings)).map(|()| core);
         route!(request, stream, |it, client| {
             GetStatus => Ok(self.status(actor)),
             ListNodes => Ok(core.read(views::nodes)),
@@ -125,16 +143,24 @@ impl Server {
             ListShares => Ok(core.read(views::shares)),
             GetSettings => Ok(core.read(views::settings)),
             Doctor => Ok(doctor::check(core, rpc, supervisor, devices, local_node.listen(), &actor.user).await),
-            ListJobs => jobs::list(core, it, client).await,
-            GetPruned => Ok(core.read(|peer| peer.gossip().state().queue.pruned_through())),
+            ListJobs => list::list(core, history, it, client).await,
             Show => jobs::show(lookup, it).await,
+            ShowDetails => details::show(lookup, payloads, it).await,
+            GetScript => details::script(lookup, payloads, it).await,
             Wait => jobs::wait(lookup, it, client).await,
-            Why => lookup.view(it.job, views::why).await,
-            ListTasks => lookup.view(it.job, views::tasks).await,
+            Why => jobs::why(lookup, it).await,
+            ListTasks => jobs::tasks(lookup, it).await,
             Submit => submitter.submit(it, client).await,
-            Rerun => submitter.rerun(it, client).await,
+            Upload => {
+                core.read(|peer| authorize_submit(&actor.user, &peer.gossip().state().settings))?;
+                let (payloads, uid) = (payloads.clone(), actor.user.uid);
+                client.after_reply(async move |stream| payloads.take_upload(uid, stream).await);
+                Ok(())
+            },
+            GetRerun => rerun::options(lookup, it).await,
+            Rerun => rerun::rerun(&submitter, it, client).await,
             ChangeJobs => changes::change(lookup, it, client).await,
-            SignalJobs => changes::signal(lookup, it, client).await,
+            SignalJobs => signals::signal(lookup, it, client).await,
             Logs => streams::logs(lookup, it, client).await,
             Attach => streams::attach(lookup, it, client).await,
             Fetch => streams::fetch(lookup, it, client).await,
@@ -143,25 +169,29 @@ impl Server {
             OpenStep => steps.open(it, client).await,
             ConnectStep => steps.connect(it, client).await,
             Forward => steps.forward(it, client).await,
-            GetReport => client.while_connected(jobs::report(lookup, history, it)).await?,
-            GetHistory => client.while_connected(history.entries(&it.filter, it.before, it.count.max(1))).await,
-            GetUsage => client.while_connected(history.usage(&it.filter)).await,
-            Invite => membership::invite(as_admin("invite a node")?, admission, users, local_node, it).await,
-            Down => membership::down(as_admin("stop the node")?, it, client).await,
-            Leave => membership::leave(as_admin("take a node out of the cluster")?, local_node, client).await,
-            RemoveNode => membership::remove(as_admin("revoke or forget a node")?, rpc, it).await,
-            Drain => drains::drain(as_admin("drain or undrain")?, it).await,
-            Set => settings::set(as_admin("change a setting")?, history, it).await,
-            EditRules => settings::edit_rules(as_admin("change a setting")?, it.edits).await,
-            CheckLogin => logins::check(as_admin("ask about a login")?, users, devices, it.user).await,
+            GetReport => client.while_connected(jobs::report(lookup, it)).await?,
+            GetHistory => client.while_connected(history.entries(&it.filter, it.before, it.count.max(1))).await?,
+            GetUsage => client.while_connected(history.usage(&it.filter)).await?,
+            GetAudit => client.while_connected(audit::list(core, history, actor, it)).await?,
+        }, as_admin(core, actor), |admin| {
+            Invite => membership::invite(core, admission, users, local_node, it).await,
+            Down => membership::down(admin, it, client).await,
+            Leave => leave::leave(admin, local_node, payloads, client).await,
+            RemoveNode => membership::remove(admin, rpc, it).await,
+            Drain => drains::drain(admin, it).await,
+            Set => settings::set(admin, history, it).await,
+            EditRules => settings::edit_rules(admin, it.edits).await,
+            CheckLogin => logins::check(core, users, devices, it.user).await,
+            Backup => backup::run(backups, client),
         });
     }
 
     fn status(&self, actor: &Actor) -> StatusView {
-        let Services { core, dir, is_private, data_loss, supervisor, .. } = &self.services;
+        let Services { core, dir, is_private, data_loss, supervisor, history, payloads, .. } = &self.services;
         // The folder is how a client tells that the node is its own machine's.
         let dir = if actor.is_guest { String::new() } else { dir.display().to_string() };
-        let status = core.read(|peer| views::status(peer, data_loss.as_ref()));
+        let mut status = core.read(|peer| views::status(peer, data_loss.as_ref()));
+        status.problems.extend(views::disk_problems(core.name(), payloads.disk_problem(), history.failure()));
         StatusView { dir, private: *is_private, supervisor_pid: supervisor.status().pid, ..status }
     }
 }

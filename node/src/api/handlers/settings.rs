@@ -2,28 +2,31 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use peerq_api::{RuleEdit, request::Set, rules};
+use peerq_api::{RuleEdit, history::Incomplete, request::Set, rules};
 use peerq_model::{
     Error, Result, Rule, RuleKind, Setting, limits,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::{Input, Settings};
 
-use crate::{core::Core, history::History};
+use super::admin::Admin;
+use crate::history::History;
 
 /// A record that a new retention would delete within this time counts as deleted by it. Otherwise a retention of a
 /// minute would pass unasked whenever the last job had only just ended.
 const DELETION_HORIZON: Duration = Duration::from_secs(600);
 
-pub async fn set(core: &Core, history: &History, request: Set) -> Result<Vec<String>> {
+pub async fn set(admin: &Admin<'_>, history: &History, request: Set) -> Result<Vec<String>> {
     check(&request.setting)?;
-    let remark = match request.setting {
-        Setting::Retention(span) if span < core.read(|peer| peer.gossip().state().settings.retention()) => {
-            confirm_deletion(history, span, request.is_confirmed).await?
+    let (mut remark, mut expiry) = (None, None);
+    if let Setting::Retention(span) = request.setting {
+        if span < admin.core.read(|peer| peer.gossip().state().settings.retention()) {
+            remark = confirm_deletion(history, span, request.is_confirmed).await?;
+        } else {
+            expiry = Some(Setting::ExpiredBefore(history.kept_since()));
         }
-        _ => None,
-    };
-    core.write(Input::Set(request.setting)).await?;
+    }
+    admin.write(expiry.into_iter().chain([request.setting]).map(Input::Set)).await?;
     Ok(remark.into_iter().collect())
 }
 
@@ -45,6 +48,7 @@ fn check(setting: &Setting) -> Result<()> {
         | Setting::Window(..)
         | Setting::Maintenance(..)
         | Setting::Rule(..)
+        | Setting::ExpiredBefore(_)
         | Setting::Guest(..) => Error::invalid("drains, rules and guests are changed by their own commands"),
         _ => return Ok(()),
     })
@@ -52,13 +56,17 @@ fn check(setting: &Setting) -> Result<()> {
 
 /// Says what a shorter retention deletes, if anything. Unless that is confirmed, it is a refusal.
 async fn confirm_deletion(history: &History, span: Duration, is_confirmed: bool) -> Result<Option<String>> {
-    let (count, silent) = history.count_older(span.saturating_sub(DELETION_HORIZON)).await;
+    let (count, incomplete) = history.count_older(span.saturating_sub(DELETION_HORIZON)).await;
     let mut records = format!("{} of ended jobs", counted(count, "record"));
-    if !silent.is_empty() {
-        records += &format!(", and an unknown number on {}, which did not answer", listed(&silent));
+    match &incomplete {
+        Some(Incomplete { nodes, .. }) if !nodes.is_empty() => {
+            records += &format!(", and an unknown number on {}, which did not answer", listed(nodes));
+        }
+        Some(Incomplete { reason, .. }) => records += &format!(", and perhaps more ({})", reason.cause),
+        None => {}
     }
     let span = duration_text(span.as_secs());
-    match (count > 0 || !silent.is_empty(), is_confirmed) {
+    match (count > 0 || incomplete.is_some(), is_confirmed) {
         (false, _) => Ok(None),
         (true, true) => Ok(Some(format!("a retention of {span} deletes {records}"))),
         (true, false) => {
@@ -69,10 +77,10 @@ async fn confirm_deletion(history: &History, span: Duration, is_confirmed: bool)
 }
 
 /// All are checked before any is written, and all are written in one commit.
-pub async fn edit_rules(core: &Core, edits: Vec<RuleEdit>) -> Result<()> {
-    let edited = core.read(|peer| apply_all(&peer.gossip().state().settings, edits))?;
+pub async fn edit_rules(admin: &Admin<'_>, edits: Vec<RuleEdit>) -> Result<()> {
+    let edited = admin.core.read(|peer| apply_all(&peer.gossip().state().settings, edits))?;
     let settings = edited.into_iter().map(|((kind, name), rule)| Setting::Rule(kind, name, rule.map(Into::into)));
-    core.write_all(settings.map(Input::Set)).await
+    admin.write(settings.map(Input::Set)).await
 }
 
 fn apply_all(settings: &Settings, edits: Vec<RuleEdit>) -> Result<BTreeMap<(RuleKind, String), Option<Rule>>> {

@@ -6,19 +6,25 @@ use peerq_api::{
     FetchTarget, HandsOver, JobOutput, StreamSource,
     request::{Attach, Fetch, Logs},
 };
-use peerq_gossip::NodeId;
-use peerq_model::{Error, Result, Summary, text::listed};
+use peerq_gossip::{NodeId, codec};
+use peerq_model::{AttemptRecord, Error, Result, Summary, text::listed};
+use peerq_net::read_frame;
 use peerq_placement::policy::Action;
-use peerq_supervisor::protocol::{FetchScope, MAX_CHUNK_BYTES};
+use peerq_supervisor::protocol::{FetchScope, FromFile, MAX_CHUNK_BYTES, MAX_STREAM_FRAME_BYTES};
 use tokio::time::{sleep, timeout};
 
 use super::{
+    attempts::{AttemptSearch, as_found},
+    audit::JobActions,
     client::Client,
-    lookup::{AttemptSearch, Lookup, array_of, no_such_task},
+    lookup::{Job, Lookup, array_of, no_such_task},
 };
 use crate::{
     api::views,
-    cluster::{calls, rpc::Call},
+    cluster::{
+        calls,
+        rpc::{Call, Pipe},
+    },
 };
 
 /// A task's start on its runner changes nothing in gossip, so it is looked for this often.
@@ -45,27 +51,89 @@ pub async fn logs(lookup: Lookup<'_>, request: Logs, client: &mut Client<Logs>) 
         _ => {}
     }
     let (job, search) = client.while_connected(await_attempt(lookup, job, task, resume.0, follow)).await?;
-    let (reader, runner, found) = match (search.latest, search.silent.last()) {
-        (Some((runner, found)), _) => (runner, runner, Some(found)),
-        // On a shared file system the file is here too.
-        (None, Some(&runner)) if resume.0 <= job.attempt => (core.id(), runner, None),
-        (None, _) => return Ok(no_output(lookup, &job)),
+    let AttemptSearch { mut latest, silent } = search;
+    // A runner soon forgets an attempt, and may itself have gone.
+    let mut recorded = None;
+    if latest.is_none() {
+        let answer = client.while_connected(lookup.recorded_attempt(&job, task)).await?;
+        let is_live = job.live.iter().any(|live| job.info.task_at(live.place) == task);
+        latest = answer.iter().flatten().map(as_found).find(|(_, found)| found.attempt >= resume.0 && !is_live);
+        recorded = Some(answer);
+    }
+    let is_single = task.is_none() && job.state().is_final() && job.has_run;
+    let first_runner = if job.class().is_gang() { job.nodes.first() } else { job.nodes.last() };
+    let guess = silent.last().or(first_runner.filter(|_| is_single)).filter(|_| resume.0 <= job.attempt);
+    let (runner, attempt) = match (&latest, guess, &recorded) {
+        (Some((runner, found)), ..) => (*runner, found.attempt),
+        (None, Some(&runner), _) => (runner, job.attempt),
+        (None, None, Some(Err(error))) if task.is_some() && matches!(job, Job::Recorded(_)) => {
+            return Err(error.clone());
+        }
+        (None, None, _) => return Ok(no_output(lookup, &job)),
     };
-    let (attempt, runner) = (found.as_ref().map_or(job.attempt, |found| found.attempt), core.name_of(runner));
-    let silent = listed(search.silent.iter().map(|&it| core.name_of(it)));
-    let path = info.output_path(task, &runner).map(|path| String::from_utf8_lossy(&path).into());
-    let remark =
-        found.is_none().then(|| format!("{silent}, where the job ran, does not answer; looking for its output here"));
-    let offset = if attempt == resume.0 { resume.1 } else { 0 };
-    let follow = found.filter(|found| follow && found.ending.is_none()).map(|found| found.claim);
-    let call = calls::ReadOutput { info, task, runner: runner.clone(), offset, follow };
-    relay(lookup, client, reader, attempt, call).await?;
-    Ok(JobOutput::Stream(StreamSource { node: runner, attempt, path, remark }))
+    let (node, offset) = (core.name_of(runner), if attempt == resume.0 { resume.1 } else { 0 });
+    let path = info.output_path(task, &node).map(|path| String::from_utf8_lossy(&path).into());
+    let is_guess = latest.is_none();
+    let follow = latest.filter(|(_, found)| follow && found.ending.is_none()).map(|(_, found)| found.claim);
+    let call = calls::ReadOutput { info, task, runner: node.clone(), offset, follow };
+    if follow.is_some() {
+        return Ok(JobOutput::Stream(StreamSource { path, ..relay(lookup, client, runner, attempt, call).await? }));
+    }
+
+    let there = match silent.contains(&runner) {
+        true => None,
+        false => client.while_connected(open_file(lookup, runner, call.clone())).await?.ok(),
+    };
+    let absence = there.is_none().then(|| match core.read(|peer| peer.gossip().members().is_current(runner)) {
+        _ if is_guess && !silent.is_empty() => {
+            format!("{}, where the job ran, does not answer", listed(silent.iter().map(|&it| core.name_of(it))))
+        }
+        true => format!("{node}, where the job ran, does not answer"),
+        false => format!("{node}, where the job ran, is no longer in the cluster"),
+    });
+    let opened = match there {
+        Some(opened) => Ok(opened),
+        // On a shared file system the file is here too.
+        None => client.while_connected(open_file(lookup, core.id(), call)).await?,
+    };
+    let failure = match &opened {
+        Ok((FromFile::Failed(cause), _)) => Some(cause.clone()),
+        Ok(_) => None,
+        Err(error) => Some(error.cause.clone()),
+    };
+    if let (Some(failure), 0) = (failure, offset) {
+        let record = match recorded {
+            Some(answer) => answer,
+            None => client.while_connected(lookup.recorded_attempt(&job, task)).await?,
+        };
+        if let Some(tail) = tail_of(record.ok().flatten(), attempt, absence.as_ref().unwrap_or(&failure)) {
+            return Ok(tail);
+        }
+    }
+    let (first, rest) = opened.map_err(|error| lookup.cannot_reach(runner, error))?;
+    client.hand_over_after(codec::frame(&first), rest);
+    let remark = absence.map(|absence| absence + "; looking for its output here");
+    Ok(JobOutput::Stream(StreamSource { node, attempt, path, remark }))
+}
+
+/// Returns the first frame of a file, which tells whether it can be read, and the stream of the rest.
+async fn open_file(lookup: Lookup<'_>, node: NodeId, call: calls::ReadOutput) -> Result<(FromFile, Box<dyn Pipe>)> {
+    let mut pipe = lookup.rpc.open(node, call).await?;
+    Ok((read_frame(&mut pipe, MAX_STREAM_FRAME_BYTES).await.map_err(Error::unavailable)?, pipe))
+}
+
+fn tail_of(record: Option<AttemptRecord>, attempt: u32, why: &str) -> Option<JobOutput> {
+    let details = record.map(|it| it.details).filter(|it| it.attempt == attempt && !it.tail.is_empty())?;
+    let remark = format!("{why}, so these are only the last lines of the output, from the job's record");
+    Some(JobOutput::Tail { lines: details.tail, remark })
 }
 
 pub async fn attach(lookup: Lookup<'_>, request: Attach, client: &mut Client<Attach>) -> Result<JobOutput> {
     let job = lookup.job_for(Action::Attach, request.job).await?;
-    let (job, search) = client.while_connected(await_attempt(lookup, job, None, 0, true)).await?;
+    let (job, mut search) = client.while_connected(await_attempt(lookup, job, None, 0, true)).await?;
+    if matches!(job, Job::Recorded(_)) {
+        search = lookup.attempt(&job, None).await;
+    }
     let has_exited = job.outcome.as_ref().is_some_and(|outcome| outcome.exit_code.is_some());
     match (search.latest, search.silent.last()) {
         (Some((runner, found)), _) => {
@@ -102,7 +170,14 @@ pub async fn fetch(lookup: Lookup<'_>, request: Fetch, client: &mut Client<Fetch
             return Err(Error::invalid(cause).remedy(format!("`peerq wait {number}` first")));
         }
     };
-    relay(lookup, client, runner, job.attempt, calls::FetchFiles { info: job.info.clone(), wanted }).await
+    let is_audited = matches!(wanted, FetchScope::Removal) && job.info.user != lookup.actor.user;
+    let source =
+        relay(lookup, client, runner, job.attempt, calls::FetchFiles { info: job.info.clone(), wanted }).await?;
+    if is_audited {
+        let what = format!("its folder on {} is removed", source.node);
+        JobActions::of("fetch", &job.info, Some(what)).write(core, lookup.actor).await;
+    }
+    Ok(source)
 }
 
 /// Opens a stream to `node`, which the client gets after its reply.
@@ -124,23 +199,30 @@ fn no_output(lookup: Lookup, job: &Summary) -> JobOutput {
 /// With `waits`, goes on until an attempt numbered `least` or higher has started, or none ever will.
 async fn await_attempt(
     lookup: Lookup<'_>,
-    mut job: Arc<Summary>,
+    mut job: Job,
     task: Option<u32>,
     least: u32,
     waits: bool,
-) -> (Arc<Summary>, AttemptSearch) {
-    loop {
+) -> (Job, AttemptSearch) {
+    while let Job::Queued(queued) = &job {
         let mut search = lookup.attempt(&job, task).await;
         search.latest.take_if(|(_, found)| found.attempt < least);
         if search.latest.is_some() || job.state().is_final() || !waits {
             return (job, search);
         }
         let interval = if job.running > 0 && task.is_none() { SEARCH_INTERVAL / 10 } else { SEARCH_INTERVAL };
-        let changed = timeout(interval, lookup.core.wait_for_job(&job, |latest| latest.version > job.version)).await;
+        let changed = timeout(interval, lookup.core.wait_for_job(queued, |latest| latest.version > job.version)).await;
         if task.is_some() {
             sleep(SEARCH_PAUSE).await;
         }
-        let Ok(latest) = changed.unwrap_or_else(|_| Ok(job.clone())) else { return (job, search) };
-        job = latest;
+        job = match changed {
+            Err(_unchanged) => continue,
+            Ok(Ok(latest)) => Job::Queued(latest),
+            Ok(Err(_pruned)) => match lookup.job(job.info.number).await {
+                Ok(recorded) => recorded,
+                Err(_) => return (job, search),
+            },
+        };
     }
+    (job, AttemptSearch::default())
 }

@@ -1,40 +1,66 @@
-//! New jobs: a submit, and the rerun of an array's failed tasks.
+//! New jobs. A rerun comes through here too, so it is checked as any submit is.
 
 use std::{rc::Rc, sync::Arc};
 
-use peerq_api::{
-    Mail, Request,
-    request::{Rerun, Submit},
-};
-use peerq_model::{Array, Error, JobState, Result, RuleKind, Submission, Submitted, Summary, User, limits};
-use peerq_placement::{
-    Peer,
-    policy::{self, Action},
-};
+use peerq_api::{Mail, Request, request::Submit};
+use peerq_model::{Error, ErrorKind, Result, RuleKind, Submission, Submitted, Token, User};
+use peerq_placement::{Input, policy};
 
 use super::{
+    audit::{self, RecentReads},
     client::Client,
     jobs::wait_or_cancel,
-    lookup::{Lookup, array_of},
+    lookup::{Job, Lookup},
 };
-use crate::{cluster::calls::RecallScript, execution::ArrayScripts, mail::Mailer};
+use crate::{mail::Mailer, payloads::Payloads};
 
 pub struct Submitter<'a> {
     pub lookup: Lookup<'a>,
-    pub scripts: &'a ArrayScripts,
+    pub payloads: &'a Rc<Payloads>,
     pub mailer: &'a Rc<Mailer>,
 }
 
 impl Submitter<'_> {
     pub async fn submit(&self, request: Submit, client: &mut Client<Submit>) -> Result<Submitted> {
-        let (core, Submit { mut submission, mail }) = (self.lookup.core, request);
-        submission.request.check()?;
-        for dependency in &mut submission.request.after {
-            let other = self.lookup.job(dependency.number).await;
-            dependency.job = Some(other.map_err(|error| error.within("this job's dependency is unknown"))?.key);
-        }
+        let (Lookup { core, actor, .. }, Submit { mut submission, mail }) = (self.lookup, request);
+        submission.request.rerun_of = None;
         let class = Arc::make_mut(&mut submission.request.class);
-        class.is_raised = core.read(|peer| self.lookup.actor.raises(class.priority, &peer.gossip().state().settings));
+        class.is_raised = core.read(|peer| actor.raises(class.priority, &peer.gossip().state().settings));
+        let raised = class.is_raised.then_some(class.priority);
+        let submitted = self.submit_as(actor.user.clone(), submission, mail, client).await?;
+        if let (Some(priority), Submitted::Accepted { number, .. } | Submitted::Unconfirmed(number)) =
+            (raised, &submitted)
+        {
+            let details = format!("job {number} of {}: priority {priority}", actor.user.name);
+            let mut record = audit::record(core, actor, "submit".into(), details);
+            (record.jobs, record.owner) = (vec![*number], Some(actor.user.clone()));
+            audit::write(core, [Input::Audit(record.into())]).await;
+        }
+        Ok(submitted)
+    }
+
+    /// The caller has settled `rerun_of` and `is_raised`.
+    pub async fn submit_as(
+        &self,
+        owner: User,
+        mut submission: Box<Submission>,
+        mail: Mail,
+        client: &mut Client<impl Request<Item = String>>,
+    ) -> Result<Submitted> {
+        let (core, token, request) = (self.lookup.core, submission.token, &mut submission.request);
+        core.read(|peer| policy::authorize_submit(&owner, &peer.gossip().state().settings))?;
+        request.unmet = None;
+        request.check()?;
+        for index in 0..request.after.len() {
+            let other = self.lookup.job(request.after[index].number).await;
+            match other.map_err(|error| self.before_submit(token, error.within("this job's dependency is unknown")))? {
+                Job::Queued(other) => {
+                    (request.after[index].job, request.after[index].is_settled) = (Some(other.key), false)
+                }
+                Job::Recorded(other) => policy::settle_dependency(request, index, &other)?,
+            }
+        }
+        let class = &request.class;
         for (kind, name) in [
             (RuleKind::Partition, &class.partition),
             (RuleKind::Qos, &class.qos),
@@ -44,85 +70,40 @@ impl Submitter<'_> {
                 client.send(format!("--{0} changes nothing, as this cluster has no {0}", kind.word())).await?;
             }
         }
-        let (token, mut mail) = (submission.token, Some(mail).filter(Mail::is_wanted));
+        let (is_attached, mut mail) = (request.attached, Some(mail).filter(Mail::is_wanted));
         if let Some(Err(error)) = mail.as_ref().map(|mail| self.mailer.check(mail)) {
             client.send(format!("warning: no mail will be sent: {error}")).await?;
             mail = None;
         }
         mail.iter().try_for_each(|mail| self.mailer.record(token, mail))?;
-        let submitted = self.submit_as(self.lookup.actor.user.clone(), submission, client).await;
+        let submitted =
+            self.payloads.submit(owner, submission, async |it| drop(client.send(it.to_string()).await)).await;
         mail.into_iter().for_each(|mail| self.mailer.follow_submit(token, mail));
-        submitted
-    }
-
-    /// A ledger drops a script when its job ends, so the origin keeps each array's for this.
-    pub async fn rerun(&self, rerun: Rerun, client: &mut Client<Rerun>) -> Result<Submitted> {
-        let (core, job) = (self.lookup.core, self.lookup.job_for(Action::Rerun, rerun.job).await?);
-        let (array, origin) = (core.read(|peer| failed_tasks(peer, &job))?, core.name_of(job.info.origin));
-        let recalled = self.lookup.rpc.call(job.info.origin, RecallScript { number: rerun.job }).await;
-        // Not `Unavailable`, after which a client could not be sure that nothing was queued.
-        let payload = recalled.map_err(|error| {
-            Error::failed(format!("{origin}, which has the script, does not answer: {}", error.cause))
-                .remedy("again when it is up")
-        })?;
-        let payload = payload.ok_or_else(|| {
-            Error::not_found(format!("{origin} no longer has the script"))
-                .remedy(format!("submit it again, with --array {array}"))
-        })?;
-        let mut request = job.info.request.clone();
-        (request.array, request.after, request.begin, request.held) = (Some(array), Vec::new(), None, false);
-        let class = Arc::make_mut(&mut request.class);
-        class.time_limit = rerun.time_limit.or(class.time_limit);
-        class.needs.mem_mib = rerun.mem_mib.or(class.needs.mem_mib);
-        self.submit_as(job.info.user.clone(), Submission { token: rerun.token, request, payload }.into(), client).await
-    }
-
-    async fn submit_as(
-        &self,
-        user: User,
-        submission: Box<Submission>,
-        client: &mut Client<impl Request>,
-    ) -> Result<Submitted> {
-        let core = self.lookup.core;
-        core.read(|peer| policy::authorize_submit(&user, &peer.gossip().state().settings))?;
-        let is_attached = submission.request.attached;
-        let script = submission.request.array.is_some().then(|| submission.payload.clone());
-        let mut result = core.submit(user, submission).await?;
-        if let (Submitted::Accepted { number, .. } | Submitted::Unconfirmed(number), Some(script)) = (&result, script) {
-            self.scripts.keep(*number, &script);
-        }
-        let Submitted::Accepted { number, copies, .. } = &mut result else { return Ok(result) };
+        let mut submitted = submitted?;
+        let Submitted::Accepted { number, copies, .. } = &mut submitted else { return Ok(submitted) };
         // In a cluster of one node, a single copy is not worth a warning.
         copies.take_if(|_| core.read(|peer| peer.gossip().members().current().count() == 1));
         if is_attached {
-            let (number, core, rpc) = (*number, core.clone(), self.lookup.rpc.clone());
-            let actor = self.lookup.actor.clone();
+            let (number, Lookup { core, rpc, history, actor, .. }) = (*number, self.lookup);
+            let (core, rpc, history, actor) = (core.clone(), rpc.clone(), history.clone(), actor.clone());
             client.after_reply(async move |stream| {
-                let mut client = Client::new(stream);
-                let job = Lookup { core: &core, rpc: &rpc, data_loss: None, actor: &actor }.job(number).await;
-                let ended = async { wait_or_cancel(&core, &job?, &mut client).await }.await;
+                let (mut client, reads) = (Client::new(stream), &RecentReads::default());
+                let lookup =
+                    Lookup { core: &core, rpc: &rpc, history: &history, reads, data_loss: None, actor: &actor };
+                let ended = async { wait_or_cancel(lookup, &lookup.job(number).await?, &mut client).await }.await;
                 client.finish(ended).await;
             });
         }
-        Ok(result)
+        Ok(submitted)
     }
-}
 
-fn failed_tasks(peer: &Peer, job: &Summary) -> Result<Array> {
-    let (number, array) = (job.info.number, array_of(job).map_err(|error| error.remedy("submit it again"))?);
-    let has_failed =
-        |state| matches!(state, JobState::Failed | JobState::Timeout | JobState::OutOfMemory | JobState::Lost);
-    let runs = peer.gossip().state().queue.task_states(job.key, 0..job.info.task_count());
-    let spans: Vec<_> =
-        runs.filter(|(_, state)| has_failed(*state)).flat_map(|(places, _)| array.spans_at(places)).collect();
-    let failed = Array::joining(spans, array.max_running);
-    match failed.spans.len() {
-        0 => Err(Error::invalid(format!("no task of job {number} has failed"))),
-        count if count > limits::ARRAY_SPANS => Err(Error::invalid(format!(
-            "the failed tasks of job {number} make {count} ranges, and an array takes at most {}",
-            limits::ARRAY_SPANS
-        ))
-        .remedy("submit it again, with a script that skips what is done")),
-        _ => Ok(failed),
+    /// After `Unavailable` a client cannot be sure that nothing was queued, so that is kept for when something may be.
+    pub fn before_submit(&self, token: Token, error: Error) -> Error {
+        let is_first_try = self.lookup.core.read(|peer| peer.number_of(token).is_none());
+        if error.kind == ErrorKind::Unavailable && is_first_try {
+            Error { kind: ErrorKind::Failed, ..error }
+        } else {
+            error
+        }
     }
 }

@@ -10,7 +10,7 @@ use peerq_placement::{
 
 use super::{
     nodes::nodes,
-    problems::{lack_of_capabilities, lack_of_failover, problems},
+    problems::{lack_of_capabilities, lack_of_failover, lost_records, problems},
 };
 use crate::{cluster::DataLoss, core::clock};
 
@@ -30,7 +30,11 @@ pub fn status(peer: &Peer, data_loss: Option<&DataLoss>) -> StatusView {
         ledgers: gossip.state().open_ledgers().map(|ledger| ledger_view(peer, ledger)).collect(),
         problems: problems(peer, &nodes).chain(data_loss.and_then(|loss| loss.problem(peer))).collect(),
         nodes,
-        notes: lack_of_failover(gossip).into_iter().chain(lack_of_capabilities(gossip)).collect(),
+        notes: lack_of_failover(gossip)
+            .into_iter()
+            .chain(lack_of_capabilities(gossip))
+            .chain(lost_records(peer))
+            .collect(),
         not_enforced: peer.runner().machine().unenforced.clone(),
     }
 }

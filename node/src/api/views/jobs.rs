@@ -29,9 +29,9 @@ pub fn job(peer: &Peer, job: &Summary) -> JobView {
 }
 
 /// One page of a list. The cache is kept from one page to the next.
-pub fn jobs(peer: &Peer, jobs: &[Arc<Summary>], cache: &mut ReasonCache) -> Vec<JobView> {
+pub fn jobs<'a>(peer: &Peer, jobs: impl IntoIterator<Item = &'a Summary>, cache: &mut ReasonCache) -> Vec<JobView> {
     let mut viewer = JobViewer { cache: std::mem::take(cache), ..JobViewer::new(peer, Audience::User) };
-    let views = jobs.iter().map(|job| viewer.view(job)).collect();
+    let views = jobs.into_iter().map(|job| viewer.view(job)).collect();
     *cache = viewer.cache;
     views
 }
@@ -62,6 +62,7 @@ impl<'a> JobViewer<'a> {
         let (awaits, obstacle) =
             (job.waiting > 0 || state == JobState::Pending).then(|| self.why_it_waits(job)).unzip();
         let tenant = tenants(gossip, job).find(|tenant| tenant.count == 1);
+        let given = tenant.map(|tenant| (tenant.cpus, tenant.mem_mib)).or(job.given.filter(|_| state.is_final()));
         JobView {
             id: info.number.0,
             task: None,
@@ -122,8 +123,11 @@ impl<'a> JobViewer<'a> {
             begins_ms: request.begin.map(|time| time.0),
             after: request.after.iter().map(|dependency| (dependency.after, dependency.number.0)).collect(),
             is_stopped: state == JobState::Suspended && queue.is_suspend_requested(job.key),
-            given_cpus: tenant.map(|tenant| tenant.cpus),
-            given_mem_mib: tenant.map(|tenant| tenant.mem_mib),
+            given_cpus: given.map(|(cpus, _)| cpus),
+            given_mem_mib: given.map(|(_, mem_mib)| mem_mib),
+            cancelled_by: job.cancelled_by(None),
+            retries: request.retries,
+            rerun_of: request.rerun_of.map(|number| number.0),
         }
     }
 
@@ -152,32 +156,49 @@ pub fn job_state(peer: &Peer, job: &Summary) -> JobState {
     if is_suspended { JobState::Suspended } else { job.state() }
 }
 
-/// `found` is the task's last attempt, as its runner has it.
-pub fn task(peer: &Peer, job: &Summary, task: u32, state: JobState, found: Option<(NodeId, FoundAttempt)>) -> JobView {
+/// `found` is the task's last attempt, and `given` the cores and memory that its record says it had.
+pub fn task(
+    peer: &Peer,
+    job: &Summary,
+    task: u32,
+    state: JobState,
+    found: Option<(NodeId, FoundAttempt)>,
+    given: Option<(u32, u64)>,
+) -> JobView {
     let mut viewer = JobViewer::new(peer, Audience::User);
     let whole = viewer.view(job);
     let found = found.filter(|(_, found)| state != JobState::Pending && (state.is_final() || found.ending.is_none()));
     let (runner, found) = found.map(|(node, found)| (peer.gossip().members().name(node), found)).unzip();
     let ending = found.as_ref().and_then(|found| found.ending.as_ref()).filter(|(_, outcome)| outcome.state() == state);
     let (ended, outcome) = ending.map(|(ended, outcome)| (ended.0, outcome)).unzip();
+    let is_unrun = found.is_none() && state.is_final() && (job.attempt == 0 || state == JobState::Cancelled);
     let runner_name = runner.as_deref().unwrap_or("%N");
+    let tenant = tenants(peer.gossip(), job).find(|tenant| tenant.count == 1 && tenant.task == Some(task));
+    let given = given.or(tenant.map(|tenant| (tenant.cpus, tenant.mem_mib)));
     JobView {
         task: Some(task),
         state: if (state, whole.state) == (JobState::Running, JobState::Suspended) { whole.state } else { state },
         exit_code: outcome.and_then(|outcome| outcome.exit_code),
         signal: outcome.and_then(fatal_signal),
         reason: match outcome {
-            Some(outcome) => reasons::task_ended(job, outcome, Audience::User),
+            Some(outcome) => reasons::task_ended(job, Some(task), outcome, Audience::User),
+            None if is_unrun && job.attempt == 0 => {
+                job.outcome.as_ref().and_then(|outcome| reasons::task_ended(job, Some(task), outcome, Audience::User))
+            }
+            None if is_unrun && state == JobState::Cancelled => Some("it was cancelled before it started".into()),
             None => (state == JobState::Pending).then(|| viewer.why_it_waits(job).1),
         },
         attempt: found.as_ref().map_or(0, |found| found.attempt),
         started_ms: found.as_ref().map(|found| found.started.0),
-        ended_ms: ended,
+        ended_ms: ended.or(whole.ended_ms.filter(|_| is_unrun && job.attempt == 0)),
         output: job.info.output_path(Some(task), runner_name).map(text),
         error: job.info.error_path(Some(task), runner_name).map(text),
         nodes: runner.into_iter().collect(),
         array: None,
         usage: outcome.and_then(usage_view),
+        given_cpus: given.map(|(cpus, _)| cpus),
+        given_mem_mib: given.map(|(_, mem_mib)| mem_mib),
+        cancelled_by: job.cancelled_by(Some(task)).filter(|_| state == JobState::Cancelled),
         ..whole
     }
 }
@@ -203,7 +224,7 @@ fn pending_reason(obstacle: &Obstacle) -> PendingReason {
     }
 }
 
-fn fatal_signal(outcome: &Outcome) -> Option<i32> {
+pub fn fatal_signal(outcome: &Outcome) -> Option<i32> {
     match outcome.cause {
         Cause::Signal(number) => Some(number),
         Cause::Exited => None,
@@ -227,11 +248,17 @@ fn array_view(job: &Summary) -> Option<ArrayView> {
     let states = job.finished.clone().into_iter().chain(unfinished.into_iter().filter(|it| it.1 > 0)).collect();
     let unsuccessful =
         job.unsuccessful.iter().filter_map(|&(first, last)| indices.index_at(first).zip(indices.index_at(last)));
-    Some(ArrayView { count: job.info.task_count(), states, unsuccessful: unsuccessful.collect(), indices })
+    Some(ArrayView {
+        count: job.info.task_count(),
+        states,
+        unsuccessful: unsuccessful.collect(),
+        indices,
+        cancellers: job.cancellers.clone(),
+    })
 }
 
-/// The state of each task of an array, as far as gossip can tell.
-pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
+/// The state of each task of an array, from the `states` that are known, by place.
+pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) -> Vec<TasksView> {
     let Some(array) = &job.info.request.array else { return Vec::new() };
     let (gossip, whole) = (peer.gossip(), job_state(peer, job));
     let mut running: BTreeMap<Option<u32>, (Vec<String>, u64)> = BTreeMap::new();
@@ -254,7 +281,7 @@ pub fn tasks(peer: &Peer, job: &Summary) -> Vec<TasksView> {
     };
     let (count, mut views, mut next) = (job.info.task_count(), Vec::new(), 0);
     let default_state = if whole.is_final() { whole } else { JobState::Pending };
-    for (places, state) in gossip.state().queue.task_states(job.key, 0..count).chain([(count..count, default_state)]) {
+    for (places, state) in states.into_iter().chain([(count..count, default_state)]) {
         views.extend((next < places.start).then(|| view(next..places.start, default_state)));
         next = places.end;
         match state {

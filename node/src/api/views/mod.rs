@@ -2,6 +2,7 @@
 //!
 //! A reason is a clause that starts in lower case, so that it can follow "because" or a colon.
 
+mod attempts;
 mod cluster;
 mod jobs;
 mod nodes;
@@ -10,9 +11,11 @@ mod reasons;
 mod why;
 
 pub use self::{
+    attempts::attempt,
     cluster::{settings, shares, status},
     jobs::{JobViewer, ReasonCache, job, job_state, jobs, task, tasks},
     nodes::{gpus, nodes},
+    problems::disk_problems,
     reasons::Audience,
     why::why,
 };

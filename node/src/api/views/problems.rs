@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, Problem};
-use peerq_gossip::{Gossip, NodeId, Profile};
+use peerq_gossip::{Gossip, Member, NodeId, Profile};
 use peerq_model::{
-    CAPABILITIES, Held, JobNumber, Machine, Summary, limits,
+    CAPABILITIES, Error, Held, JobNumber, Machine, Summary, limits,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::{
@@ -15,7 +15,10 @@ use peerq_placement::{
 };
 
 use super::nodes::{gpus, name_in_full};
-use crate::cluster::addresses::{self, IF_ALL_MOVED};
+use crate::{
+    cluster::addresses::{self, IF_ALL_MOVED},
+    core::clock,
+};
 
 pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem> {
     let gossip = peer.gossip();
@@ -24,6 +27,7 @@ pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem
     (outdated_nodes(&outdated).into_iter())
         .chain(peer.degradations().into_iter().map(|it| degradation(gossip, it)))
         .chain(down_nodes(nodes, &outdated, health::full_voters(gossip) > 1))
+        .chain(records_out_of_reach(peer))
         .chain(nodes.iter().filter_map(unhealthy_node))
         .chain(declined_jobs(gossip))
         .chain(gpus(peer).into_iter().filter_map(faulty_gpu))
@@ -64,6 +68,14 @@ fn degradation(gossip: &Gossip<Shared>, degradation: Degradation) -> Problem {
             "machines stay idle while jobs wait",
             "run `peerq why JOB`, then run `peerq doctor` on the nodes that the job could use",
         ),
+        Degradation::CopyingRecords(holders) => {
+            let names = listed(BTreeSet::from_iter(holders.into_iter().map(|node| members.name(node))));
+            Problem::new(
+                format!("The records of ended jobs are still being copied to {names}"),
+                "until that is done, some of them have fewer copies than they should",
+                "wait; if this lasts, run `peerq status` there, as its disk may be full",
+            )
+        }
         Degradation::Relayed { node, via } => {
             let [me, name, via] = [gossip.me().id(), node, via].map(|node| members.name(node));
             let addresses = addresses::text(members, node);
@@ -74,6 +86,21 @@ fn degradation(gossip: &Gossip<Shared>, degradation: Degradation) -> Problem {
             )
         }
     }
+}
+
+fn records_out_of_reach(peer: &Peer) -> Option<Problem> {
+    let gossip = peer.gossip();
+    let has_all = |member: &&Member| gossip.state().has_all_records(member.id());
+    let holders = Vec::from_iter(gossip.members().current().filter(has_all));
+    let are_down = !holders.is_empty() && holders.iter().all(|member| !gossip.is_up(member.id()));
+    (are_down && !peer.expected_records().is_empty()).then(|| {
+        let names = listed(BTreeSet::from_iter(holders.iter().map(|member| &member.profile.name)));
+        Problem::new(
+            format!("The records of ended jobs are out of reach without {names}"),
+            "older jobs cannot be shown, and `history`, `usage` and `audit` are incomplete",
+            "bring one of those nodes back; if all are gone for good, only a backup has the records",
+        )
+    })
 }
 
 fn remedy_for_revoked(gossip: &Gossip<Shared>, node: NodeId) -> Option<String> {
@@ -107,7 +134,7 @@ fn ledger_problem(state: LedgerHealth, jobs: usize, absent: &str, remedy: Option
         ),
     };
     let jobs = if jobs == 0 { "new jobs".into() } else { counted(jobs, "job") };
-    Problem::new(format!("The records of {jobs} {what}"), risk, remedy)
+    Problem::new(format!("The queue's entries for {jobs} {what}"), risk, remedy)
 }
 
 pub fn lack_of_failover(gossip: &Gossip<Shared>) -> Option<Problem> {
@@ -121,6 +148,18 @@ pub fn lack_of_failover(gossip: &Gossip<Shared>) -> Option<Problem> {
             format!("There is no failover {what}"),
             "while a node is down, the jobs that ran on it wait for it, and queued jobs may have to wait too",
             format!("{remedy}: run `peerq invite` here, then `peerq up --join TICKET` there"),
+        )
+    })
+}
+
+/// Only a holder finds this out.
+pub fn lost_records(peer: &Peer) -> Option<Problem> {
+    let age = clock::wall().since(peer.archive().lost_before()?);
+    (age < peer.gossip().state().settings.retention()).then(|| {
+        Problem::new(
+            format!("Some records from over {} ago were lost with all their copies", duration_text(age.as_secs())),
+            "`history`, `usage` and `audit` are incomplete where they reach back that far",
+            "give them a later `--since`; to read the lost records, restore a backup on a machine outside the cluster",
         )
     })
 }
@@ -255,6 +294,26 @@ fn machine_problems(gossip: &Gossip<Shared>) -> Vec<Problem> {
     problems
 }
 
+/// `lack_of_room` is why this node takes no new scripts, and `archive_failure` why it stores no records.
+pub fn disk_problems(name: &str, lack_of_room: Option<Error>, archive_failure: Option<String>) -> Vec<Problem> {
+    const MAKE_ROOM: &str = "make room on the disk of its state folder, or repair it; the node then recovers by itself";
+    let lack_of_room = lack_of_room.map(|Error { cause, remedy, .. }| {
+        Problem::new(
+            format!("The disk of {name} is nearly full: {cause}"),
+            "it refuses new jobs, so as to keep room for those that it already stores",
+            remedy.as_deref().unwrap_or(MAKE_ROOM),
+        )
+    });
+    let archive_failure = archive_failure.map(|cause| {
+        Problem::new(
+            format!("Node {name} cannot store the records of ended jobs: {cause}"),
+            "no record is lost, but new ones have one copy fewer than they should, or wait with their jobs",
+            MAKE_ROOM,
+        )
+    });
+    lack_of_room.into_iter().chain(archive_failure).collect()
+}
+
 fn local_problems(peer: &Peer) -> impl Iterator<Item = Problem> {
     let upgrade = "upgrade this node to the newest release that `peerq nodes` shows";
     let frozen = peer.runner().running().filter(|attempt| attempt.is_frozen).count();
@@ -271,8 +330,8 @@ fn local_problems(peer: &Peer) -> impl Iterator<Item = Problem> {
         Problem::new(what, "what it shows of the cluster may be incomplete", upgrade)
     });
     let halted = peer.ledgers().halted().map(move |cause| {
-        let what = format!("This node has stopped storing the records of some jobs: {cause}");
-        Problem::new(what, "those records have one copy fewer than they should", upgrade)
+        let what = format!("This node has stopped storing the queue's entries for some jobs: {cause}");
+        Problem::new(what, "those entries have one copy fewer than they should", upgrade)
     });
     frozen.into_iter().chain(unreadable).chain(halted)
 }

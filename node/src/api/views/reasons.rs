@@ -188,7 +188,8 @@ pub fn suspended(gossip: &Gossip<Shared>, job: &Summary) -> Option<String> {
 
 /// `None` if it completed.
 pub fn ended(job: &Summary, outcome: &Outcome, audience: Audience) -> Option<String> {
-    let (cause, count) = (task_ended(job, outcome, audience)?, job.info.task_count());
+    let first = job.unsuccessful.first().and_then(|&(place, _)| job.info.task_at(place));
+    let (cause, count) = (task_ended(job, first, outcome, audience)?, job.info.task_count());
     if job.info.request.array.is_none() {
         return Some(cause);
     }
@@ -196,7 +197,7 @@ pub fn ended(job: &Summary, outcome: &Outcome, audience: Audience) -> Option<Str
     Some(format!("{unsuccessful} of {} did not complete; the first ended because {cause}", counted(count, "task")))
 }
 
-pub fn task_ended(job: &Summary, outcome: &Outcome, audience: Audience) -> Option<String> {
+pub fn task_ended(job: &Summary, task: Option<u32>, outcome: &Outcome, audience: Audience) -> Option<String> {
     let limit = job.class().time_limit.map_or(0, |limit| limit.as_secs());
     Some(match &outcome.cause {
         Cause::Exited if outcome.exit_code == Some(0) => return None,
@@ -205,7 +206,9 @@ pub fn task_ended(job: &Summary, outcome: &Outcome, audience: Audience) -> Optio
             Ok(signal) => format!("it was killed by {signal}"),
             Err(_) => format!("it was killed by signal {number}"),
         },
-        Cause::Cancelled => "it was cancelled".into(),
+        Cause::Cancelled => {
+            job.cancelled_by(task).map_or("it was cancelled".into(), |by| format!("it was cancelled by {by}"))
+        }
         Cause::TimeLimit => format!("it reached its time limit of {}", duration_text(limit)),
         Cause::OutOfMemory { limit_mib, peak_mib } => {
             let peak = peak_mib.map(|mib| format!(", with a peak of {}", size_text(mib))).unwrap_or_default();
@@ -214,7 +217,7 @@ pub fn task_ended(job: &Summary, outcome: &Outcome, audience: Audience) -> Optio
         Cause::Lost | Cause::Unstarted if job.info.may_rerun() => {
             format!("its node was lost on each of {}", counted(job.attempt, "attempt"))
         }
-        Cause::Lost | Cause::Unstarted => "its node was lost, and it may not be rerun".into(),
+        Cause::Lost | Cause::Unstarted => "its node was lost, and it may not be retried".into(),
         Cause::Policy(reason) | Cause::Unmet(reason) => reason.clone(),
         Cause::Declined(reason) | Cause::NodeFault(reason) => audience.quote(job, reason),
         Cause::Requeued(reason) if job.info.may_rerun() => {

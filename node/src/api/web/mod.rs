@@ -16,7 +16,7 @@ use std::{
 };
 
 use hyper::{StatusCode, body::Bytes};
-use peerq_model::{Error, JobNumber, Result};
+use peerq_model::{Error, JobNumber, Result, Summary};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Mutex, Semaphore},
@@ -158,21 +158,28 @@ impl Site {
         let parsed = number.parse().ok().zip(task.map(str::parse).transpose().ok());
         let (number, task) =
             parsed.ok_or_else(|| Error::invalid("give a job's id, as in 11, or a task's, as in 11_5"))?;
-        let jobs: Vec<_> =
-            self.core.read(|peer| peer.gossip().state().queue.numbered(JobNumber(number)).cloned().collect());
-        let job = match &jobs[..] {
-            [job] => job,
-            [] => return Err(Error::not_found(format!("this node knows of no job {number}"))),
-            _ => (jobs.iter().find(|job| job.info.origin == self.core.id()))
-                .ok_or_else(|| Error::invalid(format!("more than one job has the id {number}")))?,
-        };
         let permit = self.reports.clone().acquire_owned().await;
-        let (began, state) = (Instant::now(), self.core.read(|peer| views::job_state(peer, job)));
-        let data = self.history.report_data(job, task, state).await;
+        let began = Instant::now();
+        let data = async {
+            let job = self.job(JobNumber(number)).await?;
+            self.history.report_data(&job, task, self.core.read(|peer| views::job_state(peer, &job))).await
+        }
+        .await;
         spawn_local(async move {
             sleep(began.elapsed().max(MIN_REPORT_PAUSE)).await;
             drop(permit);
         });
         Ok(http::ok(JSON, serde_json::to_vec(&data?.report(1.0)).unwrap_or_default()))
+    }
+
+    async fn job(&self, number: JobNumber) -> Result<Arc<Summary>> {
+        let jobs: Vec<_> = self.core.read(|peer| peer.gossip().state().queue.numbered(number).cloned().collect());
+        match &jobs[..] {
+            [job] => Ok(job.clone()),
+            [] => (self.history.job(number).await?.map(|record| record.summary.into()))
+                .ok_or_else(|| Error::not_found(format!("this node knows of no job {number}"))),
+            _ => (jobs.iter().find(|job| job.info.origin == self.core.id()).cloned())
+                .ok_or_else(|| Error::invalid(format!("more than one job has the id {number}"))),
+        }
     }
 }

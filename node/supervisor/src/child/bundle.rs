@@ -1,21 +1,21 @@
-//! The folder of a job that brought its files: making it, and sending back what is in it. All of it runs as the user.
+//! The folder of a job that brought its files: telling its results from what was sent, and sending them back. All of it
+//! runs as the user.
 
 use std::{
-    fs::{self, DirBuilder, File, Metadata},
-    io::{self, BufWriter, ErrorKind, Read, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    fs::{File, Metadata},
+    io::{self, BufWriter, ErrorKind, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     thread::sleep,
     time::{Duration, SystemTime},
 };
 
-use flate2::read::GzDecoder;
 use peerq_gossip::codec;
 use walkdir::WalkDir;
 
 use super::scratch;
 use crate::{
-    bundle::{self, MAX_FILES, MAX_UNPACKED_BYTES},
+    bundle,
     error::context,
     protocol::{ByteBuf, FetchScope, FromFile, MAX_CHUNK_BYTES},
     sys,
@@ -23,26 +23,11 @@ use crate::{
 
 /// Whatever has changed since this file is a result.
 const STAMP: &str = ".peerq-sent";
-/// Room for a header, a long name and padding.
-const BYTES_PER_FILE: u64 = 4096;
 /// File times move in ticks of a few milliseconds, or on old file systems of a second.
 const STAMP_TRIES: u32 = 1100;
 
-/// The tasks of an array share the folder on their node, so it is filled under another name, and the first rename wins.
-pub fn unpack(bundle: &[u8], folder: &Path) -> io::Result<()> {
-    if folder.symlink_metadata().is_err() {
-        let aside = folder.with_extension(std::process::id().to_string());
-        DirBuilder::new().mode(0o700).create(&aside)?;
-        let filled = fill(bundle, &aside).map(|()| fs::rename(&aside, folder));
-        drop(scratch::remove(&aside));
-        drop(filled?);
-    }
-    require_own(folder)
-}
-
-fn fill(bundle: &[u8], folder: &Path) -> io::Result<()> {
-    let bounded = GzDecoder::new(bundle).take(MAX_UNPACKED_BYTES + MAX_FILES as u64 * BYTES_PER_FILE);
-    bundle::unpack(bounded, folder, false, |_, _| {})?;
+/// Marks all that the folder holds now as sent.
+pub fn stamp(folder: &Path) -> io::Result<()> {
     let stamp = File::create(folder.join(STAMP))?;
     let unpacked_at = changed_at(&stamp.metadata()?);
     for _ in 0..STAMP_TRIES {
@@ -56,7 +41,7 @@ fn fill(bundle: &[u8], folder: &Path) -> io::Result<()> {
 }
 
 /// Another user could have made it first, as its name is known and its parent is writable by all.
-fn require_own(folder: &Path) -> io::Result<()> {
+pub fn require_own(folder: &Path) -> io::Result<()> {
     let metadata = folder.symlink_metadata()?;
     let is_own = metadata.is_dir() && metadata.uid() == nix::unistd::geteuid().as_raw();
     if is_own { Ok(()) } else { Err(io::Error::other("the folder belongs to another user")) }

@@ -19,7 +19,7 @@ use peerq_gossip::codec;
 use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, bundle, output::redirect, program::Program, scratch};
+use super::{account::Account, output::redirect, program::Program, scratch};
 use crate::{
     error::{cannot, one_line},
     fence::{CgroupTarget, process_tree},
@@ -68,9 +68,13 @@ pub struct Job<'a> {
 }
 
 pub fn declined(fault: Fault, error: Error) -> Outcome {
+    Outcome::Declined { reason: reason_of(error), fault }
+}
+
+pub fn reason_of(error: Error) -> String {
     let mut reason = one_line(error);
     reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
-    Outcome::Declined { reason, fault }
+    reason
 }
 
 fn job_fault<E: Into<io::Error>>(action: impl Display) -> impl FnOnce(E) -> Outcome {
@@ -137,10 +141,6 @@ impl Job<'_> {
 
         set_stage(AT_WORKDIR);
         let workdir = sys::path(&launch.workdir);
-        if !launch.bundle.is_empty() {
-            let unpacked = absolute(workdir).and_then(|folder| bundle::unpack(&launch.bundle, folder));
-            unpacked.map_err(job_fault(format_args!("unpack its files in {}", workdir.display())))?;
-        }
         let entered = absolute(workdir).and_then(std::env::set_current_dir);
         entered.map_err(job_fault(format_args!("enter the working folder {}", workdir.display())))?;
         if launch.is_placeholder {

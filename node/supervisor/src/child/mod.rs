@@ -11,5 +11,8 @@ mod ranks;
 pub mod reader;
 mod routes;
 pub mod scratch;
+pub mod step_meter;
 mod step_runner;
 pub mod subprocess;
+pub mod tail;
+pub mod unpacker;

@@ -96,7 +96,8 @@ fn run_ends_within(timeout: PollTimeout) -> Result<bool, Error> {
     Ok(news.contains(&ENDED))
 }
 
-fn open(path: &Path) -> io::Result<File> {
+/// Opens only a regular file, and never waits as for a FIFO.
+pub(super) fn open(path: &Path) -> io::Result<File> {
     let irregular = || io::Error::other("it is not a regular file");
     // Merely opening a device can have an effect.
     if !absolute(path)?.metadata()?.is_file() {

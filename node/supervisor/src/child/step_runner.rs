@@ -3,7 +3,13 @@
 //! It reads [`ToRanks`] and writes [`FromRanks`]. The end of its input means that the client is gone for good. As a
 //! subreaper it has no child left only when nothing of its ranks is left.
 
-use std::{collections::VecDeque, io, os::fd::AsFd};
+use std::{
+    collections::VecDeque,
+    fs::File,
+    io,
+    os::fd::{AsFd, FromRawFd, RawFd},
+    time::Duration,
+};
 
 use nix::{
     errno::Errno,
@@ -18,6 +24,7 @@ use super::{
     job::Job,
     ranks::{JobSettings, Prepared, Started},
     routes::{OutputPipe, StdinFanout},
+    step_meter::StepMeter,
 };
 use crate::{
     error::{cannot, one_line},
@@ -31,14 +38,17 @@ use crate::{
 };
 
 /// While its ranks are being ended, it looks at the clock and for what is left this often.
-const SWEEP_MILLIS: u16 = 50;
+const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+/// The file for the step's record, after the three streams.
+const RECORD_FD: RawFd = 3;
 
 impl Job<'_> {
-    /// Starts a step runner in the fence of this job, which is running as `account`.
-    pub fn spawn_step_runner(self, account: &Account) -> io::Result<Pid> {
+    /// Starts a step runner in the fence of this job, which is running as `account`. It writes to `record`.
+    pub fn spawn_step_runner(self, account: &Account, record: &File) -> io::Result<Pid> {
         sys::fork(self.cgroup.and_then(|cgroup| cgroup.clone_into), |is_in_cgroup| {
             let entered = self.cgroup.filter(|_| !is_in_cgroup).map_or(Ok(()), CgroupTarget::enter);
-            if process::detach_child(self.defaults, &self.streams.each_ref().map(Option::as_ref)).is_err() {
+            let [stdin, stdout, stderr] = self.streams.each_ref().map(Option::as_ref);
+            if process::detach_child(self.defaults, &[stdin, stdout, stderr, Some(record)]).is_err() {
                 return 1;
             }
             let served = entered.and_then(|()| self.become_step_runner(account)).and_then(StepRunner::serve);
@@ -57,7 +67,9 @@ impl Job<'_> {
         self.bind_to_cores()?;
         let settings = JobSettings { variables: self.own_variables(), open_files: self.allow_open_files()? };
         account.assume()?;
-        Ok(StepRunner { settings, has_client: true, ..StepRunner::default() })
+        // SAFETY: `detach_child` has just put the file there, and nothing else in this process uses that number.
+        let record = Some(unsafe { File::from_raw_fd(RECORD_FD) });
+        Ok(StepRunner { settings, record, has_client: true, ..StepRunner::default() })
     }
 }
 
@@ -69,6 +81,9 @@ struct StepRunner {
     has_client: bool,
     prepared: Option<Prepared>,
     has_started: bool,
+    /// The meter takes it when the ranks start.
+    record: Option<File>,
+    meter: Option<StepMeter>,
     /// Those whose first process lives.
     ranks: Vec<Started>,
     outputs: Vec<OutputPipe>,
@@ -88,6 +103,7 @@ impl StepRunner {
             self.read_signals(&signals);
             self.read_client();
             self.reap();
+            self.meter.iter_mut().for_each(StepMeter::sample_if_due);
             if let Some(wants_more) = self.stdin.feed() {
                 self.send(&FromRanks::InputTaken { wants_more });
             }
@@ -134,7 +150,10 @@ impl StepRunner {
         let writing = self.stdin.pending().chain((!self.outbox.is_empty()).then(|| to_client.as_fd()));
         let mut fds: Vec<_> = reading.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         fds.extend(writing.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)));
-        let _ = poll(&mut fds, self.kill_at.map_or(PollTimeout::NONE, |_| SWEEP_MILLIS.into()));
+        // Rounded up, since `poll` counts whole milliseconds.
+        let sample = self.meter.as_ref().map(|meter| meter.time_to_sample() + Duration::from_millis(1));
+        let timeout = self.kill_at.map(|_| SWEEP_INTERVAL).or(sample);
+        let _ = poll(&mut fds, timeout.and_then(|wait| wait.try_into().ok()).unwrap_or(PollTimeout::NONE));
         fds[..outputs.len()].iter().map(|fd| fd.any() == Some(true)).collect()
     }
 
@@ -202,6 +221,7 @@ impl StepRunner {
     fn start(&mut self, master_port: u16) -> io::Result<()> {
         let Some(prepared) = &self.prepared else { return Ok(()) };
         self.has_started = true;
+        self.meter = self.record.take().map(|file| StepMeter::start(file, &prepared.ranks));
         for local in 0..prepared.ranks.each.len() {
             let (rank, ends) = prepared.start(local, master_port, &self.settings)?;
             self.ranks.push(rank);
@@ -234,8 +254,10 @@ impl StepRunner {
 
     fn reap(&mut self) {
         while let Some(pid) = process::next_exited() {
-            let (status, _) = process::reap(pid);
-            let Some(rank) = self.ranks.extract_if(.., |rank| rank.pid == pid).next() else { continue };
+            let (status, rusage) = process::reap(pid);
+            let rank = self.ranks.extract_if(.., |rank| rank.pid == pid).next();
+            self.meter.iter_mut().for_each(|meter| meter.on_reaped(rank.as_ref().map(|_| status), rusage));
+            let Some(rank) = rank else { continue };
             self.send(&FromRanks::Exited { rank: rank.number, status });
         }
     }

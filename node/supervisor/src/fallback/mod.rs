@@ -12,8 +12,8 @@ use processes::Processes;
 use crate::{
     process,
     protocol::{
-        Cause, CgroupPaths, Command, Ending, Event, GRACE, Leader, Micros, Outcome, Reach, RunId, Status, Usage,
-        Warning, Withheld,
+        Cause, CgroupPaths, Command, Ending, Event, GRACE, Leader, Micros, Outcome, Reach, RunId, Status, Warning,
+        Withheld,
     },
     server::{MAX_WAITING_SIGNALS, time_before_warning},
     sys::{self, Pid},
@@ -228,5 +228,5 @@ fn outcome(processes: &Processes, requests: &Requests) -> Option<Outcome> {
 
 fn ended(run: RunId, outcome: Outcome, was_warned: bool) -> Event {
     let withheld = Some(Withheld::Cleaning);
-    Event::Ended { run, ending: Ending { outcome, usage: Usage::default(), was_warned, withheld, trouble: None } }
+    Event::Ended { run, ending: Ending { was_warned, withheld, ..Ending::of(outcome) } }
 }

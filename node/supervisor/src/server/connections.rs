@@ -6,17 +6,22 @@ use nix::{
     sys::socket::{getsockopt, sockopt::PeerCredentials},
     unistd::geteuid,
 };
+use peerq_gossip::codec;
 use peerq_model::Error;
 
 use super::{event_loop::Server, run::Run};
 use crate::{
-    child::{job::declined, reader::Reader},
+    child::{
+        job::{declined, reason_of},
+        reader::Reader,
+        unpacker::Unpacker,
+    },
     error::cannot,
     link::Link,
     poller::{NOTHING, READ, Token},
     protocol::{
-        Command, Ending, Event, Fault, FromJob, HANG_LIMIT, Hello, Launch, MAX_CONTROL_FRAME_BYTES, MAX_RUNS,
-        MAX_STREAM_FRAME_BYTES, Open, RunId, StepKey, Usage, User,
+        ByteBuf, Command, Ending, Event, Fault, FromJob, FromUnpacker, HANG_LIMIT, Hello, Launch,
+        MAX_CONTROL_FRAME_BYTES, MAX_RUNS, MAX_STREAM_FRAME_BYTES, MAX_UNPACKERS, Open, RunId, State, StepKey, User,
     },
     relay::Relay,
     sys,
@@ -28,6 +33,8 @@ const MAX_NEW_CONNECTIONS: usize = 256;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Enough reads to empty a socket's buffer, yet a peer that is still writing cannot hold the loop.
 const MAX_LAST_READS: usize = 256;
+/// The part of a `Hello` that tails and steps may take. The rest of its frame is for the runs themselves.
+const MAX_GREETING_DETAIL_BYTES: usize = MAX_CONTROL_FRAME_BYTES / 2;
 
 impl Server {
     pub fn accept(&mut self) {
@@ -76,6 +83,25 @@ impl Server {
             Ok(Some(Open::Fetch { user, folder, wanted })) => {
                 self.read(link, Reader { user, path: folder, wanted: Some(wanted), ..Reader::default() }, None)
             }
+            Ok(Some(Open::Unpack { user, folder })) => self.unpack(link, user, folder),
+        }
+    }
+
+    fn unpack(&mut self, link: Link, user: User, folder: ByteBuf) {
+        let ctx = &mut self.ctx;
+        let spawned = if ctx.unpackers.len() < MAX_UNPACKERS {
+            let account = ctx.accounts.get(&user).cloned();
+            let unpacker = Unpacker { user, account, folder, supervisor: &ctx.state_dir.name };
+            unpacker.spawn(ctx.defaults, &link.socket.file).map_err(cannot("start unpacking its files"))
+        } else {
+            Err(Error::unavailable(format!("this node is already unpacking the files of {MAX_UNPACKERS} jobs")))
+        };
+        match spawned {
+            Ok(pid) => {
+                ctx.unpackers.insert(pid);
+                ctx.children.insert(pid, None);
+            }
+            Err(error) => link.close_with(&FromUnpacker::Failed { reason: reason_of(error), fault: Fault::Node }),
         }
     }
 
@@ -132,7 +158,7 @@ impl Server {
             pid: std::process::id(),
             not_enforced: self.not_enforced.clone(),
             fences_devices: self.ctx.fences.has("devices"),
-            runs: self.runs.values().map(|run| (run.id, run.state())).collect(),
+            runs: within_frame(self.runs.values().map(|run| (run.id, run.state()))),
             survivors: self.ctx.fences.survivors(),
         }));
         (self.ctx.control, self.is_shutting_down) = (Some(link), false);
@@ -204,8 +230,7 @@ impl Server {
         if self.runs.len().max(ctx.relays.len()) >= MAX_RUNS {
             let outcome =
                 declined(Fault::Node, Error::unavailable(format!("this node is at its limit of {MAX_RUNS} jobs")));
-            let ending = Ending { outcome, usage: Usage::default(), was_warned: false, withheld: None, trouble: None };
-            return ctx.emit(&Event::Ended { run: id, ending });
+            return ctx.emit(&Event::Ended { run: id, ending: Ending::of(outcome) });
         }
         if launch.is_placeholder {
             (launch.script, launch.output, launch.error) = (None, None, None);
@@ -228,5 +253,42 @@ impl Server {
             Some(Err(error)) => run.abandon(ctx, declined(Fault::Node, cannot("make the job's streams")(error))),
         }
         self.runs.insert(id, run);
+    }
+}
+
+/// Results for which a `Hello` has no more room lose their tails, and their steps are only counted.
+fn within_frame(runs: impl Iterator<Item = (RunId, State)>) -> Vec<(RunId, State)> {
+    let mut room = MAX_GREETING_DETAIL_BYTES;
+    let trim = |(run, mut state)| {
+        if let State::Ended(Ending { tail, steps, more_steps, .. }) = &mut state {
+            match room.checked_sub(tail.len() + codec::encode(steps).len()) {
+                Some(left) => room = left,
+                None => {
+                    *more_steps = more_steps.saturating_add(steps.len() as u32);
+                    (*tail, *steps) = Default::default();
+                }
+            }
+        }
+        (run, state)
+    };
+    runs.map(trim).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use peerq_model::limits::{RECORDED_STEPS, STEP_NAME_BYTES};
+
+    use super::*;
+    use crate::protocol::{Outcome, StepRecord};
+
+    #[test]
+    fn a_greeting_fits_its_frame_and_still_counts_every_step() {
+        let step = StepRecord { name: "x".repeat(STEP_NAME_BYTES), ..StepRecord::default() };
+        let ending = Ending { steps: vec![step; RECORDED_STEPS], ..Ending::of(Outcome::Lost) };
+        let runs = within_frame((0..300).map(|run| (run, State::Ended(ending.clone()))));
+        assert!(codec::encode(&runs).len() < MAX_CONTROL_FRAME_BYTES);
+        assert!(runs[0].1 == State::Ended(ending));
+        let is_whole = |ending: &Ending| ending.steps.len() + ending.more_steps as usize == RECORDED_STEPS;
+        assert!(runs.iter().all(|(_, state)| matches!(state, State::Ended(ending) if is_whole(ending))));
     }
 }

@@ -1,6 +1,6 @@
 //! The state that the loop shares with its runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use peerq_model::Error;
 
@@ -41,6 +41,8 @@ pub struct Context {
     /// The relays that have something to do before the loop sleeps.
     pub ready_relays: Vec<RunId>,
     pub readers: Readers,
+    /// The children that are unpacking, until they are reaped.
+    pub unpackers: HashSet<Pid>,
     pub steps: Steps,
 }
 

@@ -206,8 +206,7 @@ impl Run {
     fn sample_memory(&mut self, ctx: &mut Context) {
         let Some((fence, first)) = self.fence.as_ref().zip(self.first) else { return };
         if let Some(sample) = fence.sample_memory(first) {
-            self.memory.held_bytes = self.memory.held_bytes.max(sample.held_bytes);
-            self.memory.mapped_bytes = self.memory.mapped_bytes.max(sample.mapped_bytes);
+            self.memory.raise_to(sample);
         }
         // The rest of a job that has lost a worker would mostly wait for it, holding its GPUs.
         if self.cgroup().is_some_and(|cgroup| cgroup.ran_out_of_memory()) {

@@ -1,7 +1,7 @@
 //! The supervisor's loop. It sleeps until a descriptor is ready or the earliest deadline comes.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ffi::OsString,
     fs::File,
     io,
@@ -112,6 +112,7 @@ impl Server {
             relays: HashMap::new(),
             ready_relays: Vec::new(),
             readers: Readers::default(),
+            unpackers: HashSet::new(),
             steps: Steps::default(),
         };
         let mut server = Self {
@@ -221,7 +222,10 @@ impl Server {
                     let (status, rusage) = process::reap(pid);
                     self.with_run(run, |run, ctx| run.on_child_exit(ctx, pid, status, rusage));
                 }
-                Some(None) => self.ctx.readers.child_exited(pid, process::reap(pid).0),
+                Some(None) => {
+                    self.ctx.unpackers.remove(&pid);
+                    self.ctx.readers.child_exited(pid, process::reap(pid).0);
+                }
                 // An orphan of some job, whose usage no parent has counted.
                 None => {
                     let session = getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(|session| session.as_raw());

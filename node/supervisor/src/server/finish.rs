@@ -1,6 +1,6 @@
 //! The end of a run: its processes are killed, its outcome is settled and announced, and its resources are released.
 
-use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{mem, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use peerq_model::Error;
 
@@ -9,10 +9,10 @@ use super::{
     run::{Phase, Run},
 };
 use crate::{
-    child::subprocess::Work,
+    child::{subprocess::Work, tail::TailReader},
     error::one_line,
     fence::KILL_TIMEOUT,
-    protocol::{Ending, Event, Outcome, Status, Usage, Withheld},
+    protocol::{Cause, Ending, Event, Outcome, Status, Usage, Withheld},
     spool,
     state_dir::{RESULT, SCRATCH},
     sys,
@@ -58,7 +58,7 @@ impl Run {
         if self.ending.is_none() && now >= sys::after(since, KILL_TIMEOUT) {
             self.settle(ctx);
             let pids = left.iter().take(MAX_LISTED_PIDS).map(|&pid| pid as u32).collect();
-            self.publish(ctx, Some(Withheld::Unkillable { pids }));
+            self.publish(ctx, Some(Withheld::Unkillable { pids }), Vec::new());
         }
     }
 
@@ -67,7 +67,24 @@ impl Run {
         if self.note_writer.is_some() {
             self.phase = Phase::Noting { until: sys::from_now(NOTE_TIMEOUT) };
         } else {
-            self.announce(ctx);
+            self.read_tail(ctx);
+        }
+    }
+
+    /// Announces the end, after reading the last of the output if the run has failed.
+    pub fn read_tail(&mut self, ctx: &mut Context) {
+        let has_failed = match &self.cause {
+            Some(cause) => !matches!(cause, Cause::Cancelled | Cause::ClientGone),
+            None => self.forced_outcome.is_some() || self.status != Some(Status::Code(0)),
+        };
+        let has_file = self.started && (self.launch.output.is_some() || self.launch.error.is_some());
+        let account = self.account.as_ref().filter(|_| has_failed && has_file);
+        match account.and_then(|account| TailReader::start(ctx.defaults, account, &self.launch).ok()) {
+            Some(reader) => {
+                ctx.children.insert(reader.pid, Some(self.id));
+                self.phase = Phase::Tailing(reader);
+            }
+            None => self.announce(ctx),
         }
     }
 
@@ -96,10 +113,9 @@ impl Run {
             return Usage::default();
         }
         let rusage = self.status.map(|_| self.rusage);
-        let largest = rusage.map_or(0, |rusage| rusage.largest_process_bytes.saturating_sub(self.memory.mapped_bytes));
         Usage {
             cpu_time: cpu_time.or(rusage.map(|rusage| rusage.cpu_time)),
-            peak_memory_bytes: Some(largest.max(self.memory.held_bytes)).filter(|&bytes| bytes > 0),
+            peak_memory_bytes: self.memory.peak_with(rusage.unwrap_or_default()),
             read_bytes: rusage.filter(|_| counts_io).map(|rusage| rusage.read_bytes),
             written_bytes: rusage.filter(|_| counts_io).map(|rusage| rusage.written_bytes),
         }
@@ -107,20 +123,22 @@ impl Run {
 
     /// Ends a run that has no process left.
     pub fn announce(&mut self, ctx: &mut Context) {
-        self.phase = Phase::Idle;
+        let tail = if let Phase::Tailing(reader) = mem::take(&mut self.phase) { reader.finish() } else { Vec::new() };
         let needs_cleanup = self.launch.epilog.is_some() || self.scratch.is_some();
-        self.publish(ctx, needs_cleanup.then_some(Withheld::Cleaning));
+        self.publish(ctx, needs_cleanup.then_some(Withheld::Cleaning), tail);
         if needs_cleanup {
             self.clean(ctx, Ok(()));
         }
     }
 
-    fn publish(&mut self, ctx: &mut Context, withheld: Option<Withheld>) {
+    fn publish(&mut self, ctx: &mut Context, withheld: Option<Withheld>, tail: Vec<u8>) {
         self.update_slot(|slot| slot.has_ended.store(true, SeqCst));
         let was_warned = self.has_warned;
         let status = self.status.unwrap_or(Status::Signal(libc::SIGKILL));
         let outcome = self.forced_outcome.take().unwrap_or(Outcome::Exited { status, cause: self.cause.clone() });
-        let ending = Ending { outcome, usage: self.usage(ctx.counts_io), was_warned, withheld, trouble: None };
+        let usage = self.usage(ctx.counts_io);
+        let mut ending = Ending { usage, was_warned, withheld, tail: tail.into(), ..Ending::of(outcome) };
+        mem::take(&mut self.step_records).add_to(&mut ending);
         if self.script.take().is_some() {
             spool::remove(&ctx.state_dir, self.id);
         }
@@ -175,7 +193,7 @@ impl Run {
 
     pub fn forget(&mut self, ctx: &Context) {
         self.forgotten = self.ending.is_some();
-        if std::mem::take(&mut self.saved) {
+        if mem::take(&mut self.saved) {
             ctx.state_dir.remove(RESULT, self.id);
         }
     }

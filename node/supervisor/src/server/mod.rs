@@ -8,6 +8,7 @@ mod event_loop;
 mod finish;
 mod readers;
 mod run;
+mod step_records;
 mod step_runners;
 mod steps;
 

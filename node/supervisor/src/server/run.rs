@@ -5,13 +5,14 @@ use std::{collections::HashSet, fs::File, path::PathBuf, sync::atomic::Ordering:
 
 use peerq_model::Error;
 
-use super::context::Context;
+use super::{context::Context, step_records::StepRecords};
 use crate::{
     child::{
         account::Account,
         job::{Job, MAX_REPORT_BYTES, StartStatus, declined, explain_hang},
         scratch,
         subprocess::{Subprocess, Work},
+        tail::TailReader,
     },
     error::context,
     fence::{Cgroup, Fence},
@@ -40,6 +41,8 @@ pub enum Phase {
     Clearing { since: Micros, next_sweep: Micros },
     /// Its last notes are on their way to the output file.
     Noting { until: Micros },
+    /// It has failed, and the end of its output is being read.
+    Tailing(TailReader),
     /// The epilog, and after it the removal of the scratch folder.
     Cleaning(Subprocess),
     /// It has no process and no timer.
@@ -68,6 +71,7 @@ pub struct Run {
     /// One for each step, until it is reaped.
     pub step_runners: Vec<Pid>,
     pub steps_numbered: u32,
+    pub step_records: StepRecords,
     pub started: bool,
     /// Because its lease has run out.
     pub frozen: bool,
@@ -195,8 +199,7 @@ impl Run {
         self.update_slot(|slot| slot.pid.store(pid, SeqCst));
         self.fence.get_or_insert_with(|| ctx.fences.session_of(pid));
         self.phase = Phase::Starting { report, inbox: Inbox::default(), until: sys::from_now(HANG_LIMIT) };
-        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files, self.launch.bundle) =
-            Default::default();
+        (self.launch.script, self.launch.argv, self.launch.env, self.launch.files) = Default::default();
         Ok(())
     }
 
@@ -278,8 +281,10 @@ impl Run {
             self.note_writer = None;
             self.write_notes(ctx);
             if self.note_writer.is_none() && matches!(self.phase, Phase::Noting { .. }) {
-                self.announce(ctx);
+                self.read_tail(ctx);
             }
+        } else if matches!(&self.phase, Phase::Tailing(reader) if reader.pid == pid) {
+            self.announce(ctx);
         } else if matches!(&self.phase, Phase::Prolog(subprocess) | Phase::Cleaning(subprocess) if subprocess.pid == pid)
         {
             self.subprocess_ended(ctx, Some(status));
@@ -308,6 +313,7 @@ impl Run {
                 [freeze_at, self.kill_at, Some(*next_sample)].into_iter().chain(own).flatten().min()
             }
             Phase::Clearing { next_sweep: until, .. } | Phase::Noting { until } => Some(*until),
+            Phase::Tailing(reader) => Some(reader.until),
             Phase::Idle => None,
         }
     }
@@ -325,7 +331,12 @@ impl Run {
             Phase::Starting { .. } if self.lease_is_over() => self.abandon(ctx, Outcome::Lost),
             Phase::Running { .. } => self.supervise(ctx, now),
             Phase::Clearing { .. } => self.clear(ctx),
+            // The file does not answer, so its tail would not come either.
             Phase::Noting { until } if until <= now => self.announce(ctx),
+            Phase::Tailing(TailReader { pid, until, .. }) if until <= now => {
+                sys::kill(pid, libc::SIGKILL);
+                self.announce(ctx);
+            }
             _ => {}
         }
     }

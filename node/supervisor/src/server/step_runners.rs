@@ -1,6 +1,6 @@
 //! A run's step runners: starting them, and following them until they exit.
 
-use std::io;
+use std::{fs::File, io};
 
 use peerq_model::Error;
 
@@ -15,7 +15,7 @@ use crate::{
     protocol::{Event, StepKey},
     relay::Relay,
     step::{MAX_STEPS, MAX_STEPS_PER_RUN},
-    sys::Pid,
+    sys::{self, Pid},
 };
 
 impl Run {
@@ -25,19 +25,21 @@ impl Run {
             let error = Error::unavailable(format!("too many steps are running ({limits})"));
             return Err(error.remedy("wait for one to end, or start more ranks in one step"));
         }
-        let (pid, relay) = self.spawn_step_runner(ctx, key).map_err(cannot("start a step"))?;
+        let (pid, relay, record) = self.spawn_step_runner(ctx, key).map_err(cannot("start a step"))?;
         ctx.children.insert(pid, Some(self.id));
         ctx.steps.0.insert(key, (pid, relay));
         self.step_runners.push(pid);
+        self.step_records.on_start(pid, record);
         self.follow_step_runners(ctx);
         Ok(())
     }
 
-    fn spawn_step_runner(&self, ctx: &Context, key: StepKey) -> io::Result<(Pid, Relay)> {
+    fn spawn_step_runner(&self, ctx: &Context, key: StepKey) -> io::Result<(Pid, Relay, File)> {
         let account = self.account.as_ref().ok_or_else(|| io::Error::other("the job's user is unknown"))?;
         let (relay, streams) = Relay::new(&ctx.poller, Token::Step(key), key.uid, true)?;
         let job = Job { slot: None, script: None, ..self.job(ctx.defaults, &ctx.fences.env_marker, streams) };
-        Ok((job.spawn_step_runner(account)?, relay))
+        let record = sys::memfd(c"step")?;
+        Ok((job.spawn_step_runner(account, &record)?, relay, record))
     }
 
     /// Without cgroups each step runner is the root of another tree, which the daemon must know of too.
@@ -52,6 +54,7 @@ impl Run {
 
     pub fn on_step_runner_exit(&mut self, ctx: &mut Context, pid: Pid) {
         self.step_runners.retain(|&other| other != pid);
+        self.step_records.on_exit(pid);
         self.follow_step_runners(ctx);
         for (_, relay) in ctx.steps.0.values_mut().filter(|(step_runner, _)| *step_runner == pid) {
             relay.end();

@@ -82,6 +82,10 @@ fn a_hung_mount_declines_its_jobs_and_holds_up_no_other() {
     let (fuse, mut node) = (fuse.unwrap(), Node::start());
     let hung = node.work.join("hung");
     fs::create_dir(&hung).unwrap();
+    // Its output is opened before the mount hides it, so only the reading of its tail hangs.
+    let output = Some(Output { path: bytes(hung.join("log")), ..Output::default() });
+    let failing = Launch { output, ..node.job("echo lost; until [ -e go ]; do sleep 0.01; done; exit 1") };
+    let (failing, _) = node.begin(failing);
     let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", fuse.as_raw_fd());
     mount(Some("hung"), &hung, Some("fuse"), MsFlags::empty(), Some(options.as_str())).unwrap();
 
@@ -94,14 +98,18 @@ fn a_hung_mount_declines_its_jobs_and_holds_up_no_other() {
     ];
     let runs = jobs.map(|(job, reason)| (node.launch(job), reason));
     let reading = node.open(&Open::Read { user: user(0), path: bytes(&file), offset: 0, follow: None });
-    let job = node.job("echo fine");
+    let mut unpacking = node.open(&Open::Unpack { user: user(0), folder: bytes(&file) });
+    let job = node.job(": >go; echo fine");
     assert_eq!(node.output_of(job), "fine\n");
     assert!(runs.iter().all(|(run, _)| !node.has_ended(*run)));
+    let ending = node.ending(failing);
+    assert_eq!((ending.outcome, ending.tail.len()), (exited(1), 0));
 
     for (run, reason) in runs {
         check_reason(node.ending(run).outcome, reason);
     }
     assert!(read_all(reading).unwrap_err().contains("hung for 10 s"));
+    assert_eq!(std::io::Read::read(&mut unpacking, &mut [0]).unwrap(), 0);
     umount2(&hung, MntFlags::MNT_DETACH).unwrap();
 }
 

@@ -13,5 +13,7 @@ mod reading;
 mod running;
 mod steps;
 mod suspending;
+mod tails;
 mod time_limits;
+mod unpacking;
 mod unprivileged;

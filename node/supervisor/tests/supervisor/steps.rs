@@ -11,28 +11,34 @@ use crate::{harness::*, suspending};
 fn placeholder_with_rank(node: &mut Node, shell: &str) -> (StepKey, UnixStream) {
     let job = Launch { is_placeholder: true, ..node.job("") };
     let key = StepKey { run: job.run, id: 1, uid: job.user.uid };
+    node.begin(job);
+    (key, start_step(node, key, 1, shell))
+}
+
+/// The step's number is its key's id.
+fn start_step(node: &Node, key: StepKey, count: u32, shell: &str) -> UnixStream {
     let ranks = Ranks {
         argv: ["sh", "-c", shell].map(bytes).into(),
-        env: job.env.clone(),
-        workdir: job.workdir.clone(),
+        env: vec![(bytes("PATH"), bytes("/usr/bin:/bin"))],
+        workdir: bytes(&node.work),
         umask: 0o022,
         label: false,
         keeps_lines: true,
         appends: false,
-        each: vec![Rank::default()],
-        world_size: 1,
+        each: (0..count).map(|number| Rank { number, ..Rank::default() }).collect(),
+        world_size: count,
         node_rank: 0,
         master: Ipv4Addr::LOCALHOST.into(),
         sets_plain_names: true,
         variables: Vec::new(),
         pid_variable: None,
+        step: StepLabel { number: key.id as u32, name: "é".repeat(100), cpus: 3, gpus: 1 },
     };
-    node.begin(job);
     let mut client = node.open(&Open::Step { key, is_new: true });
     let orders = [ToRanks::Prepare(Box::new(ranks)), ToRanks::Start { master_port: 1 }];
     let bytes = orders.iter().flat_map(codec::frame).collect::<Vec<_>>().into();
     codec::write_frame(&mut client, &ToJob::Input { offset: 0, bytes }).unwrap();
-    (key, client)
+    client
 }
 
 fn pid_of_rank(node: &Node) -> u32 {
@@ -113,4 +119,31 @@ fn a_rank_that_floods_a_silent_client_is_held_back_and_can_still_be_ended() {
     let refusal = codec::read_frame(&mut node.open(&Open::Step { key, is_new: false }), MAX_STREAM_FRAME_BYTES);
     assert!(matches!(refusal, Ok(FromJob::Refused(_))));
     handle(&mut node);
+}
+
+#[test]
+fn steps_are_recorded_with_their_use_even_if_they_are_killed_and_no_daemon_is_there() {
+    let mut node = Node::start();
+    // The 14th field of `stat` is the time in user mode, in hundredths of a second. Each rank then stays for as long
+    // as two samples take.
+    let work = "big=$(head -c 20000000 /dev/zero | tr '\\0' x)
+                while read -r line </proc/$$/stat; set -- $line; [ ${14} -lt 30 ]; do :; done";
+    let (key, _client) = placeholder_with_rank(&mut node, &format!("{work}; sleep 5; echo $$ >pid; exec sleep 600"));
+    node.control = None;
+    let shell = format!("{work}; sleep 5; echo $PPID >>runners; exit $((RANK * 4))");
+    let _second = start_step(&node, StepKey { id: 2, ..key }, 2, &shell);
+    pid_of_rank(&node);
+    let runners = || std::fs::read_to_string(node.work.join("runners")).unwrap_or_default();
+    eventually("the second step ends", || runners().lines().next().is_some_and(|it| !is_alive(it.parse().unwrap())));
+
+    node.reconnect();
+    node.send(Command::Kill { run: key.run, cause: Cause::TimeLimit });
+    let Ending { steps, more_steps, .. } = node.ending(key.run);
+    let described: Vec<_> = steps.iter().map(|it| (it.number, it.ranks, it.cpus, it.gpus, it.exit_code)).collect();
+    assert_eq!((&described[..], more_steps), (&[(1, 1, 3, 1, None), (2, 2, 3, 1, Some(4))][..], 0));
+    for step in &steps {
+        let ranks = u64::from(step.ranks);
+        assert!(step.used.cpu_ms >= Some(300 * ranks) && step.used.peak_mem_mib >= Some(19 * ranks), "{step:?}");
+        assert!(step.ended.since(step.started).as_secs() >= 5 && step.name == "é".repeat(32), "{step:?}");
+    }
 }

@@ -153,13 +153,19 @@ impl Log {
     /// The state as it would be if every entry here were committed.
     pub fn with_whole_log(&self) -> LedgerState {
         let mut state = self.state.clone();
-        for entry in self.entries.iter().filter(|entry| entry.index > self.state.applied) {
-            (state.applied, state.applied_term) = (entry.index, entry.term);
-            if let (EntryType::EntryNormal, Ok(change)) = (entry.entry_type, codec::decode_whole(&entry.data)) {
-                state.apply(change);
-            }
+        for (index_and_term, entry) in self.unapplied() {
+            (state.applied, state.applied_term) = index_and_term;
+            entry.and_then(|entry| state.apply(entry));
         }
         state
+    }
+
+    /// Each with its index and term. One that changes only the keepers, or cannot be read, is `None`.
+    pub fn unapplied(&self) -> impl Iterator<Item = ((u64, u64), Option<state::Entry>)> {
+        self.entries.iter().filter(|entry| entry.index > self.state.applied).map(|entry| {
+            let data = (entry.entry_type == EntryType::EntryNormal).then_some(&entry.data);
+            ((entry.index, entry.term), data.and_then(|data| codec::decode_whole(data).ok()))
+        })
     }
 
     pub fn erase(&self, journal: &mut Journal) {

@@ -4,9 +4,9 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use peerq_gossip::WallTime;
 
-use super::Job;
+use super::{Job, task_set::TaskSet};
 use crate::{
-    model::{Amendment, Cause, Class, Topic},
+    model::{Amendment, Canceller, Cause, Class, Topic, limits},
     replicated::queue::Amended,
 };
 
@@ -37,8 +37,25 @@ impl Job {
                 self.finish_waiting_in(places, &Cause::Cancelled.into(), at);
             }
             Amendment::Evict(_) => {}
+            Amendment::CancelledBy(ref canceller) => self.note_canceller(canceller.clone()),
             Amendment::Retry(_) => self.declined_by.clear(),
         }
+    }
+
+    /// The tasks that were cancelled before are not theirs.
+    pub(super) fn note_canceller(&mut self, Canceller { user, tasks }: Canceller) {
+        let mut new = Vec::from_iter((tasks.is_none() && !self.cancelled).then_some(None));
+        if let Some(array) = self.info.request.array.as_ref().filter(|_| !self.cancelled) {
+            let (mut left, (first, last)) = (TaskSet::default(), tasks.unwrap_or((0, u32::MAX)));
+            left.add(array.places(first, last));
+            let named = self.cancellers.iter().filter_map(|it| it.tasks).map(|(first, last)| array.places(first, last));
+            self.cancelled_tasks.ranges().chain(named).for_each(|places| drop(left.take(places)));
+            let indices = |places: Range<u32>| array.index_at(places.start).zip(array.index_at(places.end - 1));
+            new.extend(left.ranges().filter_map(indices).map(Some));
+        }
+        new.retain(|tasks| self.cancellers.iter().all(|known| known.tasks != *tasks));
+        self.cancellers.extend(new.into_iter().map(|tasks| Canceller { user: user.clone(), tasks }));
+        self.cancellers.truncate(limits::CANCELLERS);
     }
 
     pub fn is_held(&self) -> bool {

@@ -21,6 +21,14 @@ impl Job {
         self.gangs.get(&place).is_some_and(|gang| gang.verdict.is_some())
     }
 
+    /// Why an attempt's script was stopped, if that was for the ending of another of its parts.
+    pub fn halted_for(&self, key: AttemptKey) -> Option<&Cause> {
+        let place = self.attempts.get(&key)?.place;
+        let gang =
+            self.gangs.get(&place).filter(|gang| gang.parts.first() == Some(&key) && !self.is_cancelled(place))?;
+        gang.verdict.as_ref().map(|(_, outcome)| &outcome.cause)
+    }
+
     /// Its script has completed, so a silent part holds up nothing that could overlap with it.
     pub(super) fn has_completed(&self, place: u32) -> bool {
         self.gangs.get(&place).is_some_and(|gang| matches!(gang.verdict, Some((Severity::Completed, _))))

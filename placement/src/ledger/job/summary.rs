@@ -1,6 +1,6 @@
 //! What the rest of the cluster is told of a job.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use super::Job;
 use crate::model::{JobKey, JobState, PAGE_TASKS, Summary, TaskPage};
@@ -41,28 +41,31 @@ impl Job {
             },
             ended: self.ended,
             outcome: self.outcome.clone(),
+            given: self.given,
+            cancellers: self.cancellers.clone(),
+            records: self.records,
             unknown: Default::default(),
         }
     }
 
     /// The pages of an array that have changed since this was last called, or else `all` that ever could have.
     pub fn take_pages(&mut self, job: JobKey, all: bool) -> Vec<TaskPage> {
-        let mut pages = std::mem::take(&mut self.changed_pages);
+        let changed = std::mem::take(&mut self.changed_pages);
+        if all { self.pages(job, self.all_pages()) } else { self.pages(job, changed) }
+    }
+
+    pub fn all_pages(&self) -> RangeInclusive<u16> {
+        0..=TaskPage::of(self.info.task_count().saturating_sub(1))
+    }
+
+    pub fn pages(&self, job: JobKey, pages: impl IntoIterator<Item = u16>) -> Vec<TaskPage> {
         if self.info.request.array.is_none() || self.pages_are_lost {
             return Vec::new();
         }
-        if all {
-            pages.extend(0..=TaskPage::of(self.info.task_count().saturating_sub(1)));
-        }
+        let (version, unknown) = (self.version, Default::default);
         pages
             .into_iter()
-            .map(|page| TaskPage {
-                job,
-                page,
-                version: self.version,
-                runs: self.runs_of(page),
-                unknown: Default::default(),
-            })
+            .map(|page| TaskPage { job, page, version, runs: self.runs_of(page), unknown: unknown() })
             .collect()
     }
 

@@ -14,6 +14,9 @@ use crate::{
 impl LedgerState {
     /// `holdings` has an entry for every remaining member.
     pub(crate) fn salvage(&mut self, queue: &Queue, holdings: &BTreeMap<NodeId, &[HeldAttempt]>, at: WallTime) {
+        let was_recording = self.is_recording();
+        self.start_recording();
+        let recorded: Vec<bool> = self.jobs.iter().map(|job| was_recording && job.is_final()).collect();
         let told = queue.all_in(self.id).map(|summary| usize::from(summary.key.index) + 1).max().unwrap_or(0);
         while self.jobs.len() < told.min(limits::LEDGER_JOBS) {
             let summary = queue.get(JobKey { ledger: self.id, index: self.job_count() });
@@ -56,6 +59,9 @@ impl LedgerState {
         }
         self.closed = true;
         self.build_index();
+        self.skip_records(queue.records_of(self.id), at);
+        self.index.touched = (0..self.job_count()).filter(|&it| recorded.get(usize::from(it)) != Some(&true)).collect();
+        self.record_endings();
     }
 
     /// Holds the place of a job of which nothing survives, since later jobs are known by theirs.

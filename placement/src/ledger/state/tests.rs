@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::{
-    model::{JobState, OnLost},
+    model::{JobState, OnLost, Position, Record},
     testing,
 };
 
@@ -28,7 +28,7 @@ impl Ledger {
     fn claim(&mut self, runner: NodeId, claim: u64) -> Option<(u32, u32)> {
         let claims = vec![(ClaimId(claim), Arc::default())];
         let Some(OwedReply::Answer(_, answer)) =
-            self.apply(Change::Update { runner, endings: vec![], claims, pinned: false })
+            self.apply(Change::Update { runner, endings: vec![], claims, pinned: false, details: [].into() })
         else {
             panic!("a report is always answered")
         };
@@ -36,8 +36,22 @@ impl Ledger {
     }
 
     fn end(&mut self, runner: NodeId, claim: u64, cause: Cause) {
-        let endings = vec![(ClaimId(claim), Outcome { exit_code: Some(0), ..cause.into() })];
-        self.apply(Change::Update { runner, endings, claims: vec![], pinned: false });
+        self.end_as(runner, claim, Outcome { exit_code: Some(0), ..cause.into() });
+    }
+
+    fn end_as(&mut self, runner: NodeId, claim: u64, outcome: Outcome) {
+        let (endings, details) = (vec![(ClaimId(claim), outcome)], [(ClaimId(claim), Default::default())].into());
+        self.apply(Change::Update { runner, endings, claims: vec![], pinned: false, details });
+    }
+
+    /// The state in each record that waits for an archive.
+    fn records(&self) -> Vec<(&'static str, JobState)> {
+        let state = |record| match record {
+            Some(Record::Attempt(attempt)) => ("attempt", attempt.outcome.state()),
+            Some(Record::Job(job)) => ("job", job.summary.state()),
+            other => panic!("{other:?}"),
+        };
+        self.0.unarchived().map(|(_, record)| state(record())).collect()
     }
 
     fn state(&self) -> JobState {
@@ -46,14 +60,32 @@ impl Ledger {
 }
 
 #[test]
-fn a_job_counts_towards_the_kept_bytes_until_it_ends() {
-    let (mut ledger, each) = (Ledger::with(testing::job_info(11, None)), testing::payload().size());
-    ledger.apply(Change::submit(testing::job_info(21, None).into(), testing::payload()));
+fn each_attempt_and_then_the_job_is_recorded_once_and_kept_until_it_is_archived() {
+    let mut ledger = Ledger::with(testing::job_info(11, None));
     ledger.claim(A, 1);
-    assert_eq!(ledger.0.kept_bytes(), 2 * each);
-    ledger.end(A, 1, Cause::Exited);
-    assert_eq!(ledger.0.kept_bytes(), each);
-    assert_eq!(LedgerState::decode(&codec::encode(&ledger.0)).unwrap().kept_bytes(), each);
+    ledger.apply(Change::Estimate(vec![((A, ClaimId(1)), Default::default())]));
+    ledger.apply(Change::Expire(vec![(A, ClaimId(1))]));
+    ledger.claim(B, 1);
+    [A, B, B].into_iter().for_each(|runner| ledger.end(runner, 1, Cause::Exited));
+    let all = [("attempt", JobState::Lost), ("attempt", JobState::Completed), ("job", JobState::Completed)];
+    assert_eq!((ledger.records(), ledger.0.summary(0).unwrap().records), (all.into(), 3));
+    ledger.apply(Change::Archived(2));
+    assert_eq!(Ledger(LedgerState::decode(&codec::encode(&ledger.0)).unwrap()).records(), all[2..]);
+    ledger.apply(Change::Archived(Position::END));
+    assert_eq!(ledger.0.archived_below(), 3, "an open ledger may yet make records");
+}
+
+#[test]
+fn a_failed_task_runs_again_as_often_as_it_may_and_a_lost_one_uses_up_no_retry() {
+    let mut info = testing::job_info(11, None);
+    info.request.retries = 7;
+    let mut ledger = Ledger::with(info);
+    for claim in 1..=9 {
+        assert_eq!(ledger.claim(A, claim), Some((0, claim as u32)));
+        let cause = if claim == 2 { Cause::Lost } else { Cause::Exited };
+        ledger.end_as(A, claim, Outcome { exit_code: Some(1), ..cause.into() });
+    }
+    assert_eq!(ledger.state(), JobState::Failed);
 }
 
 #[test]

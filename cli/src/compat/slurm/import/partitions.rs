@@ -177,7 +177,7 @@ fn read_access(rule: &mut Rule, pairs: &mut Pairs, members: &Members, plan: &mut
     match (allowed, denied) {
         (Some(pair), _) => restrict(&pair, of_accounts(&pair), "a dump imported with this file"),
         (None, Some(pair)) => {
-            let users = &members.values().flatten().cloned().collect() - &of_accounts(&pair);
+            let users = &members.values().flatten().cloned().collect::<BTreeSet<_>>() - &of_accounts(&pair);
             restrict(&pair, users, "a dump imported with this file")
         }
         (None, None) => {}

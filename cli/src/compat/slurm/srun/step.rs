@@ -74,6 +74,8 @@ impl Step<'_> {
         plan.ends_on_failure = kills.is_some_and(|value: String| value != "0");
         (plan.linger, plan.time_limit) = (linger.filter(|it| !it.is_zero()), self.spec.request.class.time_limit);
 
+        (plan.name, plan.granted) = (self.spec.name.clone(), Some((number, slots)));
+
         let failures = job.launch(plan)?;
         failures.iter().for_each(report);
         Ok(failures.iter().map(Failure::code).max().unwrap_or(0))

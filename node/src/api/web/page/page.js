@@ -287,7 +287,7 @@ function reportParts(report) {
   return [
     el("p", "faint", joined(report.user, report.state.replaceAll("_", " "), report.nodes.join(", "), time)),
     job?.reason && el("p", "", job.reason),
-    report.missing_nodes.length && el("p", "faulty toned", `Some samples are missing, because ${report.missing_nodes.join(", ")} did not answer.`),
+    report.missing_nodes.length && el("p", "faulty toned", `The full samples are missing, because ${report.missing_nodes.join(", ")} did not answer.`),
     report.samples.length && plots(report),
     report.state !== "pending" && el("p", "", el("b", "", `Bottleneck: ${BOTTLENECKS[report.bottleneck]}`), ` (${report.evidence})`),
     report.findings.length && el("ul", "", report.findings.map((finding) => el("li", "", finding))),

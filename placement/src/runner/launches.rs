@@ -1,5 +1,5 @@
-//! A runner's part in a multi-node attempt. The first node holds its launch back until every other is ready, so the
-//! script starts on all its nodes or on none.
+//! From a grant to its launch. An attempt waits for its payload, and the first node of a multi-node attempt also waits
+//! until every other is ready, so that the script starts on all its nodes or on none.
 
 use super::Runner;
 use crate::{
@@ -12,7 +12,9 @@ use crate::{
 impl Runner {
     /// Goes with each renewal too, since a new steward knows nothing of it.
     pub(super) fn tell_ready(&self, ledger: LedgerId, ctx: &mut Context) {
-        let ready = self.running().filter(|it| it.launch.is_some() || (it.is_placeholder() && it.has_started));
+        let ready = self
+            .running()
+            .filter(|it| (it.awaits_peers && !it.awaits_payload) || (it.is_placeholder() && it.has_started));
         let claims: Vec<ClaimId> = ready.filter(|it| it.job.ledger == ledger).map(|it| it.claim).collect();
         if !claims.is_empty() {
             ctx.ask(ledger, self.links.get(&ledger).map_or(0, |link| link.failures), Ask::Ready(claims));
@@ -20,12 +22,30 @@ impl Runner {
     }
 
     pub(super) fn on_go(&mut self, ledger: LedgerId, claim: ClaimId, ctx: &mut Context) {
-        let attempt = self.attempts.get_mut(&claim).filter(|it| it.job.ledger == ledger && it.outcome.is_none());
+        if let Some(attempt) = self.attempts.get_mut(&claim).filter(|it| it.job.ledger == ledger) {
+            attempt.awaits_peers = false;
+            self.launch_if_ready(claim, ctx);
+        }
+    }
+
+    pub(crate) fn on_staged(&mut self, claim: ClaimId, result: Result<(), Cause>, ctx: &mut Context) {
+        let Some(attempt) = self.attempts.get_mut(&claim).filter(|it| it.launch.is_some()) else { return };
+        if let Err(cause) = result {
+            return self.on_ended(claim, cause.into(), None, ctx);
+        }
+        attempt.awaits_payload = false;
+        let ledger = attempt.job.ledger;
+        if attempt.awaits_peers { self.tell_ready(ledger, ctx) } else { self.launch_if_ready(claim, ctx) }
+    }
+
+    pub(super) fn launch_if_ready(&mut self, claim: ClaimId, ctx: &mut Context) {
+        let attempt = self.attempts.get_mut(&claim).filter(|it| !it.awaits_payload && !it.awaits_peers);
         let Some((mut launch, attempt)) = attempt.and_then(|attempt| Some((attempt.launch.take()?, attempt))) else {
             return;
         };
         let is_late = attempt.deadline.is_some_and(|deadline| ctx.now.time >= deadline);
-        if is_late || !self.inventory.can_start(&attempt.allocation, ctx) {
+        let is_held = ctx.shared().queue.is_hold_requested(attempt.job);
+        if is_late || is_held || !self.inventory.can_start(&attempt.allocation, ctx) {
             return self.on_ended(claim, Cause::Unstarted.into(), None, ctx);
         }
         (launch.deadline, attempt.is_launched, attempt.started) = (attempt.deadline, true, ctx.now.wall);

@@ -2,15 +2,39 @@
 //!
 //! The asking node has already checked who its client is. Members trust each other.
 
+/// Defines the calls of one service, and the enum of them that is a variant of [`Request`].
+macro_rules! calls {
+    ($service:ident($group:ident); $($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty;)*) => {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub enum $group {
+            $($name($name)),*
+        }
+        $(
+            $(#[$doc])*
+            #[derive(Clone, serde::Serialize, serde::Deserialize)]
+            pub struct $name {
+                $(pub $field: $type),*
+            }
+
+            impl $crate::cluster::calls::Call for $name {
+                type Reply = $reply;
+
+                fn into_request(self) -> $crate::cluster::calls::Request {
+                    $crate::cluster::calls::Request::$service($group::$name(self))
+                }
+            }
+        )*
+    };
+}
+
+pub mod history;
+pub mod payloads;
+
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use peerq_api::{
-    SlotRequest, StepContext,
-    history::{Cursor, Entry, Filter, Hours, UsageKey},
-};
+use peerq_api::{SlotRequest, StepContext};
 use peerq_gossip::{NodeId, WallTime};
-use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, JobNumber, Outcome, Payload, Result, User};
-use peerq_sizing::Trace;
+use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, Outcome, Result, User};
 use peerq_supervisor::{
     protocol::{FetchScope, Reach},
     step::StepKey,
@@ -24,39 +48,22 @@ pub trait Call {
     fn into_request(self) -> Request;
 }
 
-macro_rules! calls {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* } -> $reply:ty;)*) => {
-        #[derive(Serialize, Deserialize)]
-        pub enum Request {
-            $($name($name)),*
-        }
-        $(
-            $(#[$doc])*
-            #[derive(Clone, Serialize, Deserialize)]
-            pub struct $name {
-                $(pub $field: $type),*
-            }
-
-            impl Call for $name {
-                type Reply = $reply;
-
-                fn into_request(self) -> Request {
-                    Request::$name(self)
-                }
-            }
-        )*
-    };
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Runner(RunnerCall),
+    History(history::HistoryCall),
+    Payloads(payloads::PayloadCall),
 }
 
 calls! {
+    Runner(RunnerCall);
+
     /// The task's last attempt on that node.
     FindAttempt { job: JobKey, task: Option<u32>, is_expected: bool } -> Option<FoundAttempt>;
     DescribeAttempt { claim: ClaimId, dialect: Option<Dialect> } -> Option<StepTarget>;
     EndStep { key: StepKey } -> ();
     /// Whether anything of each job or task runs there.
     SignalJobs { targets: Vec<(JobKey, Option<u32>)>, signal: i32, reach: Reach } -> Vec<bool>;
-    /// The script of an array that was submitted there.
-    RecallScript { number: JobNumber } -> Option<Arc<Payload>>;
     /// The addresses of `node` to which a connection could be made from there.
     ProbeAddresses { node: NodeId } -> Vec<IpAddr>;
     CheckHealth { users: Vec<String> } -> Checkup;
@@ -68,17 +75,7 @@ calls! {
     TakeStepSlots { claim: ClaimId, request: SlotRequest } -> ();
     ForwardPort { user: User, port: u16 } -> ();
     FetchFiles { info: Arc<JobInfo>, wanted: FetchScope } -> ();
-
-    /// That node's history, the latest first.
-    ListEntries { filter: Filter, before: Cursor, count: usize } -> Page<Entry>;
-    CountEntries { before: Cursor } -> Page<usize>;
-    SumUsage { filter: Filter, before: Cursor } -> Page<(UsageKey, Hours)>;
-    /// The last attempt of each task.
-    ListRuns { job: JobKey, task: Option<u32> } -> Page<(Entry, Trace)>;
 }
-
-/// With the cursor from which to ask again, if there may be more.
-pub type Page<T> = (Vec<T>, Option<Cursor>);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FoundAttempt {

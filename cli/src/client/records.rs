@@ -1,0 +1,166 @@
+//! The calls that list jobs and read the cluster's records, a page at a time.
+
+use std::{collections::HashMap, rc::Rc};
+
+use peerq_api::{
+    ClientError, EndedJobs, JobView, Listed, UsageView,
+    history::{Cursor, Entry, FILTER_IDS, Filter, PAGE_ENTRIES, Page},
+    request::{GetHistory, ListJobs},
+};
+use peerq_gossip::WallTime;
+use peerq_model::{Cause, JobNumber, JobState, Result, StepRecord, limits};
+
+use super::{
+    calls::USER_NAME,
+    daemon::{ANSWER_LIMIT, Daemon},
+};
+use crate::{output::Gaps, spec::matches_pattern};
+
+/// How many ended jobs a list has, unless it is told otherwise.
+pub const LISTED_JOBS: usize = 10_000;
+/// The most that it can be told to have.
+pub const MAX_LISTED: usize = 1_000_000;
+
+/// By job and task.
+pub type LastAttempts = HashMap<(u64, Option<u32>), Rc<LastAttempt>>;
+
+/// How the latest attempt of a job or task went. It is small, as an array may have a million.
+#[derive(Default)]
+pub struct LastAttempt {
+    pub number: u32,
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    /// The first is where the script ran.
+    pub nodes: Vec<String>,
+    pub started_ms: u64,
+    pub ended_ms: u64,
+    pub cpus: u32,
+    pub mem_mib: u64,
+    pub usage: Option<UsageView>,
+    pub cancelled_by: Option<String>,
+    /// The parts of its steps, each with the name of its node.
+    pub steps: Vec<(String, StepRecord)>,
+}
+
+impl Daemon {
+    /// Oldest first.
+    pub fn unfinished_jobs(&self) -> Result<Vec<JobView>> {
+        Ok(self.jobs(&ListJobs { filter: Filter::default(), ended: EndedJobs::None, latest: None })?.0)
+    }
+
+    /// Oldest first.
+    pub fn jobs(&self, request: &ListJobs) -> Result<(Vec<JobView>, Listed)> {
+        self.map_jobs(request, Ok)
+    }
+
+    /// Maps each page while the node makes the next.
+    pub fn map_jobs<T>(
+        &self,
+        request: &ListJobs,
+        mut map: impl FnMut(Vec<JobView>) -> Result<Vec<T>>,
+    ) -> Result<(Vec<T>, Listed)> {
+        let (mut mapped, mut result) = (Vec::new(), Ok(()));
+        let listed = self.send(request)?.receive_each(Some(ANSWER_LIMIT), |page| {
+            result = result.clone().and_then(|()| map(page)).map(|page| mapped.extend(page));
+        })?;
+        result.map(|()| (mapped, listed))
+    }
+
+    /// This user's jobs whose names fit a pattern, oldest first. If the queue has none, the latest in the records.
+    pub fn own_jobs_named(&self, pattern: &str) -> Result<Vec<JobView>> {
+        let filter = Filter { users: vec![USER_NAME.clone()], names: vec![pattern.into()], ..Filter::default() };
+        // The node also takes `?` to be wild, so it may send more.
+        let list = |ended, latest| {
+            self.jobs(&ListJobs { filter: filter.clone(), ended, latest }).map(|(mut jobs, listed)| {
+                jobs.retain(|job| matches_pattern(pattern, &job.name));
+                (jobs, listed)
+            })
+        };
+        let (recent, _) = list(EndedJobs::Recent, None)?;
+        if !recent.is_empty() {
+            return Ok(recent);
+        }
+        let (recorded, listed) = list(EndedJobs::All, Some(limits::DEPENDENCIES))?;
+        listed.incomplete.map_or(Ok(recorded), Err)
+    }
+
+    /// The latest attempt to end of each of these jobs and tasks. An array stands for all its tasks.
+    pub fn last_attempts(
+        &self,
+        jobs: &[(JobNumber, Option<u32>)],
+        since: WallTime,
+        gaps: &mut Gaps,
+    ) -> Result<LastAttempts> {
+        let mut attempts: HashMap<_, LastAttempt> = HashMap::new();
+        for jobs in jobs.chunks(FILTER_IDS) {
+            let filter = Filter { jobs: jobs.into(), since, has_placeholders: true, ..Filter::default() };
+            let ask = |before, count| self.call_cluster(&GetHistory { filter: filter.clone(), before, count });
+            for_each_entry(usize::MAX, gaps, ask, |(node, entry)| {
+                if let Some(node) = node {
+                    attempts.entry((entry.id, entry.task)).or_default().add(node, entry);
+                }
+            })?;
+        }
+        Ok(attempts.into_iter().map(|(task, last)| (task, last.into())).collect())
+    }
+}
+
+/// The latest entries, oldest first, and whether there are earlier ones. `ask` takes a cursor and a count.
+pub fn latest_entries<T>(
+    limit: usize,
+    gaps: &mut Gaps,
+    ask: impl Fn(Option<Cursor>, usize) -> Result<Page<T>, ClientError>,
+) -> Result<(Vec<T>, bool)> {
+    let mut entries = Vec::new();
+    // One more than the limit shows whether anything is left out.
+    for_each_entry(limit + 1, gaps, ask, |entry| entries.push(entry))?;
+    let has_earlier = entries.len() > limit;
+    entries.truncate(limit);
+    entries.reverse();
+    Ok((entries, has_earlier))
+}
+
+fn for_each_entry<T>(
+    mut wanted: usize,
+    gaps: &mut Gaps,
+    ask: impl Fn(Option<Cursor>, usize) -> Result<Page<T>, ClientError>,
+    mut take: impl FnMut(T),
+) -> Result<()> {
+    let mut before = None;
+    loop {
+        let page = ask(before, wanted.min(PAGE_ENTRIES))?;
+        (before, wanted) = (page.next, wanted.saturating_sub(page.entries.len()));
+        gaps.add(page.incomplete);
+        page.entries.into_iter().for_each(&mut take);
+        if before.is_none() || wanted == 0 {
+            return Ok(());
+        }
+    }
+}
+
+impl LastAttempt {
+    /// The entries of a task's attempts, and of each attempt's nodes, may come in any order.
+    fn add(&mut self, node: String, entry: Entry) {
+        if entry.attempt < self.number {
+            return;
+        } else if entry.attempt > self.number {
+            let (started_ms, ended_ms) = (entry.started.0, entry.ended.0);
+            *self = Self { number: entry.attempt, started_ms, ended_ms, ..Self::default() };
+        }
+        self.steps.extend(entry.steps.into_iter().map(|part| (node.clone(), part)));
+        if entry.is_placeholder {
+            return self.nodes.push(node);
+        }
+        self.nodes.insert(0, node);
+        let Entry { state, exit_code, cpus, mem_mib, cpu_ms, peak_mem_mib, read_bytes, written_bytes, .. } = entry;
+        (self.state, self.exit_code, self.cpus, self.mem_mib) = (state, exit_code, cpus, mem_mib);
+        (self.started_ms, self.ended_ms, self.cancelled_by) = (entry.started.0, entry.ended.0, entry.cancelled_by);
+        self.usage = Some(UsageView { cpu_time_ms: cpu_ms, peak_mem_mib, read_bytes, written_bytes, gpus: Vec::new() });
+        self.signal = match entry.cause {
+            Some(Cause::Signal(number)) => Some(number),
+            Some(Cause::Exited) => None,
+            _ => exit_code.filter(|code| *code > 128).map(|code| code - 128),
+        };
+    }
+}
