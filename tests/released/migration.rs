@@ -164,7 +164,7 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
     let ids = done.iter().chain([&sweep]).map(|id| format!("show {id}"));
     let past = Vec::from_iter(ids.chain(["set".into(), "history --account vision".into()]));
     let look = |cluster: &Cluster| Vec::from_iter(past.iter().map(|command| answer(cluster, command)));
-    let (before, history_rows) = (look(&cluster), |cluster: &Cluster| answer(cluster, "history"));
+    let (before, history_rows) = (look(&cluster), |cluster: &Cluster| answer(cluster, "history --limit 1000"));
     let rows_before = history_rows(&cluster);
     let supervisor = cluster[2].supervisor_pid();
     cluster.nodes.iter().for_each(Node::stop);
@@ -202,11 +202,14 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
         assert_covers(new, &old, true, command);
     }
     let rows = |history: &Value| history["attempts"].as_array().unwrap().clone();
-    let has_old_rows = |rows_after: &[Value]| {
+    let assert_old_rows = |history: Value| {
         let covers = |new: &Value, old: &Value| old.as_object().unwrap().iter().all(|(key, value)| new[key] == *value);
-        rows(&rows_before).iter().all(|old| rows_after.iter().filter(|new| covers(new, old)).count() == 1)
+        for old in rows(&rows_before) {
+            assert_eq!(rows(&history).iter().filter(|new| covers(new, &old)).count(), 1, "{old} in {history}");
+        }
     };
-    assert!(rows(&rows_before).len() >= 44 && has_old_rows(&rows(&history_rows(&cluster))));
+    assert!(rows(&rows_before).len() >= 44);
+    assert_old_rows(history_rows(&cluster));
     assert_eq!(cluster[0].run(&["logs", &done[1]]).ok(), "b\n");
     let ended = cluster[0].finished(&straggler);
     assert_eq!((&ended["exit_code"], &ended["attempt"]), (&3.into(), &1.into()));
@@ -228,7 +231,7 @@ fn a_cluster_of_the_released_binary_keeps_everything() {
     cluster[2].crash();
     cluster[0].await_node("c", "down");
     cluster[0].run(&["forget", "c"]).ok();
-    assert!(has_old_rows(&rows(&history_rows(&cluster))));
+    assert_old_rows(history_rows(&cluster));
 
     cluster[0].stop();
     cluster.nodes[0].program = other_build("PEERQ_FORMAT_1");

@@ -52,6 +52,7 @@ replace("node/src/api/views/jobs.rs", r"\n        JobView \{", r"\g<0> planted: 
 
 add_field("placement/model/src/summary.rs", "Summary", "pub planted: bool")
 replace("placement/src/ledger/job/summary.rs", r"\n +Summary \{", r"\g<0> planted: true,")
+replace("node/src/history/migrated.rs", r"= Summary \{", r"\g<0> planted: false,")
 
 add_field("placement/model/src/rule.rs", "Rule", "pub planted: Option<u32>")
 replace("node/api/src/rules.rs", r"RuleKind::User => &\[", r'\g<0>"planted", ')
