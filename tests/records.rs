@@ -207,3 +207,26 @@ fn a_nearly_full_disk_refuses_new_jobs_and_loses_no_record() {
     until_equal(|| node.run(&["history"]).code, Some(0));
     assert_eq!(node.json(&["history"])["attempts"][0]["exit_code"], 4);
 }
+
+#[test]
+fn every_node_names_a_nearly_full_disk_until_room_is_made() {
+    if !has_root() {
+        return;
+    }
+    let (_disk, mut cluster);
+    cluster = Cluster::of(3);
+    let node = cluster.prepare("d", &[]);
+    _disk = node.on_disk_of("64M");
+    cluster.admit(node);
+    cluster[3].fill_disk_to(3 << 20);
+    until("the others to hear", || cluster[1].run(&["status"]).out.contains("The disk of d is nearly full"));
+
+    // It is offered a record only while a holder is down.
+    cluster[0].stop();
+    cluster[1].finished(&cluster[1].submit(&["--on", "b"], "true"));
+    until("a word of the records", || cluster[3].run(&["status"]).out.contains("cannot store the records"));
+    cluster[0].start();
+    until_equal(|| cluster[0].json(&["history"])["attempts"].as_array().unwrap().len(), 1);
+    fs::remove_file(cluster[3].dir.join("filler")).unwrap();
+    cluster.nodes.iter().for_each(|node| until_equal(|| node.run(&["status", "--check"]).code, Some(0)));
+}

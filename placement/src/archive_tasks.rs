@@ -36,6 +36,7 @@ pub enum ArchiveEvent {
     Needed(Positions),
     /// Whether this node is about to leave the cluster, and must hand its records over.
     Leaving(bool),
+    DiskFull(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

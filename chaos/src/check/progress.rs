@@ -60,15 +60,15 @@ fn shortfalls(history: &History, survey: &Survey) -> Vec<Shortfall> {
 
 fn undiagnosed(fault: &Fault, Status { machine, passes_check, problems, not_up, .. }: &Status) -> Option<String> {
     let is_victim = fault.machines.contains(machine);
-    let (must_know, cause) = match fault.kind {
-        FaultKind::DroppedLink => (is_victim, ""),
-        FaultKind::HungSupervisor => (true, "supervisor"),
-        FaultKind::FullDisk => (true, "cannot write"),
-        _ => (!is_victim, "down"),
+    let (must_know, causes): (_, &[&str]) = match fault.kind {
+        FaultKind::DroppedLink => (is_victim, &[""]),
+        FaultKind::HungSupervisor => (true, &["supervisor"]),
+        FaultKind::FullDisk => (true, &["cannot write", "nearly full"]),
+        _ => (!is_victim, &["down"]),
     };
     let names_it = |problem: &String| {
         let has_word = |name: &String| problem.split(|it: char| !it.is_alphanumeric()).any(|word| word == name);
-        problem.to_lowercase().contains(cause) && fault.machines.iter().all(has_word)
+        causes.iter().any(|cause| problem.to_lowercase().contains(cause)) && fault.machines.iter().all(has_word)
     };
     let blames_a_node = fault.kind == FaultKind::DroppedLink && !not_up.is_empty();
     let is_told = !passes_check && problems.iter().any(names_it);

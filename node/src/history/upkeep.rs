@@ -1,10 +1,10 @@
-//! Deletes what is older than the retention, and looks for damage in what is kept.
+//! Deletes what is older than the retention, and watches for damage and for a full disk.
 
 use std::{rc::Rc, time::Duration};
 
 use peerq_gossip::WallTime;
 use peerq_model::Result;
-use peerq_placement::Peer;
+use peerq_placement::{ArchiveEvent, Input, Peer};
 use tokio::time::{sleep, timeout};
 
 use super::{History, archive::commands};
@@ -39,7 +39,20 @@ pub async fn keep_tidy(history: Rc<History>, store: Rc<Store>) {
             sleep(CHECK_INTERVAL).await;
         }
     };
-    tokio::join!(pruning, checking);
+    tokio::join!(pruning, checking, watch_disk(&history));
+}
+
+async fn watch_disk(history: &History) {
+    let mut was_full = false;
+    loop {
+        let is_full = history.payloads.disk_problem().is_some();
+        if is_full != was_full {
+            history.core.send(Input::Archive(ArchiveEvent::DiskFull(is_full)));
+        }
+        was_full = is_full;
+        history.archive.retry().await;
+        sleep(RETRY_INTERVAL).await;
+    }
 }
 
 async fn oldest_to_keep(history: &History) -> Option<WallTime> {

@@ -47,6 +47,7 @@ pub struct Archive {
     audits: Outbox<AuditRecord>,
     migrated_records: u64,
     is_leaving: bool,
+    is_disk_full: bool,
     next_look: Time,
     /// Whether the next look is worth waking the node for.
     is_busy: bool,
@@ -129,6 +130,7 @@ impl Archive {
             ArchiveEvent::OfferedBy(from) => self.offers.doubt(from),
             ArchiveEvent::Pulled(from, had_any) => self.repair.on_pulled(from, had_any),
             ArchiveEvent::Needed(positions) => self.repair.on_needed(&positions, now),
+            ArchiveEvent::DiskFull(is_full) => self.is_disk_full = is_full,
             ArchiveEvent::Leaving(is_leaving) => {
                 // This node's own archive must not count as a copy once it is going.
                 self.is_leaving = is_leaving;
@@ -245,8 +247,13 @@ impl Archive {
     fn publish(&mut self, ctx: &mut Context) {
         let told = ctx.shared().archive(ctx.me).cloned().unwrap_or_default();
         let (own_records, is_complete) = (self.audits.next(), self.repair.is_complete(ctx.now.time));
-        let fact =
-            ArchiveFact { own_records, migrated_records: self.migrated_records, is_complete, ..ArchiveFact::default() };
+        let fact = ArchiveFact {
+            own_records,
+            migrated_records: self.migrated_records,
+            is_complete,
+            is_disk_full: self.is_disk_full,
+            ..ArchiveFact::default()
+        };
         if fact != told && ctx.can_keep() {
             self.facts_written += 1;
             let marker = (ctx.gossip.me().generation, self.facts_written);

@@ -49,6 +49,8 @@ pub struct ArchiveFact {
     pub migrated_records: u64,
     /// It is a holder, and has all the records.
     pub is_complete: bool,
+    /// Its disk has only the room that is kept for the ledgers, so it refuses new jobs.
+    pub is_disk_full: bool,
     pub unknown: Unknown,
 }
 

@@ -277,6 +277,9 @@ fn faulty_gpu(GpuView { node, index, kind, uuid, state, reason, .. }: GpuView) -
     })
 }
 
+const MAKE_ROOM: &str = "make room on the disk of its state folder, or repair it; the node then recovers by itself";
+const REFUSES_JOBS: &str = "it refuses new jobs, so as to keep room for those that it already stores";
+
 fn machine_problems(gossip: &Gossip<Shared>) -> Vec<Problem> {
     let mut problems = Vec::new();
     for member in gossip.members().current().filter(|member| gossip.is_up(member.id())) {
@@ -284,6 +287,10 @@ fn machine_problems(gossip: &Gossip<Shared>) -> Vec<Problem> {
         for cause in shared.machine(member.id()).iter().flat_map(|machine| &machine.problems) {
             let risk = "jobs may be unable to use some of that node's hardware";
             problems.push(Problem::new(format!("On {name}: {cause}"), risk, format!("run `peerq doctor` on {name}")));
+        }
+        // This node says more of its own disk, in `disk_problems`.
+        if member.id() != gossip.me().id() && shared.archive(member.id()).is_some_and(|it| it.is_disk_full) {
+            problems.push(Problem::new(format!("The disk of {name} is nearly full"), REFUSES_JOBS, MAKE_ROOM));
         }
         for cause in shared.load(member.id()).iter().flat_map(|load| load.quarantines()) {
             let risk = "no other job can have its cores, memory and GPUs until its processes have ended";
@@ -296,11 +303,10 @@ fn machine_problems(gossip: &Gossip<Shared>) -> Vec<Problem> {
 
 /// `lack_of_room` is why this node takes no new scripts, and `archive_failure` why it stores no records.
 pub fn disk_problems(name: &str, lack_of_room: Option<Error>, archive_failure: Option<String>) -> Vec<Problem> {
-    const MAKE_ROOM: &str = "make room on the disk of its state folder, or repair it; the node then recovers by itself";
     let lack_of_room = lack_of_room.map(|Error { cause, remedy, .. }| {
         Problem::new(
             format!("The disk of {name} is nearly full: {cause}"),
-            "it refuses new jobs, so as to keep room for those that it already stores",
+            REFUSES_JOBS,
             remedy.as_deref().unwrap_or(MAKE_ROOM),
         )
     });

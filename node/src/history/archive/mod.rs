@@ -46,6 +46,7 @@ pub struct Archive {
     /// Counts the files that were set aside, so that no connection to one is used again.
     generation: Cell<u32>,
     failure: RefCell<Option<String>>,
+    has_refused: Cell<bool>,
     /// Told when damage has left something to fetch or to work out again.
     pub damage: Notify,
 }
@@ -68,6 +69,7 @@ impl Archive {
             readers: RefCell::default(),
             reader_turns: Semaphore::new(READERS),
             generation: Cell::new(0),
+            has_refused: failure.is_some().into(),
             failure: failure.into(),
             damage: Notify::new(),
         })
@@ -90,12 +92,20 @@ impl Archive {
         });
         let added = added.await.flatten();
         let failure = added.as_ref().err().map(|error| error.cause.clone());
+        self.has_refused.set(failure.is_some());
         match (self.failure.replace(failure.clone()), failure) {
             (None, Some(cause)) => tracing::error!("cannot store records: {cause}"),
             (Some(_), None) => tracing::info!("records can be stored again"),
             _ => {}
         }
         added
+    }
+
+    /// A node that only stood in for a holder may never be offered a record again, which would end its failure.
+    pub async fn retry(&self) {
+        if self.has_refused.get() {
+            drop(self.add(RecordBatch::default(), Vec::new()).await);
+        }
     }
 
     pub async fn remove(&self, positions: Positions) {
