@@ -170,11 +170,7 @@ fn files_leave_room_for_votes_and_a_node_without_room_still_runs_them() {
     if !has_root() {
         return;
     }
-    let (_disk, mut cluster);
-    cluster = Cluster::of(2);
-    let small = cluster.prepare("c", &[]);
-    _disk = small.on_disk_of("32M");
-    cluster.admit(small);
+    let (_disk, cluster) = Cluster::of(2).with_small_disk("c", "32M");
     send(&cluster, &cluster[2], None, ("data", 30), &[]).refused("c's disk is too full for these files");
     let id = send(&cluster, &cluster[0], None, ("data", 30), &["--on", "c"]).ok();
     assert_eq!(cluster[0].finished(id.trim())["state"], "completed");

@@ -120,5 +120,14 @@ fn a_clock_that_jumps_past_the_retention_hides_and_deletes_no_record() -> Result
     lab[0].boot()?;
     until("the record, in spite of the clock", || Ok(has_it(&lab)))?;
     (1..3).try_for_each(|machine| lab[machine].crash())?;
-    until("the record, with no other copy", || Ok(has_it(&lab)))
+    until("the record, with no other copy", || Ok(has_it(&lab)))?;
+
+    // A longer retention fixes what has expired so far, for every node.
+    lab[0].shut_down()?;
+    lab[0].boot()?;
+    let lengthen = |lab: &Lab| lab[0].client.ask(&["set", "retention", "401d"]);
+    assert!(lengthen(&lab).is_err_and(|error| format!("{error:#}").contains("cannot tell which records have expired")));
+    lab[1].boot()?;
+    until("the longer retention", || Ok(lengthen(&lab).is_ok()))?;
+    until("the record, after the change", || Ok(has_it(&lab)))
 }

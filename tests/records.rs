@@ -186,11 +186,7 @@ fn a_nearly_full_disk_refuses_new_jobs_and_loses_no_record() {
     if !has_root() {
         return;
     }
-    let (_disk, mut cluster);
-    cluster = Cluster::empty();
-    let node = cluster.prepare("a", &[]);
-    _disk = node.on_disk_of("64M");
-    cluster.admit(node);
+    let (_disk, cluster) = Cluster::empty().with_small_disk("a", "64M");
     let (node, id) = (&cluster[0], cluster[0].submit(&["--hold"], "exit 4"));
     node.fill_disk_to(3 << 20);
     until("the node to notice", || node.run(&["status"]).out.contains("nearly full"));
@@ -213,11 +209,7 @@ fn every_node_names_a_nearly_full_disk_until_room_is_made() {
     if !has_root() {
         return;
     }
-    let (_disk, mut cluster);
-    cluster = Cluster::of(3);
-    let node = cluster.prepare("d", &[]);
-    _disk = node.on_disk_of("64M");
-    cluster.admit(node);
+    let (_disk, cluster) = Cluster::of(3).with_small_disk("d", "64M");
     cluster[3].fill_disk_to(3 << 20);
     until("the others to hear", || cluster[1].run(&["status"]).out.contains("The disk of d is nearly full"));
 

@@ -188,6 +188,11 @@ impl<S: State> Gossip<S> {
         self.caught_up
     }
 
+    /// Whether this node has caught up, or has no peer to catch up with.
+    pub fn is_current(&self) -> bool {
+        self.caught_up || self.members().current().nth(1).is_none()
+    }
+
     /// Whether, since this start, a peer has answered without calling the store rolled back, or none can answer.
     pub fn is_vouched(&self) -> bool {
         self.is_vouched

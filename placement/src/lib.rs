@@ -45,6 +45,7 @@ pub use effect::{Effect, Launch};
 pub use ledger::{
     EXPIRY_MARGIN, Ledgers,
     estimate::{estimate, estimate_tenant},
+    steward::SECOND_COPY_WAIT,
 };
 pub use peer::{Batch, HighWater, Input, Peer};
 use peerq_model::{self as model, Setting, SettingKey, Submission, Submitted};

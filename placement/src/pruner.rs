@@ -50,7 +50,7 @@ impl Pruner {
         let gossip = &ctx.gossip;
         let first = gossip.members().current().map(Member::id).find(|&it| gossip.is_up(it) && !gossip.has_failed(it));
         // A node that was off may not have heard of a longer retention, or of a job that waits for an old one.
-        if first != Some(ctx.me) || !(gossip.has_caught_up() || gossip.size() == 1) {
+        if first != Some(ctx.me) || !gossip.is_current() {
             return self.retired.clear();
         }
         for (ledger, last_ending) in self.choose(ctx) {

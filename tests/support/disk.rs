@@ -4,21 +4,25 @@ use std::{fs, path::PathBuf, process::Command};
 
 use nix::sys::statvfs::statvfs;
 
-use super::{Node, Outcome};
+use super::{Cluster, Node, Outcome};
 
 /// It is unmounted when this is dropped, which must be after its cluster.
 pub struct Disk(PathBuf);
 
-impl Node {
-    /// For a node that has not been started yet.
-    #[must_use]
-    pub fn on_disk_of(&self, size: &str) -> Disk {
-        fs::create_dir(&self.dir).unwrap();
+impl Cluster {
+    /// Adds a node whose state folder is on a disk of this size.
+    pub fn with_small_disk(mut self, name: &str, size: &str) -> (Disk, Self) {
+        let node = self.prepare(name, &[]);
+        fs::create_dir(&node.dir).unwrap();
         let options = format!("size={size},mode=755");
-        Outcome::of(Command::new("mount").args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(&self.dir)).ok();
-        Disk(self.dir.clone())
+        Outcome::of(Command::new("mount").args(["-t", "tmpfs", "-o", &options, "tmpfs"]).arg(&node.dir)).ok();
+        let disk = Disk(node.dir.clone());
+        self.admit(node);
+        (disk, self)
     }
+}
 
+impl Node {
     /// Writes the file `filler`, which leaves this many bytes free.
     pub fn fill_disk_to(&self, free: u64) {
         let disk = statvfs(&self.dir).unwrap();

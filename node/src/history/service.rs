@@ -78,6 +78,12 @@ impl History {
             time_before(now, settings.retention()).max(settings.expired_before().min(now))
         })
     }
+
+    /// The same, but only once it is safe to delete by. A node that was off may have a wrong clock, or may not have
+    /// heard yet that records are now kept for longer.
+    pub async fn confirmed_kept_since(&self) -> Option<WallTime> {
+        (self.core.read(|peer| peer.gossip().is_current()) && self.check_clock().await).then(|| self.kept_since())
+    }
 }
 
 pub(super) fn time_before(time: WallTime, age: Duration) -> WallTime {

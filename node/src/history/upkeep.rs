@@ -4,8 +4,8 @@ use std::{rc::Rc, time::Duration};
 
 use peerq_gossip::WallTime;
 use peerq_model::Result;
-use peerq_placement::{ArchiveEvent, Input, Peer};
-use tokio::time::{sleep, timeout};
+use peerq_placement::{ArchiveEvent, Input};
+use tokio::time::sleep;
 
 use super::{History, archive::commands};
 use crate::{core::clock, store::Store};
@@ -25,11 +25,20 @@ pub async fn keep_tidy(history: Rc<History>, store: Rc<Store>) {
         |result: Result<()>| result.unwrap_or_else(|it| tracing::debug!("cannot tidy the records: {}", it.cause));
     let pruning = async {
         loop {
-            let oldest = oldest_to_keep(&history).await;
+            let oldest = history.confirmed_kept_since().await;
             report(prune(&history, &store, oldest).await);
             release_free_memory();
-            let interval = if oldest.is_some() { PRUNE_INTERVAL } else { RETRY_INTERVAL };
-            drop(timeout(interval, history.archive.damage.notified()).await);
+            let confirmed = async {
+                sleep(RETRY_INTERVAL).await;
+                while history.confirmed_kept_since().await.is_none() {
+                    sleep(RETRY_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                () = sleep(PRUNE_INTERVAL) => {}
+                () = history.archive.damage.notified() => {}
+                () = confirmed, if oldest.is_none() => {}
+            }
         }
     };
     let checking = async {
@@ -53,12 +62,6 @@ async fn watch_disk(history: &History) {
         history.archive.retry().await;
         sleep(RETRY_INTERVAL).await;
     }
-}
-
-async fn oldest_to_keep(history: &History) -> Option<WallTime> {
-    // A node that was off may not have heard yet that records are now kept for longer.
-    let is_current = |peer: &Peer| peer.gossip().has_caught_up() || peer.gossip().members().current().count() == 1;
-    (history.core.read(is_current) && history.check_clock().await).then(|| history.kept_since())
 }
 
 async fn prune(history: &History, store: &Store, oldest: Option<WallTime>) -> Result<()> {

@@ -12,7 +12,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use peerq_gossip::NodeId;
 use peerq_model::{Error, ErrorKind, Keepers, PayloadRef, Result, Submission, Submitted, User, text::size_text};
 use peerq_net::{read_frame, write_frame};
-use peerq_placement::Peer;
+use peerq_placement::{Peer, SECOND_COPY_WAIT};
 use tokio::{
     io::AsyncReadExt,
     time::{Instant, sleep, timeout},
@@ -36,8 +36,6 @@ use crate::cluster::{
 const STALL_LIMIT: Duration = Duration::from_secs(8);
 /// Files come in pieces, one of which may take this long on a slow link.
 const FILES_STALL_LIMIT: Duration = Duration::from_secs(60);
-/// As a ledger with one voter waits for a learner.
-const SECOND_COPY_WAIT: Duration = Duration::from_millis(500);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a keeper says how far it is, and how long its silence may last.
 const STEP_INTERVAL: Duration = Duration::from_secs(1);

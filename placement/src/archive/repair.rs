@@ -106,7 +106,7 @@ impl Repair {
         self.holding.take_if(|_| !is_holder);
         self.search.take_if(|search| !is_holder && !search.is_for_reader);
         // Until gossip has caught up, this node does not know what there is to hold.
-        if is_holder && self.coverage.is_some() && (ctx.gossip.has_caught_up() || ctx.gossip.size() == 1) {
+        if is_holder && self.coverage.is_some() && ctx.gossip.is_current() {
             self.look(ctx);
         }
         self.needed.0 = if now < self.needed.1 { self.lacks(&self.needed.0) } else { Positions::default() };

@@ -15,7 +15,7 @@ mod pending_gangs;
 pub(crate) mod pins;
 pub(crate) mod rebuild;
 pub(crate) mod state;
-mod steward;
+pub mod steward;
 mod unrenewed;
 mod updates;
 mod upkeep;

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// How long a submit that only a lone voter holds waits for a learner's copy.
-const SECOND_COPY_WAIT: Duration = Duration::from_millis(500);
+pub const SECOND_COPY_WAIT: Duration = Duration::from_millis(500);
 /// Requests that may wait for a round, and rounds that may be open. Past either, the asker has to ask again.
 const MAX_UNCONFIRMED: usize = 4096;
 const MAX_ROUNDS: usize = 256;

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use peerq_api::{RuleEdit, history::Incomplete, request::Set, rules};
+use peerq_gossip::WallTime;
 use peerq_model::{
     Error, Result, Rule, RuleKind, Setting, limits,
     text::{counted, duration_text, listed},
@@ -15,6 +16,7 @@ use crate::history::History;
 /// A record that a new retention would delete within this time counts as deleted by it. Otherwise a retention of a
 /// minute would pass unasked whenever the last job had only just ended.
 const DELETION_HORIZON: Duration = Duration::from_secs(600);
+const CATCH_UP_LIMIT: Duration = Duration::from_secs(5);
 
 pub async fn set(admin: &Admin<'_>, history: &History, request: Set) -> Result<Vec<String>> {
     check(&request.setting)?;
@@ -23,11 +25,22 @@ pub async fn set(admin: &Admin<'_>, history: &History, request: Set) -> Result<V
         if span < admin.core.read(|peer| peer.gossip().state().settings.retention()) {
             remark = confirm_deletion(history, span, request.is_confirmed).await?;
         } else {
-            expiry = Some(Setting::ExpiredBefore(history.kept_since()));
+            expiry = Some(Setting::ExpiredBefore(expired_so_far(admin, history).await?));
         }
     }
     admin.write(expiry.into_iter().chain([request.setting]).map(Input::Set)).await?;
     Ok(remark.into_iter().collect())
+}
+
+/// Every node deletes by this time, so it must not come from one wrong clock.
+async fn expired_so_far(admin: &Admin<'_>, history: &History) -> Result<WallTime> {
+    admin.core.wait_until(CATCH_UP_LIMIT, || admin.core.has_heard_peers()).await;
+    history.confirmed_kept_since().await.ok_or_else(|| {
+        Error::unavailable(
+            "this node has reached no other since it started, so it cannot tell which records have expired",
+        )
+        .remedy("again once `peerq status` shows another node up")
+    })
 }
 
 fn check(setting: &Setting) -> Result<()> {
