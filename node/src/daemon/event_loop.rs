@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use anyhow::{Result, bail};
-use peerq_gossip::codec;
+use peerq_gossip::{Removal, codec};
 use peerq_model::{Error, text::counted};
 use peerq_net::{Event, Net};
 use peerq_placement::{Effect, Input};
@@ -109,6 +109,8 @@ impl EventLoop {
                     inbound.guests.clone().answer(key, stream, |user, client| server.serve_guest(user, client)),
                 );
             }
+            Event::Removed(_)
+                if core.read(|peer| peer.gossip().members().removal(core.id())) == Some(Removal::Left) => {}
             Event::Removed(_) if core.is_leaving() => {}
             Event::Removed(witness) => {
                 return Err(self.expel(&format!("{} says that it was revoked", core.name_of(witness))));

@@ -48,6 +48,7 @@ impl Payloads {
     /// For a node that goes for good. It waits for as long as the copying takes.
     pub async fn hand_over(&self) {
         self.await_copies(|survey| survey.up.clamp(1, COPIES)).await;
+        self.is_handed_over.set(Some(true));
     }
 
     /// Those of a ledger's unfinished jobs whose whole payload this node does not hold.

@@ -17,6 +17,8 @@ use crate::{
 
 /// How long a leaving node waits for the others to hear of it, which they show by disconnecting.
 const DISCONNECT_LIMIT: Duration = Duration::from_secs(3);
+/// A slow sync on the other nodes must not end a leave.
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// A hand-over that is quicker than this passes without a remark.
 const FIRST_REMARK: Duration = Duration::from_secs(2);
 const REMARK_INTERVAL: Duration = Duration::from_secs(30);
@@ -28,7 +30,7 @@ pub async fn leave(
     client: &mut Client<Leave>,
 ) -> Result<String> {
     let (core, node, name) = (admin.core, admin.core.id(), admin.core.name());
-    core.read(|peer| check_that_others_can_go_on(peer, node))?;
+    await_others(core).await?;
     // A leave can be interrupted, and must then not have cost the node the reason for an earlier drain.
     let reason =
         core.read(|peer| peer.gossip().state().settings.own_drain_reason(node, None).unwrap_or("it is leaving").into());
@@ -68,7 +70,7 @@ async fn prepare(core: &Core, client: &mut Client<Leave>) -> Result<()> {
     client.while_connected(core.wait_until(Duration::MAX, || running() == 0)).await?;
     core.write(Input::Archive(ArchiveEvent::Leaving(true))).await?;
     hand_over_records(core, client).await?;
-    core.read(|peer| check_that_others_can_go_on(peer, core.id()))
+    await_others(core).await
 }
 
 async fn hand_over_and_go(core: &Core, payloads: &Payloads, client: &mut Client<Leave>) -> Result<()> {
@@ -91,7 +93,7 @@ async fn hand_over_and_go(core: &Core, payloads: &Payloads, client: &mut Client<
 async fn hand_over_records(core: &Core, client: &mut Client<Leave>) -> Result<()> {
     let (began, mut pause) = (Instant::now(), FIRST_REMARK);
     while !client.while_connected(core.wait_until(pause, || core.read(Peer::is_archive_handed_over))).await? {
-        core.read(|peer| check_that_others_can_go_on(peer, core.id()))?;
+        await_others(core).await?;
         let remark = match began.elapsed() < REMARK_INTERVAL {
             true => "copying the records of ended jobs to other nodes",
             false => "still copying records; `peerq status` shows whether another node is down, or its disk is full",
@@ -112,9 +114,13 @@ fn hears_another_node(peer: &Peer) -> bool {
     peer.gossip().watched().any(|other| peer.gossip().answers(other))
 }
 
-fn check_that_others_can_go_on(peer: &Peer, node: NodeId) -> Result<()> {
+fn can_others_go_on(peer: &Peer, node: NodeId) -> bool {
     let mut voted_in = peer.ledgers().kept().filter(|(_, keepers)| keepers.voters.contains(&node));
-    if hears_another_node(peer) && voted_in.all(|(_, keepers)| keepers.has_majority(|it| peer.gossip().answers(it))) {
+    hears_another_node(peer) && voted_in.all(|(_, keepers)| keepers.has_majority(|it| peer.gossip().answers(it)))
+}
+
+async fn await_others(core: &Core) -> Result<()> {
+    if core.wait_until(SILENCE_LIMIT, || core.read(|peer| can_others_go_on(peer, core.id()))).await {
         return Ok(());
     }
     Err(Error::invalid("too few other nodes answer to take over the jobs that this one stores")
