@@ -119,7 +119,7 @@ fn sent_files_come_along_unless_new_ones_are_sent() {
         (node.run(&["logs", &id]).ok(), id)
     };
     cluster.write("data", "old\n");
-    let (_, id) = run(&["submit", "--send", "data", "--", "sh", "-c", "cat data; false"]);
+    let (_, id) = run(&["submit", "--send", "data", "--", "sh", "-c", "cat data; echo edited >data; false"]);
     cluster.write("data", "new\n");
     assert_eq!([run(&["rerun", &id]).0, run(&["rerun", &id, "--send", "data"]).0], ["old\n", "new\n"]);
 }

@@ -27,6 +27,8 @@ fn project(cluster: &Cluster) -> PathBuf {
         ("notes", "old\n"),
     ];
     files.iter().for_each(|(name, text)| _ = cluster.write(&format!("project/{name}"), text));
+    // A repository of dotfiles around it has this.
+    cluster.write(".gitignore", "*\n");
     let tool = cluster.write("project/src/a tool", "#!/bin/sh\necho ran\n");
     fs::set_permissions(cluster.work.join(tool), fs::Permissions::from_mode(0o755)).unwrap();
     symlink("src/a tool", cluster.work.join("project/tool")).unwrap();

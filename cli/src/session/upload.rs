@@ -133,7 +133,9 @@ fn find(here: &Path, sent: &Path, found: &mut Files) -> Result<()> {
     let whole: PathBuf = here.join(&start).components().collect();
     let is_link = whole.symlink_metadata().with_context(|| format!("cannot send {}", sent.display()))?.is_symlink();
     let mut walk = WalkBuilder::new(&whole);
-    walk.hidden(false).ignore(false).require_git(false).max_depth(is_link.then_some(0));
+    // Only with this do the files above a repository's root stop counting, as they do for git.
+    let is_in_repository = whole.ancestors().any(|folder| folder.join(".git").exists());
+    walk.hidden(false).ignore(false).require_git(is_in_repository).max_depth(is_link.then_some(0));
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git").build() {
         let entry = entry.context("cannot list the files to send")?;
         let (path, metadata) = (entry.path().strip_prefix(here)?, entry.path().symlink_metadata()?);

@@ -53,6 +53,7 @@ pub struct Payloads {
     pub(super) promised: RefCell<HashMap<(NodeId, BlobKey), Instant>>,
     /// The pieces of uploads that are in memory, by user.
     pub(super) uploading: Turns<u32>,
+    pub(super) uploads: Turns<u32>,
     /// Set once a stop has begun to hand over, and true once that is done.
     pub(super) is_handed_over: Cell<Option<bool>>,
 }
@@ -73,6 +74,7 @@ impl Payloads {
             store,
             kept: RefCell::default(),
             promised: RefCell::default(),
+            uploads: Turns::new(upload::MAX_UPLOADS),
             uploading: Turns::new(upload::PIECES_IN_MEMORY),
             is_handed_over: Cell::new(None),
         });

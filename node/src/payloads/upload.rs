@@ -14,6 +14,8 @@ use super::{BlobKey, BlobKind, Payloads, fetcher::manifest_key, links::verified,
 
 /// Of one user's. While some are being synced, the next is read.
 pub const PIECES_IN_MEMORY: usize = 4;
+/// Of one user's. The list of one upload's pieces can take 10 MB.
+pub const MAX_UPLOADS: usize = 32;
 
 impl Payloads {
     pub async fn take_upload(&self, uid: u32, mut stream: UnixStream) {
@@ -22,6 +24,11 @@ impl Payloads {
     }
 
     async fn receive_bundle(&self, uid: u32, stream: &mut UnixStream) -> Result<Bundle> {
+        if self.uploads.count(uid) >= MAX_UPLOADS {
+            let cause = format!("you are already sending the files of {MAX_UPLOADS} jobs to this node");
+            return Err(Error::failed(cause).remedy("again once one has been submitted, or use an array"));
+        }
+        let _turn = self.uploads.take(uid).await;
         let (mut pieces, mut bytes, mut pin) = (Vec::new(), 0, self.store.pin([]));
         while let UploadStep::Offer(offered) = patiently(read_frame(stream, SMALL_BYTES)).await? {
             bytes += offered.iter().map(|piece| u64::from(piece.bytes)).sum::<u64>();

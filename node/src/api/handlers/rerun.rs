@@ -1,6 +1,12 @@
 //! A new job from an earlier one. The client fetches its options, changes what it likes, and sends them back.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use peerq_api::{
     RerunTasks,
@@ -50,6 +56,12 @@ pub async fn rerun(submitter: &Submitter<'_>, rerun: Rerun, client: &mut Client<
     let payload = payload_of(submitter, &job, (is_owner.then_some(inherited.0), bundle), &mut remarks, client).await;
     let payload = payload.map_err(|error| submitter.before_submit(token, error))?;
     request.has_bundle = payload.bundle.is_some();
+    if request.has_bundle && request.workdir == template.workdir {
+        // The earlier job's folder has what that job left, and goes with its `fetch --remove`.
+        let folder =
+            Path::new(OsStr::from_bytes(&request.workdir)).with_file_name(format!("peerq-{:016x}", token.0 as u64));
+        request.workdir = folder.into_os_string().into_vec().into();
+    }
     let submission = Submission { token, request: *request, payload: payload.into() };
     let submitted = submitter.submit_as(job.info.user.clone(), submission.into(), mail, client).await?;
     let made = match &submitted {
@@ -198,6 +210,11 @@ fn tasks_to_rerun(peer: &Peer, job: &Job, tasks: RerunTasks) -> Result<Option<Ar
         RerunTasks::Failed => {
             let has_failed =
                 |state| matches!(state, JobState::Failed | JobState::Timeout | JobState::OutOfMemory | JobState::Lost);
+            let counted: u32 = job.finished.iter().filter(|(state, _)| has_failed(**state)).map(|(_, it)| it).sum();
+            if those(has_failed).count() < counted.into() {
+                return Err(Error::invalid(format!("this node cannot tell which tasks of job {number} have failed"))
+                    .remedy(format!("again in a moment, or name them, as in `peerq rerun {number}_5`")));
+            }
             let fallbacks = has_ended.then(|| [those(|state| state == JobState::Cancelled), array.clone()]);
             let mut choices = [those(has_failed)].into_iter().chain(fallbacks.into_iter().flatten());
             let none = || Error::invalid(format!("no task of job {number} has failed, and it has not ended"));

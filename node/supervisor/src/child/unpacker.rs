@@ -48,6 +48,8 @@ pub struct Unpacker<'a> {
     pub supervisor: &'a str,
 }
 
+const SYNC_LIMIT: Duration = Duration::from_secs(600);
+
 impl Unpacker<'_> {
     pub fn spawn(self, defaults: ChildDefaults, socket: &File) -> io::Result<Pid> {
         sys::fork(None, |_| {
@@ -144,5 +146,8 @@ fn fill(folder: &Path, socket: &mut File) -> io::Result<()> {
     if tar.limit() == 0 {
         return Err(io::Error::other("they are over the limit on the size of --send"));
     }
-    ended.and_then(|_| stamp(folder))
+    ended.and_then(|_| stamp(folder))?;
+    // After a power cut, a folder that has its final name is trusted. A busy disk may take long over this.
+    alarm::set(SYNC_LIMIT.as_secs() as u32);
+    Ok(nix::unistd::syncfs(File::open(folder)?)?)
 }
