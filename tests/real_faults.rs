@@ -125,9 +125,29 @@ fn a_clock_that_jumps_past_the_retention_hides_and_deletes_no_record() -> Result
     // A longer retention fixes what has expired so far, for every node.
     lab[0].shut_down()?;
     lab[0].boot()?;
+    until("the node to answer", || Ok(lab[0].client.ask(&["nodes"]).is_ok()))?;
     let lengthen = |lab: &Lab| lab[0].client.ask(&["set", "retention", "401d"]);
-    assert!(lengthen(&lab).is_err_and(|error| format!("{error:#}").contains("cannot tell which records have expired")));
+    let refusal = format!("{:#}", lengthen(&lab).unwrap_err());
+    assert!(refusal.contains("cannot tell which records have expired"), "{refusal}");
     lab[1].boot()?;
     until("the longer retention", || Ok(lengthen(&lab).is_ok()))?;
     until("the record, after the change", || Ok(has_it(&lab)))
+}
+
+#[test]
+fn a_clock_that_falls_behind_by_more_than_the_retention_loses_no_record() -> Result<()> {
+    if !can_build_a_lab() {
+        return Ok(());
+    }
+    let mut lab = Lab::build(binary(), 3)?;
+    lab[0].has_false_clock = true;
+    lab.found()?;
+    lab[0].shut_down()?;
+    lab[0].set_clock(-500 * 86_400)?;
+    lab[0].boot()?;
+    let (client, job) = (&lab[0].client, Job { beats: 1, ..Job::new("remembered") });
+    until("a job of that node in the history", || {
+        client.await_ending(client.queue(&job, &[&client.name])?)?;
+        Ok(lab[1].client.json(&["history"]).is_ok_and(|it| it["attempts"][0].is_object()))
+    })
 }

@@ -247,9 +247,14 @@ impl Peer {
         !self.ledgers.has_vote(&self.ctx) && self.runner.attempts().next().is_none() && self.ctx.disk_failure.is_none()
     }
 
+    fn set_time(&mut self, now: Now) {
+        let before = std::mem::replace(&mut self.ctx.now, now);
+        self.runner.follow_clock(before.wall + now.time.since(before.time), &mut self.ctx);
+    }
+
     pub fn handle(&mut self, now: Now, input: Input) {
+        self.set_time(now);
         let (ctx, runner) = (&mut self.ctx, &mut self.runner);
-        ctx.now = now;
         match input {
             Input::Received(from, message) if ctx.gossip.members().removal(from).is_none() => {
                 self.receive(Route::direct(from), message)
@@ -299,7 +304,7 @@ impl Peer {
     /// If `sync` fails, nothing that rests on it is returned. The node then promises nothing, keeps its running jobs'
     /// leases, and offers the same writes again until they are taken.
     pub fn commit(&mut self, now: Now, sync: impl FnOnce(Batch) -> Result<(), Error>) -> Vec<Effect> {
-        self.ctx.now = now;
+        self.set_time(now);
         self.settle();
         self.watchdog.advance(&self.ctx);
         let ctx = &mut self.ctx;

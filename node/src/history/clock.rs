@@ -20,8 +20,8 @@ impl History {
 
     /// Whether other nodes have confirmed the time since this one started. They are asked again only after a jump.
     pub(super) async fn check_clock(&self) -> bool {
-        let now = clock::now();
-        if self.latest_credible(now).is_some_and(|latest| now.wall <= latest) {
+        let now = clock::own();
+        if clock::is_vouched_for(now) && self.latest_credible(now).is_some_and(|latest| now.wall <= latest) {
             return true;
         }
         let (is_alone, others) = self.core.read(|peer| {
@@ -37,7 +37,10 @@ impl History {
         let mut clocks: Vec<WallTime> = join_all(asked).await.into_iter().flatten().chain([now.wall]).collect();
         if is_alone || clocks.len() > 1 {
             clocks.sort_unstable();
-            self.agreed_time.set(Some(Now { wall: clocks[(clocks.len() - 1) / 2], ..now }));
+            let agreed = Now { wall: clocks[(clocks.len() - 1) / 2], ..now };
+            self.agreed_time.set(Some(agreed));
+            // Nobody vouches for a lone node's clock, and its admin may be about to put it back.
+            clock::set_cluster_time(if is_alone { Now::default() } else { agreed });
         }
         self.agreed_time.get().is_some()
     }

@@ -60,7 +60,7 @@ impl History {
             HistoryCall::SumUsage(call) => reply(stream, call, self.answer_usage(call).await).await,
             HistoryCall::CountEntries(call) => reply(stream, call, self.answer_count(call).await).await,
             HistoryCall::ListAttempts(call) => reply(stream, call, Ok(self.own_attempts(call.job))).await,
-            HistoryCall::ReadClock(call) => reply(stream, call, Ok(clock::wall())).await,
+            HistoryCall::ReadClock(call) => reply(stream, call, Ok(clock::own().wall)).await,
             HistoryCall::GetTrace(call) => reply(stream, call, Ok(self.recorder.trace(call.claim))).await,
         }
     }

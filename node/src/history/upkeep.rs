@@ -28,16 +28,16 @@ pub async fn keep_tidy(history: Rc<History>, store: Rc<Store>) {
             let oldest = history.confirmed_kept_since().await;
             report(prune(&history, &store, oldest).await);
             release_free_memory();
+            // Asking is also what notices a clock that has jumped.
             let confirmed = async {
-                sleep(RETRY_INTERVAL).await;
-                while history.confirmed_kept_since().await.is_none() {
+                while history.confirmed_kept_since().await.is_none() || oldest.is_some() {
                     sleep(RETRY_INTERVAL).await;
                 }
             };
             tokio::select! {
                 () = sleep(PRUNE_INTERVAL) => {}
                 () = history.archive.damage.notified() => {}
-                () = confirmed, if oldest.is_none() => {}
+                () = confirmed => {}
             }
         }
     };

@@ -1,5 +1,7 @@
 //! What occupies this node, as its own plans and the rest of the cluster see it.
 
+use std::time::Duration;
+
 use peerq_gossip::WallTime;
 
 use super::{Attempt, Hold, Runner, Stage};
@@ -11,6 +13,7 @@ use crate::{
 
 /// Past this many tenants like ones are merged, which keeps a load small and makes estimates a little late.
 const MAX_UNMERGED_TENANTS: usize = 32;
+const LEAST_CLOCK_JUMP: Duration = Duration::from_secs(60);
 
 impl Attempt {
     /// What it is on now. A suspended attempt keeps its memory and scratch.
@@ -53,6 +56,21 @@ impl Attempt {
 }
 
 impl Runner {
+    /// Moves the starts of running attempts along with a clock that was set, so that nobody is charged for the jump.
+    pub(crate) fn follow_clock(&mut self, expected: WallTime, ctx: &mut Context) {
+        let now = ctx.now.wall;
+        if now.since(expected).max(expected.since(now)) < LEAST_CLOCK_JUMP {
+            return;
+        }
+        let moved = |time: WallTime| WallTime(time.0.saturating_add(now.0).saturating_sub(expected.0));
+        for attempt in self.attempts.values_mut().filter(|attempt| attempt.outcome.is_none()) {
+            attempt.started = moved(attempt.started);
+            attempt.pause.iter_mut().for_each(|pause| pause.since = moved(pause.since));
+            attempt.save(ctx);
+            self.inventory.is_stale = true;
+        }
+    }
+
     pub(super) fn allocations(&self) -> impl Iterator<Item = Allocation> {
         let held = self.attempts().filter(|attempt| attempt.holds_resources()).map(Attempt::withholding);
         self.claims.values().map(|claim| claim.allocation.clone()).chain(held)
