@@ -14,6 +14,8 @@ pub const PAGE_ENTRIES: usize = 500;
 pub const FILTER_IDS: usize = 4096;
 /// Of all the names, patterns and paths in a filter together, each counted with a separator.
 pub const FILTER_TEXT_BYTES: usize = 32 << 10;
+/// Each is tried on every record that a search reads.
+const FILTER_PATTERNS: usize = 64;
 
 /// One attempt on one node, or a job that ended without running.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -215,6 +217,8 @@ impl Filter {
             format!("one search takes at most {FILTER_IDS} ids")
         } else if bytes + self.states.len() > FILTER_TEXT_BYTES {
             format!("one search takes at most {} KiB of names", FILTER_TEXT_BYTES >> 10)
+        } else if self.names.len() > FILTER_PATTERNS {
+            format!("one search takes at most {FILTER_PATTERNS} patterns of job names")
         } else if self.names.iter().any(|name| name.len() > limits::NAME_BYTES) {
             format!("a name pattern has at most {} bytes", limits::NAME_BYTES)
         } else {

@@ -91,13 +91,14 @@ impl Backups {
         drop(self.core.write_all([]).await);
         let snapshot = self.store.snapshot().await?;
         output.contents.taken = clock::wall();
-        let jobs = self.core.read(|peer| {
+        // A job that ends after the snapshot runs again after a restore, so its record must stay out.
+        let (jobs, records) = self.core.read(|peer| {
             output.contents.remarks = remarks(peer);
-            stored_jobs(peer)
+            (stored_jobs(peer), peer.expected_records())
         });
         output.send_store(snapshot).await?;
         self.send_payloads(&jobs, output).await?;
-        self.send_records(output).await?;
+        self.send_records(records, output).await?;
         // The snapshot's logs may have had submits that were not yet known to be committed.
         for (keepers, jobs) in self.core.read(stored_jobs) {
             for (_, info, payload) in jobs {
@@ -168,8 +169,8 @@ impl Backups {
         Ok(bytes)
     }
 
-    async fn send_records(&self, output: &mut Output) -> Result<()> {
-        let (mut wanted, mut deadline) = (self.core.read(Peer::expected_records), Instant::now() + RECORD_WAIT);
+    async fn send_records(&self, mut wanted: Positions, output: &mut Output) -> Result<()> {
+        let mut deadline = Instant::now() + RECORD_WAIT;
         loop {
             let (me, mut all_answered) = (self.core.id(), true);
             let others = self.core.read(Peer::record_sources).into_iter().filter(|&node| node != me);
@@ -197,11 +198,13 @@ impl Backups {
     /// Takes what that node has off `wanted`. Returns whether it answered to the end.
     async fn send_records_of(&self, source: NodeId, wanted: &mut Positions, output: &mut Output) -> Result<bool> {
         while !wanted.is_empty() {
-            let Ok((batch, blobs)) = self.history.read(source, wanted).await else { return Ok(false) };
+            let Ok((batch, blobs, unreached)) = self.history.read(source, wanted).await else { return Ok(false) };
             if batch.positions.within(wanted).is_empty() {
                 break;
             }
             wanted.remove(&batch.positions);
+            let gap = unreached.map(|error| error.within("the backup lacks the scripts of some ended jobs"));
+            output.contents.gaps.extend(gap.filter(|_| output.contents.gaps.is_empty()));
             for (_, record) in &batch.records {
                 match record {
                     Record::Job(_) => output.contents.job_records += 1,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, rc::Rc};
 
 use peerq_gossip::NodeId;
-use peerq_model::{BlobRef, Error, Positions, RecordBatch, Result};
+use peerq_model::{BlobRef, Error, ErrorKind, Positions, Record, RecordBatch, Result};
 use peerq_placement::{ArchiveEvent, ArchiveTask, COPIES, Input, OfferError, Peer};
 use serde_bytes::ByteBuf;
 use tokio::task::spawn_local;
@@ -41,11 +41,20 @@ impl History {
         });
     }
 
-    /// One batch of what that node has of these, with the commands that it names.
-    pub async fn read(&self, source: NodeId, wanted: &Positions) -> Result<(RecordBatch, Commands)> {
+    /// One batch of what that node has of these, with the commands that it names. The error says why one of those that
+    /// may still exist is missing.
+    pub async fn read(&self, source: NodeId, wanted: &Positions) -> Result<(RecordBatch, Commands, Option<Error>)> {
         let batch = self.fetch_batch(source, wanted).await?;
-        let commands = self.fetch_commands(source, commands_of(&batch).into_iter().collect()).await?;
-        Ok((batch, commands))
+        let named = Vec::from_iter(commands_of(&batch));
+        let (mut commands, mut unreached) = (self.fetch_commands(source, named.clone()).await?, None);
+        for (uid, blob) in absent(named, &commands) {
+            match self.command_blob(uid, blob).await {
+                Ok(bytes) => commands.push((uid, bytes)),
+                Err(error) if error.kind == ErrorKind::NotFound => {}
+                Err(error) => unreached = Some(error),
+            }
+        }
+        Ok((batch, commands, unreached))
     }
 
     /// A script or command line of a job that has ended. The caller has checked that the user may have it.
@@ -141,7 +150,15 @@ impl History {
                 }
             }
         }
-        commands.extend(self.fetch_commands(source, remote).await?);
+        commands.extend(self.fetch_commands(source, remote.clone()).await?);
+        // A job's keepers erase their copies once its record is stored, so this is the last chance to ask them.
+        let mut lacking = absent(remote, &commands);
+        for (_, record) in &batch.records {
+            let Record::Job(job) = record else { continue };
+            for (uid, blob) in commands::named_by(record).into_iter().filter(|key| lacking.remove(key)) {
+                commands.extend(self.payloads.read(uid, blob, &job.keepers).await.map(|bytes| (uid, bytes)));
+            }
+        }
         Ok(self.archive.add(batch, commands).await.map(|()| true))
     }
 
@@ -160,6 +177,12 @@ impl History {
         let found = self.rpc.call_unless_down(source, ReadCommands { wanted }).await?;
         Ok(found.into_iter().map(|(uid, bytes)| (uid, bytes.into_vec())).collect())
     }
+}
+
+fn absent(wanted: Vec<CommandKey>, found: &Commands) -> BTreeSet<CommandKey> {
+    let mut absent = BTreeSet::from_iter(wanted);
+    found.iter().for_each(|(uid, bytes)| _ = absent.remove(&(*uid, BlobRef::of(bytes))));
+    absent
 }
 
 fn commands_of(batch: &RecordBatch) -> BTreeSet<CommandKey> {

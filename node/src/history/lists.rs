@@ -80,7 +80,7 @@ impl History {
         Ok(page)
     }
 
-    pub(super) async fn attempts_before(
+    pub async fn attempts_before(
         &self,
         job: &Summary,
         task: Option<u32>,

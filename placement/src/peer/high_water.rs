@@ -50,10 +50,11 @@ impl Peer {
         let HighWater { submits, generation, attempt, .. } = high_water.bounds();
         let ctx = &mut self.ctx;
         self.origin.skip_to(submits, ctx);
+        // This goes first, since the next ends attached jobs, and so makes records.
+        self.ledgers.append_alone(Change::SkipRecords, ctx);
         if attempt > 0 {
             self.ledgers.append_alone(Change::SkipAttempts(attempt), ctx);
         }
-        self.ledgers.append_alone(Change::SkipRecords, ctx);
         self.archive.skip_records(ctx);
         ctx.gossip.write_member_fact(MemberFact::Member(Member { generation, ..ctx.gossip.me().clone() }));
         ctx.gossip.advance(ctx.now.time, &mut ctx.random, &mut ctx.journal);

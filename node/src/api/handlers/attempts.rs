@@ -45,11 +45,17 @@ impl Lookup<'_> {
         if job.attempt == 0 {
             return Ok(None);
         }
-        let page = self.history.attempts(job, task).await?;
         let has_run = |it: &AttemptRecord| !it.details.is_placeholder && !it.outcome.cause.nothing_ran();
-        match (page.entries.into_iter().filter(has_run).max_by_key(|it| it.details.attempt), page.incomplete) {
-            (None, Some(incomplete)) => Err(incomplete.reason),
-            (latest, _) => Ok(latest),
+        let mut from = None;
+        loop {
+            // The first node of a large job ends first, so its record may be pages behind those of the others.
+            let page = self.history.attempts_before(job, task, from).await?;
+            match (page.entries.into_iter().rev().filter(has_run).max_by_key(|it| it.details.attempt), page.incomplete)
+            {
+                (None, Some(incomplete)) => return Err(incomplete.reason),
+                (None, None) if page.next.is_some() => from = page.next,
+                (latest, _) => return Ok(latest),
+            }
         }
     }
 }

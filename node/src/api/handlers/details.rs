@@ -50,7 +50,8 @@ pub async fn show(lookup: Lookup<'_>, payloads: &Payloads, request: ShowDetails)
             let earlier = page.entries.len().saturating_sub(MAX_ATTEMPTS);
             let records = page.entries.into_iter().skip(earlier);
             details.attempts = lookup.core.read(|peer| records.map(|it| views::attempt(peer, &job, it)).collect());
-            (details.has_earlier_attempts, details.incomplete) = (earlier > 0, page.incomplete.map(|it| it.reason));
+            (details.has_earlier_attempts, details.incomplete) =
+                (earlier > 0 || page.next.is_some(), page.incomplete.map(|it| it.reason));
         }
         Err(error) => details.incomplete = Some(error),
     }

@@ -110,8 +110,10 @@ impl Archive {
 
     pub async fn remove(&self, positions: Positions) {
         let doomed = positions.clone();
-        if let Err(error) = self.write_without(&positions, move |file| file.remove(&doomed)).await {
+        if let Err(error) = self.write_in(self.file.lock().await, &positions, move |file| file.remove(&doomed)).await {
             tracing::debug!("cannot remove records: {}", error.cause);
+            // The peer takes what it has asked to drop for gone, and would fetch it again and again.
+            self.core.send(Input::Archive(ArchiveEvent::Stored(positions.within(&self.coverage()))));
         }
     }
 
@@ -154,8 +156,9 @@ impl Archive {
         });
         let read = reading.await.map_err(Error::failed)?;
         drop(turn);
+        let was_replaced = || Error::unavailable(format!("its {ARCHIVE_NAME} was corrupt, and is being fetched again"));
         if generation != self.generation.get() {
-            return Err(Error::unavailable(format!("its {ARCHIVE_NAME} was corrupt, and is being fetched again")));
+            return Err(was_replaced());
         }
         match read {
             Ok((found, damaged, connection)) => {
@@ -163,7 +166,14 @@ impl Archive {
                 self.remove_damaged(damaged).await;
                 Ok(found)
             }
-            Err(ArchiveError::Corrupt(why)) => self.write(|_| Err(ArchiveError::Corrupt(why))).await,
+            Err(ArchiveError::Corrupt(why)) => {
+                let slot = self.file.lock().await;
+                // A second reader must not have the new file put in the place of the corrupt one.
+                if generation != self.generation.get() {
+                    return Err(was_replaced());
+                }
+                self.write_in(slot, &Positions::default(), |_| Err(ArchiveError::Corrupt(why))).await
+            }
             Err(error) => Err(Error::failed(error)),
         }
     }
@@ -194,16 +204,16 @@ impl Archive {
         &self,
         work: impl FnOnce(&mut ArchiveFile) -> file::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.write_without(&Positions::default(), work).await
+        self.write_in(self.file.lock().await, &Positions::default(), work).await
     }
 
     /// No reader relies on `removed` once the work has begun. If the caller is dropped, the file is opened again.
-    async fn write_without<T: Send + 'static>(
+    async fn write_in<T: Send + 'static>(
         &self,
+        mut slot: tokio::sync::MutexGuard<'_, Option<ArchiveFile>>,
         removed: &Positions,
         work: impl FnOnce(&mut ArchiveFile) -> file::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut slot = self.file.lock().await;
         let before = self.coverage().clone();
         self.coverage.borrow_mut().remove(removed);
         let (file, dir) = (slot.take(), self.dir.clone());
