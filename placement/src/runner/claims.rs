@@ -45,6 +45,11 @@ impl QueueScan {
         self.skipped_until.remove(&ledger);
     }
 
+    /// For a task that was evicted as soon as it came. This node's plan differs from a steward's, and would bring it back.
+    pub fn leave_to_steward(&mut self, ledger: LedgerId, class: Arc<Class>, now: Time) {
+        self.denials.insert((ledger, class), (u64::MAX, now));
+    }
+
     /// A ledger on this node answers at once. Were its state corrupt, the two could otherwise talk for ever.
     fn was_just_denied(&self, ledger: LedgerId, class: &Arc<Class>, now: Time) -> bool {
         self.denials.get(&(ledger, class.clone())).is_some_and(|(_, when)| *when == now)

@@ -135,6 +135,9 @@ impl Runner {
         }
         if let Some(eviction) = eviction.filter(|eviction| !eviction.suspends && !attempt.is_placeholder()) {
             attempt.mark_for_requeue(eviction.preemptor, ctx);
+            if !attempt.is_launched {
+                self.scan.leave_to_steward(attempt.job.ledger, attempt.info.request.class.clone(), ctx.now.time);
+            }
         }
         let stage = attempt.pause.as_ref().map(|pause| &pause.stage);
         let wants_to_resume =

@@ -77,10 +77,11 @@ pub fn victims(
     Some(((new().count(), lost), chosen))
 }
 
-/// The site's tenants once these are gone.
+/// The site's tenants once these are gone, and those that are being cleaned up after. A booking that counted the
+/// latter would keep nothing back, and so let in a job that the next plan evicts.
 pub fn remaining(target: &TargetNode, victims: &[Victim]) -> Vec<Tenant> {
     let left = |(place, tenant): (usize, &std::borrow::Cow<Tenant>)| match victims.iter().find(|it| it.place == place) {
-        None => Some(Tenant::clone(tenant)),
+        None => (tenant.tenancy != Tenancy::Cleaning).then(|| Tenant::clone(tenant)),
         Some(victim) => victim.suspends.then(|| Tenant {
             cpus: 0,
             gpus: Vec::new(),

@@ -175,6 +175,17 @@ fn the_fewest_willing_jobs_are_preempted_and_by_suspension_where_memory_allows()
 }
 
 #[test]
+fn no_job_starts_in_the_way_of_one_that_waits_only_for_a_clean_up() {
+    let mut cluster = Cluster::of([machine(8, &[]), machine(1, &[])]);
+    cluster.runs(1, Class { preemptible: true, ..class(cores(1), None) }, 10);
+    cluster.runs(0, class(cores(4), None), 10);
+    cluster.nodes[0].1.tenants[0].tenancy = Tenancy::Cleaning;
+    cluster.waits(class(cores(8), None), 9);
+    cluster.waits(Class { preemptible: true, ..class(cores(2), None) }, 0);
+    assert_eq!((cluster.starts(), cluster.evictions()), (vec![], vec![]));
+}
+
+#[test]
 fn any_number_of_blocked_classes_stops_no_later_start_booking_or_preemption() {
     let too_wide = |at: u64| class(cores(8), Some(9000 - at));
     let too_large = |at: u64| class(Needs { mem_mib: Some(16_000 - at), ..cores(1) }, None);
