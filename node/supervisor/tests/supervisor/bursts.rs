@@ -46,13 +46,14 @@ fn a_burst_has_the_user_fence_and_descriptors_of_a_lone_job_whatever_befalls_the
         burst(&mut node, |node| Launch { env: vec![(bytes("WHOSE"), bytes("root's"))], ..node.job("true") });
         let failed = burst(&mut node, |node| node.command(&["/no/such/program"]));
         assert!(failed.iter().all(|(outcome, _)| matches!(outcome, Outcome::Declined { fault: Fault::Job, .. })));
-        burst(&mut node, job).into_iter().for_each(|ended| assert_eq!(ended, expected));
+        // Spares go a second after the last start, so on a slow machine only jobs that end at once leave any.
         let spares = spare_children(&node);
         rounds_with_spares += usize::from(!spares.is_empty());
         if rounds_with_spares == 2 {
             spares.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
             eventually("they are reaped", || spare_children(&node).iter().all(|pid| !spares.contains(pid)));
         }
+        burst(&mut node, job).into_iter().for_each(|ended| assert_eq!(ended, expected));
         rounds_with_spares == 3
     });
     eventually("the spare children go", || spare_children(&node).is_empty());
