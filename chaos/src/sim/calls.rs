@@ -108,7 +108,9 @@ impl World {
             let position: Position = self.dice.pick(&rows);
             tell!(self, host, "finds its record at {position:?} damaged");
             self.note(Rare::DamagedRecord);
-            let positions = Positions::from(position..position.next());
+            // As a node does, for a second record of the same thing that it may have passed over.
+            let sound = rows.iter().filter(|&&other| other != position).map(|&other| other..other.next()).collect();
+            let positions = Positions::from(position..position.next()).to_stream_ends().without(&sound);
             self.hosts[host].archive.remove(&positions);
             self.referee.records.has_lost_a_copy = true;
             self.input(host, Input::Archive(ArchiveEvent::Removed(positions)));

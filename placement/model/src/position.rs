@@ -92,6 +92,13 @@ impl Positions {
         self.without(&self.without(other))
     }
 
+    /// These, and all that follow them in their streams.
+    #[must_use]
+    pub fn to_stream_ends(&self) -> Self {
+        let end = |range: &Range<Position>| Position::range(range.start.stream, 0..Position::END).end.max(range.end);
+        self.ranges().map(|range| range.start..end(&range)).collect()
+    }
+
     /// Those that come before `end`.
     #[must_use]
     pub fn before(&self, end: Position) -> Self {

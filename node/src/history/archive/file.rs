@@ -159,6 +159,21 @@ impl ArchiveFile {
         Ok((batch, damaged))
     }
 
+    /// These, and the later positions in their streams that have no record here. One of those may have a second record
+    /// of the same thing, which was passed over, and counts if the damaged one cannot be had again.
+    pub(super) fn with_later_gaps(&self, damaged: &Positions) -> Result<Positions> {
+        let (mut gaps, query) =
+            (damaged.to_stream_ends(), "SELECT position FROM records WHERE position >= ? AND position < ?");
+        let mut query = self.connection.prepare_cached(query)?;
+        for range in Vec::from_iter(gaps.ranges()) {
+            for position in query.query_map(bounds(&range), |row| row.get(0).map(Position::from_bytes))? {
+                gaps.remove(&position.map(|it| it..it.next())?.into());
+            }
+        }
+        gaps.add(damaged);
+        Ok(gaps)
+    }
+
     /// Removes the records, and takes their positions out of the coverage.
     pub(super) fn remove(&mut self, positions: &Positions) -> Result<()> {
         let mut left = positions.clone();

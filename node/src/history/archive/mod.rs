@@ -195,7 +195,11 @@ impl Archive {
     async fn remove_damaged(&self, damaged: Positions) {
         if !damaged.is_empty() {
             tracing::warn!("some records in {ARCHIVE_NAME} are damaged, and will be fetched again");
-            self.remove(damaged).await;
+            let found = damaged.clone();
+            let remove = move |file: &mut ArchiveFile| file.remove(&file.with_later_gaps(&found)?);
+            if let Err(error) = self.write_in(self.file.lock().await, &damaged, remove).await {
+                tracing::debug!("cannot remove damaged records: {}", error.cause);
+            }
             self.damage.notify_one();
         }
     }

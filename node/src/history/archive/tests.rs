@@ -155,3 +155,14 @@ fn a_damaged_record_is_named_and_never_passed_on_and_a_damaged_sum_is_worked_out
     assert_eq!((scrubber.check_after(0).unwrap(), &scrubber.damaged), (Some(3), &damaged));
     assert_eq!(damaged, (at(1)..at(2)).into());
 }
+
+#[test]
+fn a_second_record_of_an_attempt_is_asked_for_again_when_the_first_is_damaged() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut file = ArchiveFile::open(dir.path()).unwrap();
+    add(&mut file, [(0, 5), (1, 6), (2, 7), (3, 6)].map(|(number, claim)| (number, attempt(claim, 0, 1000))));
+    file.remove(&file.with_later_gaps(&(at(1)..at(2)).into()).unwrap()).unwrap();
+    assert_eq!(*file.coverage(), Positions::from_iter([at(0)..at(1), at(2)..at(3)]));
+    add(&mut file, [(3, attempt(6, 0, 1000))]);
+    assert_eq!(file.read(&(at(0)..at(9)).into()).unwrap().0.records.len(), 3);
+}
