@@ -41,7 +41,7 @@ fn each_task_of_a_slurm_array_has_a_number_that_names_it() {
 }
 
 #[test]
-fn a_pbs_job_has_a_line_for_each_core_and_each_gpu() {
+fn a_pbs_job_has_a_line_for_each_mpi_process_and_each_gpu() {
     let cluster = Cluster::with_gpus(2);
     cluster.write("job", "#PBS -N j -o env\nenv\necho $(sort $PBS_NODEFILE)\necho $(sort $PBS_GPUFILE)\n");
     cluster[0].complete("qsub -l nodes=2:ppn=3:gpus=2,walltime=5:00 job");
@@ -51,9 +51,25 @@ fn a_pbs_job_has_a_line_for_each_core_and_each_gpu() {
          PBS_ENVIRONMENT=PBS_BATCH; n1 n1 n1 n2 n2 n2; n1-gpu0 n1-gpu1 n2-gpu0 n2-gpu1",
     );
     cluster[0].complete("qsub -l select=1:ncpus=3:host=n2 -J 7-7 job");
-    assert_has(&cluster.read("env"), "PBS_JOBID=21[7].peerq; PBS_ARRAY_INDEX=7; PBS_ARRAYID=7; NCPUS=3; n2 n2 n2");
+    assert_has(
+        &cluster.read("env"),
+        "PBS_JOBID=21[7].peerq; PBS_ARRAY_INDEX=7; PBS_ARRAYID=7; NCPUS=3; OMP_NUM_THREADS=3; n2",
+    );
     cluster[0].complete("qsub -l select=1:ncpus=4:mpiprocs=2:ompthreads=2:host=n1 job");
-    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=2; n1 n1");
+    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=2; NCPUS=2; n1 n1");
+    cluster[0].complete("OMP_NUM_THREADS=9 qsub -l select=2:ncpus=3 job");
+    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=3; NCPUS=3; n1 n2");
+    cluster[0].complete("qsub -l select=2:ncpus=2:host=n1 job");
+    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=2; PEERQ_CPUS=4; n1 n1");
+    let id = cluster[0].complete(&format!("{BINARY} submit --cpus 3 --on n1 job"));
+    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=3; n1");
+    cluster[0].complete(&format!("{BINARY} rerun {id} --cpus 2"));
+    assert_has(&cluster.read("env"), "OMP_NUM_THREADS=2; NCPUS=2");
+    cluster[0].complete("OMP_NUM_THREADS=9 qsub -l nodes=n1:ppn=2 -n -t 4 -w /usr job");
+    assert_has(&cluster.read("env-4"), "OMP_NUM_THREADS=9; PBS_JOBNAME=j-4; PBS_NUM_PPN=2; PBS_O_WORKDIR=/usr; n1 n1");
+    cluster[0].shell(&format!("{BINARY} set account lab users=$(id -un)")).ok();
+    cluster[0].complete("qsub -A lab -P other job");
+    assert_has(&cluster.read("env"), "PBS_ACCOUNT=lab");
 }
 
 #[test]
@@ -66,4 +82,14 @@ fn an_lsf_job_is_told_its_slots() {
         "LSB_JOBID=11; LSB_JOBINDEX=4; LSB_JOBINDEX_END=8; LSB_JOBNAME=j[4]; LSB_HOSTS=a a; LSB_MCPU_HOSTS=a 2;
          LSB_DJOB_NUMPROC=2; LSB_QUEUE=main; file a a",
     );
+}
+
+#[test]
+fn ptile_fills_each_host_and_a_gpus_cores_are_not_slots() {
+    let cluster = Cluster::with_gpus(2);
+    cluster.write("job", "#BSUB -oo env\nenv\necho counts $(uniq -c $LSB_DJOB_RANKFILE | awk '{print $1}')\n");
+    cluster[0].complete("bsub -n 4 -R 'span[ptile=3]' < job");
+    assert_has(&cluster.read("env"), "counts 3 1; PEERQ_CPUS=3; LSB_DJOB_NUMPROC=4");
+    cluster[0].complete("bsub -gpu num=1 < job");
+    assert_has(&cluster.read("env"), "counts 1; PEERQ_CPUS=2; LSB_DJOB_NUMPROC=1");
 }

@@ -45,6 +45,12 @@ pub const COMMANDS: &[Command] = &[
     pbs::control::QDEL,
     pbs::control::QHOLD,
     pbs::control::QRLS,
+    pbs::control::QSIG,
+    pbs::control::QRERUN,
+    pbs::qalter::QALTER,
+    pbs::qselect::QSELECT,
+    pbs::pbsdsh::PBSDSH,
+    pbs::pbsdsh::PBS_TMRSH,
     Command::new("pbsnodes", "[NODE]...", &pbsnodes::SYNTAX, pbsnodes::main),
     Command::raw("bsub", "[COMMAND... | SCRIPT | < SCRIPT]", || bsub::SYNTAX.names(), bsub::main),
     Command::new("bjobs", "[ID]...", &bjobs::SYNTAX, bjobs::main),
@@ -53,6 +59,11 @@ pub const COMMANDS: &[Command] = &[
     lsf::control::BSTOP,
     lsf::control::BRESUME,
     lsf::control::BKILL,
+    lsf::control::BREQUEUE,
+    lsf::bmod::BMOD,
+    lsf::bpeek::BPEEK,
+    lsf::bwait::BWAIT,
+    lsf::blaunch::BLAUNCH,
 ];
 
 /// `None` if this process does not have the name of one of [`COMMANDS`].

@@ -13,7 +13,7 @@ pub use self::{
     allocation::Allocation,
     attached::{reattach, run_attached, terminal_size},
     download::Download,
-    prepare::{inherited, prepare, print_warnings, read_stdin_script},
+    prepare::{find_named_jobs, inherited, prepare, print_warnings, read_stdin_script},
     rerun::rerun,
     submit::{SubmittedJob, submit},
     upload::{choose_folder, upload},

@@ -24,6 +24,10 @@ pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission
     spec.diagnostics.require_no_refusal()?;
     let counts = spec.shape.node_counts()?;
     find_named_jobs(&mut spec)?;
+    if !spec.site_resources.is_empty() {
+        let features = Daemon::find_or_start()?.nodes()?.into_iter().flat_map(|node| node.features);
+        spec.settle_site_resources(&features.collect::<Vec<_>>());
+    }
     let (partition, nodes) = choose_partition(&spec, counts)?;
     spec.place(partition, nodes);
     print_warnings(&spec.diagnostics);
@@ -111,7 +115,7 @@ fn could_hold(node: &NodeView, gpus: &[GpuView], class: &Class) -> bool {
 }
 
 /// A name means the latest of the submitter's jobs that has it, and those that have not ended. A pattern means all.
-fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
+pub fn find_named_jobs(spec: &mut JobSpec) -> Result<()> {
     if spec.after_named.is_empty() {
         return Ok(());
     }

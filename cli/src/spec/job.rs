@@ -16,6 +16,7 @@ use super::{
     export::Export,
     program::Program,
     shape::{Amounts, Per, Shape},
+    site_resource::SiteResource,
 };
 
 #[derive(Default)]
@@ -39,6 +40,9 @@ pub struct JobSpec {
     pub waits: bool,
     pub mail: Mail,
     pub diagnostics: Diagnostics,
+    /// In place of the submitter's own.
+    pub umask: Option<u32>,
+    pub site_resources: Vec<SiteResource>,
 }
 
 impl JobSpec {
@@ -102,12 +106,13 @@ impl JobSpec {
         let workdir: PathBuf = self.workdir.map_or(here.clone(), |dir| here.join(dir).components().collect());
         let request = Request {
             name: self.name.unwrap_or(program.name.clone()),
-            submit_dir: (workdir != here).then(|| here.into_os_string().into_vec().into()),
+            submit_dir: self.request.submit_dir.or((workdir != here).then(|| here.into_os_string().into_vec().into())),
             workdir: workdir.into_os_string().into_vec().into(),
             has_bundle: !self.send_paths.is_empty(),
             ..self.request
         };
         program.words.extend(self.arguments.iter().map(Into::into));
+        let inherited = Inherited { umask: self.umask.unwrap_or(inherited.umask), ..inherited };
         let payload = Payload { command: program.into_command(self.shell.as_deref()), inherited, bundle };
         Submission { token: new_token(), request, payload: payload.into() }
     }

@@ -5,6 +5,7 @@ mod export;
 mod job;
 mod program;
 mod shape;
+mod site_resource;
 mod states;
 mod values;
 

@@ -116,7 +116,9 @@ impl Launcher {
                 processes: Some(config.max_processes.unwrap_or(default_processes)),
                 denied_devices: devices.denied.clone(),
             },
-            scratch_parent: (allocation.tmp_mib > 0).then(|| config.scratch.clone()),
+            // PBS gives every job a `TMPDIR`, and its scripts empty that folder without looking.
+            scratch_parent: (allocation.tmp_mib > 0 || info.request.dialect == Dialect::Pbs)
+                .then(|| config.scratch.clone()),
             prolog: config.prolog.clone().map(hook),
             epilog: config.epilog.clone().map(hook),
         }

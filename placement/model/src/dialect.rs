@@ -34,6 +34,14 @@ pub struct Layout {
     pub gpus_per_rank: Option<u32>,
 }
 
+/// How many OpenMP threads a job is told to start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Threads {
+    /// One for each core that it asks of a node, so the count follows a change of the job's size.
+    StatedCores,
+    Count(u32),
+}
+
 impl Layout {
     pub fn rank_count(&self, nodes: u32) -> u32 {
         self.ranks.unwrap_or(self.ranks_per_node.unwrap_or(1).saturating_mul(nodes))

@@ -6,7 +6,7 @@ use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{Array, Dialect, JobKey, JobNumber, Layout, limits};
+use crate::{Array, Dialect, JobKey, JobNumber, Layout, Threads, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
@@ -184,6 +184,10 @@ pub struct Request {
     pub unmet: Option<Unmet>,
     /// The job of which it is a rerun.
     pub rerun_of: Option<JobNumber>,
+    /// For a job of OpenPBS.
+    pub threads: Option<Threads>,
+    /// As in Torque, each task of its array has its index after its name.
+    pub names_tasks: bool,
     pub unknown: Unknown,
 }
 

@@ -25,7 +25,7 @@ pub mod text;
 
 pub use amendment::{Amendment, Canceller, Eviction, Held, Retry, Topic};
 pub use array::{Array, Span};
-pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE};
+pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE, Threads};
 pub use environment::{Environment, NOT_INHERITED};
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{ClaimId, GpuId, JobKey, JobNumber, LedgerId, Token};

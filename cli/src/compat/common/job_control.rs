@@ -85,6 +85,16 @@ impl JobControl {
         is_done
     }
 
+    /// Makes every change to every job, and reports the ones that fail.
+    pub fn alter(&mut self, ids: &[Selection], changes: &[JobChange]) -> Result<Vec<(Selection, JobResult)>> {
+        let all: Vec<_> = ids.iter().flat_map(|&id| changes.iter().map(move |&change| (id, change))).collect();
+        let results: Vec<_> = all.iter().map(|(id, _)| *id).zip(self.change(&all)?).collect();
+        for (id, result) in &results {
+            self.report(*id, result, false);
+        }
+        Ok(results)
+    }
+
     /// Drops the jobs that are in no partition, unless the cluster has none and so every name stands for all jobs.
     pub fn keep_partitioned(&self, rows: &mut Vec<JobRow>) -> Result<()> {
         if self.daemon.queues()?.iter().any(|queue| queue.is_partition) {

@@ -5,6 +5,7 @@ mod error;
 mod header;
 mod job_control;
 mod job_row;
+mod launch;
 mod syntax;
 mod table;
 mod values;
@@ -18,6 +19,7 @@ pub use self::{
         JobRow, expand_arrays, last_attempts, latest_jobs, parse_ids, rows_of, rows_of_all, split_by_attempt,
         unfinished_rows, with_attempts,
     },
+    launch::{Task, enclosing_job, find_node, own_command, run_tasks},
     syntax::{Args, CommandLine, NO_DISPLAY, Setter, Style, Syntax},
     table::*,
     values::*,

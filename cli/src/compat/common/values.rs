@@ -14,9 +14,8 @@ use peerq_model::{Array, Result, Span, limits};
 use super::error::{invalid, reject};
 use crate::spec::JobSpec;
 
-/// A job with less is more likely to have the wrong unit than to be so small.
-const MIN_LIKELY_MIB: u64 = 16;
-pub const UNKNOWN_RESOURCE: &str = "Peerq schedules only cores, memory, GPUs and scratch space; leave it out";
+/// A bare number that comes to less is more likely to have the wrong unit than to be so small.
+pub const MIN_LIKELY_MIB: u64 = 500;
 
 /// An assignment that a table of options can hold as one expression.
 pub fn put<T>(field: &mut T, value: T) -> Result<()> {

@@ -3,15 +3,16 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
+use itertools::Itertools;
 use peerq_api::{history::Filter, text::printable};
 use peerq_model::JobState;
-use serde_json::{Map, Value, json};
 
+use super::format::{Format, title};
 use crate::{
     client::{Daemon, USER_NAME, is_own},
     compat::common::{
-        Args, JobRow, Stdout, Style, Syntax, columns, cut, expand_arrays, invalid, latest_jobs, local_time, non_empty,
-        padded, parse_ids, parse_width, reject, rows_of_all, with_attempts,
+        Args, JobRow, Stdout, Style, Syntax, clock_text, columns, expand_arrays, invalid, latest_jobs, local_time,
+        non_empty, parse_ids, rows_of_all, with_attempts,
     },
     output::{Gaps, remark},
     spec::{Selection, matches_pattern},
@@ -19,9 +20,9 @@ use crate::{
 
 pub const SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
-    supported: &["-a, -d, -J=, -json, -l, -m=, -noheader, -o=, -p, -P=, -q=, -r, -s, -u=, -UF, -w"],
-    ignored: "-X",
-    refused: &[("-A, -gpu, -sum, -W", "use -o, or `peerq show ID`"), NO_GROUPS],
+    supported: &["-a, -A, -d, -J=, -json, -l, -m=, -noheader, -o=, -p, -P=, -q=, -r, -s, -sum, -u=, -UF, -w, -W"],
+    ignored: "-gpu, -X",
+    refused: &[NO_GROUPS],
 };
 
 type Field = (&'static str, fn(&JobRow) -> Option<String>);
@@ -50,6 +51,10 @@ const FIELDS: &[Field] = &[
     ("finish_time", |row| row.ended_ms().map(date)),
     ("run_time", |row| Some(format!("{} second(s)", row.elapsed_s()))),
     ("runtimelimit rtlimit", |row| row.job.time_limit_s.map(|limit| format!("{:.1}", limit as f64 / 60.0))),
+    ("time_left", |row| {
+        let minutes = row.job.time_limit_s.filter(|_| row.is_live())?.saturating_sub(row.elapsed_s()) / 60;
+        Some(format!("{}:{:02} L", minutes / 60, minutes % 60))
+    }),
     ("cpu_used", |row| Some(format!("{:.1} second(s)", row.usage()?.cpu_time_ms? as f64 / 1e3))),
     ("max_mem", |row| Some(format!("{} Mbytes", row.usage()?.peak_mem_mib?))),
     ("memlimit", |row| row.job.mem_mib.map(|mib| format!("{mib} M"))),
@@ -59,35 +64,33 @@ const FIELDS: &[Field] = &[
     ("pend_reason", |row| row.reason().filter(|_| row.state == JobState::Pending).map(Into::into)),
     ("sub_cwd", |row| Some(row.job.submit_dir.clone())),
     ("exec_cwd", |row| Some(row.job.workdir.clone())),
+    ("input_file", |row| row.job.input.clone()),
     ("output_file", |row| row.job.output.clone()),
     ("error_file", |row| row.job.error.clone()),
 ];
 /// The widths of the first fields, which make up the default table.
 const WIDTHS: [i8; 8] = [7, 7, 5, 10, 11, 11, 10, 0];
 
-struct Column {
-    field: &'static Field,
-    width: Option<usize>,
-    is_right: bool,
-}
-
 pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let daemon = Daemon::find()?;
-    let format = args.value("-o").map(parse_format).transpose()?;
+    let format = Format::of(args, &FIELDS.iter().map(|field| field.0).collect::<Vec<_>>())?;
     let mut gaps = Gaps::default();
     let (rows, is_unknown) = select_rows(&daemon, args, &mut gaps)?;
-    let (has_heading, rows) = (!args.has("-noheader") && !rows.is_empty(), rows.iter().flat_map(JobRow::each));
+    let (has_heading, each) = (!args.has("-noheader") && !rows.is_empty(), rows.iter().flat_map(JobRow::each));
     match format {
-        None if args.has("-json") => reject!("-json needs a list of fields", remedy = "-o 'jobid stat' -json"),
+        Some(format) => format.print(out, ["bjobs", "JOBS"], has_heading, each, |row, field| FIELDS[field].1(row))?,
+        None if args.has("-A") => print_arrays(&rows, has_heading, out)?,
+        None if args.has("-sum") => print_sums(&rows, out)?,
+        None if args.has("-W") => print_usage(each, has_heading, out)?,
         None if args.has("-l") || args.has("-UF") => {
-            rows.into_iter().try_for_each(|row| writeln!(out, "{}", long(&row)))?
+            each.into_iter().try_for_each(|row| writeln!(out, "{}", long(&row)))?
         }
         None => {
             let line = |cells: [String; 8]| columns(&WIDTHS, &cells.each_ref().map(String::as_str));
             if has_heading {
-                writeln!(out, "{}", line(std::array::from_fn(|index| title(&FIELDS[index]))))?;
+                writeln!(out, "{}", line(std::array::from_fn(|index| title(FIELDS[index].0))))?;
             }
-            for row in rows {
+            for row in each {
                 let mut cells: [String; 8] = std::array::from_fn(|index| FIELDS[index].1(&row).unwrap_or_default());
                 // The end of a name tells an array's tasks apart.
                 let is_cut = !args.has("-w") && cells[6].chars().count() > 10;
@@ -99,26 +102,6 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
                     writeln!(out, " {};", printable(reason))?;
                 }
             }
-        }
-        Some((format, _)) if args.has("-json") => {
-            let record = |row: JobRow| -> Map<_, _> {
-                format.iter().map(|it| (title(it.field), Value::from(it.field.1(&row).unwrap_or_default()))).collect()
-            };
-            let records: Vec<_> = rows.map(record).collect();
-            writeln!(out, "{:#}", json!({ "COMMAND": "bjobs", "JOBS": records.len(), "RECORDS": records }))?;
-        }
-        Some((format, delimiter)) => {
-            let line = |text: &dyn Fn(&Field) -> String| {
-                let cell = |it: &Column| {
-                    padded(&cut(&text(it.field), it.width.unwrap_or(usize::MAX)), it.width.unwrap_or(0), it.is_right)
-                };
-                format.iter().map(cell).collect::<Vec<_>>().join(delimiter)
-            };
-            if has_heading {
-                writeln!(out, "{}", line(&title))?;
-            }
-            rows.into_iter()
-                .try_for_each(|row| writeln!(out, "{}", line(&|field| field.1(&row).unwrap_or("-".into()))))?;
         }
     }
     let status = gaps.report();
@@ -132,9 +115,10 @@ fn select_rows(daemon: &Daemon, args: &Args, gaps: &mut Gaps) -> Result<(Vec<Job
     missing.iter().for_each(|id| remark(format_args!("Job <{}> is not found", id.0)));
     if is_listing {
         rows = expand_arrays(daemon, latest_jobs(daemon, for_node(args), wants_ended, gaps)?)?;
-        rows.retain(|row| wants_ended || !row.state.is_final());
+        rows.retain(|row| wants_ended || args.has("-A") || !row.state.is_final());
     }
-    let mut rows = with_attempts(daemon, rows, gaps)?;
+    rows.retain(|row| !args.has("-A") || row.job.array.is_some());
+    let mut rows = if args.has("-A") { rows } else { with_attempts(daemon, rows, gaps)? };
     rows.retain(|row| !is_listing || admits(args, row));
     let wanted = [("-p", "PEND PSUSP"), ("-r", "RUN"), ("-s", "PSUSP USUSP SSUSP"), ("-d", "DONE EXIT")];
     let wanted: Vec<&str> =
@@ -147,24 +131,68 @@ fn select_rows(daemon: &Daemon, args: &Args, gaps: &mut Gaps) -> Result<(Vec<Job
     Ok((rows, !missing.is_empty()))
 }
 
-/// `jobid stat:8 job_name:-20 delimiter=','`
-fn parse_format(text: &str) -> Result<(Vec<Column>, &str)> {
-    let (names, delimiter) = text.split_once("delimiter=").unwrap_or((text, "' '"));
-    let column = |word: &str| {
-        let (name, width) = word.split_once(':').unwrap_or((word, ""));
-        let field = FIELDS.iter().find(|field| field.0.split(' ').any(|it| it.eq_ignore_ascii_case(name)));
-        let field = field.ok_or_else(|| {
-            let names: Vec<_> = FIELDS.iter().map(|field| title(field).to_lowercase()).collect();
-            invalid!("<{name}> in the format string is not a valid field name", remedy = "{}", names.join(", "))
-        })?;
-        let digits = Some(width.trim_start_matches('-')).filter(|digits| !digits.is_empty());
-        Ok(Column { field, width: digits.map(parse_width).transpose()?, is_right: width.starts_with('-') })
-    };
-    Ok((names.split_whitespace().map(column).collect::<Result<_>>()?, delimiter.trim().trim_matches(['\'', '"'])))
+/// A line for each array, with its tasks counted by state.
+fn print_arrays(rows: &[JobRow], has_heading: bool, out: &mut Stdout) -> Result<()> {
+    const WIDTHS: [i8; 11] = [8, 11, 7, -5, -4, -4, -5, -4, -5, -5, -5];
+    const STATES: [&str; 7] = ["PEND", "DONE", "RUN", "EXIT", "SSUSP", "USUSP", "PSUSP"];
+    if has_heading {
+        writeln!(out, "{}", columns(&WIDTHS, &[&["JOBID", "ARRAY_SPEC", "OWNER", "NJOBS"], &STATES[..]].concat()))?;
+    }
+    for (id, tasks) in rows.iter().into_group_map_by(|row| row.job.id).into_iter().sorted_by_key(|(id, _)| *id) {
+        let (job, count) = (&tasks[0].job, |wanted: &str| {
+            tasks.iter().filter(|row| state(row).ends_with(wanted)).map(|row| row.count()).sum::<u64>().to_string()
+        });
+        let indices = job.array.as_ref().map(|array| array.indices.to_string()).unwrap_or_default();
+        let first = [id.to_string(), format!("{}[{indices}]", job.name.replace(' ', "_")), job.user.clone(), count("")];
+        let cells: Vec<String> = first.into_iter().chain(STATES.map(count)).collect();
+        writeln!(out, "{}", columns(&WIDTHS, &cells.iter().map(String::as_str).collect::<Vec<_>>()))?;
+    }
+    Ok(())
 }
 
-fn title(field: &Field) -> String {
-    field.0.split(' ').next().unwrap_or_default().to_uppercase()
+/// The slots of the jobs whose state ends in `wanted`.
+pub fn slots_in<'a>(rows: impl Iterator<Item = &'a JobRow>, wanted: &str) -> String {
+    let counted = rows.filter(|row| !row.state.is_final() && state(row).ends_with(wanted));
+    counted.map(|row| row.all_cpus() * row.count()).sum::<u64>().to_string()
+}
+
+fn print_sums(rows: &[JobRow], out: &mut Stdout) -> Result<()> {
+    const STATES: [&str; 6] = ["RUN", "SSUSP", "USUSP", "UNKNOWN", "PEND", "FWD_PEND"];
+    let sums = STATES.map(|wanted| slots_in(rows.iter(), wanted));
+    let [titles, sums] = [STATES, sums.each_ref().map(String::as_str)].map(|cells| columns(&[10; 6], &cells));
+    Ok(writeln!(out, "{titles}\n{sums}")?)
+}
+
+/// Scripts take these columns apart at spaces, so its times have none.
+fn print_usage(rows: impl Iterator<Item = JobRow>, has_heading: bool, out: &mut Stdout) -> Result<()> {
+    const WIDTHS: [i8; 15] = [7, 7, 5, 10, 11, 11, 10, 14, 10, 12, 6, 6, 4, 14, 0];
+    if has_heading {
+        let first = FIELDS[..8].iter().map(|field| title(field.0));
+        let rest = ["PROJ_NAME", "CPU_USED", "MEM", "SWAP", "PIDS", "START_TIME", "FINISH_TIME"].map(String::from);
+        let titles: Vec<_> = first.chain(rest).collect();
+        writeln!(out, "{}", columns(&WIDTHS, &titles.iter().map(String::as_str).collect::<Vec<_>>()))?;
+    }
+    for row in rows {
+        let (at, usage) = (|ms| local_time(ms, "%m/%d-%H:%M:%S"), row.usage());
+        let cpu_ms = usage.and_then(|it| it.cpu_time_ms).unwrap_or(0);
+        let rest = [
+            Some(at(row.job.submitted_ms)),
+            Some(row.job.account.clone().unwrap_or("default".into())),
+            Some(format!("{:0>9}.{:02}", clock_text(cpu_ms / 1000), cpu_ms % 1000 / 10)),
+            usage.and_then(|it| it.peak_mem_mib).map(|mib| (mib * 1024).to_string()),
+            None,
+            None,
+            row.started_ms.map(at),
+            row.ended_ms().map(at),
+        ];
+        let cells: Vec<_> = FIELDS[..7].iter().map(|field| field.1(&row)).chain(rest).collect();
+        writeln!(
+            out,
+            "{}",
+            columns(&WIDTHS, &cells.iter().map(|it| it.as_deref().unwrap_or("-")).collect::<Vec<_>>())
+        )?;
+    }
+    Ok(())
 }
 
 pub fn state(row: &JobRow) -> &'static str {

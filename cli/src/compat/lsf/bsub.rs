@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use itertools::Itertools;
 use jiff::Zoned;
 use peerq_gossip::WallTime;
 use peerq_model::{After, Dialect, JobNumber, ONLY_QUEUE, Reach, Result, Warning, limits};
@@ -35,6 +36,8 @@ pub struct Bsub {
     mem_limit: Option<String>,
     warning_signal: Option<i32>,
     notice: Option<Duration>,
+    /// The command is a file, which is copied at once.
+    spools: bool,
 }
 
 pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
@@ -96,21 +99,22 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-rn", |it, _| put(&mut it.spec.request.no_requeue, true)),
         ("-sp=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
         ("-u=", |it, list| put(&mut it.spec.mail.to, split_list(list))),
-        ("-w=", Bsub::depend),
+        ("-w=", |it, text| depend(&mut it.spec, text)),
         ("-W=", |it, time| put(&mut it.spec.class().time_limit, time_limit(duration(time)?)?)),
         ("-wa=", |it, signal| put(&mut it.warning_signal, Some(parse_signal(signal)?))),
         ("-wt=", |it, time| put(&mut it.notice, time_limit(duration(time)?)?)),
         ("-x", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
+        ("-Zs", |it, _| put(&mut it.spools, true)),
     ],
-    ignored: "-alloc_flags=, -ar, -c=, -C=, -D=, -F=, -g=, -G=, -hl, -L=, -Lp=, -notify=, -p=, -S=, -T=, \
-        -ti, -ul, -v=, -We=",
+    ignored: "-a=, -alloc_flags=, -app=, -ar, -c=, -C=, -clusters=, -D=, -F=, -freq=, -g=, -G=, -hl, -k=, -L=, -Lp=, \
+        -mig=, -network=, -notify=, -p=, -S=, -sla=, -T=, -ti, -ul, -v=, -We=",
     refused: &[
         ("-IX, -XF", NO_DISPLAY),
         ("-tty", "an interactive job writes to its files or to the terminal; use `tee`"),
-        ("-a=, -app=, -jsdl=, -pack=, -sla=", "there are no profiles; give the options themselves"),
-        ("-E=, -Ep=, -f=, -is=, -outdir=, -data=, -stage=, -Zs", "do that in the script"),
-        ("-k=, -mig=, -Q=", "use -wa, and `peerq requeue` in the script"),
-        ("-clusters=, -ext=, -freq=, -hostfile=, -network=, -s=, -t=, -U=", "Peerq has no equivalent; leave it out"),
+        ("-jsdl=, -pack=", "a file of jobs is not read; give the options themselves"),
+        ("-E=, -Ep=, -f=, -is=, -outdir=, -data=, -stage=", "do that in the script"),
+        ("-Q=", "call `brequeue $LSB_BATCH_JID` in the script, or use `peerq submit --retries`"),
+        ("-ext=, -hostfile=, -s=, -t=, -U=", "Peerq has no equivalent; leave it out"),
     ],
 };
 
@@ -126,7 +130,10 @@ impl Bsub {
         let mut bsub = Self { spec, ..Self::default() };
         bsub.read_header(&SYNTAX, header)?;
         line.map_or(Ok(()), |line| bsub.read(line))?;
-        let Self { mut spec, mem_limit, warning_signal, notice } = bsub;
+        let Self { mut spec, mem_limit, warning_signal, notice, .. } = bsub;
+        if spec.request.dialect == Dialect::Lsf {
+            settle_slots(&mut spec);
+        }
         // Peerq has one amount for both the limit and the reservation, so it takes the larger.
         if let Some(size) = mem_limit {
             let is_alone = spec.shape.mem_mib.is_empty();
@@ -182,43 +189,61 @@ impl Bsub {
         }
         Ok(())
     }
+}
 
-    fn depend(&mut self, text: &str) -> Result<()> {
-        let spec = &mut self.spec;
-        (spec.request.after, spec.after_named) = Default::default();
-        if text.contains(['|', '!', ',']) {
-            return spec.diagnostics.refused(text, "only conditions that are joined with && are supported");
-        }
-        for condition in text.split("&&") {
-            let condition = condition.trim().trim_start_matches(['(', ' ']).trim_end_matches([')', ' ']);
-            let (kind, job) = condition.split_once('(').unwrap_or(("done", condition));
-            let after = match kind.trim() {
-                "done" | "post_done" => After::Ok,
-                "ended" => After::Any,
-                "exit" => After::NotOk,
-                "started" => After::Start,
-                _ => return spec.diagnostics.refused(kind, "use done, ended, exit or started"),
-            };
-            let job = job.trim().trim_matches(['"', '\'']);
-            let (job, after) = match job.strip_suffix("[*]") {
-                Some(array) if after == After::Ok => (array, After::EachOk),
-                _ if job.contains('[') => {
-                    return spec.diagnostics.refused(condition, "wait for the whole array, or use done(ID[*])");
-                }
-                _ => (job, after),
-            };
-            match parse_u64(job) {
-                Some(id) => spec.depend(after, JobNumber(id)),
-                None if job.is_empty() => reject!("write it as in 'done(11) && ended(prepare)'"),
-                None => spec.after_named.push((after, job.into())),
+pub fn depend(spec: &mut JobSpec, text: &str) -> Result<()> {
+    (spec.request.after, spec.after_named) = Default::default();
+    // `numdone(11, *)` counts every task of an array, which is what `done(11)` waits for.
+    let text = text.split(',').map(str::trim).join(",").replace(",*", "");
+    let text = &*text;
+    if text.contains(['|', '!', ',']) {
+        return spec.diagnostics.refused(text, "only conditions that are joined with && are supported");
+    }
+    for condition in text.split("&&") {
+        let condition = condition.trim().trim_start_matches(['(', ' ']).trim_end_matches([')', ' ']);
+        let (kind, job) = condition.split_once('(').unwrap_or(("done", condition));
+        let after = match kind.trim() {
+            "done" | "post_done" | "numdone" => After::Ok,
+            "ended" | "numended" => After::Any,
+            "exit" => After::NotOk,
+            "started" => After::Start,
+            _ => return spec.diagnostics.refused(kind, "use done, ended, exit or started"),
+        };
+        let job = job.trim().trim_matches(['"', '\'']);
+        let (job, after) = match job.strip_suffix("[*]") {
+            Some(array) if after == After::Ok => (array, After::EachOk),
+            _ if job.contains('[') => {
+                return spec.diagnostics.refused(condition, "wait for the whole array, or use done(ID[*])");
             }
+            _ => (job, after),
+        };
+        match parse_u64(job) {
+            Some(id) => spec.depend(after, JobNumber(id)),
+            None if job.is_empty() => reject!("write it as in 'done(11) && ended(prepare)'"),
+            None => spec.after_named.push((after, job.into())),
         }
-        Ok(())
+    }
+    Ok(())
+}
+
+/// Without `-n` a job has one slot. With `ptile`, every host but the last is full.
+fn settle_slots(spec: &mut JobSpec) {
+    let (shape, is_exclusive) = (&mut spec.shape, spec.request.class.needs.exclusive);
+    if !is_exclusive && (shape.ranks_per_node.is_some() || shape.cpus.contains_key(&Per::Rank)) {
+        shape.ranks.get_or_insert(1);
+    }
+    let is_uneven = |(ranks, tile): &(u32, u32)| ranks > tile && !ranks.is_multiple_of(*tile);
+    let Some((_, tile)) = shape.ranks.zip(shape.ranks_per_node).filter(is_uneven) else { return };
+    for (amounts, default) in [(&mut shape.cpus, Some(1)), (&mut shape.gpus, None), (&mut shape.mem_mib, None)] {
+        if let Some(each) = amounts.get(&Per::Rank).copied().or(default) {
+            let on_node = amounts.entry(Per::Node).or_default();
+            *on_node = each.saturating_mul(tile.into()).max(*on_node);
+        }
     }
 }
 
 /// `[HOURS:]MINUTES`. A host to scale it by is dropped, since nodes have no CPU factors.
-fn duration(text: &str) -> Result<u64> {
+pub fn duration(text: &str) -> Result<u64> {
     let text = text.trim().split('/').next().unwrap_or_default();
     seconds(text, &[60])
         .or_else(|| seconds(text, &[3600, 60]))
@@ -245,10 +270,10 @@ pub fn parse_time(text: &str, now: &Zoned) -> Option<WallTime> {
 
 pub fn main(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     let mut line = SYNTAX.parse(words, true)?;
-    Bsub::precheck(&line)?;
+    let early = Bsub::precheck(&line)?;
     let program = match std::mem::take(&mut line.operands) {
         words if words.is_empty() => read_stdin_script("bsub")?,
-        words if has_directives(&words[0]) => Program::script(words)?,
+        words if early.spools || has_directives(&words[0]) => Program::script(words)?,
         words => command(&words),
     };
     let (header, mut spec) = (Header::of(Dialect::Lsf, program.text(), &program.source), JobSpec::of(Dialect::Lsf));
@@ -280,14 +305,13 @@ fn has_directives(path: &OsString) -> bool {
         && Header::of(Dialect::Lsf, &peerq_api::text::normalize(start), "").is_present()
 }
 
-/// One word is a line of shell. Among several, each stays the word that it was, except a pipe or a redirection.
+/// The words become a line of shell, so that `input.$LSB_JOBINDEX` and `>` take effect in the job. Among several, one
+/// that has a space, a quote, a parenthesis or a backslash stays the word that it was.
 fn command(words: &[OsString]) -> Program {
-    const OPERATORS: [&str; 11] = ["|", "||", "&&", ";", "<", ">", ">>", "2>", "2>>", "&>", "2>&1"];
     let quoted = |word: &OsString| {
-        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./=:,+@%".contains(byte);
+        let is_kept = |byte: &u8| byte.is_ascii_whitespace() || b"'\"()\\".contains(byte);
         let bytes = word.as_bytes();
-        let is_safe = !bytes.is_empty() && bytes.iter().all(is_plain);
-        if is_safe || words.len() == 1 || OPERATORS.iter().any(|it| word == it) {
+        if words.len() == 1 || !(bytes.is_empty() || bytes.starts_with(b"#") || bytes.iter().any(is_kept)) {
             return bytes.to_vec();
         }
         [b"'", &bytes.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..])[..], b"'"].concat()

@@ -6,7 +6,10 @@ use anyhow::Result;
 use peerq_api::{NodeState, NodeView};
 use peerq_model::text::size_text;
 
-use super::bjobs::state;
+use super::{
+    bjobs::{slots_in, state},
+    format::Format,
+};
 use crate::{
     client::Daemon,
     compat::common::{Args, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
@@ -14,16 +17,16 @@ use crate::{
 
 pub const BHOSTS_SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
-    supported: &["-gpu, -noheader, -w"],
+    supported: &["-gpu, -json, -noheader, -o=, -w"],
     ignored: "-a, -X",
-    refused: &[("-e, -json, -l, -o=, -R=, -s, -x", "use `peerq nodes`, or `peerq nodes --json`")],
+    refused: &[("-e, -l, -R=, -s, -x", "use `peerq nodes`, or `peerq nodes --json`")],
 };
 
 pub const BQUEUES_SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
-    supported: &["-m=, -noheader, -u=, -w"],
+    supported: &["-json, -m=, -noheader, -o=, -u=, -w"],
     ignored: "",
-    refused: &[("-json, -l, -o=, -r", "use `peerq set`, or `peerq set --json`")],
+    refused: &[("-l, -r", "use `peerq set`, or `peerq set --json`")],
 };
 
 pub fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
@@ -36,7 +39,7 @@ pub fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
             [gpu.node, gpu.index.to_string(), gpu.kind, used, size_text(gpu.mem_mib), jobs, gpu.state.to_string()]
         });
         let titles = ["HOST_NAME", "GPU_ID", "MODEL", "MUSED", "MTOTAL", "NJOBS", "STATUS"];
-        return print(out, args, [18, -6, -16, -8, -8, -6, 0], titles, lines);
+        return print(out, args, ["bhosts", "HOSTS"], [18, -6, -16, -8, -8, -6, 0], titles, lines);
     }
     let rows = unfinished_rows(&daemon)?;
     let line = |node: &NodeView| {
@@ -54,7 +57,7 @@ pub fn hosts(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         [name, status.into(), "-".into(), max, slots(""), slots("RUN"), slots("SSUSP"), slots("USUSP"), "0".into()]
     };
     let titles = ["HOST_NAME", "STATUS", "JL/U", "MAX", "NJOBS", "RUN", "SSUSP", "USUSP", "RSV"];
-    print(out, args, [18, 12, -4, -6, -6, -6, -6, -6, -6], titles, nodes.iter().map(line))
+    print(out, args, ["bhosts", "HOSTS"], [18, 12, -4, -6, -6, -6, -6, -6, -6], titles, nodes.iter().map(line))
 }
 
 pub fn queues(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
@@ -69,17 +72,13 @@ pub fn queues(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     }
     let rows = unfinished_rows(&daemon)?;
     let lines = queues.iter().map(|queue| {
-        let own = || rows.iter().filter(|row| row.queue() == queue.name && !row.state.is_final());
-        let slots = |wanted: &str| {
-            let counted = own().filter(|row| state(row).ends_with(wanted));
-            counted.map(|row| row.all_cpus() * row.count()).sum::<u64>().to_string()
-        };
+        let slots = |wanted| slots_in(rows.iter().filter(|row| row.queue() == queue.name), wanted);
         let (name, priority) = (&*queue.name, &*queue.rule.priority.to_string());
         [name, priority, "Open:Active", "-", "-", "-", "-", &slots(""), &slots("PEND"), &slots("RUN"), &slots("SUSP")]
             .map(Into::into)
     });
     let titles = ["QUEUE_NAME", "PRIO", "STATUS", "MAX", "JL/U", "JL/P", "JL/H", "NJOBS", "PEND", "RUN", "SUSP"];
-    print(out, args, [15, -4, 14, -4, -4, -4, -4, -5, -5, -5, -5], titles, lines)
+    print(out, args, ["bqueues", "QUEUES"], [15, -4, 14, -4, -4, -4, -4, -5, -5, -5, -5], titles, lines)
 }
 
 /// Those that the operands name, or all.
@@ -94,10 +93,23 @@ fn named<T>(mut all: Vec<T>, args: &Args, refusal: &str, is_named: impl Fn(&T, &
 fn print<const N: usize>(
     out: &mut Stdout,
     args: &Args,
+    names: [&str; 2],
     widths: [i8; N],
     titles: [&str; N],
     lines: impl Iterator<Item = [String; N]>,
 ) -> Result<ExitCode> {
+    // A field is named after its column.
+    let fields = titles.map(|title| match title {
+        "HOST_NAME" => "host_name hname".into(),
+        "QUEUE_NAME" => "queue_name qname".into(),
+        "STATUS" => "status stat".into(),
+        "PRIO" => "priority prio".into(),
+        _ => title.to_lowercase().replace('/', "_"),
+    });
+    if let Some(format) = Format::of(args, &fields.each_ref().map(String::as_str))? {
+        format.print(out, names, !args.has("-noheader"), lines, |cells, field| Some(cells[field].clone()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
     for cells in (!args.has("-noheader")).then(|| titles.map(Into::into)).into_iter().chain(lines) {
         writeln!(out, "{}", columns(&widths, &cells.each_ref().map(String::as_str)))?;
     }

@@ -1,4 +1,4 @@
-//! `bkill`, `bstop` and `bresume`
+//! `bkill`, `bstop`, `bresume` and `brequeue`
 
 use std::process::ExitCode;
 
@@ -17,36 +17,51 @@ use crate::{
 };
 
 pub const BKILL: Command = Command::new("bkill", "[ID... | 0]", &KILL_SYNTAX, kill);
-pub const BSTOP: Command = Command::new("bstop", "[ID... | 0]", &STOP_SYNTAX, |args, _| run(args, SIGSTOP));
-pub const BRESUME: Command = Command::new("bresume", "[ID... | 0]", &STOP_SYNTAX, |args, _| run(args, SIGCONT));
+pub const BSTOP: Command = Command::new("bstop", "[ID... | 0]", &STOP_SYNTAX, |args, _| signal(args, SIGSTOP));
+pub const BRESUME: Command = Command::new("bresume", "[ID... | 0]", &STOP_SYNTAX, |args, _| signal(args, SIGCONT));
+pub const BREQUEUE: Command = Command::new("brequeue", "[ID... | 0]", &REQUEUE_SYNTAX, |args, _| {
+    run(args, Action::Change(JobChange::Requeue(None)), "requeued")
+});
 
 const FILTERS: &str = "-J=, -m=, -q=, -u=";
 const KILL_SYNTAX: Syntax =
     Syntax { style: Style::SingleDash, supported: &[FILTERS, "-s="], ignored: "-b, -C=, -r", refused: &[NO_GROUPS] };
 const STOP_SYNTAX: Syntax =
     Syntax { style: Style::SingleDash, supported: &[FILTERS], ignored: "-C=", refused: &[NO_GROUPS] };
+const REQUEUE_SYNTAX: Syntax = Syntax {
+    style: Style::SingleDash,
+    supported: &["-J=, -r, -u="],
+    ignored: "",
+    refused: &[
+        ("-a, -d, -e", "a job that has ended keeps its id; `peerq rerun ID` makes a new job of it"),
+        ("-H", "the job may start again at once; `bstop` suspends it where it is"),
+    ],
+};
 
 fn kill(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
-    run(args, args.value("-s").map_or(Ok(SIGKILL), parse_signal)?)
+    signal(args, args.value("-s").map_or(Ok(SIGKILL), parse_signal)?)
 }
 
-fn run(args: &Args, signal: i32) -> Result<ExitCode> {
+fn signal(args: &Args, signal: i32) -> Result<ExitCode> {
+    match signal {
+        SIGKILL => run(args, Action::CANCEL, "terminated"),
+        // As in LSF, to stop a job that waits is to hold it.
+        SIGSTOP => run(args, Action::Change(JobChange::Pause), "stopped"),
+        SIGCONT => run(args, Action::Change(JobChange::Unpause), "resumed"),
+        _ => run(args, Action::Signal(signal, Reach::All), "signaled"),
+    }
+}
+
+fn run(args: &Args, action: Action, word: &str) -> Result<ExitCode> {
     let mut control = JobControl::new()?;
     let ids = if args.operands.iter().all(|word| word == "0") {
-        matching(&control, args, signal)?
+        matching(&control, args, action)?
     } else {
         parse_jobs(&args.operands)?
     };
     if ids.is_empty() {
         control.fail("No matching job found");
     }
-    let (action, word) = match signal {
-        SIGKILL => (Action::CANCEL, "terminated"),
-        // As in LSF, to stop a job that waits is to hold it.
-        SIGSTOP => (Action::Change(JobChange::Pause), "stopped"),
-        SIGCONT => (Action::Change(JobChange::Unpause), "resumed"),
-        _ => (Action::Signal(signal, Reach::All), "signaled"),
-    };
     for (&id, result) in ids.iter().zip(control.apply(&ids, action)?) {
         let tasks =
             id.1.map(|(first, last)| if first == last { format!("[{first}]") } else { format!("[{first}-{last}]") });
@@ -62,18 +77,19 @@ fn run(args: &Args, signal: i32) -> Result<ExitCode> {
 }
 
 /// With 0 or a name, every job that fits. With other filters alone, the latest.
-fn matching(control: &JobControl, args: &Args, signal: i32) -> Result<Vec<Selection>> {
+fn matching(control: &JobControl, args: &Args, action: Action) -> Result<Vec<Selection>> {
     let is_all = !args.operands.is_empty() || args.has("-J");
     if !is_all && !["-m", "-q", "-u"].iter().any(|option| args.has(option)) {
         reject!("no job was given", remedy = "an id, or 0 for all of yours");
     }
     let jobs = control.daemon.unfinished_jobs()?;
     // A host selects the tasks of an array that run there, but a stop or a resume applies only to whole jobs.
-    let mut rows: Vec<JobRow> = if args.has("-m") && ![SIGSTOP, SIGCONT].contains(&signal) {
-        expand_arrays(&control.daemon, jobs)?
-    } else {
-        jobs.into_iter().map(JobRow::whole).collect()
-    };
+    let mut rows: Vec<JobRow> =
+        if args.has("-m") && !matches!(action, Action::Change(JobChange::Pause | JobChange::Unpause)) {
+            expand_arrays(&control.daemon, jobs)?
+        } else {
+            jobs.into_iter().map(JobRow::whole).collect()
+        };
     rows.retain(|row| admits(args, row) && args.value("-q") != Some(""));
     if args.has("-q") {
         control.keep_partitioned(&mut rows)?;

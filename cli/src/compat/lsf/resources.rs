@@ -1,34 +1,25 @@
 //! `bsub -R`, `-gpu` and `-M`.
 
-use std::{env, fs, path::PathBuf, sync::LazyLock};
-
 use peerq_model::{Result, limits};
 
+use super::site;
 use crate::{
     compat::common::{
-        UNKNOWN_RESOURCE, gpu_count, invalid, mebibytes, rank_count, reject, split_unit, unit_bytes, warn_if_tiny,
+        MIN_LIKELY_MIB, cpu_count, gpu_count, invalid, mebibytes, rank_count, reject, split_unit, unit_bytes,
+        warn_if_tiny,
     },
     spec::{JobSpec, Per},
 };
 
-/// `LSF_UNIT_FOR_LIMITS`, from the environment or from the file in which clients look for it too.
-static SITE_UNIT: LazyLock<Option<String>> = LazyLock::new(|| {
-    const NAME: &str = "LSF_UNIT_FOR_LIMITS";
-    let from_file = || {
-        let dir = env::var_os("LSF_ENVDIR").map_or("/etc".into(), PathBuf::from);
-        let text = fs::read_to_string(dir.join("lsf.conf")).ok()?;
-        text.lines().rev().find_map(|line| Some(line.trim().strip_prefix(NAME)?.trim_start().strip_prefix('=')?.into()))
-    };
-    let unit: String = env::var(NAME).ok().or_else(from_file)?;
-    Some(unit.split('#').next()?.trim().trim_matches('"').to_lowercase())
-});
+/// A job has its cores to itself, so no test of a host's load bears on it.
+const LOAD_INDICES: [&str; 8] = ["r15s", "r1m", "r15m", "ut", "pg", "io", "ls", "it"];
 
 /// `default_unit` is the unit of a bare number where the site names none.
 pub fn size_mib(text: &str, default_unit: &str) -> Result<u64> {
     let (number, unit) = split_unit(text);
     let malformed = || invalid!("write a size as a number and KB, MB, GB or TB");
     let each = match &*unit {
-        "" => unit_bytes(SITE_UNIT.as_deref().unwrap_or(default_unit))
+        "" => unit_bytes(site::UNIT.as_deref().unwrap_or(default_unit))
             .ok_or(invalid!("set LSF_UNIT_FOR_LIMITS to KB, MB, GB or TB"))?,
         unit => unit_bytes(unit).ok_or_else(malformed)?,
     };
@@ -36,8 +27,21 @@ pub fn size_mib(text: &str, default_unit: &str) -> Result<u64> {
 }
 
 pub fn memory_mib(spec: &mut JobSpec, text: &str, default_unit: &str) -> Result<u64> {
-    size_mib(text, default_unit)
-        .inspect(|&mib| warn_if_tiny(spec, text, mib, &SITE_UNIT.as_deref().unwrap_or(default_unit).to_uppercase()))
+    let mib = size_mib(text, default_unit)?;
+    warn_if_tiny(spec, text, mib, &site::UNIT.as_deref().unwrap_or(default_unit).to_uppercase());
+    Ok(mib)
+}
+
+/// In LSF a reservation is no limit, so a job that wrote 20 for 20 GB, or that means 20 MB and uses more, still runs.
+fn reserved_mib(spec: &mut JobSpec, text: &str) -> Result<u64> {
+    let is_bare = site::UNIT.is_none() && split_unit(text).1.is_empty();
+    if !is_bare || !(1..MIN_LIKELY_MIB).contains(&size_mib(text, "mb")?) {
+        return memory_mib(spec, text, "mb");
+    }
+    let cause = format!("rusage[mem={text}] is left out, since it has no unit and {text} MB is very little");
+    let location = &spec.diagnostics.location;
+    spec.diagnostics.warn(format!("{location}{cause}; write {text}GB or {text}MB, or set LSF_UNIT_FOR_LIMITS"));
+    Ok(0)
 }
 
 /// Sections such as `span[hosts=1]`. What stands outside any is a selection.
@@ -55,7 +59,8 @@ pub fn read_requirement(spec: &mut JobSpec, text: &str) -> Result<()> {
             "select" => select(spec, inner)?,
             "rusage" => reserve(spec, inner)?,
             "span" => inner.split([',', ':']).try_for_each(|item| span(spec, item.trim()))?,
-            "order" | "same" | "affinity" | "cu" => spec.diagnostics.ignore(&format!("{section}[]")),
+            "affinity" => affinity(spec, inner)?,
+            "order" | "same" | "cu" => spec.diagnostics.ignore(&format!("{section}[]")),
             _ => reject!("the sections are select, rusage, span, order, same, affinity and cu"),
         }
         rest = after;
@@ -73,16 +78,32 @@ fn span(spec: &mut JobSpec, item: &str) -> Result<()> {
     Ok(())
 }
 
+/// `core(4)`, or `core(1)*4`, gives each task four cores. How they are bound is left to the kernel.
+fn affinity(spec: &mut JobSpec, text: &str) -> Result<()> {
+    let (units, binding) = text.split_once(':').unwrap_or((text, ""));
+    let (kind, rest) = units.trim().split_once('(').unwrap_or((units.trim(), "1)"));
+    let is_counted = matches!(kind.trim(), "core" | "thread");
+    if is_counted {
+        let count = cpu_count(rest.split([',', ')']).next().unwrap_or_default())?;
+        let times = rest.rsplit_once('*').map_or(Ok(1), |(_, times)| cpu_count(times))?;
+        spec.shape.cpus.insert(Per::Rank, count * times);
+    }
+    if !is_counted || !binding.is_empty() {
+        spec.diagnostics.ignore("the binding in affinity[]");
+    }
+    Ok(())
+}
+
 fn reserve(spec: &mut JobSpec, list: &str) -> Result<()> {
     if list.contains("||") {
         return spec.diagnostics.refused(&format!("rusage[{list}]"), "alternatives are not supported; choose one");
     }
     for item in list.split([',', ':']).map(str::trim).filter(|item| !item.is_empty()) {
         let (name, value) = item.split_once('=').ok_or(invalid!("write it as in rusage[mem=8GB]"))?;
-        let (amount, per) = split_scope(value)?;
+        let (amount, per) = split_scope(value, if *site::RESERVES_PER_TASK { "task" } else { "host" })?;
         match name.trim() {
             "mem" => {
-                let mib = memory_mib(spec, amount, "mb")?;
+                let mib = reserved_mib(spec, amount)?;
                 (spec.shape.mem_mib, spec.shape.takes_all_memory) =
                     ((mib > 0).then_some((per, mib)).into_iter().collect(), false);
             }
@@ -91,15 +112,15 @@ fn reserve(spec: &mut JobSpec, list: &str) -> Result<()> {
                 spec.shape.gpus = [(per, gpu_count(amount.strip_suffix(".00").unwrap_or(amount))?)].into()
             }
             name @ ("duration" | "decay" | "swp") => spec.diagnostics.ignore(&format!("rusage[{name}]")),
-            _ => spec.diagnostics.refuse(&format!("rusage[{item}]"), UNKNOWN_RESOURCE),
+            name if LOAD_INDICES.contains(&name) => spec.diagnostics.ignore(&format!("rusage[{name}]")),
+            name => spec.want_site_resource(name, amount)?,
         }
     }
     Ok(())
 }
 
-/// An amount is for each host, unless it says otherwise.
-fn split_scope(value: &str) -> Result<(&str, Per)> {
-    match value.trim().split_once('/').unwrap_or((value.trim(), "host")) {
+fn split_scope<'a>(value: &'a str, default: &'a str) -> Result<(&'a str, Per)> {
+    match value.trim().split_once('/').unwrap_or((value.trim(), default)) {
         (amount, "host") => Ok((amount, Per::Node)),
         (amount, "task") => Ok((amount, Per::Rank)),
         (amount, "job") => Ok((amount, Per::Job)),
@@ -141,10 +162,13 @@ fn select(spec: &mut JobSpec, text: &str) -> Result<()> {
         } else if let ("hname", Some(host)) = (name, test.strip_prefix("!=")) {
             needs.not_on.push(host.into());
         } else if (["mem", "tmp", "swp", "ngpus"].contains(&name) && test.starts_with('>'))
-            || (name == "type" && test.ends_with("=any"))
+            || (name == "type" && (test.ends_with("=any") || test.ends_with("=local")))
+            || LOAD_INDICES.contains(&name)
         {
             // What a job reserves is always there for it, so the test that often comes with `rusage` adds nothing.
             spec.diagnostics.ignore(&format!("select[{name}]"));
+        } else if test.starts_with('=') && is_name(name) && is_name(test.trim_start_matches('=')) {
+            spec.want_site_resource(name, test.trim_start_matches('='))?;
         } else {
             spec.diagnostics.refuse(&format!("select[{term}]"), "hosts can be selected only by feature or hname");
         }
@@ -161,7 +185,7 @@ pub fn read_gpus(spec: &mut JobSpec, text: &str) -> Result<()> {
             item.split_once('=').ok_or(invalid!("write it as in num=2:gmodel=A100, or - for one GPU"))?;
         match (name.trim(), value.trim()) {
             ("num", value) => {
-                let (count, per) = split_scope(value)?;
+                let (count, per) = split_scope(value, "host")?;
                 spec.shape.gpus = [(per, gpu_count(count)?)].into();
             }
             ("gmodel", model) => {

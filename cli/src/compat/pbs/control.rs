@@ -1,21 +1,28 @@
-//! `qdel`, `qhold` and `qrls`
+//! `qdel`, `qhold`, `qrls`, `qsig` and `qrerun`
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use peerq_api::JobChange::{Hold, Release};
-use peerq_model::JobNumber;
+use nix::libc::SIGTERM;
+use peerq_api::JobChange::{Hold, Release, Requeue, Resume, Suspend};
+use peerq_model::{JobNumber, Reach};
 
 use super::job_id::{UNKNOWN_JOB, parse_job};
 use crate::{
     client::is_own,
     compat::common::{Action, Args, Command, JobControl, Style, Syntax, array, is_unknown_job, reject},
-    spec::Selection,
+    spec::{Selection, parse_signal},
 };
 
 pub const QDEL: Command = Command::new("qdel", "ID... | all", &QDEL_SYNTAX, |args, _| run(args, Action::CANCEL));
 pub const QHOLD: Command = Command::new("qhold", "ID...", &HOLD_SYNTAX, |args, _| run(args, Action::Change(Hold)));
 pub const QRLS: Command = Command::new("qrls", "ID...", &HOLD_SYNTAX, |args, _| run(args, Action::Change(Release)));
+pub const QSIG: Command = Command::new("qsig", "ID...", &QSIG_SYNTAX, |args, _| run(args, signal(args)?));
+pub const QRERUN: Command =
+    Command::new("qrerun", "ID...", &QRERUN_SYNTAX, |args, _| run(args, Action::Change(Requeue(None))));
+
+const QSIG_SYNTAX: Syntax = Syntax { style: Style::Getopt, supported: &["-s="], ignored: "-a", refused: &[] };
+const QRERUN_SYNTAX: Syntax = Syntax { style: Style::Getopt, supported: &[], ignored: "-f, -W=", refused: &[] };
 
 const QDEL_SYNTAX: Syntax =
     Syntax { style: Style::Getopt, supported: &["-t="], ignored: "-a, -b=, -m=, -p, -W=, -x", refused: &[] };
@@ -26,6 +33,14 @@ const HOLD_SYNTAX: Syntax = Syntax {
     ignored: "-h=",
     refused: &[("-t=", "an array is held as a whole; leave it out")],
 };
+
+fn signal(args: &Args) -> Result<Action> {
+    Ok(match args.value("-s") {
+        Some("suspend" | "admin-suspend") => Action::Change(Suspend),
+        Some("resume" | "admin-resume") => Action::Change(Resume),
+        name => Action::Signal(name.map_or(Ok(SIGTERM), parse_signal)?, Reach::All),
+    })
+}
 
 fn run(args: &Args, action: Action) -> Result<ExitCode> {
     let mut control = JobControl::new()?;

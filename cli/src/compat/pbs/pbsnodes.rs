@@ -1,21 +1,26 @@
-//! `pbsnodes`, in Torque's layout.
+//! `pbsnodes`, in Torque's layout with OpenPBS's resources, and in OpenPBS's tables.
 
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use peerq_api::{DrainChange, DrainTarget, GpuState, GpuView, NodeState, NodeView, request, text::printable};
+use peerq_model::{CLUSTER_NAME, JobState};
+use serde_json::{Map, json};
 
-use super::job_id::job_id;
+use super::{
+    job_id::job_id,
+    qstat::{id, nested, size},
+};
 use crate::{
     client::Daemon,
-    compat::common::{Args, JobRow, Stdout, Style, Syntax, columns, reject, unfinished_rows},
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, columns, reject, underline, unfinished_rows},
 };
 
 pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
-    supported: &["-a, -c, -l, -n, -N=, -o, -r"],
-    ignored: "-q, -s=, -v",
-    refused: &[("-F=, -j, -S, -x", "use `peerq nodes --json` and `peerq gpus --json`")],
+    supported: &["-a, -c, -F=, -H, -j, -l, -L, -n, -C -N=, -o, -r, -S, -v"],
+    ignored: "-q, -s=",
+    refused: &[("-x", "there is no XML; use -F json")],
 };
 
 const LISTS: [&str; 7] = ["all", "up", "free", "active", "busy", "down", "offline"];
@@ -47,17 +52,70 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
             let note = node.reason.as_deref().filter(|_| args.has("-n")).unwrap_or_default();
             writeln!(out, "{}", columns(&[20, 26, 0], &[&node.name, state(node), note]))?;
         }
+    } else if args.has("-j") {
+        print_jobs(&nodes, &unfinished_rows(&daemon)?, out)?;
+    } else if args.has("-S") {
+        print_summary(&nodes, out)?;
     } else {
         let (gpus, rows) = (daemon.gpus()?, unfinished_rows(&daemon)?);
-        for node in &nodes {
-            writeln!(out, "{}", node.name)?;
-            for (name, value) in attributes(node, &gpus, &rows).into_iter().filter(|(_, value)| !value.is_empty()) {
-                writeln!(out, "     {name} = {}", printable(&value))?;
+        let stated = |node| attributes(node, &gpus, &rows).into_iter().filter(|(_, value)| !value.is_empty());
+        match args.value("-F") {
+            Some(format) if format.eq_ignore_ascii_case("json") => {
+                let entry = |node| {
+                    let mut entry = nested(stated(node).filter(|(name, _)| *name != "jobs").collect());
+                    entry["jobs"] = running_on(node, &rows).map(id).collect();
+                    entry
+                };
+                let all: Map<_, _> = nodes.iter().map(|node| (node.name.clone(), entry(node))).collect();
+                writeln!(out, "{:#}", json!({ "pbs_server": CLUSTER_NAME, "nodes": all }))?;
             }
-            writeln!(out)?;
+            Some(format) => reject!("-F cannot be {format:?}", remedy = "-F json"),
+            None => {
+                for node in &nodes {
+                    writeln!(out, "{}", node.name)?;
+                    stated(node).try_for_each(|(name, value)| writeln!(out, "     {name} = {}", printable(&value)))?;
+                    writeln!(out)?;
+                }
+            }
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn running_on<'a>(node: &'a NodeView, rows: &'a [JobRow]) -> impl Iterator<Item = &'a JobRow> {
+    rows.iter().filter(|row| row.is_live() && row.nodes.contains(&node.name))
+}
+
+fn print_summary(nodes: &[NodeView], out: &mut Stdout) -> Result<()> {
+    const WIDTHS: [i8; 11] = [15, 15, 8, 8, 15, 10, -8, -7, -7, -7, 9];
+    let titles = ["vnode", "state", "OS", "hardware", "host", "queue", "mem", "ncpus", "nmics", "ngpus", "comment"];
+    writeln!(out, "{}\n{}", columns(&WIDTHS, &titles), underline(&WIDTHS))?;
+    for node in nodes {
+        let queue = if let [only] = &node.partitions[..] { only } else { "--" };
+        let (name, note) = (&*node.name, node.reason.as_deref().unwrap_or("--"));
+        let (mem, cpus, gpus) = (size(node.mem_mib), node.cpus.to_string(), node.gpus.to_string());
+        let cells = [name, state(node), "--", "--", name, queue, &mem, &cpus, "0", &gpus, note];
+        writeln!(out, "{}", columns(&WIDTHS, &cells))?;
+    }
+    Ok(())
+}
+
+fn print_jobs(nodes: &[NodeView], rows: &[JobRow], out: &mut Stdout) -> Result<()> {
+    const WIDTHS: [i8; 10] = [15, 15, -6, -5, -6, -12, -7, -7, -7, 7];
+    let upper = columns(&WIDTHS, &["", "", "", "", "", "mem", "ncpus", "nmics", "ngpus"]);
+    let titles = ["vnode", "state", "njobs", "run", "susp", "f/t", "f/t", "f/t", "f/t", "jobs"];
+    writeln!(out, "{upper}\n{}\n{}", columns(&WIDTHS, &titles), underline(&WIDTHS))?;
+    for node in nodes {
+        let ids: Vec<_> = running_on(node, rows).map(id).collect();
+        let running = running_on(node, rows).filter(|row| row.state == JobState::Running).count();
+        let [all, running, suspended] = [ids.len(), running, ids.len() - running].map(|count| count.to_string());
+        let mem = format!("{}/{}", size(node.free_mem_mib), size(node.mem_mib));
+        let (cpus, gpus) = (format!("{}/{}", node.free_cpus, node.cpus), format!("{}/{}", node.free_gpus, node.gpus));
+        let jobs = if ids.is_empty() { "--".into() } else { ids.join(",") };
+        let cells = [&node.name, state(node), &all, &running, &suspended, &mem, &cpus, "0/0", &gpus, &jobs];
+        writeln!(out, "{}", columns(&WIDTHS, &cells))?;
+    }
+    Ok(())
 }
 
 fn state(node: &NodeView) -> &'static str {
@@ -79,14 +137,15 @@ fn is_listed(node: &NodeView, list: &str) -> bool {
     }
 }
 
-fn attributes(node: &NodeView, gpus: &[GpuView], rows: &[JobRow]) -> [(&'static str, String); 9] {
+fn attributes(node: &NodeView, gpus: &[GpuView], rows: &[JobRow]) -> [(&'static str, String); 17] {
     let mut next = 0;
     let slots = |row: &JobRow| {
         let (first, id) = (next, job_id(row.job.id, row.task().map(|task| task.to_string()).as_deref()));
         next += row.cpus();
         if row.cpus() > 1 { format!("{first}-{}/{id}", next - 1) } else { format!("{first}/{id}") }
     };
-    let jobs: Vec<_> = rows.iter().filter(|row| row.is_live() && row.nodes.contains(&node.name)).map(slots).collect();
+    let jobs: Vec<_> = running_on(node, rows).map(slots).collect();
+    let held = gpus.iter().filter(|gpu| gpu.node == node.name && !gpu.holders.is_empty()).count();
     let gpus: Vec<_> = gpus.iter().rev().filter(|gpu| gpu.node == node.name).map(gpu_status).collect();
     let (total, free) = (node.mem_mib * 1024, node.free_mem_mib * 1024);
     [
@@ -99,6 +158,14 @@ fn attributes(node: &NodeView, gpus: &[GpuView], rows: &[JobRow]) -> [(&'static 
         ("note", node.reason.clone().unwrap_or_default()),
         ("gpus", node.gpus.to_string()),
         ("gpu_status", gpus.join(",")),
+        ("Mom", node.name.clone()),
+        ("resources_available.host", node.name.clone()),
+        ("resources_available.mem", format!("{total}kb")),
+        ("resources_available.ncpus", node.cpus.to_string()),
+        ("resources_available.ngpus", node.gpus.to_string()),
+        ("resources_assigned.mem", format!("{}kb", node.used_mem_mib * 1024)),
+        ("resources_assigned.ncpus", node.used_cpus.to_string()),
+        ("resources_assigned.ngpus", held.to_string()),
     ]
 }
 

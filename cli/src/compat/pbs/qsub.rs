@@ -1,6 +1,6 @@
 //! `qsub`, and the options that it shares with `#PBS`.
 
-use std::{env, ffi::OsString, process::ExitCode};
+use std::{env, ffi::OsString, os::unix::ffi::OsStringExt, path, process::ExitCode};
 
 use jiff::Zoned;
 use peerq_gossip::WallTime;
@@ -12,6 +12,7 @@ use super::{
     resources::Resources,
 };
 use crate::{
+    client::USER_NAME,
     compat::common::{
         CommandLine, Header, NO_DISPLAY, OptionReader, Setter, Style, Syntax, array, digit_pairs, invalid,
         next_occurrence, non_empty, parse_u64, priority, put, rank_count, reject, split_list, time_of_day,
@@ -21,6 +22,8 @@ use crate::{
     spec::{JobSpec, Program, Selection},
 };
 
+const NO_STAGING: &str = "nodes do not log in to other hosts for a job; copy the files in the script";
+
 #[derive(Default)]
 pub struct Qsub {
     pub spec: JobSpec,
@@ -29,6 +32,8 @@ pub struct Qsub {
     is_quiet: bool,
     /// An interactive job runs its script, and not a shell.
     runs_script: bool,
+    /// Stands in for an account where none is named.
+    project: Option<String>,
     resources: Resources,
     files: Files,
 }
@@ -42,7 +47,7 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         }),
         ("-A=", |it, name| put(&mut it.spec.class().payer.account, non_empty(name))),
         ("-C=", |it, prefix| put(&mut it.prefix, Some(prefix.into()))),
-        ("-d=, -w=", |it, dir| put(&mut it.spec.workdir, non_empty(dir))),
+        ("-d=", |it, dir| it.start_in(dir).map(|dir| it.spec.export.set.push(("PBS_O_INITDIR".into(), dir)))),
         ("-e=", |it, path| put(&mut it.files.error, non_empty(path))),
         ("-F=", |it, words| put(&mut it.spec.arguments, words.split_whitespace().map(Into::into).collect())),
         ("-h", |it, _| put(&mut it.spec.request.held, true)),
@@ -52,6 +57,10 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
             _ => Err(invalid!("give oe, eo or n")),
         }),
         ("-J=", |it, range| it.set_array(range, false)),
+        ("-k=", |it, letters| match letters.chars().all(|letter| "oedn".contains(letter)) {
+            true => put(&mut it.files.keep, letters.into()),
+            false => Err(invalid!("give n, or some of o, e and d")),
+        }),
         ("-l=", |it, list| it.resources.read(&mut it.spec, list)),
         ("-m=", |it, letters| {
             let (mail, has) = (&mut it.spec.mail, |any: &[char]| letters.contains(any) && !letters.contains('n'));
@@ -63,7 +72,7 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
         ("-N=", |it, name| put(&mut it.spec.name, non_empty(name))),
         ("-o=", |it, path| put(&mut it.files.output, non_empty(path))),
         ("-p=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
-        ("-P=", |it, name| put(&mut it.spec.class().payer.account, non_empty(name))),
+        ("-P=", |it, name| put(&mut it.project, non_empty(name))),
         ("-q=", |it, queue| put(&mut it.spec.partitions, split_list(queue.split('@').next().unwrap_or_default()))),
         ("-r=", |it, answer| match answer {
             "y" | "Y" | "n" | "N" => put(&mut it.spec.request.no_requeue, answer.eq_ignore_ascii_case("n")),
@@ -75,18 +84,22 @@ pub const SYNTAX: Syntax<Setter<Qsub>> = Syntax {
             put(&mut it.spec.shell, Some(shell.into()))
         }),
         ("-t=", |it, range| it.set_array(range, true)),
+        ("-u=", |_, list| match list.split(',').all(|user| user.split('@').next() == Some(&USER_NAME)) {
+            true => Ok(()),
+            false => Err(invalid!("a job runs as whoever submits it; submit as that user")),
+        }),
         ("-v=", |it, list| split_list(list).iter().try_for_each(|item| it.spec.export.add(item))),
         ("-V", |it, _| put(&mut it.spec.export.is_bare, false)),
+        ("-w=", |it, dir| it.start_in(dir).map(|dir| it.spec.request.submit_dir = Some(dir.into_vec().into()))),
         ("-W=", Qsub::set_attributes),
         ("-x", |it, _| put(&mut it.runs_script, true)),
         ("-z", |it, _| put(&mut it.is_quiet, true)),
     ],
-    ignored: "-b=, -c=, -f, -k=, -R=",
+    ignored: "-b=, -c=, -f, -R=",
     refused: &[
         ("-X, -G", NO_DISPLAY),
         ("-D=, -T=", "a job cannot change its root or its prologue; ask an admin"),
         ("-L=", "use -l nodes= or -l select="),
-        ("-u=", "a job runs as whoever submits it; submit as that user"),
     ],
 };
 
@@ -102,20 +115,36 @@ impl Qsub {
         let mut qsub = Self { spec, ..Self::default() };
         qsub.read_header(&SYNTAX, header)?;
         line.map_or(Ok(()), |line| qsub.read(line))?;
+        qsub.files.is_openpbs |= qsub.resources.has_select();
         std::mem::take(&mut qsub.resources).finish(&mut qsub.spec);
+        if let Some(project) = qsub.project.take() {
+            qsub.spec.class().payer.account.get_or_insert(project);
+        }
         if !qsub.spec.request.attached {
             qsub.files.name(&mut qsub.spec);
         }
         if qsub.spec.request.dialect == Dialect::Pbs {
             let names = ["HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ"];
             let original = names.into_iter().filter_map(|name| Some((format!("PBS_O_{name}"), env::var_os(name)?)));
-            qsub.spec.export.set.extend(original);
+            qsub.spec.export.set.extend(original.chain([("PBS_O_SYSTEM".into(), "Linux".into())]));
+            qsub.spec.request.names_tasks = qsub.files.is_torque_array;
+            // A job that states no size may be Torque's, which leaves the variable to its owner.
+            let is_given = qsub.spec.export.set.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
+            let is_torque = is_given || qsub.files.is_torque_array;
+            qsub.spec.request.threads.take_if(|_| is_torque && !qsub.files.is_openpbs);
         }
         Ok(qsub)
     }
 
+    /// Returns the folder's absolute path.
+    fn start_in(&mut self, dir: &str) -> Result<OsString> {
+        let whole = path::absolute(dir).map_err(|_| invalid!("give the path of a folder"))?;
+        self.spec.workdir = Some(dir.into());
+        Ok(whole.into())
+    }
+
     fn set_array(&mut self, range: &str, is_torque: bool) -> Result<()> {
-        self.files.is_torque_array = is_torque;
+        (self.files.is_torque_array, self.files.is_openpbs) = (is_torque, !is_torque);
         put(&mut self.spec.request.array, Some(array(range)?))
     }
 
@@ -130,13 +159,26 @@ impl Qsub {
             match &*name {
                 "" => reject!("write it as NAME=value"),
                 "depend" => self.depend(value)?,
-                "block" => self.spec.waits = value.to_lowercase().starts_with(['t', 'y', '1']),
+                "block" => self.spec.waits = is_true(value),
+                "interactive" => self.spec.request.attached = is_true(value),
+                "umask" => {
+                    let mask = u32::from_str_radix(value, 8).ok().filter(|mask| *mask <= 0o777);
+                    self.spec.umask = Some(mask.ok_or(invalid!("write a umask in octal, as in umask=022"))?);
+                }
+                // Moab's own options, which it also takes under -l.
+                "x" => {
+                    let moab = |option: &str| option.replacen(':', "=", 1).to_lowercase();
+                    value.split(';').try_for_each(|option| self.resources.read(&mut self.spec, &moab(option)))?
+                }
                 "max_run_subjobs" => match &mut self.spec.request.array {
                     Some(array) => array.max_running = Some(rank_count(value)?),
                     None => reject!("max_run_subjobs needs an earlier -J"),
                 },
-                "group_list" | "umask" | "sandbox" | "run_count" => self.spec.diagnostics.ignore(&format!("-W {name}")),
-                _ => self.spec.diagnostics.refuse(&format!("-W {name}"), "only depend, block and max_run_subjobs work"),
+                "group_list" | "sandbox" | "run_count" | "release_nodes_on_stageout" | "tolerate_node_failures" => {
+                    self.spec.diagnostics.ignore(&format!("-W {name}"))
+                }
+                "stagein" | "stageout" => self.spec.diagnostics.refuse(&format!("-W {name}"), NO_STAGING),
+                _ => self.spec.diagnostics.refuse(&format!("-W {name}"), "Peerq has no such attribute; leave it out"),
             }
         }
         Ok(())
@@ -160,6 +202,10 @@ impl Qsub {
         }
         Ok(())
     }
+}
+
+fn is_true(value: &str) -> bool {
+    value.to_lowercase().starts_with(['t', 'y', '1'])
 }
 
 pub fn parse_time(text: &str, now: &Zoned) -> Option<WallTime> {
@@ -195,6 +241,9 @@ pub fn main(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
     if qsub.spec.request.attached {
         return interact(qsub, program);
     }
+    // PBS hands a script to the login shell. Of those, only a C shell reads one without `#!` in its own language.
+    let c_shell = env::var("SHELL").ok().filter(|shell| shell.starts_with('/') && shell.ends_with("csh"));
+    qsub.spec.shell = qsub.spec.shell.or(c_shell.filter(|_| program.text().starts_with(b"#")));
     let tasks = qsub.spec.request.array.is_some().then_some("");
     submit(qsub.spec, program, |sent| if qsub.is_quiet { Ok(()) } else { Ok(say(job_id(sent.number.0, tasks))?) })
 }

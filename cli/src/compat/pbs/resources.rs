@@ -1,12 +1,12 @@
 //! `qsub -l`, in Torque's spelling (`nodes=`) and PBS Pro's (`select=`).
 
 use itertools::Itertools;
-use peerq_model::{Result, limits};
+use peerq_model::{Dialect, Result, Threads, limits};
 
 use crate::{
     compat::common::{
-        UNKNOWN_RESOURCE, count_within, cpu_count, gpu_count, invalid, mebibytes, parse_u64, put, rank_count, reject,
-        seconds, split_list, split_unit, time_limit, unit_bytes, warn_if_tiny,
+        count_within, cpu_count, gpu_count, invalid, mebibytes, parse_u64, put, rank_count, reject, seconds,
+        split_list, split_unit, time_limit, unit_bytes, warn_if_tiny,
     },
     spec::{JobSpec, Per},
 };
@@ -14,8 +14,9 @@ use crate::{
 const GPU_TYPES: [&str; 5] = ["gpu_type", "gpu_model", "gputype", "gpuname", "accelerator_model"];
 /// Jobs hold their GPUs alone whatever the mode, and the mode is the admin's to set.
 const GPU_MODES: [&str; 5] = ["default", "shared", "exclusive_process", "exclusive_thread", "reseterr"];
+const SCRATCH: [&str; 3] = ["file", "jobfs", "scratch_local"];
 /// Limits that a job's own memory and time limits make needless.
-const IGNORED: [&str; 7] = ["vmem", "pvmem", "cput", "pcput", "nice", "min_walltime", "soft_walltime"];
+const IGNORED: [&str; 5] = ["cput", "pcput", "nice", "min_walltime", "soft_walltime"];
 
 #[derive(Default)]
 pub struct Resources {
@@ -24,6 +25,10 @@ pub struct Resources {
     are_nodes: bool,
     placement: Option<Placement>,
     has_job_cpus: bool,
+    /// Whether `procs` or its like stated the size.
+    has_procs: bool,
+    /// Counts as memory where none is stated, since many sites ask for no other.
+    virtual_mib: Option<(Per, u64)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +42,7 @@ enum Placement {
 struct Chunk {
     count: u32,
     host: Option<String>,
+    threads: Option<u32>,
     size: Size,
 }
 
@@ -50,7 +56,29 @@ struct Size {
     features: Vec<String>,
 }
 
+impl Size {
+    /// The least that holds both.
+    fn covering(self, other: &Self) -> Self {
+        Self {
+            cpus: self.cpus.max(other.cpus),
+            ranks: self.ranks.max(other.ranks),
+            mem_mib: self.mem_mib.max(other.mem_mib),
+            features: self.features.iter().chain(&other.features).unique().cloned().collect(),
+            ..self
+        }
+    }
+
+    fn gpus(&self) -> (u64, Option<&str>) {
+        (self.gpus.unwrap_or(0), self.gpu_kind.as_deref())
+    }
+}
+
 impl Resources {
+    /// Whether the size is written as only OpenPBS has it.
+    pub fn has_select(&self) -> bool {
+        !self.are_nodes && !self.chunks.is_empty()
+    }
+
     pub fn read(&mut self, spec: &mut JobSpec, list: &str) -> Result<()> {
         for item in split_list(list) {
             let (name, value) = item.split_once('=').unwrap_or((&item, ""));
@@ -68,9 +96,8 @@ impl Resources {
                 let (value, suffix) = value.split_once('#').unwrap_or((value, ""));
                 spec.class().needs.exclusive |= suffix == "excl";
                 self.chunks = value.split('+').map(|it| self.read_chunk(spec, it)).collect::<Result<_, _>>()?;
-                if self.chunks.iter().any(|chunk| chunk.size != self.chunks[0].size) {
-                    spec.diagnostics
-                        .refuse(&format!("{name}={value}"), "all chunks of a job must ask for the same resources");
+                if !self.chunks.iter().map(|chunk| chunk.size.gpus()).all_equal() {
+                    spec.diagnostics.refuse(&format!("{name}={value}"), "all chunks must ask for the same GPUs");
                 } else if self.chunks.iter().any(|chunk| chunk.host.is_some() != self.chunks[0].host.is_some()) {
                     spec.diagnostics.refuse(&format!("{name}={value}"), "name every host of the job, or none");
                 }
@@ -84,15 +111,17 @@ impl Resources {
                 spec.shape.mem_mib.extend((mib > 0).then_some((per, mib)));
                 spec.shape.takes_all_memory = false;
             }
+            "vmem" => self.virtual_mib = Some((Per::Job, memory_mib(spec, value)?)),
+            "pvmem" => self.virtual_mib = Some((Per::Cpu, memory_mib(spec, value)?)),
             "ncpus" => {
                 spec.shape.cpus = [(Per::Job, cpu_count(value)?)].into();
                 self.has_job_cpus = true;
             }
             "ngpus" => spec.shape.gpus = [(Per::Job, gpu_count(value)?)].into(),
             "gpus" => spec.shape.gpus = [(Per::Node, gpu_count(value)?)].into(),
-            "procs" | "mppwidth" => spec.shape.ranks = Some(rank_count(value)?),
+            "procs" | "mppwidth" => (spec.shape.ranks, self.has_procs) = (Some(rank_count(value)?), true),
             "tpn" | "mppnppn" => spec.shape.ranks_per_node = Some(rank_count(value)?),
-            "file" | "jobfs" | "scratch_local" => spec.class().needs.tmp_mib = size_mib(value)?,
+            _ if SCRATCH.contains(&name) => spec.class().needs.tmp_mib = size_mib(value)?,
             "host" => spec.class().needs.on = value.split('+').map(Into::into).collect(),
             "feature" => {
                 let all = |choice: &str| choice.split(':').map(Into::into).collect();
@@ -102,7 +131,7 @@ impl Resources {
             "wd" => spec.workdir = Some(".".into()),
             _ if GPU_TYPES.contains(&name) => spec.shape.gpu_needs.kinds = vec![value.into()],
             _ if IGNORED.contains(&name) || name == "naccesspolicy" => spec.diagnostics.ignore(&format!("-l {name}")),
-            _ => spec.diagnostics.refuse(&format!("-l {name}"), UNKNOWN_RESOURCE),
+            _ => spec.want_site_resource(name, value)?,
         }
         Ok(())
     }
@@ -110,19 +139,20 @@ impl Resources {
     fn read_placement(&mut self, spec: &mut JobSpec, word: &str) -> Result<()> {
         match &*word.to_lowercase() {
             "free" => put(&mut self.placement, Some(Placement::Free)),
-            "pack" => put(&mut self.placement, Some(Placement::Pack)),
+            "pack" | "group=host" => put(&mut self.placement, Some(Placement::Pack)),
             "scatter" | "vscatter" => put(&mut self.placement, Some(Placement::Scatter)),
             "excl" | "exclhost" => put(&mut spec.class().needs.exclusive, true),
             "shared" => put(&mut spec.class().needs.exclusive, false),
             _ if word.starts_with("group=") => {
-                spec.diagnostics.refused(word, "placement sets are not supported; ask for a feature")
+                spec.diagnostics.ignore(&format!("-l place={word}"));
+                Ok(())
             }
             _ => Err(invalid!("use free, pack or scatter, and excl or shared")),
         }
     }
 
     fn read_chunk(&self, spec: &mut JobSpec, text: &str) -> Result<Chunk> {
-        let mut chunk = Chunk { count: 1, ..Chunk::default() };
+        let (mut chunk, mut virtual_mib) = (Chunk { count: 1, ..Chunk::default() }, None);
         for (index, field) in text.split(':').map(str::trim).enumerate() {
             let size = &mut chunk.size;
             let Some((name, value)) = field.split_once('=') else {
@@ -143,32 +173,60 @@ impl Resources {
                 "mpiprocs" => size.ranks = Some(rank_count(value)?),
                 "gpus" | "ngpus" => size.gpus = Some(gpu_count(value)?),
                 "mem" => size.mem_mib = Some(memory_mib(spec, value)?).filter(|mib| *mib > 0),
+                "vmem" => virtual_mib = Some(memory_mib(spec, value)?).filter(|mib| *mib > 0),
                 "gpu_mem" => spec.shape.gpu_needs.min_mem_mib = size_mib(value)?,
-                "scratch_local" => spec.class().needs.tmp_mib = size_mib(value)?,
+                name if SCRATCH.contains(&name) => spec.class().needs.tmp_mib = size_mib(value)?,
                 "host" | "vnode" => chunk.host = Some(value.into()),
-                "ompthreads" => spec.export.add(&format!("OMP_NUM_THREADS={}", cpu_count(value)?))?,
+                "ompthreads" => chunk.threads = Some(count_within(value, 1, limits::CPUS)?),
                 name if GPU_TYPES.contains(&name) => size.gpu_kind = Some(value.into()),
                 name if IGNORED.contains(&name) => spec.diagnostics.ignore(&format!("-l {name}")),
-                name if value.eq_ignore_ascii_case("true") => size.features.push(name.into()),
-                _ => spec.diagnostics.refuse(field, UNKNOWN_RESOURCE),
+                name => spec.want_site_resource(name, value)?,
             }
         }
+        chunk.size.mem_mib = chunk.size.mem_mib.or(virtual_mib);
         Ok(chunk)
     }
 
     /// Resolves what depends on several resources.
     pub fn finish(self, spec: &mut JobSpec) {
+        self.lay_out(spec);
+        if spec.shape.mem_mib.is_empty() && !spec.shape.takes_all_memory {
+            spec.shape.mem_mib.extend(self.virtual_mib.filter(|(_, mib)| *mib > 0));
+        }
+        let first = self.chunks.first();
+        let of_chunk = || {
+            // A node may hold several chunks, so its cores say nothing of one.
+            let cpus = first?.size.cpus.unwrap_or(1).try_into().ok();
+            cpus.filter(|_| spec.shape.cpus.contains_key(&Per::Chunk))
+        };
+        let stated = first.and_then(|chunk| chunk.threads);
+        if spec.request.dialect != Dialect::Pbs {
+            spec.export.set.extend(stated.map(|count| ("OMP_NUM_THREADS".into(), count.to_string().into())));
+        } else if stated.is_some() || !(self.are_nodes || self.has_procs) {
+            spec.request.threads = Some(stated.or_else(of_chunk).map_or(Threads::StatedCores, Threads::Count));
+        }
+    }
+
+    fn lay_out(&self, spec: &mut JobSpec) {
         let is_packed = self.has_job_cpus && self.placement.is_none() && spec.shape.ranks.is_none();
-        let Some(size) = self.chunks.first().map(|chunk| chunk.size.clone()) else {
+        let Some(first) = self.chunks.first() else {
             if is_packed || self.placement == Some(Placement::Pack) {
                 spec.shape.set_nodes(1);
             }
             spec.shape.ranks_share_cores |= self.has_job_cpus;
             return;
         };
+        let size = self.chunks.iter().fold(first.size.clone(), |size, chunk| size.covering(&chunk.size));
+        let are_alike = self.chunks.iter().all(|chunk| chunk.size == size);
+        if !are_alike {
+            let warning = "the chunks differ, so each gets as much as the largest, and the ranks are spread evenly";
+            spec.diagnostics.warn(warning.into());
+        }
         let count = self.chunks.iter().fold(0, |sum: u32, chunk| sum.saturating_add(chunk.count));
         let ranks = self.chunks.iter().map(|chunk| chunk.count.saturating_mul(chunk.size.ranks.unwrap_or(1)));
-        let ranks = size.ranks.map(|_| ranks.fold(0, u32::saturating_add));
+        // A chunk has one MPI process unless it says otherwise. Slurm takes no count of tasks from that default.
+        let has_ranks = size.ranks.is_some() || spec.request.dialect == Dialect::Pbs;
+        let ranks = has_ranks.then(|| ranks.fold(0, u32::saturating_add));
         let hosts: Vec<String> = self.chunks.iter().filter_map(|chunk| chunk.host.clone()).sorted().dedup().collect();
         let nodes = match self.placement {
             _ if !hosts.is_empty() => Some(hosts.len() as u32),
@@ -177,7 +235,7 @@ impl Resources {
             None if self.are_nodes => Some(count),
             _ => Some(count).filter(|count| *count == 1),
         };
-        let is_even = nodes == Some(count) && self.chunks.iter().all(|chunk| chunk.size == size);
+        let is_even = nodes == Some(count) && are_alike;
         let (shape, per) = (&mut spec.shape, if is_even { Per::Node } else { Per::Chunk });
         (shape.nodes, shape.chunks) = (nodes.map(|nodes| nodes..=nodes), Some(count));
         (shape.ranks, shape.ranks_per_node) = if is_even { (None, size.ranks) } else { (ranks, None) };
@@ -189,17 +247,13 @@ impl Resources {
         shape.gpus.extend(size.gpus.map(|gpus| (per, gpus)));
         shape.mem_mib.extend(size.mem_mib.map(|mib| (per, mib)));
         shape.gpu_needs.kinds.extend(size.gpu_kind);
-        let needs = &mut spec.class().needs;
-        needs.on.extend(hosts);
-        if !size.features.is_empty() {
-            needs.features.resize(needs.features.len().max(1), Vec::new());
-            needs.features.iter_mut().for_each(|all| all.extend(size.features.clone()));
-        }
+        spec.class().needs.on.extend(hosts);
+        size.features.iter().for_each(|feature| spec.require_feature(feature));
     }
 }
 
 /// `[[[DD:]HH:]MM:]SS`, of which a fraction is dropped.
-fn duration(text: &str) -> Result<u64> {
+pub fn duration(text: &str) -> Result<u64> {
     let text =
         text.split_once('.').filter(|(_, fraction)| parse_u64(fraction).is_some()).map_or(text, |(whole, _)| whole);
     let scales = [86_400, 3600, 60, 1];

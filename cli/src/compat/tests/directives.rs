@@ -2,7 +2,7 @@
 
 use jiff::{Timestamp, civil::date, tz::TimeZone};
 use peerq_gossip::WallTime;
-use peerq_model::{After, Class, MemRate, Reach};
+use peerq_model::{After, Class, MemRate, Reach, Threads};
 
 use super::{script, spec, summary_of};
 use crate::compat::{lsf, pbs, slurm};
@@ -73,6 +73,9 @@ fn pbs_lines() {
                 "-l select=ncpus=2:ngpus=1:gpu_model=T4",
                 "cpus_per_task=2 gpu_type=T4 gpus_per_node=1 gpus_total=1 nodes=1 tasks=1",
             ),
+            ("-l vmem=2gb", "mem_mib_per_node=2048"),
+            ("-l vmem=2gb,mem=1gb", "mem_mib_per_node=1024"),
+            ("-l select=1:vmem=2gb", "mem_mib_per_node=2048 nodes=1 tasks=1"),
             ("-l ncpus=12,ngpus=2", "cpus_per_task=12 gpus_per_node=2 gpus_total=2 nodes=1"),
             ("-l walltime=5,\\\nmem=1gb", "mem_mib_per_node=1024 time_limit_s=5"),
             ("-N a#b -q gpu@server # why", "name=a#b partition=gpu"),
@@ -93,6 +96,9 @@ fn bsub_lines() {
             ("-M 2GB! -R rusage[mem=4000]", "mem_mib_per_node=4000"),
             ("-n 4 -R 'rusage[mem=1G/task] span[ptile=2]'", "mem_mib_per_node=2048 nodes=2 tasks=4"),
             ("-n 4,8 -gpu num=1/task", "gpus_total=4 tasks=4"),
+            ("-R 'affinity[core(4)]'", "cpus_per_task=4 nodes=1 tasks=1"),
+            ("-n 2 -R 'affinity[thread(1,same=core)*3:cpubind=core]'", "cpus_per_task=3 tasks=2"),
+            ("-R span[ptile=4]", "nodes=1 tasks=1"),
             ("-gpu -", "gpus_per_node=1 gpus_total=1"),
             ("-gpu num=2 ; -gpu gmodel=TeslaV100-32G", "gpu_type=TeslaV100 gpus_per_node=2 gpus_total=2"),
             ("-J 'a[1-9:2,20]%3'", "array_count=6 array_max_running=3 name=a"),
@@ -108,6 +114,8 @@ fn a_size_is_spread_over_the_nodes() {
     assert_eq!(on_each(2, "#PBS", "-l select=3:ncpus=4:mem=1gb:ngpus=1"), (Some(8), Some(2048), 2));
     assert_eq!(on_each(2, "#PBS", "-l procs=6,pmem=1gb,mem=2gb"), (Some(3), Some(3072), 0));
     assert_eq!(on_each(2, "#BSUB", "-n 6 -R rusage[mem=8G/job] -gpu num=2"), (Some(3), Some(4096), 2));
+    assert_eq!(on_each(2, "#BSUB", "-n 9 -R 'span[ptile=8] rusage[mem=1G/task]'"), (Some(8), Some(8192), 0));
+    assert_eq!(on_each(3, "#PBS", "-l select=1:ncpus=1:mem=2gb+2:ncpus=4:mem=1gb"), (Some(4), Some(2048), 0));
     let mut class = Class::default();
     spec(&script("#SBATCH", "--mem=0G")).shape.distribute(1, &mut class);
     assert_eq!(class.needs.mem_rate, Some(MemRate::WholeNode));
@@ -133,8 +141,8 @@ fn a_bad_value_is_refused_with_its_line() {
 fn what_cannot_be_honoured_is_refused_and_never_dropped() {
     let slurm =
         ["--reservation=x", "--gres=gpu:1,fpga:1", "-C [a|b]", "-d afterok:1?afterok:2", "--tiem 5", "-G a:1,b:1"];
-    let pbs = ["-X", "-l select=1:ncpus=1+2:ncpus=4", "-l matlab=1", "-W stagein=a@b:c", "-W depend=before:1"];
-    let lsf = ["-XF", "-R select[ut<0.5]", "-R rusage[lic=1]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
+    let pbs = ["-X", "-l select=1:ngpus=1+2:ncpus=4", "-W nosuch=1", "-W stagein=a@b:c", "-W depend=before:1"];
+    let lsf = ["-XF", "-R select[maxmem>9]", "-R span[block=2]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
     for (mark, cases) in [("#SBATCH", &slurm[..]), ("#PBS", &pbs), ("#BSUB", &lsf)] {
         for directives in cases {
             let refusals = spec(&script(mark, directives)).diagnostics.refusals;
@@ -160,6 +168,9 @@ fn each_dialect_looks_for_directives_in_its_own_places() {
         ("#PBS -N a\n#SBATCH -J b -t 1\ntrue\n", "name=a time_limit_s=60", "as in Slurm"),
         ("#PBS -N a\n#SBATCH -J b --ignore-pbs\ntrue\n", "name=b", ""),
         ("#BSUB -M 4000\ntrue\n", "mem_mib_per_node=4", "4000 is read as KB"),
+        ("#BSUB -M 32000\ntrue\n", "mem_mib_per_node=32", "32000 is read as KB"),
+        ("#BSUB -R rusage[mem=20]\ntrue\n", "", "line 1 of job.sh: rusage[mem=20] is left out"),
+        ("#BSUB -R rusage[mem=20MB]\ntrue\n", "mem_mib_per_node=20", ""),
     ];
     for (script, expected, warning) in cases {
         let warnings = spec(script).diagnostics.warnings.join("\n");
@@ -184,6 +195,44 @@ fn conditions_on_nodes_become_features_and_names() {
 }
 
 #[test]
+fn a_sites_resource_is_a_feature_where_a_node_has_it_and_otherwise_a_warning() {
+    let settled = |mark, directives| {
+        let mut spec = spec(&script(mark, directives));
+        spec.settle_site_resources(&["HDR", "matlab", "arch=zen", "zen", "4"].map(Into::into));
+        assert_eq!(spec.diagnostics.refusals, [""; 0]);
+        (spec.request.class.needs.features.concat().join("&"), spec.diagnostics.warnings.join("\n"))
+    };
+    for (mark, directives, features, warning) in [
+        ("#PBS", "-l select=1:interconnect=hdr:arch=zen:matlab=True", "hdr&arch=zen&matlab", ""),
+        ("#PBS", "-l net=edr ; -l net=hdr,matlab=2", "hdr&matlab", ""),
+        ("#PBS", "-l storage=gdata/a", "", "storage=gdata/a has no effect, as no node has the feature gdata/a"),
+        ("#PBS", "-l seats=4", "", "seats=4 has no effect, as no node has the feature seats"),
+        ("#PBS", "-l select=1:hdr=false", "", "hdr=false has no effect, as no node has the feature hdr_false"),
+        ("#BSUB", "-R 'select[model==Zen && ut<0.5] rusage[matlab=1]'", "zen&matlab", ""),
+    ] {
+        assert_eq!(settled(mark, directives), (features.into(), warning.into()), "{directives}");
+    }
+    let many: Vec<_> = (0..65).map(|number| format!("r{number}=1")).collect();
+    assert!(summary_of(script("#PBS", &format!("-l {}", many.join(",")))).unwrap_err().cause.contains("at most 64"));
+}
+
+#[test]
+fn threads_follow_the_first_chunk_in_openpbs_and_are_left_alone_in_torque() {
+    for (directives, expected) in [
+        ("-N plain", Some(Threads::StatedCores)),
+        ("-l select=2:ncpus=8", Some(Threads::Count(8))),
+        ("-l select=1:ncpus=2+4:ncpus=8", Some(Threads::Count(2))),
+        ("-l select=2:ncpus=8,place=scatter", Some(Threads::StatedCores)),
+        ("-l select=1:ncpus=8:ompthreads=3", Some(Threads::Count(3))),
+        ("-l nodes=2:ppn=8", None),
+        ("-l procs=8", None),
+        ("-v OMP_NUM_THREADS=5", None),
+    ] {
+        assert_eq!(spec(&script("#PBS", directives)).request.threads, expected, "{directives}");
+    }
+}
+
+#[test]
 fn dependencies_and_signals_keep_their_meaning() {
     let after = |mark, directives| -> Vec<_> {
         spec(&script(mark, directives)).request.after.iter().map(|it| (it.after, it.number.0)).collect()
@@ -192,6 +241,7 @@ fn dependencies_and_signals_keep_their_meaning() {
     assert_eq!(after("#SBATCH", "-d after:1 -d afterok:11:21,afterany:31"), expected);
     assert_eq!(after("#PBS", "-W depend=afterok:11.peerq:21[].peerq,afteranyarray:31[]"), expected);
     assert_eq!(after("#BSUB", "-w '11 && (done(21) && ended( 31 ))'"), expected);
+    assert_eq!(after("#BSUB", "-w 'numdone(11,*) && numdone(21, *) && numended(31 , *)'"), expected);
     let warning = |mark, directives| {
         spec(&script(mark, directives)).request.warning.map(|it| (it.signal, it.before.as_secs(), it.reach))
     };
