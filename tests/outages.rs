@@ -65,8 +65,10 @@ fn a_backlog_of_every_kind_outlasts_a_missing_folder() {
 #[test]
 fn a_job_outlasts_a_missing_output_folder_or_program() {
     let cluster = Cluster::of(1);
-    let (node, shared, away) = (&cluster[0], cluster.work.join("shared"), cluster.work.join("away"));
+    let (node, shared, away) = (&cluster[0], cluster.work.join("mounted"), cluster.work.join("away"));
     fs::create_dir(&shared).unwrap();
+    // A folder that is merely missing would be made.
+    std::os::unix::fs::symlink(&shared, cluster.work.join("shared")).unwrap();
     std::os::unix::fs::symlink("/bin/true", shared.join("true")).unwrap();
     let writer = node.submit(&["--hold", "-o", "shared/out"], "true");
     let user = node.run(&["submit", "--hold", "--", "shared/true"]).ok().trim().to_string();
@@ -107,7 +109,8 @@ fn a_job_outlasts_a_missing_user() {
 fn a_node_that_declined_a_job_is_asked_again() {
     let cluster = Cluster::of(2);
     cluster[1].run(&["drain", "b"]).ok();
-    let id = cluster[1].submit(&["-o", "later/out"], "true");
+    std::os::unix::fs::symlink("later", cluster.work.join("link")).unwrap();
+    let id = cluster[1].submit(&["-o", "link/out"], "true");
     until("the decline", || cluster[0].run(&["why", &id]).ok().contains("a declined it"));
     fs::create_dir(cluster.work.join("later")).unwrap();
     assert_eq!(cluster[0].await_state(&id, "completed")["nodes"][0], "a");

@@ -139,7 +139,7 @@ fn a_client_cannot_settle_its_own_dependency_or_claim_to_be_a_rerun() {
     let failed = node.submit(&[], "false");
     node.finished(&failed);
     let number = JobNumber(failed.parse().unwrap());
-    let after = vec![Dependency { after: After::Ok, number, job: None, is_settled: true }];
+    let after = vec![Dependency { is_settled: true, ..Dependency::on(After::Ok, number) }];
     let request = Request { after, rerun_of: Some(number), ..options_of(node, &failed) };
     let payload = Arc::new(Payload { command: Command::Program(vec![b"true".to_vec().into()]), ..Payload::default() });
     let submit = Submit { submission: Submission { token: Token(1), request, payload }.into(), mail: Mail::default() };

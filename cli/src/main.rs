@@ -12,7 +12,7 @@ mod spec;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    match compat::run_if_named().unwrap_or_else(commands::run) {
+    match compat::run_if_named().or_else(commands::run_if_remote_shell).unwrap_or_else(commands::run) {
         Ok(status) => status,
         Err(error) if output::is_closed_pipe(&error) => output::CLOSED_PIPE.into(),
         Err(error) => {

@@ -82,7 +82,7 @@ fn a_migrated_payload_comes_back_from_its_blobs() {
         let old: WholePayload = migration::read(&sample).unwrap();
         let (reference, _) = migration::import(&old, &blobs, 1000, WallTime(0)).unwrap();
         let read = |blob| blobs.read(BlobKey::named_by(1000, &reference).find(|key| key.blob == blob).unwrap());
-        let model::Payload { command, inherited, bundle } = reference.join(read).unwrap();
+        let model::Payload { command, inherited, bundle, .. } = reference.join(read).unwrap();
         assert!(command == old.command && inherited.environment == old.environment);
         assert_eq!((inherited.umask, inherited.open_files), (old.umask, old.open_files));
         assert_eq!(bundle.is_none(), old.bundle.is_empty());

@@ -79,7 +79,11 @@ impl Context {
     }
 
     fn stamp_amendment(&self, job: JobKey, amendment: Amendment) -> Fact {
-        let last = self.shared().queue.amendment(job, amendment.topic()).map(|held| held.marker);
+        let queue = &self.shared().queue;
+        let last = match amendment.task_change() {
+            Some(_) => queue.task_changes(job).map(|held| held.marker).max(),
+            None => queue.amendment(job, amendment.topic()).map(|held| held.marker),
+        };
         Fact::Amendment(job, Amended { val: amendment, marker: stamp_after(last, self.me, self.now.wall) })
     }
 

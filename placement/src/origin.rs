@@ -14,8 +14,8 @@ use crate::{
     context::Context,
     ledger::state::ledger_bytes,
     model::{
-        After, Class, Dependency, Error, JobInfo, JobNumber, Keepers, LedgerId, OnLost, PayloadRef, Request,
-        Submission, Submitted, Summary, Token, User, limits,
+        Dependency, Error, JobInfo, JobNumber, Keepers, LedgerId, OnLost, PayloadRef, Request, Submission, Submitted,
+        Summary, Terms, Token, User, limits,
     },
     policy,
     replicated::shared::{Fact, FactKey},
@@ -97,8 +97,8 @@ impl Origin {
         Arc::make_mut(&mut request.class).payer.user = user.name.clone();
         // A repeat is never refused, since the client would take that to mean that there is no job.
         match self.admit(&request, ctx) {
-            Ok(class) => request.class = class,
-            Err(_) if receipt.is_some() => {}
+            Ok(terms) => request.set_terms(terms),
+            Err(_) if receipt.is_some() => request.alternatives.clear(),
             Err(error) => return ctx.effects.push(Effect::Submitted(token, Submitted::Refused(error))),
         }
         let settings = &ctx.shared().settings;
@@ -255,7 +255,7 @@ impl Origin {
         if self.open.is_empty() { Time::NEVER } else { self.next_resend }
     }
 
-    fn admit(&self, request: &Request, ctx: &Context) -> Result<Arc<Class>, Error> {
+    fn admit(&self, request: &Request, ctx: &Context) -> Result<Terms, Error> {
         request.check()?;
         if ctx.disk_failure.is_some() {
             return Err(disk_error(ctx));
@@ -270,10 +270,7 @@ impl Origin {
             let cause = format!("the queue is full, at {} jobs", limits::QUEUED_JOBS);
             return Err(Error::unavailable(cause).remedy("an array, which counts as one"));
         }
-        let members = ctx.gossip.members().current();
-        let nodes =
-            members.filter_map(|member| Some((member.profile.name.as_str(), ctx.shared().machine(member.id())?)));
-        let (mut class, shared) = (Class::clone(&request.class), ctx.shared());
+        let (class, shared) = (&request.class, ctx.shared());
         policy::check_dependencies(request, &shared.queue)?;
         let is_namesake =
             |job: &&Arc<Summary>| job.info.request.name == request.name && job.class().payer.user == class.payer.user;
@@ -283,9 +280,7 @@ impl Origin {
             let cause = format!("a singleton can wait for at most {} jobs", limits::DEPENDENCIES);
             return Err(Error::invalid(cause).remedy("an array with %1"));
         }
-        policy::settle(&mut class, &shared.settings)?;
-        class.needs = policy::admit(&class, &shared.settings, &nodes.collect::<Vec<_>>())?;
-        Ok(class.into())
+        policy::admit_terms(request, &ctx.gossip)
     }
 
     /// A singleton waits here while a namesake has no summary yet, which is what makes it exact within this origin.
@@ -395,14 +390,7 @@ fn add_singleton_dependencies(info: &mut JobInfo, ctx: &Context) {
     if !info.request.singleton {
         return;
     }
-    let others = ctx.shared().queue.unfinished().filter(|job| job.info.number != info.number);
-    let namesakes = others.filter(|job| are_namesakes(info, &job.info));
-    let all = namesakes.map(|job| Dependency {
-        after: After::Any,
-        number: job.info.number,
-        job: Some(job.key),
-        is_settled: false,
-    });
+    let all = policy::namesakes(info, &ctx.shared().queue).map(|(_, dependency)| dependency);
     let new: Vec<Dependency> = all.filter(|dependency| !info.request.after.contains(dependency)).collect();
     info.request.after.extend(new);
     info.request.after.truncate(limits::DEPENDENCIES);

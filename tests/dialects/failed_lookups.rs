@@ -5,10 +5,12 @@ use std::os::unix::process::CommandExt;
 use crate::support::{Cluster, Node, Outcome, has_root};
 
 /// Each way to look a job up, with the exit status and the message that it has for an unknown job.
-const LOOKUPS: [(&str, i32, &str); 10] = [
+const LOOKUPS: [(&str, i32, &str); 12] = [
     ("squeue -j ID", 1, "Invalid job id specified"),
     ("scontrol show job ID", 1, "Invalid job id specified"),
-    ("sacct -n -j ID", 1, "there is no job 991"),
+    ("sacct -n -j ID", 0, "there is no job 991"),
+    ("sstat -n -j ID", 0, "No steps running"),
+    ("seff ID", 1, "Job not found"),
     ("scancel -Q ID", 0, ""),
     ("scancel --me ID", 0, ""),
     ("qstat ID", 153, "Unknown Job Id"),

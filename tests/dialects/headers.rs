@@ -78,7 +78,8 @@ fn a_refusal_names_its_line_and_queues_nothing() {
     node.shell("sbatch --pty").refused("no terminal");
     node.shell("sbatch -c 5 --wrap true").refused("5 cores");
     node.shell("qsub < /dev/null").refused("is empty");
-    assert!(node.shell("sbatch --test-only -c 2 --wrap true").err.contains("cpus_per_task"));
+    assert!(node.shell("sbatch --test-only -c 2 --wrap true").err.contains("using 2 processors on nodes a"));
+    node.shell("sbatch --test-only --gpus 99 --wrap true").refused("GPU");
     assert_eq!(node.json(&["jobs", "--all"]), json!([]));
     assert!(node.shell("printf 'set -e\\n#PBS -N late\\n' | qsub").err.contains("line 2 of stdin: #PBS is ignored"));
 }
@@ -130,13 +131,14 @@ fn tasks_take_the_fewest_nodes_in_the_first_partition_that_holds_them() {
 }
 
 #[test]
-fn slurms_warning_spares_the_shell_unless_it_says_b() {
+fn slurms_warning_reaches_only_steps_unless_it_says_b() {
     let cluster = Cluster::of(1);
-    let child = format!("sh -c 'trap \"echo child; exit\" USR1; {AWAIT_GO}'");
-    // The warning comes once the job is two seconds old.
-    cluster.write("job", format!("trap 'echo shell' USR1\n{child} &\nwait $!\necho end\n"));
-    for (flags, expected) in [("", "child\nend\n"), ("B:", "shell\nend\n")] {
-        cluster[0].complete(&format!("sbatch -o log -e /dev/null -t 2 --signal={flags}USR1@118 job"));
+    let listener = |name| format!("sh -c 'trap \"echo {name}; exit\" USR1; {AWAIT_GO}'");
+    let (child, step) = (listener("child"), listener("step"));
+    // The warning comes once the job is five seconds old.
+    cluster.write("job", format!("trap 'echo shell' USR1\n{child} &\nsrun {step} &\nwait $!\necho end\n"));
+    for (flags, expected) in [("", "step\nend\n"), ("B:", "shell\nend\n")] {
+        cluster[0].complete(&format!("sbatch -o log -e /dev/null -t 2 --signal={flags}USR1@115 job"));
         assert_eq!(cluster.read("log"), expected);
     }
 }

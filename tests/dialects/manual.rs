@@ -18,7 +18,7 @@ fn every_option_is_taken_remarked_on_or_refused_as_the_manual_says() {
                 let line = match command {
                     "sbatch" | "qsub" | "bsub" => format!("echo true | {command} {option} 1"),
                     // With no node to ask, they end once they have read their options.
-                    "srun" | "salloc" => format!("PEERQ_DIR=none {command} {option} 1"),
+                    "srun" | "salloc" | "squeue" | "sinfo" => format!("PEERQ_DIR=none {command} {option} 1"),
                     _ => format!("{command} {option} 1"),
                 };
                 let said = cluster[0].shell(&format!("echo true > 1; chmod +x 1; {line}")).err;

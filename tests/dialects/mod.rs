@@ -5,13 +5,18 @@ mod clients;
 mod differential;
 mod failed_lookups;
 mod headers;
+mod inheriting;
+mod listings;
 mod lsf;
 mod manual;
+mod monitors;
+mod mpi;
 mod pbs;
 mod records;
 mod samples;
 mod slurm;
 mod srun;
+mod updating;
 mod variables;
 
 use std::{

@@ -79,7 +79,7 @@ fn a_job_is_altered_signalled_and_run_again() {
     cluster.await_lines("log", 1);
     node.await_state(&id, "running");
     assert_eq!(json!([node.show(&id)["time_limit_s"], node.show(&id)["priority"]]), json!([600, 7]));
-    node.shell("qalter -l mem=1gb 11").refused("cannot change");
+    node.shell("qalter -o log 11").refused("cannot change");
     assert_eq!(node.shell("qalter -p 1 991").code, Some(153));
 
     node.queue("echo true | qsub");

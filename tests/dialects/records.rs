@@ -10,8 +10,8 @@ fn sacct_tells_what_was_given_from_what_was_asked() {
     let node = &cluster[0];
     let id = node.complete("sbatch --gres=gpu:2 --wrap true");
     let fields = "ReqCPUS,AllocCPUS,NCPUS,ReqTRES,AllocTRES";
-    let expected = "1|4|4|cpu=1,mem=4G,node=1,gres/gpu=2|cpu=4,mem=4G,node=1,gres/gpu=2";
-    assert_eq!(node.table(&format!("sacct -nP -j {id} -o {fields}")), [expected]);
+    let expected = "1|4|4|cpu=1,gres/gpu=2,mem=4G,node=1|cpu=4,gres/gpu=2,mem=4G,node=1";
+    assert_eq!(node.table(&format!("sacct -nPX -j {id} -o {fields}")), [expected]);
     assert!(node.shell(&format!("scontrol show job {id}")).ok().contains(" NumCPUs=4 "));
     assert!(node.shell(&format!("qstat -f {id}")).ok().contains("exec_host = n1/0-3"));
     assert_eq!(node.table(&format!("bjobs -noheader -o exec_host {id}")), ["4*n1"]);
@@ -22,18 +22,19 @@ fn sacct_lists_each_step_once_for_all_its_nodes() {
     let cluster = Cluster::with_gpus(2);
     let node = &cluster[0];
     let steps = "srun -J first true; srun -N1 -n1 -w n2 --gres=gpu:1 sh -c \"exit 3\"; true";
-    let id = node.complete(&format!("sbatch -J job -N2 -n4 --gres=gpu:1 --wrap '{steps}'"));
+    let id = node.complete(&format!("sbatch -J job -N2 -n4 --mem=1G --gres=gpu:1 --wrap '{steps}'"));
     let line = format!("sacct -nP -j {id} -o JobID,JobName,User,State,ExitCode,NTasks,AllocCPUS,NodeList");
     let rows = node.table(&line);
-    assert_eq!(rows[1..], [format!("{id}.0|first||COMPLETED|0:0|4|4|n[1-2]"), format!("{id}.1|sh||FAILED|3:0|1|1|n2")]);
+    assert!(rows[1].starts_with(&format!("{id}.batch|batch||COMPLETED|0:0|1|2|n")), "{rows:?}");
+    assert_eq!(rows[2..], [format!("{id}.0|first||COMPLETED|0:0|4|4|n[1-2]"), format!("{id}.1|sh||FAILED|3:0|1|1|n2")]);
     assert_eq!(node.table(&format!("{line} -X")), rows[..1]);
-    assert_eq!(node.table(&format!("sacct -nP -j {id} -o AllocTRES"))[2], "cpu=1,node=1,gres/gpu=1");
+    assert_eq!(node.table(&format!("sacct -nP -j {id} -o AllocTRES"))[3], "cpu=1,gres/gpu=1,mem=1G,node=1");
 
     let array = node.complete("sbatch -J array -a 4-5 --wrap 'srun true'");
-    let expected = ["4", "4.0", "5", "5.0"].map(|part| format!("{array}_{part}"));
+    let expected = ["4", "4.batch", "4.0", "5", "5.batch", "5.0"].map(|part| format!("{array}_{part}"));
     assert_eq!(node.table("sacct -nP -S now-1hour --name array -o JobID"), expected);
     let partial = node.shell(&format!("sacct -nPX -o JobID -j 991,{id},{array}_6"));
-    assert_eq!((partial.code, &partial.out), (Some(1), &format!("{id}\n")), "{partial:?}");
+    assert_eq!((partial.code, &partial.out), (Some(0), &format!("{id}\n")), "{partial:?}");
     assert!(partial.err.contains("there is no job 991") && partial.err.contains("no such task"), "{partial:?}");
 }
 
@@ -44,7 +45,7 @@ fn every_dialect_finds_a_job_that_has_left_the_queue() {
     let id = cluster[0].queue("sbatch -J old -c 2 --wrap 'srun true; exit 3'");
     node.finished(&id);
     cluster.await_pruning();
-    let expected = [format!("{id}|2|FAILED"), format!("{id}.0|2|COMPLETED")];
+    let expected = [format!("{id}|2|FAILED"), format!("{id}.batch|2|FAILED"), format!("{id}.0|2|COMPLETED")];
     assert_eq!(node.table(&format!("sacct -nP -j {id} -o JobID,AllocCPUS,State")), expected);
     for (line, part) in [
         ("sacct -S now-1hour", " old "),
@@ -74,9 +75,9 @@ fn each_task_of_an_array_has_its_own_ending_in_every_dialect() {
     node.finished(&id);
     let [first, second] = ["on1", "on2"].map(|name| cluster.await_line(name));
     let expected = [format!("{id}_1|3:0|{first}"), format!("{id}_2|0:9|{second}")];
-    assert_eq!(node.table(&format!("sacct -nP -j {id} -o JobID,ExitCode,NodeList")), expected);
-    assert_eq!(node.table(&format!("sacct -nP -N {second} -o JobID")), [format!("{id}_2")]);
-    let ends = node.table(&format!("sacct -nP -j {id} -o End"));
+    assert_eq!(node.table(&format!("sacct -nPX -j {id} -o JobID,ExitCode,NodeList")), expected);
+    assert_eq!(node.table(&format!("sacct -nPX -N {second} -o JobID")), [format!("{id}_2")]);
+    let ends = node.table(&format!("sacct -nPX -j {id} -o End"));
     assert!(ends.len() == 2 && ends.iter().all(|end| end.starts_with("20")), "{ends:?}");
     let seconds = node.table(&format!("sacct -nP -j {id}_2 -o ElapsedRaw"));
     assert!(seconds[0].parse::<u32>().unwrap() >= 2, "{seconds:?}");
@@ -106,7 +107,7 @@ fn sacct_filters_reach_the_tasks_of_an_array_in_another_state() {
         ("-S now+1hour", &[]),
         ("-a -S 2020-01-01 -E now+1hour -N a", &["11", "21", "31_0", "31_1"]),
     ] {
-        assert_eq!(node.table(&format!("sacct -nP -o JobID -S now-1hour {options}")), expected, "{options}");
+        assert_eq!(node.table(&format!("sacct -nPX -o JobID -S now-1hour {options}")), expected, "{options}");
     }
 }
 
@@ -123,12 +124,12 @@ fn sacct_has_the_script_and_the_command_for_those_who_may_see_them() {
         format!("Batch Script for {script}\n{rule}\n#!/bin/sh\necho $1\nBatch Script for {command}\n{rule}\nNONE\n")
     );
     assert_eq!(
-        node.table(&format!("sacct -nP -o SubmitLine -j {script},{command}")),
-        ["job.sh 'a secret'", "sh -c true"]
+        node.table(&format!("sacct -nPX -o SubmitLine -j {script},{command}")),
+        [&format!("{}/job.sh 'a secret'", cluster.work.display()), "sh -c true"]
     );
     node.shell("sacct --batch-script").refused("-j ID");
     if has_root() {
-        let sacct = |option| Outcome::of(node.command_as(Some(NOBODY), &["-nP", "-j", &script, option]).arg0("sacct"));
+        let sacct = |option| Outcome::of(node.command_as(Some(NOBODY), &["-nPX", "-j", &script, option]).arg0("sacct"));
         assert_eq!(sacct("-oJobID,SubmitLine").ok(), format!("{script}|\n"));
         sacct("-B").refused("permission denied");
     }

@@ -29,7 +29,7 @@ fn scancel_signals_the_shell_only_when_told_to() {
     let cluster = Cluster::of(1);
     let node = &cluster[0];
     let listen = |name| format!("trap \"echo {name}\" USR1; echo ready; {AWAIT_GO}");
-    cluster.write("job", format!("sh -c '{}' &\n{}\n", listen("child"), listen("shell")));
+    cluster.write("job", format!("srun sh -c '{}' &\n{}\n", listen("child"), listen("shell")));
     node.queue("sbatch -a 1-2 -o log%a -e /dev/null job");
     cluster.await_lines("log1", 2);
     cluster.await_lines("log2", 2);
@@ -45,7 +45,7 @@ fn scancel_signals_the_shell_only_when_told_to() {
     }
 }
 
-/// Three nodes with MIG instances. The next two tests expect the layouts that Slurm 22.05 has for such a cluster.
+/// Three nodes with MIG instances. The next two tests expect the layouts that Slurm has for such a cluster.
 fn mig_cluster() -> Cluster {
     let mut cluster = Cluster::empty();
     let kinds = [vec!["1g.5gb"; 14], vec!["3g.20gb", "3g.20gb", "7g.40gb"], vec!["7g.40gb"; 2]];
@@ -111,7 +111,8 @@ fn sinfo_prints_what_slurm_prints() {
         "sinfo -h -o '%t %F %C %N %E'",
         &["drng 1/0/0/1 1/0/3/4 gpu-node-02 new fan", "mix 2/0/0/2 4/4/0/8 gpu-node-[01,03] none"],
     );
-    assert!(cluster[0].shell("scontrol -o show node gpu-node-02").ok().contains(" AllocMem=8192 State=MIXED+DRAIN "));
+    let shown = cluster[0].shell("scontrol -o show node gpu-node-02").ok();
+    assert!(shown.contains(" AllocMem=8192 ") && shown.contains(" State=MIXED+DRAIN "), "{shown}");
     cluster[0].shell("sinfo -o %j").refused("Invalid format");
 }
 
@@ -141,7 +142,7 @@ fn squeue_prints_what_slurm_prints() {
     assert_eq!(
         node.shell(&format!("squeue -p gpu -n big -O {fields}")).ok(),
         "JOBID     STATE     TIME      TIME_LIMIT     NODES CPUS MIN_MEMORY     TRES_PER_NODE       NODELIST       REASON              \n\
-         41        PENDING   0:00      2-00:00:00     1     1    32G            gres:gpu:7g.40gb:2                 Resources           \n"
+         41        PENDING   0:00      2-00:00:00     1     1    32G            gres/gpu:7g.40gb:2                 Resources           \n"
     );
     assert_eq!(
         node.table("squeue -hr --job 31_[1-3],11 --format='%i|%T' -S -i"),
@@ -158,7 +159,7 @@ fn sacct_tells_how_jobs_and_tasks_ended_from_any_node() {
         cluster[1].finished(&cluster[0].queue(&format!("sbatch -w a {options}")));
     }
     let expected = ["JobID|State|ExitCode|NodeList", "11|FAILED|0:9|a", "21_1|COMPLETED|0:0|a", "21_2|FAILED|3:0|a"];
-    until_equal(|| cluster[1].table("sacct -o jobid,State,ExitCode,NodeList --parsable2 -j 21 -j 11,21"), expected);
+    until_equal(|| cluster[1].table("sacct -o jobid,State,ExitCode,NodeList -X --parsable2 -j 21 -j 11,21"), expected);
     assert_eq!(
         cluster[1].shell("sacct -Xn -S now-1hour -s F --name a_very_long_name -o jobname,state%-8").ok(),
         "a_very_lo+ FAILED   \n"
@@ -188,7 +189,7 @@ fn scontrol_holds_updates_suspends_and_lets_a_task_requeue_itself() {
     }
     node.shell("scontrol resume 11").ok();
     node.await_state("11", "running");
-    node.shell("scontrol update job 11 NumNodes=2").refused("only TimeLimit");
+    node.shell("scontrol update job 11 NumNodes=2").refused("has started");
     assert_eq!(node.shell("scontrol show hostnames 'a,n[08-10]'").ok(), "a\nn08\nn09\nn10\n");
     assert!(node.shell("scontrol show partition").ok().contains("TotalCPUs=4 TotalNodes=1"));
 }

@@ -100,7 +100,7 @@ fn alone_it_makes_a_job_that_ends_as_its_worst_task_does() {
     cluster[0].shell("srun -t 0:01 sleep 600").refused("ended as timeout");
     cluster[0].shell("srun no-such-command").refused("no-such-command");
     cluster[0].shell("srun -H -I true").refused("Unable to allocate resources");
-    cluster[0].shell("srun --mpi=pmix true").refused("mpirun");
+    cluster[0].shell("srun --mpi=other true").refused("pmix, pmi2 or none");
 }
 
 #[test]
@@ -119,7 +119,8 @@ fn streams_go_to_files_by_their_patterns() {
         ["read\nmore\n", "read\n", "read\n"]
     );
     assert_eq!(sorted(&cluster.read("both.err")), ["0", "1", "2"]);
-    cluster[0].shell("srun -o missing/%t true").refused("missing/0");
+    cluster[0].shell("srun -o missing/%t true && test -f missing/0").ok();
+    cluster[0].shell("srun -o both.err/%t true").refused("both.err/0");
 }
 
 #[test]

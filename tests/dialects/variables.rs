@@ -34,10 +34,10 @@ fn each_task_of_a_slurm_array_has_a_number_that_names_it() {
     assert_has(
         &text,
         "SLURM_ARRAY_JOB_ID=11; SLURM_ARRAY_TASK_ID=5; SLURM_ARRAY_TASK_COUNT=3; SLURM_ARRAY_TASK_MIN=2;
-         SLURM_ARRAY_TASK_MAX=8; SLURM_ARRAY_TASK_STEP=3; SLURM_JOB_ID=100000000110000005; KEPT=2; SET=3",
+         SLURM_ARRAY_TASK_MAX=8; SLURM_ARRAY_TASK_STEP=3; SLURM_JOB_ID=1000000000110329; KEPT=2; SET=3",
     );
     assert!(!text.contains("SECRET") && !text.contains("SLURM_NTASKS"));
-    assert_eq!(cluster[0].show("100000000110000005")["task"], 5);
+    assert_eq!(cluster[0].show("1000000000110329")["task"], 5);
 }
 
 #[test]

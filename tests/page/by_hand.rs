@@ -90,7 +90,7 @@ fn submit_directly(dir: &Path, count: usize) {
     };
     let command = Command::Program(vec![b"true".to_vec().into()]);
     let inherited = Inherited { open_files: 1024, ..Inherited::default() };
-    let payload = Arc::new(Payload { command, inherited, bundle: None });
+    let payload = Arc::new(Payload { command, inherited, ..Payload::default() });
     let submission = Submission { token: Token(count as u128), request, payload }.into();
     let reply = Client::send(dir, &Submit { submission, mail: Mail::default() }).unwrap().receive().unwrap();
     assert!(matches!(reply, Submitted::Accepted { .. }), "{reply:?}");

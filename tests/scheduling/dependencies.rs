@@ -50,7 +50,8 @@ fn an_array_follows_another_task_by_task() {
     assert_eq!(cluster[0].show(&format!("{second}_3"))["state"], "pending");
     cluster.write("go", "");
     assert_eq!(cluster[0].finished(&second)["array"]["states"], json!({"completed": 3, "cancelled": 1}));
-    cluster[0].run(&["submit", "--array", "1-5", "--after-each", &first, "--", "true"]).refused("the same indices");
+    let longer = cluster[0].submit(&["--array", "1-5", "--after-each", &first], "true");
+    assert_eq!(cluster[0].finished(&longer)["array"]["states"], json!({"completed": 3, "cancelled": 2}));
 }
 
 #[test]

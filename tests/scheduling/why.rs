@@ -34,7 +34,7 @@ fn following_its_advice_starts_the_job() {
     let id = cluster[0].submit(&words("--time 3h"), "true");
     assert_eq!(cluster[0].json(&["why", &big])["remedy"], "--cpus 2");
     let advice = cluster[0].json(&["why", &id])["remedy"].as_str().unwrap().to_string();
-    cluster[0].run(&words(advice.trim_matches('`'))[1..]).ok();
+    cluster[0].run(&words(&format!("update {id} {advice}"))).ok();
     cluster[0].run(&["wait", &id]).ok();
 }
 

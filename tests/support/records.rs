@@ -46,7 +46,8 @@ impl Node {
     }
 
     pub fn ended_in_queue(&self) -> usize {
-        let (request, mut count) = (ListJobs { filter: Filter::default(), ended: EndedJobs::Recent, latest: None }, 0);
+        let (request, mut count) =
+            (ListJobs { filter: Filter::default(), ended: EndedJobs::Recent, latest: None, is_brief: false }, 0);
         let mut client = Client::send(&self.dir, &request).unwrap();
         client
             .receive_each(Some(PATIENCE), |jobs| count += jobs.iter().filter(|it| it.state.is_final()).count())

@@ -44,7 +44,7 @@ fn submit_all(
     let environment = template.get_envs().filter_map(|(name, value)| Some((bytes(name), bytes(value?)))).collect();
     let command = Command::Program(words.iter().map(|word| word.as_bytes().to_vec().into()).collect());
     let inherited = Inherited { environment, open_files: 1024, ..Inherited::default() };
-    let payload = Arc::new(Payload { command, inherited, bundle: None });
+    let payload = Arc::new(Payload { command, inherited, ..Payload::default() });
     let submit = |job: usize| {
         let workdir = bytes(cluster.work().as_os_str()).to_vec().into();
         let request = Request { name: format!("job{job}"), workdir, ..request(job) };

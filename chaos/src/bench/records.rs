@@ -45,7 +45,7 @@ pub struct Args {
 pub fn main(Args { binary, jobs }: Args) -> Result<()> {
     let mut cluster = Cluster::start(binary.map_or_else(build_release, Ok)?, NODES, SLOTS)?;
     backlog::run_many(&cluster, REAL_JOBS as usize)?;
-    let unfinished = ListJobs { filter: Filter::default(), ended: EndedJobs::None, latest: None };
+    let unfinished = ListJobs { filter: Filter::default(), ended: EndedJobs::None, latest: None, is_brief: false };
     await_that("the jobs to end", || cluster.count_jobs(0, &unfinished).is_ok_and(|count| count == 0))?;
     let recent = ListJobs { ended: EndedJobs::Recent, ..unfinished };
     await_that("the queue to shrink", || cluster.count_jobs(0, &recent).is_ok_and(|it| it <= KEPT_JOBS))?;

@@ -10,8 +10,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    NODES, SLOTS, build_release,
-    cluster::Cluster,
+    NODES, SLOTS, backlog, build_release,
+    cluster::{Cluster, await_that},
     plain_command,
     plot::{self, Panel},
     processes::{self, Memory},
@@ -23,6 +23,7 @@ use super::{
 const SETTLE: Duration = Duration::from_secs(3);
 const IDLE_SPAN: Duration = Duration::from_secs(10);
 const SUBMIT_ROUNDS: usize = 5;
+const MPI_RUNS: usize = 11;
 const LISTINGS: usize = 21;
 /// Slurm's arrays are this many times smaller, so that they take about as long.
 const SLURM_SHRINK: usize = 10;
@@ -61,11 +62,16 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 enum Measure {
     Start,
+    Mpi,
     Array,
     Submits,
     List,
     #[value(skip)]
     Squeue,
+    #[value(skip)]
+    Sacct,
+    #[value(skip)]
+    SacctOfEnded,
     Memory,
     #[value(skip)]
     Resident,
@@ -79,16 +85,22 @@ impl Measure {
     fn title(self, args: &Args) -> String {
         match self {
             Self::Start => "Submit to first instruction, ms".into(),
+            Self::Mpi => format!("srun of an all-reduce on {} ranks of MPICH, ms", NODES * SLOTS),
             Self::Array => "Array of /bin/true, tasks a second".into(),
             Self::Submits => "Submits a second, one shell".into(),
             Self::List => format!("List {} pending jobs, ms", args.jobs),
             Self::Squeue => "The same through Peerq's squeue, ms".into(),
+            Self::Sacct => "The same through Peerq's sacct, ms".into(),
+            Self::SacctOfEnded => "As many ended jobs, with their steps, through Peerq's sacct, ms".into(),
             Self::Memory => "Idle memory in all (PSS), MiB".into(),
             Self::Resident => "Idle memory in all (RSS), MiB".into(),
             Self::Cpu => "Idle CPU in all, % of a core".into(),
         }
     }
 }
+
+/// Each of these is compared with the other schedulers' plain lists.
+const LINKED_LISTS: [Measure; 3] = [Measure::Squeue, Measure::Sacct, Measure::SacctOfEnded];
 
 impl Args {
     fn wants(&self, measure: Measure) -> bool {
@@ -99,14 +111,20 @@ impl Args {
 pub fn main(args: Args) -> Result<()> {
     let binary = args.binary.clone().map_or_else(build_release, Ok)?;
     let (tasks, mut floor) = (args.tasks as usize, Vec::new());
-    let cluster = Cluster::start(binary, NODES, SLOTS)?;
+    let cluster = Cluster::start(binary.clone(), NODES, SLOTS)?;
     // The floor is taken between Peerq's arrays, since a shared machine's speed drifts.
     let mut figures = measure(&cluster, &args, tasks, &mut || bare_rate(tasks).map(|rate| floor.push(rate)))?;
     if args.wants(Measure::List) {
         let squeue = || Ok((super::output_of(&mut cluster.linked("squeue"))?, " PD "));
         figures.insert(Measure::Squeue, time_listing(args.jobs, squeue)?);
+        // This leaves out the jobs of the earlier measurements, which have ended.
+        let sacct = || Ok((super::output_of(cluster.linked("sacct").arg("--starttime=now"))?, " PENDING "));
+        figures.insert(Measure::Sacct, time_listing(args.jobs, sacct)?);
     }
     drop(cluster);
+    if args.wants(Measure::List) {
+        figures.insert(Measure::SacctOfEnded, time_sacct_of_ended(binary, args.jobs)?);
+    }
     let mut columns = vec![("Peerq", figures)];
     if !args.alone {
         columns.push(("Slurm", measure(&start_slurm()?, &args, tasks.div_ceil(SLURM_SHRINK), &mut || Ok(()))?));
@@ -137,6 +155,9 @@ fn measure(
         let starts = inside(scheduler, || Samples::take(args.submits, |count| scheduler.start_latency(count)))?;
         figures.insert(Measure::Start, starts);
     }
+    if args.wants(Measure::Mpi) && scheduler.srun().is_some() {
+        figures.insert(Measure::Mpi, inside(scheduler, || Samples::take(MPI_RUNS, |_| time_all_reduce(scheduler)))?);
+    }
     if args.wants(Measure::Array) {
         let rate = |_| {
             let (ms, ()) = inside(scheduler, || timed(|| scheduler.run_array(tasks)))?;
@@ -148,6 +169,19 @@ fn measure(
         figures.extend(measure_queue(scheduler, args)?);
     }
     Ok(figures)
+}
+
+/// From before `srun` is spawned until it has exited. Slurm serves MPICH only when it is told to.
+fn time_all_reduce(scheduler: &dyn Scheduler) -> Result<f64> {
+    sleep(Duration::from_secs(1));
+    let (mut srun, ranks) = (scheduler.srun().context("it has no srun")?, NODES * SLOTS);
+    srun.args(["--mpi=pmi2", &format!("--nodes={NODES}"), &format!("--ntasks={ranks}"), "python3", "-c"]);
+    srun.args([include_str!("../../../tests/clients/mpi_sum.py"), "libmpich.so.12"]);
+    srun.env("UCX_TLS", "sm,self");
+    let (ms, printed) = timed(|| super::output_of(&mut srun))?;
+    let right = printed.matches(&format!(" has {}", ranks * (ranks - 1) / 2)).count();
+    ensure!(right == ranks, "only {right} ranks had the sum of all");
+    Ok(ms)
 }
 
 fn measure_idle(scheduler: &dyn Scheduler) -> [(Measure, Samples); 3] {
@@ -179,6 +213,16 @@ fn measure_queue(scheduler: &dyn Scheduler, args: &Args) -> Result<Figures> {
         figures.insert(Measure::List, inside(scheduler, || time_listing(args.jobs, || scheduler.list()))?);
     }
     Ok(figures)
+}
+
+fn time_sacct_of_ended(binary: PathBuf, jobs: usize) -> Result<Samples> {
+    let cluster = Cluster::start(binary, NODES, SLOTS)?;
+    backlog::run_many(&cluster, jobs)?;
+    let sacct = || super::output_of(cluster.linked("sacct").arg("--starttime=now-1day"));
+    let is_empty = |listing: String| listing.lines().count() == 1;
+    await_that("the jobs to end", || super::output_of(&mut cluster.linked("squeue")).is_ok_and(is_empty))?;
+    sleep(SETTLE);
+    time_listing(jobs, || Ok((sacct()?, ".batch ")))
 }
 
 /// From before the spawn until the last line has been read.
@@ -219,7 +263,7 @@ fn print(columns: &[(&str, Figures)], args: &Args) -> Result<()> {
     let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();
     println!("| | {} | Peerq's ratio to |\n|{}", names.join(" | "), "---|".repeat(columns.len() + 2));
     for (measure, ours) in &columns[0].1 {
-        let theirs = if *measure == Measure::Squeue { Measure::List } else { *measure };
+        let theirs = if LINKED_LISTS.contains(measure) { Measure::List } else { *measure };
         let cells = columns.iter().map(|(_, figures)| figures.get(measure).map(Samples::to_string).unwrap_or_default());
         let ratio = |(name, figures): &(&str, Figures)| {
             Some(format!("{name} {}", rounded(ours.median() / figures.get(&theirs)?.median())))

@@ -153,7 +153,7 @@ impl World {
         for &(after, other) in &work.after {
             let job = self.jobs[other].key;
             let number = job.and_then(|job| queue.get(job)).map_or(JobNumber(0), |it| it.info.number);
-            work.request.after.push(Dependency { after, number, job, is_settled: false });
+            work.request.after.push(Dependency { job, ..Dependency::on(after, number) });
         }
         if work.request.singleton {
             let is_ahead = |(_, other): &(usize, &Job)| {

@@ -145,7 +145,10 @@ impl World {
             let Some(job) = self.job_of(&summary.info.request) else { continue };
             let is_released =
                 queue.amendment(summary.key, Topic::Hold).is_some_and(|it| it.val == Amendment::Hold(None));
-            changes.extend((summary.held.is_some() && !is_released).then_some((job, Amendment::Hold(None))));
+            let has_held_tasks = summary.groups.as_ref().is_some_and(|groups| !groups.holds.is_empty());
+            changes.extend(
+                ((summary.held.is_some() && !is_released) || has_held_tasks).then_some((job, Amendment::Hold(None))),
+            );
             changes.extend(queue.is_suspend_requested(summary.key).then_some((job, Amendment::Suspend(false))));
         }
         let closing: Vec<HostId> = self.members().filter(|&it| settings.window(self.hosts[it].id).is_some()).collect();
@@ -165,7 +168,7 @@ impl World {
             let fits = |&host: &HostId| {
                 let Host { profile, hardware, .. } = &self.hosts[host];
                 Room::empty(&profile.name, &hardware.machine).fit(&class.needs).is_ok()
-                    && allows(settings, class, &profile.name)
+                    && allows(settings, class, (&profile.name, &hardware.machine))
                     && !retried.is_some_and(|job| self.lacks_something(host, job))
             };
             let is_gone = |key| self.jobs.iter().any(|job| job.key == Some(key) && !self.must_survive(job));

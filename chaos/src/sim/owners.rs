@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use peerq_gossip::WallTime;
-use peerq_model::{Amendment, AuditRecord, Eviction, Rule, RuleKind, Setting, SettingKey, User};
+use peerq_model::{Amendment, AuditRecord, Eviction, Rule, RuleKind, Setting, SettingKey, TaskChange, User};
 use peerq_placement::{
     Input, JobEdit,
     policy::{Action, Actor, authorize},
@@ -34,6 +34,7 @@ pub struct Asked {
     /// By task and attempt.
     pub requeues: BTreeSet<(Option<u32>, u32)>,
     pub time_limits: Vec<Option<Duration>>,
+    pub cpus: Vec<u32>,
     pub suspension: bool,
     pub release: bool,
 }
@@ -57,8 +58,9 @@ impl World {
             JobEdit::Cancel | JobEdit::Amend(Amendment::CancelTasks(..)) => Action::Cancel,
             JobEdit::Amend(Amendment::Hold(held)) => {
                 *held = held.map(|_| actor.hold_on(&summary.info));
-                Action::ChangeHold(summary.key)
+                Action::ChangeHold(summary.key, peerq_model::ALL_TASKS)
             }
+            JobEdit::Amend(Amendment::OfTasks(tasks, TaskChange::Hold(_))) => Action::ChangeHold(summary.key, *tasks),
             JobEdit::Amend(Amendment::Priority { priority, is_raised }) => {
                 *is_raised = actor.raises(*priority, &shared.settings);
                 Action::Change
@@ -82,11 +84,15 @@ impl World {
         let asked = &mut self.jobs[job].asked;
         match amendment {
             Amendment::Hold(held) => asked.release |= held.is_none(),
-            Amendment::Priority { .. } | Amendment::Retry(_) | Amendment::CancelledBy(_) => {}
-            Amendment::TimeLimit(limit) => asked.time_limits.push(limit),
+            Amendment::OfTasks(_, TaskChange::Hold(held)) => asked.release |= held.is_none(),
+            Amendment::TimeLimit(limit) | Amendment::OfTasks(_, TaskChange::TimeLimit(limit)) => {
+                asked.time_limits.push(limit)
+            }
+            Amendment::OfTasks(_, TaskChange::Terms(ref terms)) => asked.cpus.extend(terms.class.needs.cpus),
             Amendment::Suspend(wanted) => asked.suspension |= wanted,
             Amendment::CancelTasks(first, last) => asked.cancels.push(first..=last),
             Amendment::Evict(Eviction { task, attempt, .. }) => _ = asked.requeues.insert((task, attempt)),
+            _ => {}
         }
         self.input(by, Input::Edit(vec![(key, JobEdit::Amend(amendment))]));
     }

@@ -97,13 +97,19 @@ impl World {
     fn unstarted_jobs(&self, viewer: &Peer) -> Vec<String> {
         let shared = viewer.gossip().state();
         let caps = Caps::of(shared);
-        let firsts = shared.queue.claimable().filter_map(|(_, line)| shared.queue.get(line.first()?.1));
+        let firsts = shared.queue.claimable().filter_map(|(_, line)| {
+            line.first().and_then(|&(_, key, index)| shared.queue.in_each_class(key).get(index))
+        });
         let jobs: Vec<&Summary> = firsts.map(|job| &**job).filter(|job| caps.check(job.class()).is_ok()).collect();
         let mut rooms: Vec<(HostId, Room)> =
             self.peers().filter_map(|(host, peer)| Some((host, self.room(host, peer)?))).collect();
         let fits = |job: &Summary, host: HostId, room: &Room| {
             room.fit(&job.class().needs).is_ok()
-                && allows(&shared.settings, job.class(), &self.hosts[host].profile.name)
+                && allows(
+                    &shared.settings,
+                    job.class(),
+                    (&self.hosts[host].profile.name, &self.hosts[host].hardware.machine),
+                )
         };
         let can_start = |job: &Summary, rooms: &[(HostId, Room)]| {
             let hosts = rooms.iter().filter(|(host, room)| fits(job, *host, room)).count();

@@ -5,6 +5,7 @@ use std::{
     fmt::Write,
     fs,
     io::{BufRead, BufReader},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread::sleep,
@@ -25,6 +26,13 @@ const START_LIMIT: Duration = Duration::from_secs(80);
 /// Nothing else listens in its network namespace.
 const FIRST_PORT: u16 = 7001;
 
+/// Settings with which Slurm also gets a database, as `sacct` and `sreport` need, and measures its steps.
+pub const ACCOUNTING: &str = "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost=127.0.0.1\n\
+    AccountingStorageTRES=gres/gpu\nAccountingStoreFlags=job_comment,job_script\n\
+    JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherFrequency=1";
+const DATABASE: &str = "DbdHost=localhost\nSlurmUser=root\nPidFile=/run/slurm/accounting.pid\n\
+    StorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\n";
+
 pub struct Node<'a> {
     pub name: &'a str,
     pub cpus: u32,
@@ -41,7 +49,7 @@ pub struct Slurm {
 
 impl Slurm {
     pub fn is_unpacked() -> bool {
-        Path::new(PACKAGES).join("usr/sbin/slurmd").exists()
+        Path::new(PACKAGES).join("usr/sbin/slurmdbd").exists()
     }
 
     /// `settings` are lines of slurm.conf, with at least a partition. It needs root.
@@ -139,6 +147,9 @@ fn configure(folder: &Path, nodes: &[Node], settings: &str) -> Result<()> {
     }
     fs::write(folder.join("slurm.conf"), conf + settings + "\n")?;
     fs::write(folder.join("gres.conf"), gres)?;
-    // The plugin for version 2 would move slurmd into a cgroup of its own.
-    Ok(fs::write(folder.join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n")?)
+    if settings.contains(ACCOUNTING) {
+        fs::write(folder.join("slurmdbd.conf"), DATABASE)?;
+        fs::set_permissions(folder.join("slurmdbd.conf"), fs::Permissions::from_mode(0o600))?;
+    }
+    Ok(fs::write(folder.join("cgroup.conf"), "CgroupPlugin=disabled\n")?)
 }

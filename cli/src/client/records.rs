@@ -1,14 +1,15 @@
 //! The calls that list jobs and read the cluster's records, a page at a time.
 
-use std::{collections::HashMap, rc::Rc};
+use std::{collections::HashMap, hash::Hash, rc::Rc};
 
+use itertools::Itertools;
 use peerq_api::{
-    ClientError, EndedJobs, JobView, Listed, UsageView,
+    ClientError, EndedJobs, JobView, Listed, RunningView, UsageView,
     history::{Cursor, Entry, FILTER_IDS, Filter, PAGE_ENTRIES, Page},
-    request::{GetHistory, ListJobs},
+    request::{GetHistory, ListCommands, ListJobs, ListRunning},
 };
 use peerq_gossip::WallTime;
-use peerq_model::{Cause, JobNumber, JobState, Result, StepRecord, limits};
+use peerq_model::{Cause, JobNumber, JobState, Result, StepRecord, Used, limits};
 
 use super::{
     calls::USER_NAME,
@@ -23,30 +24,42 @@ pub const MAX_LISTED: usize = 1_000_000;
 
 /// By job and task.
 pub type LastAttempts = HashMap<(u64, Option<u32>), Rc<LastAttempt>>;
+pub type AllAttempts = HashMap<(u64, Option<u32>), Vec<Rc<LastAttempt>>>;
 
 /// How the latest attempt of a job or task went. It is small, as an array may have a million.
 #[derive(Default)]
 pub struct LastAttempt {
     pub number: u32,
     pub state: JobState,
+    /// It was stopped so as to go on later.
+    pub is_requeued: bool,
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     /// The first is where the script ran.
     pub nodes: Vec<String>,
+    pub partition: Option<String>,
     pub started_ms: u64,
     pub ended_ms: u64,
     pub cpus: u32,
     pub mem_mib: u64,
+    pub suspended_ms: u64,
+    /// On its first node.
     pub usage: Option<UsageView>,
+    /// The mean use in percent and the peak MiB of that node's GPUs, each added up.
+    pub gpu_use: Option<(u32, u64)>,
+    /// The processor time and peak memory on its other nodes, each added up.
+    pub elsewhere: Used,
     pub cancelled_by: Option<String>,
     /// The parts of its steps, each with the name of its node.
     pub steps: Vec<(String, StepRecord)>,
+    /// The numbers of those that have not ended on every node.
+    pub running_steps: Vec<u32>,
 }
 
 impl Daemon {
     /// Oldest first.
     pub fn unfinished_jobs(&self) -> Result<Vec<JobView>> {
-        Ok(self.jobs(&ListJobs { filter: Filter::default(), ended: EndedJobs::None, latest: None })?.0)
+        Ok(self.jobs(&ListJobs { filter: Filter::default(), ended: EndedJobs::None, latest: None, is_brief: false })?.0)
     }
 
     /// Oldest first.
@@ -72,7 +85,7 @@ impl Daemon {
         let filter = Filter { users: vec![USER_NAME.clone()], names: vec![pattern.into()], ..Filter::default() };
         // The node also takes `?` to be wild, so it may send more.
         let list = |ended, latest| {
-            self.jobs(&ListJobs { filter: filter.clone(), ended, latest }).map(|(mut jobs, listed)| {
+            self.jobs(&ListJobs { filter: filter.clone(), ended, latest, is_brief: false }).map(|(mut jobs, listed)| {
                 jobs.retain(|job| matches_pattern(pattern, &job.name));
                 (jobs, listed)
             })
@@ -92,17 +105,73 @@ impl Daemon {
         since: WallTime,
         gaps: &mut Gaps,
     ) -> Result<LastAttempts> {
+        let filter = |jobs: &[_]| Filter { jobs: jobs.into(), since, ..Filter::default() };
+        self.last_attempts_matching(jobs.chunks(FILTER_IDS).map(filter), gaps)
+    }
+
+    /// Of each job and task, the latest attempt that one of these filters admits.
+    pub fn last_attempts_matching(
+        &self,
+        filters: impl Iterator<Item = Filter>,
+        gaps: &mut Gaps,
+    ) -> Result<LastAttempts> {
+        self.gather_attempts(filters, |entry| (entry.id, entry.task), gaps)
+    }
+
+    /// Every attempt of these jobs that has ended, by job and task, and then in order.
+    pub fn all_attempts(&self, jobs: &[JobNumber], gaps: &mut Gaps) -> Result<AllAttempts> {
+        let filter = |jobs: &[_]| Filter { jobs: jobs.iter().map(|job| (*job, None)).collect(), ..Filter::default() };
+        let key = |entry: &Entry| ((entry.id, entry.task), entry.attempt);
+        let all = self.gather_attempts(jobs.chunks(FILTER_IDS).map(filter), key, gaps)?;
+        Ok(all.into_iter().sorted_by_key(|(key, _)| *key).map(|((task, _), attempt)| (task, attempt)).into_group_map())
+    }
+
+    /// Joins the entries that have the same key.
+    fn gather_attempts<K: Eq + Hash>(
+        &self,
+        filters: impl Iterator<Item = Filter>,
+        key: fn(&Entry) -> K,
+        gaps: &mut Gaps,
+    ) -> Result<HashMap<K, Rc<LastAttempt>>> {
         let mut attempts: HashMap<_, LastAttempt> = HashMap::new();
-        for jobs in jobs.chunks(FILTER_IDS) {
-            let filter = Filter { jobs: jobs.into(), since, has_placeholders: true, ..Filter::default() };
+        for filter in filters {
+            let filter = Filter { has_placeholders: true, ..filter };
             let ask = |before, count| self.call_cluster(&GetHistory { filter: filter.clone(), before, count });
             for_each_entry(usize::MAX, gaps, ask, |(node, entry)| {
                 if let Some(node) = node {
-                    attempts.entry((entry.id, entry.task)).or_default().add(node, entry);
+                    attempts.entry(key(&entry)).or_default().add(node, entry);
                 }
             })?;
         }
-        Ok(attempts.into_iter().map(|(task, last)| (task, last.into())).collect())
+        Ok(attempts.into_iter().map(|(key, last)| (key, last.into())).collect())
+    }
+
+    /// The attempts of these jobs that run, as they are now. Also returns the nodes that did not answer.
+    pub fn running_attempts(&self, jobs: &[JobNumber]) -> Result<(LastAttempts, Vec<String>)> {
+        let (mut attempts, mut silent) = (HashMap::<_, LastAttempt>::new(), Vec::new());
+        for jobs in jobs.chunks(FILTER_IDS) {
+            let mut client = self.send(&ListRunning { jobs: jobs.into() })?;
+            silent.extend(client.receive_each(Some(ANSWER_LIMIT), |page| {
+                for RunningView { node, mut entry, running_steps } in page {
+                    let (last, number) = (attempts.entry((entry.id, entry.task)).or_default(), entry.attempt);
+                    let running: Vec<u32> = running_steps.iter().map(|step| step.number).collect();
+                    entry.steps.extend(running_steps);
+                    last.add(node, entry);
+                    last.running_steps.extend(running.into_iter().filter(|_| last.number == number));
+                }
+            })?);
+        }
+        Ok((attempts.into_iter().map(|(task, last)| (task, last.into())).collect(), silent))
+    }
+
+    /// By job, of those whose commands this user may see.
+    pub fn commands(&self, jobs: &[JobNumber], gaps: &mut Gaps) -> Result<HashMap<u64, Vec<String>>> {
+        let mut commands = HashMap::new();
+        for jobs in jobs.chunks(FILTER_IDS) {
+            let mut client = self.send(&ListCommands { jobs: jobs.into() })?;
+            gaps.add_reason(client.receive_each(Some(ANSWER_LIMIT), |it| _ = commands.insert(it.job, it.words))?);
+        }
+        Ok(commands)
     }
 }
 
@@ -150,8 +219,15 @@ impl LastAttempt {
         }
         self.steps.extend(entry.steps.into_iter().map(|part| (node.clone(), part)));
         if entry.is_placeholder {
+            let add = |sum: Option<u64>, more: Option<u64>| sum.into_iter().chain(more).reduce(u64::saturating_add);
+            self.elsewhere.cpu_ms = add(self.elsewhere.cpu_ms, entry.cpu_ms);
+            self.elsewhere.peak_mem_mib = add(self.elsewhere.peak_mem_mib, entry.peak_mem_mib);
             return self.nodes.push(node);
         }
+        (self.is_requeued, self.partition) = (entry.is_requeued, entry.partition);
+        self.suspended_ms = entry.ended.0.saturating_sub(entry.started.0).saturating_sub(entry.span_ms);
+        let read = entry.gpus.iter().filter_map(|(_, gpu)| Some((gpu.mean_use_percent? as u32, gpu.peak_mem_mib?)));
+        self.gpu_use = read.reduce(|sum, gpu| (sum.0.saturating_add(gpu.0), sum.1.saturating_add(gpu.1)));
         self.nodes.insert(0, node);
         let Entry { state, exit_code, cpus, mem_mib, cpu_ms, peak_mem_mib, read_bytes, written_bytes, .. } = entry;
         (self.state, self.exit_code, self.cpus, self.mem_mib) = (state, exit_code, cpus, mem_mib);

@@ -1,17 +1,16 @@
-//! The commands that act on jobs: `cancel`, `signal`, `hold`, `release`, `suspend`, `resume`, `requeue` and `update`.
+//! The commands that act on jobs: `cancel`, `signal`, `hold`, `release`, `suspend`, `resume` and `requeue`.
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{ArgGroup, Args};
-use peerq_api::{JobChange, JobResult, units::parse_time_limit};
+use clap::Args;
+use peerq_api::{JobChange, JobResult};
 use peerq_model::{Error, JobNumber, JobState, Reach};
 
-use super::job_options::priority;
 use crate::{
     client::Daemon,
     output::{remark, report_change, success_if},
-    spec::{JobRef, parse_id, parse_job_ref, parse_signal},
+    spec::{JobRef, Selection, parse_id, parse_job_ref, parse_selection, parse_signal},
 };
 
 #[derive(Args)]
@@ -21,20 +20,11 @@ pub struct Jobs {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("changes").required(true).multiple(true).args(["priority", "time"])))]
-pub struct Update {
-    #[command(flatten)]
-    jobs: Jobs,
-    /// A new priority, for a job that waits
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = priority())]
-    priority: Option<i16>,
-    /// A new time limit, counted from the job's start, or `none`
-    #[arg(long, short = 't', value_parser = parse_limit, allow_hyphen_values = true)]
-    time: Option<Limit>,
+pub struct Tasks {
+    /// A job, or tasks of an array as ID_INDEX or ID_FIRST-LAST
+    #[arg(required = true, value_name = "ID", value_parser = parse_selection)]
+    pub ids: Vec<Selection>,
 }
-
-#[derive(Clone, Copy)]
-struct Limit(Option<Duration>);
 
 impl Jobs {
     pub fn change(self, change: JobChange) -> Result<ExitCode> {
@@ -42,15 +32,10 @@ impl Jobs {
     }
 }
 
-impl Update {
-    pub fn run(self) -> Result<ExitCode> {
-        let changes = [self.priority.map(JobChange::Priority), self.time.map(|limit| JobChange::TimeLimit(limit.0))];
-        send(self.jobs.ids.into_iter().flat_map(|id| changes.into_iter().flatten().map(move |change| (id, change))))
+impl Tasks {
+    pub fn change(self, change: JobChange) -> Result<ExitCode> {
+        send(self.ids.into_iter().map(|id| id.narrow(change)).collect::<Result<Vec<_>, _>>()?.into_iter())
     }
-}
-
-fn parse_limit(text: &str) -> Result<Limit, Error> {
-    (!text.eq_ignore_ascii_case("none")).then(|| parse_time_limit(text)).transpose().map(Limit)
 }
 
 /// It is not an error to cancel a job that has ended.

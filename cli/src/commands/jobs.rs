@@ -46,7 +46,7 @@ impl Jobs {
         let names_ended = !filter.jobs.is_empty() || filter.states.iter().any(|state| state.is_final());
         let has_ended = self.all || names_ended || self.search.has_period();
         let ended = if has_ended { EndedJobs::All } else { EndedJobs::None };
-        let mut request = ListJobs { filter: filter.clone(), ended, latest: Some(self.limit) };
+        let mut request = ListJobs { filter: filter.clone(), ended, latest: Some(self.limit), is_brief: false };
 
         let has_tasks = self.tasks || !filter.jobs.is_empty();
         let (mut table, mut is_empty) = (render::jobs(&[]), true);

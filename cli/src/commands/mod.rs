@@ -24,7 +24,10 @@ mod submit;
 mod systemd_unit;
 mod top;
 mod up;
+mod update;
 mod wait;
+
+pub use self::step::run_if_remote_shell;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
@@ -73,7 +76,7 @@ enum Command {
     Logs(logs::Logs),
     /// Bring a job's results from the node where it ran
     Fetch(fetch::Fetch),
-    /// Cancel jobs: TERM, then KILL after 10 s
+    /// Cancel jobs: TERM, then KILL after the grace, which is 30 s unless an admin has set it
     Cancel {
         /// A job, or some tasks of an array as ID_INDEX or ID_FIRST-LAST
         #[arg(required = true, value_name = "ID", value_parser = parse_selection)]
@@ -101,11 +104,11 @@ enum Command {
     /// List what admins did, and what anyone did to another person's job
     Audit(history::Audit),
     /// Keep waiting jobs from starting
-    Hold(change::Jobs),
+    Hold(change::Tasks),
     /// Let held jobs start
-    Release(change::Jobs),
-    /// Change a job's priority or time limit
-    Update(change::Update),
+    Release(change::Tasks),
+    /// Change what a waiting job asks for, or any job's time limit or name
+    Update(Box<update::Update>),
     /// Freeze running jobs, stop their clocks, and let other jobs use their cores and, where possible, their GPUs
     Suspend(change::Jobs),
     /// Resume suspended jobs
@@ -219,7 +222,7 @@ impl Command {
             Self::Step(command) => command.run(),
             Self::Wait(command) => command.run(),
             Self::Logs(command) => command.run(),
-            Self::Cancel { ids } => change::send(ids.into_iter().map(Selection::cancel)),
+            Self::Cancel { ids } => change::Tasks { ids }.change(JobChange::Cancel),
             Self::Jobs(command) => command.run(),
             Self::Show(command) => command.run(),
             Self::Why { id: JobRef(job, task), format } => {

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     client::Daemon,
     output::{Format, remark, render},
+    spec::parse_grace,
 };
 
 #[derive(Args)]
@@ -38,6 +39,11 @@ enum Change {
     OnLost {
         #[arg(ignore_case = true)]
         mode: LostMode,
+    },
+    /// The time between TERM and KILL, for jobs that start from now on [default: 30s]
+    Grace {
+        #[arg(value_name = "TIME", value_parser = parse_grace, allow_hyphen_values = true)]
+        span: Duration,
     },
     /// Make a user an admin on every node, as root always is
     Admin {
@@ -106,6 +112,7 @@ impl Change {
         let setting = match self {
             Self::Lease { lease } => Setting::DefaultLease(lease.0),
             Self::OnLost { mode } => Setting::DefaultOnLost(mode.into()),
+            Self::Grace { span } => Setting::Grace(span),
             Self::Admin { user, remove } => Setting::Admin { user, is_admin: !remove },
             Self::RootJobs { policy } => Setting::RootJobs(policy == "allow"),
             Self::Retention { span } => Setting::Retention(span),

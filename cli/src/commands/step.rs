@@ -1,22 +1,23 @@
-//! The commands that run inside a job: `peerq step` and `peerq exec`.
+//! The commands that run inside a job: `peerq step`, `peerq exec`, and the remote shell of `mpirun`.
 
 use std::{
     env,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
+    path::Path,
     process::ExitCode,
 };
 
 use anyhow::{Result, bail};
 use clap::{Args, value_parser};
-use peerq_api::AttemptRef;
+use peerq_api::{AttemptRef, REMOTE_SHELL};
 use peerq_model::Error;
 use peerq_supervisor::step::{MAX_RANKS_PER_NODE, Rank, Ranks, Route};
 
 use crate::{
     output::{exit_code, remark},
     session::{
-        steps::{self, Failure, Plan, RunningJob},
+        steps::{self, Failure, Mpi, Plan, RunningJob},
         terminal_size,
     },
     spec::{JobRef, Program, parse_job_ref},
@@ -37,6 +38,9 @@ pub struct Step {
     /// Start each line of output with its rank
     #[arg(long)]
     label: bool,
+    /// Do not tell MPI programs of each other, so that each runs alone
+    #[arg(long)]
+    no_mpi: bool,
     /// The command and its arguments
     #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
     words: Vec<OsString>,
@@ -49,8 +53,9 @@ impl Step {
             bail!(error.remedy("`peerq run --nodes 2 -- peerq step -- COMMAND`"));
         };
         let job = RunningJob::find(attempt, None)?;
+        let mpi = if self.no_mpi { Mpi::None } else { Mpi::Offered };
         let shares = self.shares(job.context.nodes.len() as u32, job.context.gpus)?;
-        let failures = job.launch(Plan { ends_on_failure: true, ..Plan::of(shares)? })?;
+        let failures = job.launch(Plan { ends_on_failure: true, mpi, ..Plan::of(shares)? })?;
         let Some(first) = failures.first() else { return Ok(ExitCode::SUCCESS) };
         remark(first);
         Ok(exit_code(first.code()))
@@ -111,8 +116,32 @@ impl Exec {
         let workdir = OsStr::from_bytes(&job.context.info.request.workdir);
         let ranks = steps::ranks(words, job.with_variables(env::vars_os()), workdir.as_ref());
         let rank = Rank { terminal: terminal_size().filter(|_| !self.no_terminal), ..Rank::default() };
-        let failures = job.launch(Plan::of(vec![(index, Ranks { each: vec![rank], ..ranks })])?)?;
-        failures.iter().filter(|it| matches!(it, Failure::Node { .. })).for_each(remark);
-        Ok(exit_code(failures.first().map_or(0, Failure::code)))
+        run_one(&job, index, Ranks { each: vec![rank], ..ranks })
     }
+}
+
+/// `None` unless this process was started as the remote shell through which `mpirun` reaches a job's other nodes.
+pub fn run_if_remote_shell() -> Option<Result<ExitCode>> {
+    let mut words = env::args_os();
+    words.next().filter(|name| Path::new(name).file_name() == Some(REMOTE_SHELL.as_ref()))?;
+    let mut words = words.skip_while(|word| word.as_bytes().starts_with(b"-"));
+    let usage = || Error::invalid(format!("{REMOTE_SHELL} runs inside a job, and takes a node and a command"));
+    let mut run = || {
+        let (attempt, node) = steps::current_job().zip(words.next()).ok_or_else(usage)?;
+        let job = RunningJob::find(attempt, None)?;
+        // `mpirun` leaves the domain off a name.
+        let is_named = |name: &&String| name.split('.').next().is_some_and(|short| node.eq_ignore_ascii_case(short));
+        let index =
+            job.node_index(&job.context.nodes.iter().find(is_named).map_or(node.to_string_lossy(), Into::into))?;
+        let line = Vec::from_iter(&mut words).join(OsStr::new(" "));
+        let ranks = steps::ranks(vec!["/bin/sh".into(), "-c".into(), line], env::vars_os(), &steps::current_dir()?);
+        run_one(&job, index, Ranks { each: vec![Rank::default()], ..ranks })
+    };
+    Some(run())
+}
+
+fn run_one(job: &RunningJob, node: u32, ranks: Ranks) -> Result<ExitCode> {
+    let failures = job.launch(Plan::of(vec![(node, ranks)])?)?;
+    failures.iter().filter(|it| matches!(it, Failure::Node { .. })).for_each(remark);
+    Ok(exit_code(failures.first().map_or(0, Failure::code)))
 }

@@ -18,14 +18,16 @@ use self::{
     common::{Command, Header, PREFIXES},
     lsf::{bjobs, bsub, cluster_status},
     pbs::{pbsnodes, qstat, qsub},
-    slurm::{sacct, sacctmgr, salloc, sbatch, scancel, scontrol, sinfo, squeue, srun, sshare},
+    slurm::{
+        sacct, sacctmgr, salloc, sbatch, scancel, scontrol, seff, sinfo, sprio, squeue, sreport, srun, sshare, sstat,
+    },
 };
 pub use self::{
     common::{JobRow, expand_arrays, with_attempts},
     slurm::import,
 };
 use crate::{
-    output::{remark, set_program_name},
+    output::{is_closed_pipe, remark, set_program_name},
     spec::{JobSpec, Program},
 };
 
@@ -40,6 +42,10 @@ pub const COMMANDS: &[Command] = &[
     Command::new("scontrol", scontrol::VERBS, &scontrol::SYNTAX, scontrol::main),
     Command::new("sacctmgr", sacctmgr::OPERANDS, &sacctmgr::SYNTAX, sacctmgr::main),
     Command::new("sshare", "", &sshare::SYNTAX, sshare::main),
+    Command::new("sstat", "", &sstat::SYNTAX, sstat::main),
+    Command::new("seff", "ID[_INDEX]", &seff::SYNTAX, seff::main),
+    Command::new("sprio", "", &sprio::SYNTAX, sprio::main),
+    Command::new("sreport", sreport::OPERANDS, &sreport::SYNTAX, sreport::main),
     Command::raw("qsub", "[SCRIPT | -- COMMAND...]", || qsub::SYNTAX.names(), qsub::main),
     Command::new("qstat", "[ID... | QUEUE...]", &qstat::SYNTAX, qstat::main),
     pbs::control::QDEL,
@@ -77,6 +83,16 @@ pub fn run_if_named() -> Option<Result<ExitCode>> {
         remark(format_args!("error: {usage_error}"));
         return Some(Ok(ExitCode::from(255)));
     }
+    let options = match command.name {
+        "sbatch" | "srun" | "salloc" => Some(common::OptionsOf::Slurm),
+        "qsub" => Some(common::OptionsOf::Pbs),
+        "bsub" => Some(common::OptionsOf::Lsf),
+        _ => None,
+    };
+    let result = result.map_err(|error| match options.filter(|_| !is_closed_pipe(&error)) {
+        Some(options) => anyhow::Error::msg(common::advice::reword(&format!("{error:#}"), options)),
+        None => error,
+    });
     // Slurm's commands fail with "sbatch: error: ...", and scripts look for that.
     Some(if command.is_slurm() { result.map_err(|error| error.context("error")) } else { result })
 }

@@ -7,6 +7,7 @@ mod prepare;
 mod rerun;
 pub mod steps;
 mod submit;
+mod update;
 mod upload;
 
 pub use self::{
@@ -16,5 +17,6 @@ pub use self::{
     prepare::{find_named_jobs, inherited, prepare, print_warnings, read_stdin_script},
     rerun::rerun,
     submit::{SubmittedJob, submit},
+    update::update,
     upload::{choose_folder, upload},
 };

@@ -1,36 +1,27 @@
-//! Turns a job spec into a submission. The cluster decides which partition, how many nodes, and which jobs a name means.
+//! Turns a job spec into a submission. The cluster decides how many nodes, and which jobs a name means.
 
 use std::{
     env,
-    ffi::OsString,
     io::{self, IsTerminal},
     ops::RangeInclusive,
     os::unix::ffi::OsStringExt,
 };
 
-use nix::sys::resource::{Resource, getrlimit};
 use peerq_api::{GpuView, NodeView};
-use peerq_model::{Class, Error, Gpu, GpuNeeds, Inherited, JobNumber, Result, Submission, kind_matches};
+use peerq_model::{
+    Class, Dialect, Error, Gpu, GpuNeeds, Inherited, JobNumber, ResourceLimit, Result, Submission, kind_matches,
+};
 
 use super::upload::{choose_folder, upload};
 use crate::{
     client::Daemon,
     output::remark,
-    spec::{Diagnostics, JobSpec, Program, current_umask},
+    spec::{Diagnostics, JobSpec, Program, Propagation, current_umask},
 };
 
 /// Asks the node only where the spec leaves it a choice.
 pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission> {
-    spec.diagnostics.require_no_refusal()?;
-    let counts = spec.shape.node_counts()?;
-    find_named_jobs(&mut spec)?;
-    if !spec.site_resources.is_empty() {
-        let features = Daemon::find_or_start()?.nodes()?.into_iter().flat_map(|node| node.features);
-        spec.settle_site_resources(&features.collect::<Vec<_>>());
-    }
-    let (partition, nodes) = choose_partition(&spec, counts)?;
-    spec.place(partition, nodes);
-    print_warnings(&spec.diagnostics);
+    settle(&mut spec)?;
     let gone = |error| Error::failed(format!("the current folder is gone: {error}")).remedy("`cd` to one that exists");
     let here = env::current_dir().map_err(gone)?;
     let (folder, bundle) = match (&spec.send_paths[..], &spec.workdir) {
@@ -41,18 +32,47 @@ pub fn prepare(mut spec: JobSpec, program: Program) -> anyhow::Result<Submission
             anyhow::bail!(Error::invalid(cause).remedy("`cd` in the script"));
         }
     };
-    let inherited = inherited(spec.export.environment())?;
+    let inherited = inherited(&spec);
     Ok(spec.into_submission(program, folder, bundle, inherited))
 }
 
-/// What a job with these variables takes over from this process.
-pub fn inherited(environment: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Inherited> {
-    Ok(Inherited {
-        environment: environment.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())).collect(),
+/// Makes the choices that the spec leaves open.
+fn settle(spec: &mut JobSpec) -> Result<()> {
+    spec.diagnostics.require_no_refusal()?;
+    let counts = spec.shape.node_counts()?;
+    look_up_names(spec)?;
+    spec.place(choose_node_count(spec, counts)?);
+    print_warnings(&spec.diagnostics);
+    Ok(())
+}
+
+/// Finds out what the spec's names of jobs and of a site's resources stand for.
+pub(super) fn look_up_names(spec: &mut JobSpec) -> Result<()> {
+    if !spec.site_resources.is_empty() {
+        let features = Daemon::find_or_start()?.nodes()?.into_iter().flat_map(|node| node.features);
+        spec.settle_site_resources(&features.collect::<Vec<_>>());
+    }
+    find_named_jobs(spec)
+}
+
+/// What the job takes over from this process.
+pub fn inherited(spec: &JobSpec) -> Inherited {
+    // PBS and LSF pass on no limits, but a node's own limit on open files is often too low for a data loader.
+    let is_passed = |(limit, _): &(ResourceLimit, u64)| {
+        *limit == ResourceLimit::OpenFiles
+            || matches!(spec.request.dialect, Dialect::Native | Dialect::Slurm)
+            || matches!(spec.propagation, Propagation::Only(_))
+    };
+    let mut limits = Vec::from_iter(spec.propagation.limits().into_iter().filter(is_passed));
+    let open_files = limits.extract_if(.., |(limit, _)| *limit == ResourceLimit::OpenFiles).last().map_or(0, |it| it.1);
+    Inherited {
+        environment: spec.export.environment().into_iter().map(|(name, it)| (name.into_vec(), it.into_vec())).collect(),
         umask: current_umask(),
-        open_files: getrlimit(Resource::RLIMIT_NOFILE).map_err(Error::failed)?.0,
+        open_files,
+        limits,
+        login_path: spec.export.login_path().map(Into::into),
         unknown: Default::default(),
-    })
+    }
 }
 
 pub fn print_warnings(diagnostics: &Diagnostics) {
@@ -69,11 +89,11 @@ pub fn read_stdin_script(name: &str) -> Result<Program> {
     Program::stdin(name)
 }
 
-/// The first partition, and there the fewest nodes, whose hardware could hold the job. If none could, the node that
-/// refuses the first says why.
-fn choose_partition(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Option<String>, u32)> {
-    let first = (spec.partitions.first().cloned(), *counts.start());
-    if spec.partitions.len() < 2 && !spec.shape.is_open() {
+/// The fewest nodes whose hardware could hold the job, in the first partition that has enough. If none has, the node
+/// that refuses the least count says why.
+fn choose_node_count(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<u32> {
+    let first = *counts.start();
+    if !spec.shape.is_open() {
         return Ok(first);
     }
     let daemon = Daemon::find_or_start()?;
@@ -89,7 +109,7 @@ fn choose_partition(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Opti
             spec.shape.distribute(count, &mut class);
             let members = nodes.iter().filter(|node| queue.is_none_or(|queue| queue.has(node)));
             if members.filter(|node| could_hold(node, &gpus, &class)).count() >= count as usize {
-                return Ok((name.cloned(), count));
+                return Ok(count);
             }
         }
     }
@@ -98,12 +118,20 @@ fn choose_partition(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<(Opti
 
 fn could_hold(node: &NodeView, gpus: &[GpuView], class: &Class) -> bool {
     let needs = &class.needs;
-    let has_all = |all: &Vec<String>| all.iter().all(|one| node.features.iter().any(|it| it.eq_ignore_ascii_case(one)));
+    let own = gpus.iter().filter(|gpu| gpu.node == node.name);
+    let own = Vec::from_iter(own.map(|it| Gpu {
+        kind: it.kind.clone(),
+        model: it.model.clone(),
+        is_mig: it.mig,
+        ..Gpu::default()
+    }));
+    let has = |one: &String| {
+        node.features.iter().any(|it| it.eq_ignore_ascii_case(one)) || own.iter().any(|gpu| kind_matches(one, gpu))
+    };
+    let has_all = |all: &Vec<String>| all.iter().all(has);
     let has_gpus = |wanted: &GpuNeeds| {
-        let own = gpus.iter().filter(|gpu| gpu.node == node.name);
-        let own =
-            own.map(|it| Gpu { kind: it.kind.clone(), model: it.model.clone(), is_mig: it.mig, ..Gpu::default() });
-        let suitable = own.filter(|gpu| wanted.kinds.is_empty() || wanted.kinds.iter().any(|it| kind_matches(it, gpu)));
+        let suitable =
+            own.iter().filter(|gpu| wanted.kinds.is_empty() || wanted.kinds.iter().any(|it| kind_matches(it, gpu)));
         suitable.count() >= wanted.count as usize
     };
     let cpus = needs.cpus.unwrap_or(1);

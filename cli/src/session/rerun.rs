@@ -23,6 +23,8 @@ pub fn rerun(
     let mut spec = change(JobSpec::again(earlier.clone()))?;
     spec.place_again(&earlier)?;
     print_warnings(&spec.diagnostics);
+    // The present environment is the last resort, and goes whole, whatever the job first took of it.
+    let inherited = inherited(&JobSpec::of(spec.request.dialect)).into();
     let JobSpec { mut request, send_paths, mail, .. } = spec;
     request.check()?;
     let mut bundle = None;
@@ -32,6 +34,6 @@ pub fn rerun(
         request.workdir = choose_folder().into_os_string().into_vec().into();
         (request.has_bundle, request.submit_dir) = (true, None);
     }
-    let (request, inherited) = (request.into(), inherited(env::vars_os())?.into());
+    let request = request.into();
     send_request(daemon.clone(), &request::Rerun { job, token: new_token(), request, inherited, bundle, mail })
 }

@@ -3,12 +3,13 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
+    os::unix::ffi::OsStringExt,
     path::PathBuf,
 };
 
 use peerq_model::{Error, Result};
 
-/// No login shell starts a job, so even the barest environment keeps what one would set.
+/// Even the barest environment keeps these, which a login shell needs too.
 const LOGIN_VARIABLES: [&str; 4] = ["HOME", "USER", "LOGNAME", "SHELL"];
 const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -16,6 +17,8 @@ const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/
 pub struct Export {
     /// Passes on only what is in `set`.
     pub is_bare: bool,
+    /// What a login on the job's node sets lies beneath the rest.
+    pub has_login: bool,
     pub except: Vec<String>,
     pub set: Vec<(String, OsString)>,
 }
@@ -45,16 +48,27 @@ impl Export {
             is_kept && !self.except.iter().any(|it| *it == name)
         };
         let mut variables: Vec<_> = env::vars_os().filter(|(name, _)| is_passed(name)).collect();
-        variables.extend(self.is_bare.then(|| ("PATH".into(), bare_path())));
+        variables.extend((self.is_bare && !self.has_login).then(|| ("PATH".into(), bare_path())));
         variables.extend(self.set.iter().map(|(name, value)| (name.into(), value.clone())));
         variables
     }
+
+    /// As in [`peerq_model::Inherited`].
+    pub fn login_path(&self) -> Option<Vec<u8>> {
+        self.has_login.then(|| env::join_paths(command_folders()).unwrap_or_default().into_vec())
+    }
+}
+
+fn bare_path() -> OsString {
+    env::join_paths(command_folders().into_iter().chain(env::split_paths(STANDARD_PATH)))
+        .unwrap_or_else(|_| STANDARD_PATH.into())
 }
 
 /// The folders of Peerq's commands stay, so that a script can still call them.
-fn bare_path() -> OsString {
-    let search = env::var_os("PATH").unwrap_or_default();
+fn command_folders() -> Vec<PathBuf> {
     let has_commands = |folder: &PathBuf| folder.join("sbatch").exists() || folder.join("peerq").is_file();
-    let folders = env::split_paths(&search).filter(has_commands).chain(env::split_paths(STANDARD_PATH));
-    env::join_paths(folders).unwrap_or_else(|_| STANDARD_PATH.into())
+    let is_standard = |folder: &PathBuf| env::split_paths(STANDARD_PATH).any(|it| it == *folder);
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .filter(|it| has_commands(it) && !is_standard(it))
+        .collect()
 }

@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 use super::{
     diagnostics::Diagnostics,
     export::Export,
+    limits::Propagation,
     program::Program,
     shape::{Amounts, Per, Shape},
     site_resource::SiteResource,
+    values::JobRef,
 };
 
 #[derive(Default)]
@@ -25,12 +27,13 @@ pub struct JobSpec {
     pub request: Request,
     pub name: Option<String>,
     pub shape: Shape,
-    /// Any one of them will do.
+    /// The job starts in whichever has room first.
     pub partitions: Vec<String>,
     pub workdir: Option<PathBuf>,
     /// Files that travel with the job, which then has a folder of its own.
     pub send_paths: Vec<PathBuf>,
     pub export: Export,
+    pub propagation: Propagation,
     pub shell: Option<String>,
     /// For the script, after those that follow its name.
     pub arguments: Vec<String>,
@@ -53,19 +56,27 @@ impl JobSpec {
     /// The spec of a job that has run, for options to change.
     pub fn again(request: Request) -> Self {
         let (shape, name) = (Shape::of(&request.class, request.layout), Some(request.name.clone()));
-        Self { shape, name, partitions: Vec::from_iter(request.class.partition.clone()), request, ..Self::default() }
+        Self {
+            shape,
+            name,
+            partitions: request.partitions().into_iter().map(Into::into).collect(),
+            request,
+            ..Self::default()
+        }
     }
 
     /// As [`Self::place`], for the spec that [`Self::again`] made of `earlier`.
     pub fn place_again(&mut self, earlier: &Request) -> Result<()> {
-        self.place(self.partitions.first().cloned(), *self.shape.node_counts()?.start());
+        self.place(*self.shape.node_counts()?.start());
         let (request, before) = (&mut self.request, &earlier.class);
         request.name = self.name.take().unwrap_or_else(|| earlier.name.clone());
         // Each rank keeps its share of whatever has not changed.
-        if (request.class.nodes, request.class.needs.cpus) == (before.nodes, before.needs.cpus) {
+        let is_regrouped = (request.layout.ranks, request.layout.ranks_per_node)
+            != (earlier.layout.ranks, earlier.layout.ranks_per_node);
+        if (request.class.nodes, request.class.needs.cpus) == (before.nodes, before.needs.cpus) && !is_regrouped {
             request.layout.cpus_per_rank = earlier.layout.cpus_per_rank;
         }
-        if (request.class.nodes, request.class.gpu_count()) == (before.nodes, before.gpu_count()) {
+        if (request.class.nodes, request.class.gpu_count()) == (before.nodes, before.gpu_count()) && !is_regrouped {
             request.layout.gpus_per_rank = earlier.layout.gpus_per_rank;
         }
         Ok(())
@@ -76,14 +87,24 @@ impl JobSpec {
     }
 
     pub fn depend(&mut self, after: After, number: JobNumber) {
-        self.request.after.push(Dependency { after, number, job: None, is_settled: false });
+        let (number, task) = number.split_task_id();
+        self.depend_on(after, JobRef(number, task));
+    }
+
+    pub fn depend_on(&mut self, after: After, JobRef(number, task): JobRef) {
+        self.request.after.push(Dependency { task, ..Dependency::on(after, number) });
+    }
+
+    pub fn clear_dependencies(&mut self) {
+        let request = &mut self.request;
+        (request.after, request.singleton, request.needs_one_dependency, self.after_named) = Default::default();
     }
 
     /// Fixes the choices that the spec left open, and warns where the job then differs from what was asked for.
-    pub fn place(&mut self, partition: Option<String>, nodes: u32) {
+    pub fn place(&mut self, nodes: u32) {
         let shape = std::mem::take(&mut self.shape);
         self.request.layout = shape.distribute(nodes, self.class());
-        self.class().partition = partition;
+        self.request.set_partitions(self.partitions.clone());
         if shape.nodes.is_some_and(|stated| nodes < *stated.start()) {
             self.diagnostics.warn(format!("with so few tasks, the job takes only {}", counted(nodes, "node")));
         }
@@ -113,7 +134,8 @@ impl JobSpec {
         };
         program.words.extend(self.arguments.iter().map(Into::into));
         let inherited = Inherited { umask: self.umask.unwrap_or(inherited.umask), ..inherited };
-        let payload = Payload { command: program.into_command(self.shell.as_deref()), inherited, bundle };
+        let script_path = program.path.take().map(|path| path.into_os_string().into_vec().into());
+        let payload = Payload { command: program.into_command(self.shell.as_deref()), inherited, bundle, script_path };
         Submission { token: new_token(), request, payload: payload.into() }
     }
 

@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, Read},
     os::unix::ffi::OsStringExt,
-    path::Path,
+    path::{self, Path, PathBuf},
 };
 
 use peerq_api::text::normalize;
@@ -22,6 +22,8 @@ pub struct Program {
     /// Without one, `words` begin with a command.
     pub script: Option<Vec<u8>>,
     pub words: Vec<OsString>,
+    /// The absolute path of the script's file.
+    pub path: Option<PathBuf>,
 }
 
 impl Program {
@@ -29,17 +31,17 @@ impl Program {
         let Some(program) = words.first() else {
             return Err(Error::invalid("there is nothing to run").remedy("a script, or `-- COMMAND` after the options"));
         };
-        Ok(Self { name: file_name(program), source: String::new(), script: None, words })
+        Ok(Self { name: file_name(program), source: String::new(), script: None, path: None, words })
     }
 
     pub fn shell() -> Self {
         let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
-        Self { name: file_name(&shell), source: String::new(), script: None, words: vec![shell] }
+        Self { name: file_name(&shell), source: String::new(), script: None, path: None, words: vec![shell] }
     }
 
     /// For a job that only holds its resources.
     pub fn nothing(name: String) -> Self {
-        Self { name, source: String::new(), script: None, words: Vec::new() }
+        Self { name, source: String::new(), script: None, path: None, words: Vec::new() }
     }
 
     /// `words` are the script's path and its arguments.
@@ -48,19 +50,20 @@ impl Program {
         let path = program.words.remove(0);
         program.source = path.to_string_lossy().into();
         program.script = Some(read_script(File::open(&path), &program.source)?);
+        program.path = path::absolute(path).ok().filter(|path| path.as_os_str().len() <= limits::PATH_BYTES);
         Ok(program)
     }
 
     pub fn stdin(name: &str) -> Result<Self> {
         let script = read_script(Ok(io::stdin()), "stdin")?;
-        Ok(Self { name: name.into(), source: "stdin".into(), script: Some(script), words: Vec::new() })
+        Ok(Self { name: name.into(), source: "stdin".into(), script: Some(script), path: None, words: Vec::new() })
     }
 
     /// A line of shell, which has no directives.
     pub fn line(name: &str, line: &[u8]) -> Self {
         let script = [b"#!/bin/sh\n", line, b"\n"].concat();
         let name = name.chars().take(MAX_DEFAULT_NAME_CHARS).collect();
-        Self { name, source: String::new(), script: Some(script), words: Vec::new() }
+        Self { name, source: String::new(), script: Some(script), path: None, words: Vec::new() }
     }
 
     /// The text in which to look for directives.

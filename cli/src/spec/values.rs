@@ -48,6 +48,13 @@ pub fn parse_warning(text: &str) -> Result<Warning> {
     Ok(Warning { signal, before: before.map_or(Ok(DEFAULT_NOTICE), notice)?, reach })
 }
 
+/// A time, of which a bare number is seconds.
+pub fn parse_grace(text: &str) -> Result<Duration> {
+    let seconds = text.trim().trim_end_matches('s').parse().map(Duration::from_secs);
+    let grace = seconds.or_else(|_| parse_duration(text)).ok().filter(|grace| *grace <= limits::GRACE);
+    grace.ok_or_else(|| Error::invalid("give a time from 0s to 1h"))
+}
+
 /// `USR1`, `sigusr1` or `10`.
 pub fn parse_signal(text: &str) -> Result<i32> {
     let name = text.trim().to_uppercase();
@@ -79,7 +86,7 @@ pub fn parse_gpus(text: &str) -> Result<GpuNeeds> {
 }
 
 /// A job, or one task of an array.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct JobRef(pub JobNumber, pub Option<u32>);
 
 /// A job, or its tasks between two indices.
@@ -87,8 +94,21 @@ pub struct JobRef(pub JobNumber, pub Option<u32>);
 pub struct Selection(pub JobNumber, pub Option<(u32, u32)>);
 
 impl Selection {
-    pub fn cancel(self) -> (JobNumber, JobChange) {
-        (self.0, self.1.map_or(JobChange::Cancel, |(first, last)| JobChange::CancelTasks(first, last)))
+    /// The change for these tasks alone, if some are named.
+    pub fn narrow(self, change: JobChange) -> Result<(JobNumber, JobChange)> {
+        let Self(job, Some((first, last))) = self else { return Ok((self.0, change)) };
+        let change = match change {
+            JobChange::Cancel => JobChange::CancelTasks(first, last),
+            JobChange::Hold => JobChange::HoldTasks(first, last),
+            JobChange::HoldForOwner(_) => JobChange::HoldForOwner(Some((first, last))),
+            JobChange::Release => JobChange::ReleaseTasks(first, last),
+            JobChange::Requeue(_) if first == last => JobChange::Requeue(Some(first)),
+            _ => {
+                let error = Error::invalid(format!("this applies only to the whole of array {job}"));
+                return Err(error.remedy(format!("the id {job} alone")));
+            }
+        };
+        Ok((job, change))
     }
 }
 

@@ -1,9 +1,9 @@
 //! What `show` adds to the view of a job: its command, and each attempt and step with its use.
 
-use peerq_model::{Error, GpuUse, JobState, Used};
+use peerq_model::{Error, GpuUse, JobState, StepRecord, Used};
 use serde::{Deserialize, Serialize};
 
-use crate::views::JobView;
+use crate::{history::Entry, views::JobView};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobDetails {
@@ -57,4 +57,20 @@ pub struct StepView {
     /// `None` if it was cut short.
     pub exit_code: Option<i32>,
     pub usage: Used,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CommandView {
+    pub job: u64,
+    /// The program or the script's path, and the arguments. It is empty for a script that came from no file.
+    pub words: Vec<String>,
+}
+
+/// An attempt on one node that has no record yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunningView {
+    pub node: String,
+    /// With the steps that have ended.
+    pub entry: Entry,
+    pub running_steps: Vec<StepRecord>,
 }

@@ -16,11 +16,14 @@ pub mod upload;
 mod views;
 
 pub use client::{Client, ClientError, SOCKET_NAME, STORE_NAME, with_socket_path};
-pub use details::{AttemptView, JobDetails, StepView};
+pub use details::{AttemptView, CommandView, JobDetails, RunningView, StepView};
 pub use mail::Mail;
 pub use protocol::{Frame, HandsOver, MAX_REQUEST_BYTES, NoItems, Request, Response};
 pub use request::{
-    AttemptRef, DrainChange, DrainTarget, EndedJobs, FetchTarget, Invitation, JobChange, JobOutput, JobResult, Listed,
-    RerunTasks, RuleEdit, SlotReply, SlotRequest, StepContext, StepSlot, StreamSource,
+    AttemptRef, DrainChange, DrainTarget, EndedJobs, FetchTarget, Forecast, Invitation, JobChange, JobOutput,
+    JobResult, Listed, RerunTasks, RuleEdit, SlotReply, SlotRequest, StepContext, StepSlot, StreamSource, TaskRequest,
 };
 pub use views::*;
+
+/// Under this name the binary runs a command on another node of its job, as `rsh` would.
+pub const REMOTE_SHELL: &str = "peerq-rsh";

@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    details::JobDetails,
+    details::{CommandView, JobDetails, RunningView},
     history::{Cursor, Filter, HistoryPage, Page, ReportData, UsageTotals},
     mail::Mail,
     protocol::{HandsOver, requests},
-    views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, WhyView},
+    views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, TurnView, WhyView},
 };
 
 // A new request goes last, so that the others keep their numbers. A `String` item or reply is a remark for the user.
@@ -33,6 +33,8 @@ requests! {
         ended: EndedJobs,
         /// Of the jobs that have ended, only so many of those that were submitted last.
         latest: Option<usize>,
+        /// Leaves out each job's reason, paths, origin and `on_lost`, which take much of a long list's time.
+        is_brief: bool,
     } streams Vec<JobView> => Listed;
     Show { job: JobNumber, task: Option<u32> } => JobView;
     /// As [`Show`], with what costs more to find.
@@ -130,6 +132,18 @@ requests! {
     Upload => ();
     /// The stream brings the backup's file.
     Backup => ();
+    /// What the job or these tasks of it ask for now, for the client to change.
+    GetUpdate { job: JobNumber, tasks: Option<(u32, u32)> } => Vec<TaskRequest>;
+    /// The node works out what differs, and refuses what cannot change. Nothing is written unless all of it may be.
+    UpdateJob { job: JobNumber, requests: Vec<TaskRequest> } => JobResult;
+    /// Checks a job as a submit would, and queues nothing.
+    TestJob { request: Box<JobRequest> } => Forecast;
+    /// Leaves out the jobs whose commands the user may not see. The reply says why others may be missing.
+    ListCommands { jobs: Vec<JobNumber> } streams CommandView => Option<Error>;
+    /// The running attempts of these jobs, with their steps. The reply names the nodes that did not answer.
+    ListRunning { jobs: Vec<JobNumber> } streams Vec<RunningView> => Vec<String>;
+    /// The jobs that wait only for their turn or for resources, in the order of their turns.
+    ListTurns { with_starts: bool } => Vec<TurnView>;
 }
 
 impl HandsOver for Logs {}
@@ -175,6 +189,25 @@ impl fmt::Debug for PresentEnvironment {
     }
 }
 
+/// The request of some ranges of an array's tasks or, with `None`, of a whole job. Of two, the later overrides.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskRequest {
+    pub tasks: Option<Vec<(u32, u32)>>,
+    /// One of them, if they have other terms than their array.
+    pub of_task: Option<u32>,
+    pub request: JobRequest,
+}
+
+/// How a job would start, if every job ahead of it took its whole time limit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Forecast {
+    pub partition: Option<String>,
+    /// The time and the nodes, unless a job that is in its way has no limit.
+    pub start: Option<(WallTime, Vec<String>)>,
+    /// On all its nodes.
+    pub cpus: u32,
+}
+
 /// Which tasks of an array run again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RerunTasks {
@@ -199,6 +232,10 @@ pub enum JobChange {
     Pause,
     /// Releases and resumes.
     Unpause,
+    HoldTasks(u32, u32),
+    ReleaseTasks(u32, u32),
+    /// A hold on the job or on these tasks that the owner may release, whoever asks for it.
+    HoldForOwner(Option<(u32, u32)>),
 }
 
 /// What came of one change or signal.

@@ -78,6 +78,23 @@ pub struct JobView {
     pub cancelled_by: Option<String>,
     pub retries: u32,
     pub rerun_of: Option<u64>,
+    /// A client relays its input and output.
+    pub attached: bool,
+    /// Its nodes must have every feature of one of these lists.
+    pub features: Vec<Vec<String>>,
+    /// As `after`, with the task that each names and its delay in seconds.
+    pub dependencies: Vec<DependencyView>,
+    pub needs_one_dependency: bool,
+    /// Those that it may start in, where there are several and it has not.
+    pub partitions: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DependencyView {
+    pub after: After,
+    pub job: u64,
+    pub task: Option<u32>,
+    pub delay_s: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +111,8 @@ pub enum PendingReason {
     /// The free resources are reserved for a job that is ahead of it.
     Turn,
     Nothing,
+    /// A dependency that can never be met.
+    FailedDependency,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,6 +141,8 @@ pub struct TasksView {
     /// These two are known only of a task that runs, which has a view of its own.
     pub nodes: Vec<String>,
     pub started_ms: Option<u64>,
+    /// These tasks were held or updated apart from the others, so the view of one of them differs from the array's.
+    pub differs: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -173,6 +194,8 @@ pub struct NodeView {
     /// What jobs hold. On a node that takes no jobs, the rest is not free either.
     pub used_cpus: u32,
     pub used_mem_mib: u64,
+    /// The scratch space that it offers.
+    pub tmp_mib: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -273,6 +296,7 @@ pub struct SettingsView {
     pub root_jobs: bool,
     /// Each guest's name, and its user's.
     pub guests: BTreeMap<String, String>,
+    pub grace_s: u64,
 }
 
 pub type NamedRules = BTreeMap<String, Rule>;
@@ -299,6 +323,14 @@ pub struct WhyView {
     pub start_ms: Option<u64>,
     /// The smallest change with which it would start now.
     pub remedy: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TurnView {
+    pub job: u64,
+    /// When and where its next task starts, if every job before it takes its whole time limit.
+    pub start_ms: Option<u64>,
+    pub nodes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use peerq_placement::{Attempt, Runner};
 use peerq_supervisor::protocol::{Command, Open};
 use tokio::{io::DuplexStream, net::TcpStream, sync::mpsc, task::spawn_local, time::timeout};
 
+use super::live_steps;
 use crate::{
     cluster::{
         calls::{Call, Checkup, FoundAttempt, ReadOutput, Request, RunnerCall, SignalJobs},
@@ -101,6 +102,9 @@ impl Dispatcher {
             RunnerCall::TakeStepSlots(call) => {
                 reply(stream, call, Ok(())).await?;
                 self.slots.serve(call.claim, call.request.clone(), stream).await
+            }
+            RunnerCall::ListSteps(call) => {
+                reply(stream, call, live_steps::list(&self.core, &self.history, supervisor, &call.jobs).await).await
             }
             RunnerCall::ForwardPort(call) => {
                 let server = accept(stream, call, ports::connect(&call.user, call.port).await).await?;

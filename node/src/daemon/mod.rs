@@ -3,6 +3,7 @@
 mod dispatch;
 mod event_loop;
 mod guest;
+mod live_steps;
 
 use std::{net::SocketAddr, path::Path, rc::Rc, time::Duration};
 

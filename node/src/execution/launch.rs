@@ -3,12 +3,14 @@
 use std::{os::unix::ffi::OsStrExt, path::PathBuf, rc::Rc, sync::Arc};
 
 use peerq_api::StepContext;
-use peerq_model::{ClaimId, Command, Dialect, NOT_INHERITED, Payload};
+use peerq_model::{ClaimId, Command, Dialect, Payload, ResourceLimit, is_inherited};
 use peerq_placement::Launch;
 use peerq_supervisor::protocol::{self, ByteBuf, Hook, Limits, Output};
 
 use super::{
     devices::{DeviceGrant, Devices},
+    mpirun,
+    supervisor::grace_of,
     variables,
 };
 use crate::{cluster::calls::StepTarget, config::Config, core::Core};
@@ -29,6 +31,7 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(core: Core, config: Rc<Config>, devices: Rc<Devices>, state_dir: PathBuf) -> Self {
+        mpirun::link_remote_shell(&state_dir);
         Self { core, config, devices, state_dir }
     }
 
@@ -55,8 +58,21 @@ impl Launcher {
         native.extend(allocation.share_mib.map(|mib| ("PEERQ_GPU_SHARE_MIB".into(), mib.to_string())));
 
         let bytes = |text: &[u8]| ByteBuf::from(text);
-        let dialect = variables::of(info.request.dialect, &self.core, launch, &nodes, &devices);
-        let is_stale = |name: &[u8]| NOT_INHERITED.into_iter().chain(dialect.names()).any(|it| it.as_bytes() == name);
+        let mut dialect = variables::of(info.request.dialect, &self.core, launch, &nodes, &devices);
+        let has = |wanted: &str| given.environment.variables().any(|(name, _)| name == wanted.as_bytes());
+        let is_slurm = info.request.dialect == Dialect::Slurm;
+        dialect.of_node.extend((is_slurm || has("HOSTNAME")).then(|| ("HOSTNAME", Some(name.into()))));
+        dialect.of_job.extend((is_slurm && !has("TMPDIR")).then(|| ("TMPDIR", Some(b"/tmp".into()))));
+        // What a submitting job was told of its own nodes is not its user's choice.
+        let is_chosen = |name: &str| has(name) && !has("PEERQ_CLAIM");
+        // PBS and LSF have a file of hosts already, which comes first among theirs.
+        let by_cores = || nodes.iter().map(|node| format!("{node}\n").repeat(allocation.cpus as usize)).collect();
+        let hosts =
+            (!is_slurm && nodes.len() > 1).then(|| dialect.files.first().map_or_else(by_cores, |it| it.1.clone()));
+        mpirun::add_variables(&mut dialect, hosts.map(|file| (&*self.state_dir, file)), is_chosen);
+        let is_stale = |name: &[u8]| {
+            !is_inherited(name) || name.starts_with(b"SLURM_STEP") || dialect.names().any(|it| it.as_bytes() == name)
+        };
         let inherited = given.environment.variables().filter(|(name, _)| !is_stale(name));
         let inherited = inherited.map(|(name, value)| (bytes(name), bytes(value)));
         let added = native.iter().chain(&devices.visible);
@@ -87,6 +103,7 @@ impl Launcher {
         });
         let hook = |path| Hook { path, timeout: config.hook_timeout, env: native.clone() };
         let default_processes = BASE_PROCESSES.saturating_add(PROCESSES_PER_CORE.saturating_mul(allocation.cpus));
+        let open_files = (given.open_files > 0).then_some((ResourceLimit::OpenFiles, given.open_files));
         protocol::Launch {
             run: launch.claim.0,
             user: info.user.clone(),
@@ -98,7 +115,9 @@ impl Launcher {
             node_env: added.chain([state_dir]).chain(variables::stated(&dialect.of_node)).collect(),
             files: dialect.files,
             umask: Some(given.umask),
-            open_files: Some(given.open_files),
+            resource_limits: given.limits.iter().copied().chain(open_files).collect(),
+            login_path: given.login_path.clone(),
+            grace: self.core.read(|peer| grace_of(peer, info)),
             output,
             error,
             input: info.input_path(launch.task, name).map(Into::into),

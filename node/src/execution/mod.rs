@@ -4,6 +4,7 @@ mod cuda_checkpoint;
 mod devices;
 pub mod idle_gpus;
 mod launch;
+mod mpirun;
 pub mod ports;
 mod staging;
 mod step_slots;

@@ -152,7 +152,7 @@ impl Supervision {
                     if silence.tick(peerq_supervisor::activity(pid)) {
                         self.set_stalled(true);
                     }
-                    let events = self.core.read(|peer| self.supervisor.stand_in(pid, peer.runner()));
+                    let events = self.core.read(|peer| self.supervisor.stand_in(pid, peer));
                     events.into_iter().for_each(|event| self.on_event(event));
                 }
             }

@@ -7,13 +7,14 @@ use std::{
     io, mem,
     path::{Path, PathBuf},
     rc::Rc,
+    time::Duration,
 };
 
 use futures::Stream;
 use peerq_gossip::codec;
-use peerq_model::{self as model, CAPABILITIES, ClaimId, Error, Result, User, text::listed};
+use peerq_model::{self as model, CAPABILITIES, ClaimId, Error, JobInfo, Result, User, text::listed};
 use peerq_net::write_frame;
-use peerq_placement::{Attempt, Runner};
+use peerq_placement::{Attempt, Peer};
 use peerq_supervisor::{
     Fallback, LaunchedRun,
     protocol::{Cause, Command, Event, Handle, Hello, Limitation, Open},
@@ -216,7 +217,8 @@ impl Supervisor {
     }
 
     /// Does a silent supervisor's most urgent work through its run table, and returns the events that it would have sent.
-    pub(super) fn stand_in(&self, pid: u32, runner: &Runner) -> Vec<Event> {
+    pub(super) fn stand_in(&self, pid: u32, peer: &Peer) -> Vec<Event> {
+        let runner = peer.runner();
         let link = &mut *self.link.borrow_mut();
         if link.connection.is_some() {
             return Vec::new();
@@ -228,7 +230,8 @@ impl Supervisor {
             return Vec::new();
         }
         link.status.pid = Some(pid);
-        let runs: Vec<LaunchedRun> = runner.running().filter(|it| it.is_launched()).map(launched).collect();
+        let runs: Vec<LaunchedRun> =
+            runner.running().filter(|it| it.is_launched()).map(|it| launched(peer, it)).collect();
         let mut events = link.fallback.supervise(runner.next_claim().0, &runs);
         events.retain(|it| !matches!(it, Event::Started { run, .. } if link.handles.contains_key(&ClaimId(*run))));
         events
@@ -241,12 +244,18 @@ pub(super) fn stop_for_policy(claim: ClaimId, reason: String) -> Command {
     Command::Stop { run: claim.0, line, cause: Cause::Policy(reason) }
 }
 
-fn launched(attempt: &Attempt) -> LaunchedRun {
+/// A job can only shorten the cluster's.
+pub(super) fn grace_of(peer: &Peer, job: &JobInfo) -> Duration {
+    job.request.grace.unwrap_or(Duration::MAX).min(peer.gossip().state().settings.grace())
+}
+
+fn launched(peer: &Peer, attempt: &Attempt) -> LaunchedRun {
     let request = &attempt.info.request;
     LaunchedRun {
         run: attempt.claim.0,
         time_limit: request.class.time_limit,
         warning: request.warning,
+        grace: grace_of(peer, &attempt.info),
         is_placeholder: attempt.is_placeholder(),
     }
 }

@@ -9,7 +9,8 @@ use peerq_model::{CLUSTER_NAME, Dialect, MemRate};
 use peerq_placement::Launch;
 use peerq_supervisor::protocol::ByteBuf;
 
-use self::context::{Context, Variable, Variables, set, set_if};
+pub use self::context::Variables;
+use self::context::{Context, Variable, set, set_if};
 use crate::{core::Core, execution::devices::DeviceGrant};
 
 pub fn of(dialect: Dialect, core: &Core, launch: &Launch, hosts: &[String], devices: &DeviceGrant) -> Variables {
@@ -43,7 +44,15 @@ fn slurm(context: &Context) -> Variables {
     let slots = |ranks| if context.states_ranks() { ranks } else { room };
     let gpu_kind =
         needs.gpus.iter().flat_map(|gpus| gpus.kinds.first()).map(|kind| format!("{kind}:")).collect::<String>();
+    let started =
+        context.core.read(|peer| peer.runner().running().find(|it| it.claim == launch.claim).map(|it| it.started));
+    let started_s = started.map(|time| time.0 / 1000);
+    // Slurm gives a job with no limit a year.
+    let limit_s = request.class.time_limit.map_or(365 * 86_400, |limit| limit.as_secs());
     let of_job = vec![
+        set_if("ENVIRONMENT", (!request.attached).then_some("BATCH")),
+        set_if("SLURM_JOB_START_TIME", started_s),
+        set_if("SLURM_JOB_END_TIME", started_s.map(|start| start + limit_s)),
         set("SLURM_CLUSTER_NAME", CLUSTER_NAME),
         set("SLURM_JOB_ID", id),
         set("SLURM_JOBID", id),

@@ -72,6 +72,7 @@ pub fn job_record(mut attempts: Vec<AttemptRecord>) -> Option<JobRecord> {
         outcome: Some(deciding.outcome.clone()),
         given: Some((latest.details.cpus, latest.details.mem_mib)),
         cancellers: Vec::new(),
+        groups: None,
         records: 0,
         unknown: Unknown::NONE,
     };

@@ -67,7 +67,7 @@ impl History {
         silent
     }
 
-    pub(super) fn own_attempts(&self, job: Option<JobKey>) -> Vec<(Entry, bool)> {
+    pub fn own_attempts(&self, job: Option<JobKey>) -> Vec<(Entry, bool)> {
         let (me, now) = (self.core.id(), clock::wall());
         let is_wanted = |it: &&Attempt| {
             let has_run = it.is_launched() && it.outcome.as_ref().is_none_or(|outcome| !outcome.cause.nothing_ran());

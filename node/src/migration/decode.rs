@@ -6,6 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 /// How many fields these stored types had in format 1. Those that are not listed have gained none.
 const FIELD_COUNTS: &[(&str, usize)] = &[
     ("Attempt", 16),
+    ("Class", 10),
     ("Dependency", 3),
     ("Ending", 5),
     ("Identity", 9),
@@ -13,6 +14,7 @@ const FIELD_COUNTS: &[(&str, usize)] = &[
     ("LedgerState", 11),
     ("Machine", 7),
     ("Needs", 9),
+    ("Opening", 3),
     ("Profile", 6),
     ("Request", 26),
     ("Submit", 2),

@@ -79,8 +79,9 @@ pub fn import(
     let (environment, unknown) = (environment.clone(), Unknown::NONE);
     let payload = Payload {
         command: command.clone(),
-        inherited: Inherited { environment, umask: *umask, open_files: *open_files, unknown },
+        inherited: Inherited { environment, umask: *umask, open_files: *open_files, unknown, ..Inherited::default() },
         bundle: (!bundle.is_empty()).then(import_bundle).transpose().map_err(unwritable)?,
+        script_path: None,
     };
     Ok((blobs.import_payload(uid, &payload, kept_until).map_err(unwritable)?, payload))
 }

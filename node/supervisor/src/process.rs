@@ -15,7 +15,7 @@ use nix::{
 };
 
 use crate::{
-    protocol::{HANG_LIMIT, Limitation, Reach, Status},
+    protocol::{HANG_LIMIT, Limitation, Status},
     sys::{self, Pid},
 };
 
@@ -180,11 +180,11 @@ pub fn peek_at(pid: Pid) -> nix::Result<WaitStatus> {
     peek(Id::Pid(nix::unistd::Pid::from_raw(pid)))
 }
 
-/// Signals the run whose first process is `first`. A placeholder's first process is never signalled.
-pub fn signal_run(first: Pid, is_placeholder: bool, signal: i32, reach: Reach, members: impl FnOnce() -> Vec<Pid>) {
-    let spared = (is_placeholder || reach == Reach::AllButFirst).then_some(first);
-    if reach != Reach::First {
-        members().into_iter().filter(|&pid| Some(pid) != spared).for_each(|pid| sys::kill_marked_for_all(pid, signal));
+/// Signals these processes of a run, or else its `first`. A placeholder's first process is never signalled.
+pub fn signal_run(first: Pid, is_placeholder: bool, signal: i32, reached: Option<Vec<Pid>>) {
+    if let Some(pids) = reached {
+        let pids = pids.into_iter().filter(|&pid| pid != first || !is_placeholder);
+        pids.for_each(|pid| sys::kill_marked_for_all(pid, signal));
     } else if !is_placeholder {
         sys::kill(first, signal);
     }

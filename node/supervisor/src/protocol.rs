@@ -9,6 +9,7 @@
 //! | [`Open::Read`], [`Open::Fetch`] | nothing | [`FromFile`] |
 //! | [`Open::EndStep`], [`Open::Ping`] | nothing | nothing |
 //! | [`Open::NumberStep`] | nothing | a `u32` |
+//! | [`Open::ListSteps`] | nothing | [`StepsSoFar`] |
 //! | [`Open::Unpack`] | [`ToUnpacker`] | [`FromUnpacker`] |
 //!
 //! The supervisor trusts whoever can connect, so the daemon checks that a client may see a run or act as a user. A
@@ -16,7 +17,7 @@
 
 use std::{fmt, path::PathBuf, time::Duration};
 
-pub use peerq_model::{Reach, StepRecord, User, Warning};
+pub use peerq_model::{Reach, ResourceLimit, StepRecord, User, Warning};
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
 
@@ -40,8 +41,6 @@ pub const MAX_UNPACKERS: usize = 256;
 pub const MAX_NOTE_BYTES: usize = 4096;
 /// The reason for a decline, or of a [`Cause::Policy`], is cut to this length, so that a full `Hello` fits its frame.
 pub const MAX_REASON_BYTES: usize = 1024;
-/// The time between TERM and KILL.
-pub const GRACE: Duration = Duration::from_secs(10);
 /// How long a user lookup or a file system may hang before a launch is declined, or a read fails.
 pub const HANG_LIMIT: Duration = Duration::from_secs(10);
 /// How long an attached run, or its last output, waits for a client.
@@ -87,6 +86,15 @@ pub enum Open {
     /// Makes `folder` from the files of `--send`, as `user`, unless it is there. It appears only once it is whole, and
     /// nothing is left if the connection closes before that. A file system that hangs closes the connection.
     Unpack { user: User, folder: ByteBuf },
+    /// Answered by [`StepsSoFar`], unless the run is unknown.
+    ListSteps { run: RunId },
+}
+
+/// The parts of a live run's steps on this node. One that runs is described as if it were cut short now.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepsSoFar {
+    pub ended: Vec<StepRecord>,
+    pub running: Vec<StepRecord>,
 }
 
 /// Sent only after [`FromUnpacker::Wanted`].
@@ -135,7 +143,7 @@ pub enum Command {
     Resume { run: RunId },
     /// Answered by `MemoryMeasured`, if the run is live.
     MeasureMemory { run: RunId },
-    /// Sends TERM to every process, and KILL after [`GRACE`]. A run that is frozen, suspended or not yet started is
+    /// Sends TERM to every process, and KILL after [`Launch::grace`] to those that are left. A run that is frozen, suspended or not yet started is
     /// killed at once. The first cause stands. `line` is appended to the output, as by `Note`.
     Stop { run: RunId, cause: Cause, line: Option<String> },
     /// Kills every process at once. A frozen one runs no further instruction.
@@ -170,7 +178,8 @@ pub struct Launch {
     /// The command and its arguments, or only the arguments of a script.
     pub argv: Vec<ByteBuf>,
     /// The whole environment, as names and values. Of two equal names the later wins. The supervisor adds only
-    /// `PEERQ_CGROUP` (or, without cgroups, `PEERQ_SUPERVISOR`) and, with scratch, `TMPDIR`.
+    /// `PEERQ_CGROUP` (or, without cgroups, `PEERQ_SUPERVISOR`) and, with scratch, `TMPDIR`. A `TMPDIR` that the user
+    /// can neither write nor make becomes `/tmp`.
     pub env: Vec<(ByteBuf, ByteBuf)>,
     /// What describes this node's part of the job. It overrides `env`, and the environment of each step.
     pub node_env: Vec<(ByteBuf, ByteBuf)>,
@@ -178,8 +187,12 @@ pub struct Launch {
     pub files: Vec<(String, String)>,
     /// `None` is 022.
     pub umask: Option<u32>,
-    /// The soft limit on open files, lowered to the most that this node allows. `None` is the node's own.
-    pub open_files: Option<u64>,
+    /// Soft limits, each lowered to the most that this node allows. Those that are left out are the node's own.
+    pub resource_limits: Vec<(ResourceLimit, u64)>,
+    /// As in [`peerq_model::Inherited`]. A command that is missing then fails the run, instead of declining it.
+    pub login_path: Option<ByteBuf>,
+    /// The time between TERM and KILL, also for its steps.
+    pub grace: Duration,
     /// Takes stdout and stderr. Without it they go to the client if `attached`, and are otherwise dropped.
     pub output: Option<Output>,
     /// Takes stderr instead, and the supervisor's notes.
@@ -212,7 +225,7 @@ pub struct Launch {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
-    /// An absolute path. Its folder must exist.
+    /// An absolute path. Its folder is made if it is missing.
     pub path: ByteBuf,
     /// Whether to keep what the file holds.
     pub append: bool,

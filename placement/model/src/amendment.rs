@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use peerq_gossip::WallTime;
 use serde::{Deserialize, Serialize};
 
-use crate::JobKey;
+use crate::{ALL_TASKS, Dependency, JobKey, Terms, Unmet};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Amendment {
@@ -22,6 +23,35 @@ pub enum Amendment {
     Retry(Retry),
     /// Goes before a cancel by anyone but the job's owner.
     CancelledBy(Canceller),
+    Name(String),
+    Comment(Option<String>),
+    /// An array's `%N`.
+    MaxRunning(Option<u32>),
+    Dependencies(Box<Dependencies>),
+    Begin(Option<WallTime>),
+    /// For the tasks whose indices lie between these two. Where ranges overlap, the later write wins.
+    OfTasks((u32, u32), TaskChange),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TaskChange {
+    Hold(Option<Held>),
+    Priority {
+        priority: i16,
+        is_raised: bool,
+    },
+    TimeLimit(Option<Duration>),
+    /// Tasks that run keep what they have.
+    Terms(Box<Terms>),
+}
+
+/// These fields of a [`crate::Request`], which change together.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependencies {
+    pub after: Vec<Dependency>,
+    pub needs_one_dependency: bool,
+    pub singleton: bool,
+    pub unmet: Option<Unmet>,
 }
 
 /// Who cancelled a whole job, or the tasks whose indices lie between these two.
@@ -70,6 +100,20 @@ pub enum Topic {
     Evict(Option<u32>),
     Retry,
     CancelledBy(Option<(u32, u32)>),
+    Name,
+    Comment,
+    MaxRunning,
+    Dependencies,
+    Begin,
+    OfTasks(TaskTopic, (u32, u32)),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum TaskTopic {
+    Hold,
+    Priority,
+    TimeLimit,
+    Terms,
 }
 
 impl Amendment {
@@ -83,7 +127,37 @@ impl Amendment {
             Self::Evict(eviction) => Topic::Evict(eviction.task),
             Self::Retry(_) => Topic::Retry,
             Self::CancelledBy(Canceller { tasks, .. }) => Topic::CancelledBy(tasks),
+            Self::Name(_) => Topic::Name,
+            Self::Comment(_) => Topic::Comment,
+            Self::MaxRunning(_) => Topic::MaxRunning,
+            Self::Dependencies(_) => Topic::Dependencies,
+            Self::Begin(_) => Topic::Begin,
+            Self::OfTasks(tasks, TaskChange::Hold(_)) => Topic::OfTasks(TaskTopic::Hold, tasks),
+            Self::OfTasks(tasks, TaskChange::Priority { .. }) => Topic::OfTasks(TaskTopic::Priority, tasks),
+            Self::OfTasks(tasks, TaskChange::TimeLimit(_)) => Topic::OfTasks(TaskTopic::TimeLimit, tasks),
+            Self::OfTasks(tasks, TaskChange::Terms(_)) => Topic::OfTasks(TaskTopic::Terms, tasks),
         }
+    }
+
+    /// The change to these tasks, or to the whole job.
+    pub fn of_tasks(tasks: Option<(u32, u32)>, change: TaskChange) -> Self {
+        match (tasks, change) {
+            (None, TaskChange::Hold(held)) => Self::Hold(held),
+            (None, TaskChange::Priority { priority, is_raised }) => Self::Priority { priority, is_raised },
+            (None, TaskChange::TimeLimit(limit)) => Self::TimeLimit(limit),
+            (tasks, change) => Self::OfTasks(tasks.unwrap_or(ALL_TASKS), change),
+        }
+    }
+
+    /// The reverse of [`Self::of_tasks`].
+    pub fn task_change(&self) -> Option<((u32, u32), TaskChange)> {
+        Some(match *self {
+            Self::Hold(held) => (ALL_TASKS, TaskChange::Hold(held)),
+            Self::Priority { priority, is_raised } => (ALL_TASKS, TaskChange::Priority { priority, is_raised }),
+            Self::TimeLimit(limit) => (ALL_TASKS, TaskChange::TimeLimit(limit)),
+            Self::OfTasks(tasks, ref change) => (tasks, change.clone()),
+            _ => return None,
+        })
     }
 }
 
@@ -100,5 +174,6 @@ impl Canceller {
 
 impl Topic {
     pub const FIRST: Self = Self::Hold;
-    pub const LAST: Self = Self::CancelledBy(Some((u32::MAX, u32::MAX)));
+    pub const FIRST_OF_TASKS: Self = Self::OfTasks(TaskTopic::Hold, (0, 0));
+    pub const LAST: Self = Self::OfTasks(TaskTopic::Terms, (u32::MAX, u32::MAX));
 }

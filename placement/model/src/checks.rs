@@ -2,7 +2,7 @@
 
 use serde_bytes::ByteBuf;
 
-use crate::{Command, Error, MemRate, OnLost, Payload, Request, Unmet, limits};
+use crate::{After, Command, Error, MemRate, OnLost, Payload, Request, Unmet, limits};
 
 impl Request {
     pub fn check(&self) -> Result<(), Error> {
@@ -74,6 +74,30 @@ impl Request {
             are_names(&needs.features.concat(), limits::FEATURES) && needs.features.len() <= limits::FEATURES,
             || format!("--constraint takes at most {} short names, joined by & and |", limits::FEATURES),
         )?;
+        if let Some(set) = &self.class.node_set {
+            let features: Vec<String> = set.counts.iter().flat_map(|(lists, _)| lists.concat()).collect();
+            let lists = set.counts.iter().map(|(lists, _)| lists.len().max(1)).sum::<usize>();
+            require(are_names(&features, limits::FEATURES) && lists <= limits::FEATURES, || {
+                format!("--constraint counts at most {} features", limits::FEATURES)
+            })?;
+            let counted = set.counts.iter().map(|(_, count)| *count).fold(0, u32::saturating_add);
+            let nodes = self.class.nodes;
+            require(are_names(&set.including, nodes as usize) && counted <= nodes, || {
+                format!("the job names or counts more nodes than its {nodes}; ask for more with --nodes")
+            })?;
+        }
+        require(self.alternatives.len() < limits::ALTERNATIVES, || {
+            format!("a job can name at most {} partitions", limits::ALTERNATIVES)
+        })?;
+        require(self.grace.is_none_or(|grace| grace <= limits::GRACE), || "--grace runs from 0s to 1h".into())?;
+        require(
+            self.name_in_files.as_ref().is_none_or(|it| it.len() <= limits::NAME_BYTES && !it.contains('\0')),
+            || format!("a job's name takes at most {} bytes, and no NUL", limits::NAME_BYTES),
+        )?;
+        let has_list = self.singleton || self.after.iter().any(|dependency| dependency.after == After::EachOk);
+        require(!(self.needs_one_dependency && has_list), || {
+            "neither a singleton nor a dependency task by task can be one of several alternatives".into()
+        })?;
         require(are_names(&Vec::from_iter(needs.capabilities.clone()), limits::CAPABILITIES), || {
             format!("a job can need at most {} capabilities of a release", limits::CAPABILITIES)
         })?;
@@ -134,11 +158,18 @@ impl Payload {
         require(self.bundle.is_none_or(|bundle| bundle.bytes <= limits::BUNDLE_STORED_BYTES), || {
             "the files to send are over the limit of 10 GiB; leave data out with .gitignore".into()
         })?;
+        require(self.script_path.as_ref().is_none_or(|path| path.len() <= limits::PATH_BYTES), || {
+            format!("the script's path has over {} bytes; move it to a shorter one", limits::PATH_BYTES)
+        })?;
         let fits = self.word_bytes() <= limits::ARGUMENT_BYTES;
         require(fits && self.word_lengths().all(|length| length <= limits::ONE_ARGUMENT_BYTES), || {
             "the arguments and environment are over the limit of 1 MiB in all and 128 KiB each; \
              unset large variables, or pass the data in a file"
                 .into()
+        })?;
+        let login_path = self.inherited.login_path.as_ref().map_or(&[][..], |path| path);
+        require(self.inherited.limits.len() <= 16 && login_path.len() <= limits::ONE_ARGUMENT_BYTES, || {
+            "the job inherits too many limits, or too long a PATH".into()
         })?;
         let has_no_nul =
             self.inherited.environment.is_sound() && self.command.words().iter().all(|word| !word.contains(&0));

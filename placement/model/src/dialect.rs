@@ -1,5 +1,7 @@
 //! What a job keeps of the way it was asked for. None of it bears on where or when it runs.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::JobNumber;
@@ -9,9 +11,12 @@ pub const CLUSTER_NAME: &str = "peerq";
 /// The one queue that a cluster without partitions shows.
 pub const ONLY_QUEUE: &str = "main";
 
-/// A task's decimal id is a 1, ten digits of its job's id, and seven of its index. That fits a shell's arithmetic.
-const JOB_SCALE: u64 = 10_000_000_000;
-const TASK_SCALE: u64 = 10_000_000;
+/// A task's id is one of these starts, plus its job's id times the scale, plus its index, whose last four digits are
+/// rotated. The last band ends below 2^53, where JSON's numbers stop being exact.
+const BANDS: [(Range<u64>, u64); 2] = [(BAND..2 * BAND, 10_000), (2 * BAND..9 * BAND, 10_000_000)];
+const BAND: u64 = 1_000_000_000_000_000;
+/// Lightning and others make a port from the last four digits.
+const PORTS: u64 = 10_000;
 
 /// Whose variables a job gets beside Peerq's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +30,7 @@ pub enum Dialect {
 }
 
 /// The ranks that a job says it will start. Each field is `None` unless it was stated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Layout {
     pub ranks: Option<u32>,
     /// Beside `ranks`, it is only a maximum.
@@ -57,15 +62,51 @@ impl Layout {
 impl JobNumber {
     /// A number for one task alone, since Slurm's users name scratch folders and ports by `SLURM_JOB_ID`.
     pub fn task_id(self, task: u32) -> Option<u64> {
-        (self.0 < JOB_SCALE && u64::from(task) < TASK_SCALE)
-            .then(|| (JOB_SCALE + self.0) * TASK_SCALE + u64::from(task))
+        let (ids, scale) = BANDS.into_iter().find(|(_, scale)| u64::from(task) < *scale)?;
+        let (high, low) = (u64::from(task) / PORTS * PORTS, (u64::from(task) + self.rotation()) % PORTS);
+        self.0.checked_mul(scale)?.checked_add(ids.start + high + low).filter(|id| ids.contains(id))
     }
 
     /// Undoes [`Self::task_id`]. Any other number is a whole job.
     pub fn split_task_id(self) -> (Self, Option<u32>) {
-        match (self.0 / TASK_SCALE).checked_sub(JOB_SCALE).filter(|job| *job < JOB_SCALE) {
-            Some(job) => (Self(job), Some((self.0 % TASK_SCALE) as u32)),
-            None => (self, None),
+        let Some((ids, scale)) = BANDS.into_iter().find(|(ids, _)| ids.contains(&self.0)) else { return (self, None) };
+        let (job, rotated) = (Self((self.0 - ids.start) / scale), self.0 % scale);
+        (job, Some((rotated / PORTS * PORTS + (rotated + PORTS - job.rotation()) % PORTS) as u32))
+    }
+
+    /// Steps of the golden ratio keep the arrays of one node far apart, however many there are. Those of the square
+    /// root of two do the same for different nodes.
+    fn rotation(self) -> u64 {
+        (self.count() % PORTS * 6181 + u64::from(self.node_number()) * 4143) % PORTS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_tasks_of_ten_sweeps_in_a_row_differ_in_their_last_four_digits() {
+        for node in [1, 8, 9, 99, 100, 999] {
+            let ids = (1..=10).flat_map(|count| (0..400).map(move |task| JobNumber::new(count, node).task_id(task)));
+            assert_eq!(ids.map(|id| id.unwrap() % PORTS).collect::<BTreeSet<_>>().len(), 4000, "node {node}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_task_id_is_exact_in_json_and_names_its_task(
+            job in 1..700_000_000u64,
+            task in prop_oneof![0..10_000u32, 0..10_000_000u32],
+        ) {
+            let id = JobNumber(job).task_id(task).unwrap();
+            prop_assert!(id < 1 << 53);
+            prop_assert_eq!(JobNumber(id).split_task_id(), (JobNumber(job), Some(task)));
+            prop_assert_eq!(JobNumber(job).split_task_id(), (JobNumber(job), None));
         }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// These describe the submitter's own job or machine, and would mislead on the runner.
-pub const NOT_INHERITED: [&str; 6] = [
+const NOT_INHERITED: [&str; 6] = [
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -12,6 +12,12 @@ pub const NOT_INHERITED: [&str; 6] = [
     "PEERQ_CGROUP",
     "PEERQ_GPU_SHARE_MIB",
 ];
+
+/// Whether a job or a step takes this variable from the process that starts it.
+pub fn is_inherited(name: &[u8]) -> bool {
+    let is_of_a_rank = name.starts_with(b"PMI_") || (name.starts_with(b"PMIX_") && !name.starts_with(b"PMIX_MCA_"));
+    !is_of_a_rank && NOT_INHERITED.iter().all(|other| other.as_bytes() != name)
+}
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Environment {

@@ -43,6 +43,14 @@ impl JobNumber {
         Self(count.saturating_mul(scale).saturating_add(suffix))
     }
 
+    pub(crate) fn count(self) -> u64 {
+        match self.0 % 10 {
+            0 => self.0 / 1_000_000,
+            9 => self.0 / 1000,
+            _ => self.0 / 10,
+        }
+    }
+
     pub fn node_number(self) -> u32 {
         let node = match self.0 % 10 {
             0 => self.0 / 10 % 100_000,

@@ -28,10 +28,12 @@ pub struct Needs {
     pub not_on: Vec<String>,
     /// The node must have every feature of one of these lists; empty allows all.
     pub features: Vec<Vec<String>>,
-    /// Takes all of the node's cores.
+    /// Takes all of the node's cores, and its GPUs through `all_gpus`.
     pub exclusive: bool,
     /// What the node's release must be able to do, by names from [`crate::CAPABILITIES`].
     pub capabilities: BTreeSet<String>,
+    /// The origin has raised `gpus` from this count to all that some nodes have, so a node with more will not do.
+    pub all_gpus: Option<u32>,
     pub unknown: Unknown,
 }
 
@@ -73,6 +75,19 @@ pub struct Class {
     pub partition: Option<String>,
     pub qos: Option<String>,
     pub preemptible: bool,
+    pub node_set: Option<Box<NodeSet>>,
+    pub unknown: Unknown,
+}
+
+/// What a job's nodes must be together, beyond what each of them must be.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeSet {
+    /// These are among them.
+    pub including: Vec<String>,
+    /// So many of them have these features, which are written as in [`Needs::features`]. No node counts twice.
+    pub counts: Vec<(Vec<Vec<String>>, u32)>,
+    /// They all meet the same list of [`Needs::features`].
+    pub is_matched: bool,
     pub unknown: Unknown,
 }
 
@@ -91,6 +106,10 @@ pub struct Dependency {
     pub job: Option<JobKey>,
     /// That job had left the queue, so the origin judged it by its record. See [`Request::unmet`].
     pub is_settled: bool,
+    /// It waits for this task alone.
+    pub task: Option<u32>,
+    /// For [`After::StartOrEnd`]: how long after that.
+    pub delay_s: u32,
 }
 
 /// The tasks that can never start, for a dependency that was settled at the submit.
@@ -106,8 +125,10 @@ pub enum After {
     Ok,
     NotOk,
     Any,
-    /// Each task waits for the task of the same index to complete.
+    /// Each task waits for the task of the same index to complete or, if there is none, for the whole job to.
     EachOk,
+    /// Every task has started, or has ended without.
+    StartOrEnd,
 }
 
 /// A signal that comes before the time limit, or a preemption. However short the limit, it is not sent in the first second.
@@ -123,8 +144,8 @@ pub struct Warning {
 pub enum Reach {
     First,
     All,
-    /// Spares the script's shell, which would die of a signal that is meant for its ranks.
-    AllButFirst,
+    /// Every process of its steps. The script and its other children would die of a signal that is meant for ranks.
+    Steps,
 }
 
 /// What happens to an attempt whose runner cannot be heard.
@@ -188,10 +209,22 @@ pub struct Request {
     pub threads: Option<Threads>,
     /// As in Torque, each task of its array has its index after its name.
     pub names_tasks: bool,
+    /// Classes that will do as well as `class`. Of a client's, the origin takes only their partitions.
+    pub alternatives: Vec<Arc<Class>>,
+    /// One of `after` is enough.
+    pub needs_one_dependency: bool,
+    /// It stays in the queue when a dependency can never be met, so that an update can free it.
+    pub outlives_dependency: bool,
+    /// A shorter time between TERM and KILL than the cluster's.
+    pub grace: Option<Duration>,
+    /// In its patterns, `%j` of an array's task is [`JobNumber::task_id`].
+    pub has_task_ids: bool,
+    /// What `%x` stands for, if the job was renamed after it had made files.
+    pub name_in_files: Option<String>,
     pub unknown: Unknown,
 }
 
-/// All that anyone may know of a job. Only its priority and time limit change after the submit.
+/// All that anyone may know of a job. Only an [`crate::Amendment`] changes it after the submit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobInfo {
     pub number: JobNumber,
@@ -227,6 +260,7 @@ impl Default for Class {
             partition: None,
             qos: None,
             preemptible: false,
+            node_set: None,
             unknown: Unknown::NONE,
         }
     }
@@ -248,7 +282,27 @@ impl Needs {
     }
 }
 
+impl Dependency {
+    pub fn on(after: After, number: JobNumber) -> Self {
+        Self { after, number, job: None, is_settled: false, task: None, delay_s: 0 }
+    }
+
+    /// Such as `job 11` or `task 5 of job 11`.
+    pub fn subject(&self) -> String {
+        format!("{}job {}", self.task.map(|task| format!("task {task} of ")).unwrap_or_default(), self.number)
+    }
+}
+
 impl Class {
+    /// Without the GPUs that it gets only for being exclusive.
+    pub fn as_asked(&self) -> Self {
+        let mut class = self.clone();
+        if let Some(count) = class.needs.all_gpus.take() {
+            class.needs.gpus = class.needs.gpus.filter(|_| count > 0).map(|gpus| GpuNeeds { count, ..gpus });
+        }
+        class
+    }
+
     pub fn is_gang(&self) -> bool {
         self.nodes > 1
     }
@@ -275,6 +329,17 @@ impl JobInfo {
 
     pub fn task_count(&self) -> u32 {
         self.request.array.as_ref().map_or(1, |array| array.count().min(limits::ARRAY_TASKS) as u32)
+    }
+
+    /// The places of the tasks whose indices lie between these two. A job that is no array has one place.
+    pub fn places(&self, (first, last): (u32, u32)) -> Range<u32> {
+        self.request.array.as_ref().map_or(0..1, |array| array.places(first, last))
+    }
+
+    /// The job as one of its tasks is given it.
+    pub fn with_class(&self, class: Arc<Class>, layout: Layout) -> Self {
+        let request = Request { class, layout, alternatives: Vec::new(), ..self.request.clone() };
+        Self { request, ..self.clone() }
     }
 
     /// The array index of the task in this place, or `None` for a job that is no array.

@@ -21,21 +21,23 @@ mod setting;
 mod submission;
 mod summary;
 mod tasks;
+mod terms;
 pub mod text;
 
-pub use amendment::{Amendment, Canceller, Eviction, Held, Retry, Topic};
+pub use amendment::{Amendment, Canceller, Dependencies, Eviction, Held, Retry, TaskChange, TaskTopic, Topic};
 pub use array::{Array, Span};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE, Threads};
-pub use environment::{Environment, NOT_INHERITED};
+pub use environment::{Environment, is_inherited};
 pub use error::{Error, ErrorKind, Result};
 pub use ids::{ClaimId, GpuId, JobKey, JobNumber, LedgerId, Token};
 pub use job::{
-    After, Class, Dependency, GpuNeeds, JobInfo, MemRate, Needs, OnLost, Payer, Reach, Request, Unmet, User, Warning,
+    After, Class, Dependency, GpuNeeds, JobInfo, MemRate, Needs, NodeSet, OnLost, Payer, Reach, Request, Unmet, User,
+    Warning,
 };
 pub use load::{Closed, Load, Spent, Tenancy, Tenant};
 pub use machine::{Allocation, Core, Gpu, GpuReading, Hardware, Machine, Trouble, kind_matches};
 pub use outcome::{Cause, EndedAttempt, GpuUsage, JobState, Outcome, Usage};
-pub use payload::{BlobId, BlobRef, Bundle, Command, Content, Inherited, Manifest, Payload, PayloadRef};
+pub use payload::{BlobId, BlobRef, Bundle, Command, Content, Inherited, Manifest, Payload, PayloadRef, ResourceLimit};
 pub use position::{Position, Positions};
 pub use record::{
     AttemptDetails, AttemptRecord, AuditRecord, GpuUse, IDLE_PERCENT, JobLabel, JobRecord, Record, RecordBatch,
@@ -46,6 +48,7 @@ pub use setting::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, Setting
 pub use submission::{Submission, Submitted};
 pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
 pub use tasks::{PAGE_TASKS, TaskPage};
+pub use terms::{ALL_TASKS, ClassGroup, TaskGroups, Terms};
 
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 

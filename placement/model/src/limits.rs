@@ -48,6 +48,14 @@ pub const RANKS: u32 = 1 << 20;
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
 pub const DEPENDENCIES: usize = 1024;
 pub const FEATURES: usize = 64;
+/// The classes that one task may run in: its partitions and, if it is exclusive, the sizes of their nodes.
+pub const ALTERNATIVES: usize = 32;
+/// The different terms that updates may give the tasks of one array.
+pub const TASK_TERMS: usize = 64;
+/// The ranges of one array's tasks that may be held, released or updated.
+pub const TASK_CHANGES: usize = 4096;
+/// Between TERM and KILL.
+pub const GRACE: Duration = Duration::from_secs(3600);
 /// A preempted job has at most this long between its warning and TERM.
 pub const PREEMPTION_NOTICE: Duration = Duration::from_secs(300);
 /// Rules of each kind, and names in one rule.

@@ -88,14 +88,17 @@ impl JobInfo {
         Some(match (letter, task) {
             (b'%', _) => "%".into(),
             // In Slurm each task has an id of its own, and people rely on that to keep the files apart.
-            (b'j' | b'J', Some(task)) => format!("{number:0width$}_{task}"),
+            (b'j' | b'J', Some(task)) => match self.number.task_id(task).filter(|_| self.request.has_task_ids) {
+                Some(id) => id.to_string(),
+                None => format!("{number:0width$}_{task}"),
+            },
             (b'j' | b'J' | b'A', _) => format!("{number:0width$}"),
             (b'a', _) => format!("{:0width$}", task.unwrap_or(0)),
             (b'b', _) => format!("{:0width$}", task.unwrap_or(0) % 10),
             // The script is rank 0 on node 0.
             (b't' | b'n', _) => format!("{:0width$}", 0),
             (b's', _) => "batch".into(),
-            (b'x', _) => one_component(&self.request.name),
+            (b'x', _) => one_component(self.request.name_in_files.as_ref().unwrap_or(&self.request.name)),
             (b'u', _) => one_component(&self.user.name),
             (b'N', _) => one_component(node),
             _ => return None,

@@ -28,6 +28,8 @@ pub struct Payload {
     pub inherited: Inherited,
     /// The files of `--send`, which the client has uploaded first.
     pub bundle: Option<Bundle>,
+    /// The absolute path of the file that the script was read from.
+    pub script_path: Option<ByteBuf>,
 }
 
 /// What a job takes over from the process that submitted it. It may hold secrets, so it is erased soon after the job.
@@ -35,8 +37,29 @@ pub struct Payload {
 pub struct Inherited {
     pub environment: Environment,
     pub umask: u32,
+    /// The soft limit, or 0 for the node's own.
     pub open_files: u64,
+    /// The other soft limits that it passes on.
+    pub limits: Vec<(ResourceLimit, u64)>,
+    /// With this, the user's login environment on the runner lies beneath `environment`, and these folders go in front
+    /// of its `PATH`.
+    pub login_path: Option<ByteBuf>,
     pub unknown: Unknown,
+}
+
+/// The limits of `setrlimit` that Slurm passes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResourceLimit {
+    AddressSpace,
+    Core,
+    Cpu,
+    Data,
+    FileSize,
+    LockedMemory,
+    OpenFiles,
+    Processes,
+    Resident,
+    Stack,
 }
 
 /// A BLAKE3 hash. It names a blob only among the blobs of one user.
@@ -81,6 +104,8 @@ pub struct PayloadRef {
     /// An encoded [`Inherited`].
     pub inherited: BlobRef,
     pub bundle: Option<Bundle>,
+    /// Always inline, as a node that does not know this field would not copy its blob.
+    pub script_path: Option<Box<Content>>,
     pub unknown: Unknown,
 }
 
@@ -140,7 +165,8 @@ impl Payload {
         };
         let words = content(codec::encode(&self.command.words()));
         let script = self.command.script().map(|body| content(body.into()));
-        (PayloadRef { words, script, inherited, bundle: self.bundle, unknown: Unknown::NONE }, blobs)
+        let script_path = self.script_path.clone().map(|path| Content::Inline(path).into());
+        (PayloadRef { words, script, inherited, bundle: self.bundle, script_path, unknown: Unknown::NONE }, blobs)
     }
 }
 
@@ -167,13 +193,17 @@ impl PayloadRef {
         })
     }
 
+    pub fn script_path(&self) -> Option<ByteBuf> {
+        if let Some(Content::Inline(path)) = self.script_path.as_deref() { Some(path.clone()) } else { None }
+    }
+
     /// The reverse of [`Payload::split`].
     pub fn join<E: From<DecodeError>>(
         &self,
         mut read: impl FnMut(BlobRef) -> Result<Vec<u8>, E>,
     ) -> Result<Payload, E> {
         let inherited = codec::decode(&read(self.inherited)?)?;
-        Ok(Payload { command: self.command(read)?, inherited, bundle: self.bundle })
+        Ok(Payload { command: self.command(read)?, inherited, bundle: self.bundle, script_path: self.script_path() })
     }
 }
 
@@ -230,7 +260,9 @@ mod tests {
                 None => Command::Program(words),
             };
             let environment = [("TOKEN", "a secret")].into_iter().collect();
-            let payload = Payload { command, inherited: Inherited { environment, ..Inherited::default() }, bundle: None };
+            let script_path = command.script().map(|_| b"/home/ada/job.sh".to_vec().into());
+            let inherited = Inherited { environment, ..Inherited::default() };
+            let payload = Payload { command, inherited, bundle: None, script_path };
             let (reference, blobs) = payload.split();
             let blobs = BTreeMap::from_iter(blobs);
             prop_assert!(!codec::encode(&reference).windows(8).any(|bytes| bytes == b"a secret"));

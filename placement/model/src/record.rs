@@ -80,6 +80,8 @@ pub struct AttemptDetails {
     pub cancelled_by: Option<String>,
     /// Its samples, merged into a few and encoded, so that it can be sized without its runner.
     pub samples: ByteBuf,
+    /// Where a task of an array ran, since the others may run elsewhere.
+    pub partition: Option<String>,
     pub unknown: Unknown,
 }
 
@@ -117,6 +119,8 @@ pub struct StepRecord {
     /// The highest of its ranks', as a shell gives it. `None` if the step was cut short.
     pub exit_code: Option<i32>,
     pub used: Used,
+    /// The signal that killed the rank whose exit code that is.
+    pub signal: Option<i32>,
     pub unknown: Unknown,
 }
 

@@ -34,6 +34,8 @@ pub enum Setting {
     Maintenance(NodeId, Box<Maintenance>),
     /// What an earlier and shorter retention had expired. A node that was off may still have it, and must not show it.
     ExpiredBefore(WallTime),
+    /// The time between TERM and KILL.
+    Grace(Duration),
 }
 
 /// What `drain --all` asks of one node. It is kept apart from the node's own drain and window, so that neither
@@ -85,6 +87,7 @@ pub enum SettingKey {
     Guest(Box<TicketHash>),
     Maintenance(NodeId),
     ExpiredBefore,
+    Grace,
 }
 
 impl Setting {
@@ -102,6 +105,7 @@ impl Setting {
             Self::Guest(ticket, _) => SettingKey::Guest(Box::new(*ticket)),
             Self::Maintenance(node, _) => SettingKey::Maintenance(*node),
             Self::ExpiredBefore(_) => SettingKey::ExpiredBefore,
+            Self::Grace(_) => SettingKey::Grace,
         }
     }
 }

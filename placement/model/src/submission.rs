@@ -19,7 +19,8 @@ impl Submission {
     pub fn check_understood(&self) -> Result<(), Error> {
         let class = &self.request.class;
         let unknown = [&self.request.unknown, &class.unknown, &class.needs.unknown, &self.payload.inherited.unknown];
-        let mut unknown = unknown.into_iter().chain(class.needs.gpus.as_ref().map(|gpus| &gpus.unknown));
+        let unknown = unknown.into_iter().chain(class.needs.gpus.as_ref().map(|gpus| &gpus.unknown));
+        let mut unknown = unknown.chain(class.node_set.as_ref().map(|set| &set.unknown));
         if unknown.all(|fields| fields.bytes().is_empty()) {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use std::{
 use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 
-use crate::{Canceller, ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome};
+use crate::{Canceller, ClaimId, Class, Held, JobInfo, JobKey, JobState, LedgerId, Outcome, TaskGroups};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
@@ -50,6 +50,7 @@ pub struct Summary {
     pub cancellers: Vec<Canceller>,
     /// All its records so far have lower numbers than this, in its ledger's stream.
     pub records: u64,
+    pub groups: Option<Box<TaskGroups>>,
     pub unknown: Unknown,
 }
 
@@ -86,6 +87,45 @@ pub struct LedgerFact {
 }
 
 impl Summary {
+    /// As it would be if it had just been submitted, and waited only for room.
+    pub fn of_new_job(key: JobKey, info: Arc<JobInfo>) -> Self {
+        Self {
+            key,
+            version: 0,
+            waiting: info.task_count(),
+            claimable: info.task_count(),
+            info,
+            gated: 0,
+            held: None,
+            running: 0,
+            halting: Vec::new(),
+            finished: BTreeMap::new(),
+            live: Vec::new(),
+            unsuccessful: Vec::new(),
+            nodes: Vec::new(),
+            attempt: 0,
+            declined_by: BTreeSet::new(),
+            last_decline: None,
+            cancelled: false,
+            has_run: false,
+            pages_are_lost: false,
+            started: None,
+            ended: None,
+            outcome: None,
+            given: None,
+            cancellers: Vec::new(),
+            records: 0,
+            groups: None,
+            unknown: Unknown::NONE,
+        }
+    }
+
+    /// The job as if it had this class alone.
+    pub fn in_class(&self, class: Arc<Class>, claimable: u32) -> Self {
+        let info = self.info.with_class(class, self.info.request.layout).into();
+        Self { info, claimable, groups: None, ..self.clone() }
+    }
+
     pub fn class(&self) -> &Arc<Class> {
         &self.info.request.class
     }

@@ -112,9 +112,10 @@ impl Backoff {
 }
 
 fn has_enough(job: &Job, ctx: &Context, counts: impl Fn(NodeId) -> bool) -> bool {
-    let class = &job.info.request.class;
-    let mut nodes = willing_nodes(&ctx.gossip, class, &job.declined_by).filter(|&node| counts(node));
-    nodes.nth(class.nodes.saturating_sub(1) as usize).is_some()
+    job.classes().any(|class| {
+        let mut nodes = willing_nodes(&ctx.gossip, class, &job.declined_by).filter(|&node| counts(node));
+        nodes.nth(class.nodes.saturating_sub(1) as usize).is_some()
+    })
 }
 
 fn is_declined_by_all(job: &Job, ctx: &Context) -> bool {

@@ -2,6 +2,7 @@
 
 mod amend;
 mod gang;
+mod groups;
 mod renumber;
 mod summary;
 pub mod task_set;
@@ -22,8 +23,8 @@ use self::task_set::TaskSet;
 use crate::{
     breaks::Break,
     model::{
-        AttemptDetails, Canceller, Cause, ClaimId, Held, JobInfo, JobState, LiveAttempt, OnLost, Outcome, PayloadRef,
-        Summary, TaskPage, Topic, limits,
+        AttemptDetails, Canceller, Cause, ClaimId, Class, Held, JobInfo, JobState, Layout, LiveAttempt, OnLost,
+        Outcome, PayloadRef, Summary, TaskPage, Terms, Topic, limits,
     },
     replicated::queue::Amended,
     wire::HeldAttempt,
@@ -78,6 +79,16 @@ pub struct Job<P = PayloadRef> {
     pub records: u64,
     /// How many of its records keep the end of an attempt's output.
     tails: u32,
+    /// The places that an update has given other terms than the request's.
+    own_terms: Vec<(Terms, TaskSet)>,
+    /// What tasks were granted, where that is not the request's class and layout.
+    granted: BTreeMap<u32, (Arc<Class>, Layout)>,
+    /// The places that were held or released after the whole job last was.
+    task_holds: RangeMap<u32, Option<Held>>,
+    /// As `again`, for the places that an update has put back among the gated.
+    gated_again: BTreeMap<u32, u32>,
+    /// How often its dependencies or its begin time have changed.
+    pub gate_revision: u32,
     #[serde(skip)]
     changed_pages: BTreeSet<u16>,
 }
@@ -131,6 +142,11 @@ impl Job {
             cancellers: Vec::new(),
             records: 0,
             tails: 0,
+            own_terms: Vec::new(),
+            granted: BTreeMap::new(),
+            task_holds: RangeMap::new(),
+            gated_again: BTreeMap::new(),
+            gate_revision: 0,
             changed_pages: BTreeSet::new(),
             payload: None,
             version: 0,
@@ -165,8 +181,13 @@ impl Job {
 
     pub fn claimable(&self) -> u32 {
         let limit = self.info.request.array.as_ref().and_then(|array| array.max_running);
-        let limit = if self.held.is_some() || self.is_suspended { Some(0) } else { limit };
-        limit.map_or(u32::MAX, |limit| limit.saturating_sub(self.running())).min(self.ungated())
+        let limit = if self.is_suspended { Some(0) } else { limit };
+        let unheld = match self.held {
+            _ if !self.task_holds.is_empty() => self.open_places().count(),
+            Some(_) => 0,
+            None => self.ungated(),
+        };
+        limit.map_or(u32::MAX, |limit| limit.saturating_sub(self.running())).min(unheld)
     }
 
     pub fn is_final(&self) -> bool {
@@ -190,8 +211,8 @@ impl Job {
         (self.info.on_lost == OnLost::Race).then(|| self.attempts.keys().copied()).into_iter().flatten()
     }
 
-    pub fn grant(&mut self, key: AttemptKey, pinned: bool, at: WallTime) {
-        if let Some(task) = self.next_task() {
+    pub fn grant(&mut self, key: AttemptKey, class: &Class, pinned: bool, at: WallTime) {
+        if let Some(task) = self.next_task(class) {
             self.add_attempt(key, task, pinned, at);
         }
     }
@@ -341,8 +362,14 @@ impl Job {
         self.cancelled || self.cancelled_tasks.contains(place)
     }
 
-    fn next_task(&mut self) -> Option<(u32, u32)> {
-        let (place, number) = self.again.pop_first().or_else(|| Some((self.fresh.pop_first()?, 1)))?;
+    fn next_task(&mut self, class: &Class) -> Option<(u32, u32)> {
+        let (place, number) = if self.is_uniform() {
+            self.again.pop_first().or_else(|| Some((self.fresh.pop_first()?, 1)))?
+        } else {
+            let place = self.grant_place_in(class)?;
+            self.fresh.take(place..place + 1);
+            (place, self.again.remove(&place).unwrap_or(1))
+        };
         Some((place, number.max(self.skipped_attempts.saturating_add(1))))
     }
 
@@ -393,6 +420,7 @@ impl Job {
         self.again.remove(&place);
         self.requeues.remove(&place);
         self.failures.remove(&place);
+        self.granted.remove(&place);
         // Under `race` the first outcome stands, and the other attempts die at their next renewal.
         if self.info.on_lost == OnLost::Race {
             self.attempts.retain(|_, attempt| attempt.place != place);
@@ -413,6 +441,7 @@ impl Job {
         }
         if self.waiting() == 0 && self.attempts.is_empty() {
             self.amendments.clear();
+            (self.task_holds, self.gated_again, self.granted) = Default::default();
             self.ended = Some(at);
         }
     }

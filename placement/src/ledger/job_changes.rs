@@ -1,7 +1,10 @@
 //! The changes to jobs that a steward commits unasked, from what gossip shows.
 
 use super::{
-    job::{Job, task_set::ALL},
+    job::{
+        Job,
+        task_set::{ALL, TaskSet},
+    },
     state::{Change, LedgerState, Opening},
 };
 use crate::{
@@ -21,9 +24,10 @@ pub fn requested_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
     let cancels: Vec<u16> = queue.cancels_in(state.id).filter(is_to_cancel).collect();
     let amendments =
         queue.amendments_in(state.id).filter(|(index, it)| state.job(*index).is_some_and(|job| job.lacks(it)));
-    let mut amendments: Vec<_> = amendments.map(|(index, amended)| (index, amended.clone())).take(MAX_ITEMS).collect();
-    // Who cancelled a job goes first, since a job that has ended takes no amendment.
-    amendments.sort_by_key(|(_, amended)| !matches!(amended.val.topic(), Topic::CancelledBy(_)));
+    let mut amendments: Vec<_> = amendments.collect();
+    // Who cancelled a job goes first, since a job that has ended takes no amendment. The rest may override each other.
+    amendments.sort_by_key(|(_, amended)| (!matches!(amended.val.topic(), Topic::CancelledBy(_)), amended.marker));
+    let amendments = Vec::from_iter(amendments.into_iter().take(MAX_ITEMS).map(|(index, it)| (index, it.clone())));
     let changes = [
         (!amendments.is_empty()).then_some(Change::Amend(amendments)),
         (!cancels.is_empty()).then_some(Change::Cancel(cancels)),
@@ -38,16 +42,21 @@ pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
 }
 
 fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
-    let queue = &ctx.shared().queue;
-    match policy::gate(&job.info.request, queue, ctx.now.wall) {
-        _ if Break::IgnoreDependencies.is_on() => vec![Opening { index, places: ALL, unmet: None }],
-        Gate::Open => vec![Opening { index, places: ALL, unmet: None }],
-        Gate::Never(reason) => vec![Opening { index, places: ALL, unmet: Some(reason) }],
-        Gate::Awaits(_) | Gate::Begins(_) => Vec::new(),
-        Gate::TaskByTask(other, dependency) => {
-            let unmet = || policy::unmatched_task(dependency);
-            let ended = job.gated().flat_map(|places| policy::ended_tasks(queue, other, places)).take(MAX_ITEMS);
-            ended.map(|(places, is_met)| Opening { index, places, unmet: (!is_met).then(unmet) }).collect()
+    let (queue, request) = (&ctx.shared().queue, &job.info.request);
+    let mut gates = match policy::gate(request, queue, ctx.now.wall) {
+        _ if Break::IgnoreDependencies.is_on() => vec![(ALL, None)],
+        Gate::Open => vec![(ALL, None)],
+        Gate::Never(reason) => vec![(ALL, Some(reason))],
+        Gate::Awaits(_) | Gate::Begins(_) => return Vec::new(),
+        Gate::TaskByTask(_) => {
+            job.gated().flat_map(|it| policy::task_gates(request, queue, it)).take(MAX_ITEMS).collect()
         }
+    };
+    if request.outlives_dependency {
+        let mut gated = TaskSet::from(job.gated().collect::<Vec<_>>());
+        request.unmet.iter().flat_map(|unmet| &unmet.places).for_each(|places| drop(gated.take(places.clone())));
+        let open = gates.into_iter().filter(|(_, unmet)| unmet.is_none());
+        gates = open.flat_map(|(places, _)| gated.take(places)).map(|places| (places, None)).collect();
     }
+    gates.into_iter().map(|(places, unmet)| Opening { index, places, unmet, revision: job.gate_revision }).collect()
 }

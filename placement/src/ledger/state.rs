@@ -26,7 +26,7 @@ use super::{
 use crate::{
     model::{
         AttemptDetails, Cause, ClaimId, Class, JobInfo, JobKey, JobNumber, Keepers, LedgerId, LiveAttempt, Outcome,
-        PayloadRef, Summary, TaskPage, Unmet, limits,
+        PayloadRef, Summary, TaskPage, limits,
     },
     replicated::queue::Amended,
     wire::{Answer, Grant, GrantedJob, Mode},
@@ -94,6 +94,8 @@ pub struct Opening {
     pub index: u16,
     pub places: Range<u32>,
     pub unmet: Option<String>,
+    /// It is void if the job's [`Job::gate_revision`] has changed since.
+    pub revision: u32,
 }
 
 /// What the steward owes somebody once an entry is applied.
@@ -270,17 +272,17 @@ impl LedgerState {
     /// The answer to these claims and endings, as things stand. A repeated claim so gets the same grant.
     pub fn answer(&self, runner: NodeId, claims: impl Iterator<Item = ClaimId>, ended: Vec<ClaimId>) -> Answer {
         let mut answer = Answer { version: self.applied, ended, ..Answer::default() };
-        let mut granted: BTreeMap<u16, GrantedJob> = BTreeMap::new();
+        let mut granted: BTreeMap<_, GrantedJob> = BTreeMap::new();
         for claim in claims {
             let found = self.index.live.get(&(runner, claim)).zip(self.attempt((runner, claim)));
-            let Some((&index, (job @ Job { info, payload: Some(payload), .. }, attempt))) = found else {
+            let Some((&index, (job @ Job { payload: Some(payload), .. }, attempt))) = found else {
                 answer.denied.push(claim);
                 continue;
             };
-            let new = || GrantedJob { index, info: info.clone(), payload: payload.clone(), grants: Vec::new() };
             let (place, peers) = (attempt.place, job.peers(attempt.place).into());
+            let new = || GrantedJob { index, info: job.info_at(place), payload: payload.clone(), grants: Vec::new() };
             let grant = Grant { claim, place, attempt: attempt.number, pinned: attempt.pinned, peers };
-            granted.entry(index).or_insert_with(new).grants.push(grant);
+            granted.entry((index, job.granted(place))).or_insert_with(new).grants.push(grant);
         }
         answer.granted = granted.into_values().collect();
         answer
@@ -356,8 +358,10 @@ impl LedgerState {
             Change::Amend(amendments) => {
                 amendments.iter().for_each(|(index, amended)| self.change_job(*index, |job| job.amend(amended, at)));
             }
-            Change::Open(openings) => openings.into_iter().for_each(|Opening { index, places, unmet }| {
-                self.change_job(index, |job| job.open_gate(places, unmet.as_deref(), at));
+            Change::Open(openings) => openings.into_iter().for_each(|Opening { index, places, unmet, revision }| {
+                if self.job(index).is_some_and(|job| job.gate_revision == revision) {
+                    self.change_job(index, |job| job.open_gate(places, unmet.as_deref(), at));
+                }
             }),
         }
         None
@@ -371,12 +375,12 @@ impl LedgerState {
         self.last_submit = at;
         self.submitted_bytes = self.submitted_bytes.saturating_add(bytes);
         self.index.numbers.insert(info.number, index);
-        let unmet = info.request.unmet.clone();
+        let has_unmet = info.request.unmet.is_some();
         self.jobs.push(Job::new(info, payload, self.applied));
         self.closed = self.jobs.len() >= limits::LEDGER_JOBS || self.submitted_bytes >= limits::LEDGER_BYTES;
         self.reindex(index);
-        if let Some(Unmet { places, reason }) = unmet {
-            self.change_job(index, |job| places.into_iter().for_each(|it| job.open_gate(it, Some(&reason), at)));
+        if has_unmet {
+            self.change_job(index, |job| job.end_unmet(at));
         }
     }
 
@@ -388,7 +392,7 @@ impl LedgerState {
         self.last_claims.insert(runner, claim);
         let Some(index) = self.open_to(class, Some(runner)).map(|(index, _)| index).next() else { return };
         self.index.live.insert(key, index);
-        self.change_job(index, |job| job.grant(key, pinned, at));
+        self.change_job(index, |job| job.grant(key, class, pinned, at));
     }
 
     fn claim_gang(&mut self, class: &Class, parts: &[AttemptKey], pinned: bool, at: WallTime) {
@@ -403,7 +407,7 @@ impl LedgerState {
         let found = self.open_to(class, None).find(|(_, job)| job.declined_by.is_disjoint(&runners));
         let Some((index, _)) = found else { return };
         self.index.live.extend(parts.iter().map(|&key| (key, index)));
-        self.change_job(index, |job| job.grant_gang(parts, pinned, at));
+        self.change_job(index, |job| job.grant_gang(parts, class, pinned, at));
     }
 
     fn set_pinned(&mut self, key: AttemptKey, pinned: bool) {
@@ -432,13 +436,14 @@ impl LedgerState {
         let Some(job) = self.jobs.get_mut(usize::from(index)).filter(|job| !job.is_final()) else { return };
         // Only a race ends attempts other than the one that an entry names.
         let racing: Vec<AttemptKey> = job.racing_attempts().collect();
-        let class = job.info.request.class.clone();
+        let before = job.claimable_classes();
         change(job);
         job.version = self.applied;
         self.index.touched.insert(index);
-        if job.info.request.class != class {
-            self.index.claimable.get_mut(&class).map(|line| line.remove(&index));
-            self.index.claimable.retain(|_, line| !line.is_empty());
+        for class in before {
+            if self.index.claimable.get_mut(&class).is_some_and(|line| line.remove(&index) && line.is_empty()) {
+                self.index.claimable.remove(&class);
+            }
         }
         for key in racing.into_iter().filter(|key| !job.attempts.contains_key(key)) {
             self.index.live.remove(&key);
@@ -461,11 +466,8 @@ impl LedgerState {
         let set = |members: &mut BTreeSet<u16>, belongs: bool| {
             if belongs { members.insert(index) } else { members.remove(&index) }
         };
-        let class = &job.info.request.class;
-        let line = self.index.claimable.entry(class.clone()).or_default();
-        set(line, job.claimable() > 0);
-        if line.is_empty() {
-            self.index.claimable.remove(class);
+        for class in job.claimable_classes() {
+            self.index.claimable.entry(class).or_default().insert(index);
         }
         set(&mut self.index.unfinished, !job.is_final());
         set(&mut self.index.declined, job.waiting() > 0 && !job.declined_by.is_empty());

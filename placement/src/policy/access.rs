@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use peerq_model::{Amendment, Error, ErrorKind, Held, JobInfo, JobKey, Result, Topic, User};
+use peerq_model::{Error, ErrorKind, Held, JobInfo, JobKey, Result, User};
 
 use super::check_time_limit;
 use crate::{Settings, Shared, breaks::Break};
@@ -23,8 +23,8 @@ pub enum Action {
     Cancel,
     /// Any change that has no action of its own: suspend, resume, requeue, or set a priority.
     Change,
-    /// Holds or releases the job with this key.
-    ChangeHold(JobKey),
+    /// Holds or releases these tasks of the job with this key.
+    ChangeHold(JobKey, (u32, u32)),
     SetTimeLimit(Option<Duration>),
     Signal,
     ReadOutput,
@@ -44,9 +44,9 @@ pub enum Action {
 pub fn authorize(actor: &Actor, action: Action, job: &JobInfo, shared: &Shared) -> Result<()> {
     let (number, owner) = (job.number, &job.user.name);
     let (is_owner, is_admin) = (job.user == actor.user, || actor.is_admin(&shared.settings));
-    let is_held_by_admin = |key| {
-        let hold = shared.queue.amendment(key, Topic::Hold);
-        hold.is_some_and(|it| it.val == Amendment::Hold(Some(Held::ByAdmin))) && !Break::IgnoreAdminHold.is_on()
+    let is_held_by_admin = |key, (first, last)| {
+        shared.queue.requested_holds(key).overlapping(first..=last).any(|(_, held)| *held == Some(Held::ByAdmin))
+            && !Break::IgnoreAdminHold.is_on()
     };
     let refuse = |who: &str| {
         let cause =
@@ -62,12 +62,22 @@ pub fn authorize(actor: &Actor, action: Action, job: &JobInfo, shared: &Shared) 
             Err(Error::denied(cause).remedy(format!("`peerq logs {number}`")))
         }
         _ if !is_owner && !is_admin() => refuse("its owner or an admin"),
-        Action::ChangeHold(key) if is_held_by_admin(key) && !is_admin() => {
+        Action::ChangeHold(key, tasks) if is_held_by_admin(key, tasks) && !is_admin() => {
             let cause = format!("job {number} is held by an admin, and only an admin may change that");
             Err(Error::denied(cause).remedy("ask an admin"))
         }
-        Action::SetTimeLimit(limit) if !is_admin() => check_time_limit(&job.request.class, limit, &shared.settings)
-            .map_err(|error| Error { kind: ErrorKind::Denied, ..error }),
+        Action::SetTimeLimit(limit) if !is_admin() => {
+            let of_tasks = shared.queue.numbered(number).flat_map(|job| &job.groups).flat_map(|groups| {
+                groups
+                    .terms
+                    .iter()
+                    .flat_map(|(terms, _)| terms.classes())
+                    .chain(groups.classes.iter().map(|it| &it.class))
+            });
+            let checked =
+                job.request.classes().chain(of_tasks).try_for_each(|it| check_time_limit(it, limit, &shared.settings));
+            checked.map_err(|error| Error { kind: ErrorKind::Denied, ..error })
+        }
         _ => Ok(()),
     }
 }
@@ -111,7 +121,7 @@ impl Action {
     fn description(self) -> &'static str {
         match self {
             Self::Cancel => "cancel it",
-            Self::Change | Self::ChangeHold(_) | Self::SetTimeLimit(_) => "change it",
+            Self::Change | Self::ChangeHold(..) | Self::SetTimeLimit(_) => "change it",
             Self::Signal => "signal it",
             Self::ReadOutput => "read its output",
             Self::ReadCommand => "read its command and script",

@@ -1,27 +1,30 @@
 //! Refuses at submit what no known node could ever run, so that it never sits in the queue.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use peerq_gossip::{Gossip, NodeId};
 
 use super::{
-    Room, allows, counted,
+    Room, counted,
+    exclusive::with_all_gpus,
     gpus::{is_large_enough, suits},
-    kind_matches, listed, size_text,
+    kind_matches, listed,
+    nodes::{Node, allows, choose_nodes},
+    size_text,
+    terms::settle,
 };
 use crate::{
     Settings, Shared,
-    model::{Class, Error, ErrorKind, Gpu, GpuNeeds, Machine, Needs, RuleKind},
+    model::{Class, Dialect, Error, ErrorKind, Gpu, GpuNeeds, Machine, Needs, Request, RuleKind, Terms, limits},
 };
-
-type Node<'a> = (&'a str, &'a Machine);
 
 /// The members, up or not, that are large enough and that the rules allow.
 pub fn able_nodes<'a>(gossip: &'a Gossip<Shared>, class: &'a Class) -> impl Iterator<Item = NodeId> {
     let shared = gossip.state();
     let is_able = |name, id| {
-        allows(&shared.settings, class, name)
-            && shared.machine(id).is_some_and(|machine| Room::empty(name, machine).fit(&class.needs).is_ok())
+        shared.machine(id).is_some_and(|machine| {
+            allows(&shared.settings, class, (name, machine)) && Room::empty(name, machine).fit(&class.needs).is_ok()
+        })
     };
     gossip
         .members()
@@ -30,15 +33,45 @@ pub fn able_nodes<'a>(gossip: &'a Gossip<Shared>, class: &'a Class) -> impl Iter
         .map(|member| member.id())
 }
 
+/// The request's terms as they will be queued. A partition that could not run it is left out, unless that leaves none.
+pub fn admit_terms(request: &Request, gossip: &Gossip<Shared>) -> Result<Terms, Error> {
+    let (shared, asked) = (gossip.state(), request.class.as_asked());
+    let members = gossip.members().current();
+    let nodes = Vec::from_iter(members.filter_map(|it| Some((it.profile.name.as_str(), shared.machine(it.id())?))));
+    let in_partition = |partition: &Option<String>| {
+        let mut class = Class { partition: partition.clone(), ..asked.clone() };
+        settle(&mut class, &shared.settings)?;
+        let mut needs = admit(&class, &shared.settings, &nodes);
+        // Other schedulers do not mind mixed types, so their jobs get one type only where there are enough of one.
+        if needs.is_err() && request.dialect != Dialect::Native && class.is_gang() {
+            class.mixes_gpus = true;
+            needs = admit(&class, &shared.settings, &nodes);
+        }
+        with_all_gpus(Class { needs: needs?, ..class }, &shared.settings, &nodes)
+    };
+    let (mut classes, mut refusal) = (Vec::<Arc<Class>>::new(), None);
+    for named in request.classes() {
+        match in_partition(&named.partition) {
+            Ok(found) if classes.iter().any(|known| known.partition == found[0].partition) => {}
+            Ok(found) => classes.extend(found.into_iter().map(Arc::new)),
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    let mut classes = classes.into_iter().take(limits::ALTERNATIVES);
+    let class = classes.next().ok_or_else(|| refusal.unwrap_or(Error::invalid("the job names no partition")))?;
+    Ok(Terms { class, alternatives: classes.collect(), layout: request.layout })
+}
+
 /// Returns the needs as they will be queued.
-pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs, Error> {
+fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs, Error> {
     let needs = &class.needs;
     let is_named = |node: &Node, name: &String| name.eq_ignore_ascii_case(node.0);
-    if let Some(unknown) = needs.on.iter().find(|name| !nodes.iter().any(|node| is_named(node, name))) {
+    let included = class.node_set.iter().flat_map(|set| &set.including);
+    if let Some(unknown) = needs.on.iter().chain(included).find(|name| !nodes.iter().any(|node| is_named(node, name))) {
         let names = listed(nodes.iter().map(|node| node.0).collect::<BTreeSet<_>>());
         return Err(Error::invalid(format!("no node is named {unknown:?}")).remedy(format!("--on with one of {names}")));
     }
-    let mut allowed: Vec<Node> = nodes.iter().copied().filter(|it| allows(settings, class, it.0)).collect();
+    let mut allowed: Vec<Node> = nodes.iter().copied().filter(|it| allows(settings, class, *it)).collect();
     allowed.retain(|node| needs.on.is_empty() || needs.on.iter().any(|name| is_named(node, name)));
     if !allowed.is_empty() && allowed.iter().all(|node| needs.not_on.iter().any(|name| is_named(node, name))) {
         return Err(Error::invalid("this job excludes every node that it may use").remedy("exclude fewer nodes"));
@@ -60,7 +93,7 @@ pub fn admit(class: &Class, settings: &Settings, nodes: &[Node]) -> Result<Needs
         wanted.whole_only = wanted.kinds.is_empty() && offered(&allowed).any(|gpu| !gpu.is_mig);
     }
     if allowed.iter().any(|(name, machine)| Room::empty(name, machine).fit(&needs).is_ok()) {
-        return check_node_count(class, &needs, &allowed).map(|()| needs);
+        return check_node_count(class, &needs, settings, &allowed).map(|()| needs);
     }
     let which = match &class.partition {
         _ if !needs.on.is_empty() => "none of the nodes named by --on".into(),
@@ -89,15 +122,25 @@ fn no_allowed_node(class: &Class, settings: &Settings) -> Error {
     Error::invalid(format!("{among}{within} has the features {wanted}")).remedy(remedy)
 }
 
-fn check_node_count(class: &Class, needs: &Needs, nodes: &[Node]) -> Result<(), Error> {
+fn check_node_count(class: &Class, needs: &Needs, settings: &Settings, nodes: &[Node]) -> Result<(), Error> {
     let count = |kind| nodes.iter().filter(|(name, it)| Room::empty(name, it).of_kind(kind).fit(needs).is_ok()).count();
     let (wanted, able) = (counted(class.nodes, "node"), count(None));
     if able < class.nodes as usize {
         let cause = format!("this job needs {wanted}, and only {able} could run it");
         return Err(Error::invalid(cause).remedy(format!("--nodes {able} or fewer, or ask for less on each node")));
     }
+    let able = nodes.iter().copied().filter(|(name, it)| Room::empty(name, it).fit(needs).is_ok());
+    if choose_nodes(settings, class, able.collect(), |node| *node).is_none() {
+        let cause = format!("no {wanted} that could run this job are, together, the ones that it names or counts");
+        return Err(Error::invalid(cause).remedy("fewer conditions; `peerq nodes` lists the nodes' features"));
+    }
     let kinds: BTreeSet<&str> = offered(nodes).map(|gpu| gpu.kind.as_str()).collect();
-    let is_alike = || kinds.iter().any(|kind| count(Some(kind)) >= class.nodes as usize);
+    let has_nodes_of = |kind: &&str| {
+        let able =
+            nodes.iter().copied().filter(|(name, it)| Room::empty(name, it).of_kind(Some(kind)).fit(needs).is_ok());
+        choose_nodes(settings, class, able.collect(), |node| *node).is_some()
+    };
+    let is_alike = || kinds.iter().any(has_nodes_of);
     if class.is_gang() && needs.gpus.is_some() && !class.mixes_gpus && !is_alike() {
         let cause = format!("no {wanted} that could run this job have the same type of GPU");
         return Err(Error::invalid(cause).remedy("--mixed-gpus"));

@@ -37,7 +37,8 @@ impl<'a> Caps<'a> {
     pub fn of(shared: &'a Shared) -> Self {
         let mut caps = Self::unused(&shared.settings);
         if caps.apply() {
-            shared.queue.running().for_each(|job| caps.spend(job.class(), job.running));
+            let running = shared.queue.running().flat_map(|job| job.running_classes());
+            running.for_each(|(class, tasks)| caps.spend(class, tasks));
         }
         caps
     }

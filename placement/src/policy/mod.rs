@@ -3,10 +3,12 @@
 mod access;
 mod admission;
 mod caps;
+mod exclusive;
 mod fair_share;
 mod gates;
 mod gpus;
 pub mod keepers;
+mod nodes;
 mod order;
 mod plan;
 mod room;
@@ -14,14 +16,15 @@ mod terms;
 mod waiting;
 
 pub use access::{Action, Actor, authorize, authorize_submit};
-pub use admission::{able_nodes, admit};
+pub use admission::{able_nodes, admit_terms};
 pub use caps::{Cap, Caps};
 pub use fair_share::Meter;
-pub use gates::{Gate, ended_tasks, gate, settle_dependency, unmatched_task};
+pub use gates::{Gate, check_dependencies, gate, namesakes, settle_dependencies, task_gates};
+pub use nodes::allows;
 pub use order::{Order, Precedence, SortKey, usage};
 pub use plan::{EndEstimate, Planner, Start, TargetNode, is_grantable, open_targets};
 pub use room::{Fit, Room, Shortage, choose_cores};
-pub use terms::{allows, check_dependencies, check_time_limit, settle};
+pub use terms::check_time_limit;
 pub use waiting::{Obstacle, Remedy, WaitAnalysis, own_obstacle, willing_nodes};
 
 pub(crate) use peerq_model::{kind_matches, text::*};

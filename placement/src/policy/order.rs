@@ -58,7 +58,8 @@ impl SortKey {
     ) -> Self {
         Self {
             precedence: Reverse(Precedence::of(class, settings)),
-            gives_way: class.needs.gpus.is_none() && now.since(waits_since) < CPU_PATIENCE,
+            gives_way: (class.needs.gpus.is_none() || class.needs.all_gpus == Some(0))
+                && now.since(waits_since) < CPU_PATIENCE,
             due_ms: i128::from(waits_since.0) - head_start.as_millis() as i128,
             priority: Reverse(class.priority),
             submitted,
@@ -66,18 +67,18 @@ impl SortKey {
     }
 }
 
-/// The waiting jobs, best first. Those of one class come oldest first, so a class can be passed over whole.
+/// The waiting jobs, best first, and once in each of their classes. Those of one class come oldest first, so a class can be passed over whole.
 pub struct Order<'a> {
     shared: &'a Shared,
     now: WallTime,
-    heads: BTreeMap<(SortKey, JobKey), Cursor<'a>>,
+    heads: BTreeMap<(SortKey, JobKey, usize), Cursor<'a>>,
     /// The line of the job last given.
     current: Option<Cursor<'a>>,
 }
 
 struct Cursor<'a> {
     class: &'a Class,
-    rest: btree_set::Iter<'a, (WallTime, JobKey)>,
+    rest: btree_set::Iter<'a, (WallTime, JobKey, usize)>,
     head_start: Duration,
     /// The oldest job of the same payer and a lower priority, whose place in line this class takes.
     overtaken: WallTime,
@@ -86,7 +87,8 @@ struct Cursor<'a> {
 impl<'a> Order<'a> {
     pub fn new(shared: &'a Shared, now: WallTime) -> Self {
         let mut oldest: BTreeMap<&Payer, BTreeMap<i16, WallTime>> = BTreeMap::new();
-        for (class, (submitted, _)) in shared.queue.claimable().filter_map(|(class, line)| Some((class, line.first()?)))
+        for (class, (submitted, ..)) in
+            shared.queue.claimable().filter_map(|(class, line)| Some((class, line.first()?)))
         {
             let held = oldest.entry(&class.payer).or_default().entry(class.priority).or_insert(*submitted);
             *held = (*held).min(*submitted);
@@ -110,9 +112,10 @@ impl<'a> Order<'a> {
     }
 
     fn enter(&mut self, mut cursor: Cursor<'a>) {
-        let Some(&(submitted, key)) = cursor.rest.next() else { return };
+        let Some(&(submitted, key, index)) = cursor.rest.next() else { return };
         let times = [submitted, submitted.min(cursor.overtaken), self.now];
-        self.heads.insert((SortKey::of(cursor.class, &self.shared.settings, times, cursor.head_start), key), cursor);
+        self.heads
+            .insert((SortKey::of(cursor.class, &self.shared.settings, times, cursor.head_start), key, index), cursor);
     }
 }
 
@@ -123,9 +126,9 @@ impl<'a> Iterator for Order<'a> {
         if let Some(cursor) = self.current.take() {
             self.enter(cursor);
         }
-        let ((_, key), cursor) = self.heads.pop_first()?;
+        let ((_, key, index), cursor) = self.heads.pop_first()?;
         self.current = Some(cursor);
-        self.shared.queue.get(key).map(|job| &**job)
+        self.shared.queue.in_each_class(key).get(index).map(|job| &**job)
     }
 }
 

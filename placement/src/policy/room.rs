@@ -86,7 +86,7 @@ impl<'a> Room<'a> {
     }
 
     pub fn fit(&self, needs: &Needs) -> Result<Fit, Shortage> {
-        if !needs.allows(self.name) || self.machine.lacks(needs).is_some() {
+        if !needs.allows(self.name) || self.machine.lacks(needs).is_some() || self.has_gpus_left_over(needs) {
             return Err(Shortage::NotAllowed);
         }
         let mut opened = 0;
@@ -105,6 +105,15 @@ impl<'a> Room<'a> {
         let shares = needs.gpus.as_ref().is_some_and(|wanted| wanted.share_mib.is_some());
         let gpus = self.gpus.iter().filter(|&&room| room == GpuRoom::Free).count() - opened;
         Ok(Fit { opens_a_gpu_for_sharing: shares && opened > 0, gpus, cpus, mem_mib })
+    }
+
+    /// Whether a task that is to take all of a node's GPUs would leave some of this one's idle.
+    fn has_gpus_left_over(&self, needs: &Needs) -> bool {
+        needs.all_gpus.is_some() && {
+            let wanted = needs.gpus.clone().unwrap_or_default();
+            let in_service = self.machine.gpus.iter().filter(|gpu| gpu.trouble.is_none() && gpus::suits(&wanted, gpu));
+            in_service.count() > wanted.count as usize
+        }
     }
 
     /// Takes what a task needs, but for the choice of cores.

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Caps, counted, duration_text, gates::check_task_by_task, listed};
+use super::{Caps, counted, duration_text, listed};
 use crate::{
-    Queue, Settings,
-    model::{After, Class, Error, ErrorKind, Request, Rule, RuleKind},
+    Settings,
+    model::{Class, Error, Rule, RuleKind},
 };
 
 /// Fills in the defaults. Where a cluster has no rule of a kind, a name of that kind changes nothing and is dropped.
@@ -26,6 +26,10 @@ pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), Error> {
     }
     class.time_limit = class.time_limit.or(rules_of(class, settings).filter_map(|(.., rule)| rule.max_time).min());
     check_time_limit(class, class.time_limit, settings)?;
+    check_caps(class, settings)
+}
+
+pub fn check_caps(class: &Class, settings: &Settings) -> Result<(), Error> {
     Caps::unused(settings).check(class).map_err(|cap| {
         let asked = if cap.is_of_gpus {
             format!("it needs {}, and ", counted(class.gpu_count(), "GPU"))
@@ -45,33 +49,6 @@ pub fn check_time_limit(class: &Class, limit: Option<Duration>, settings: &Setti
         (limit.map_or("no time limit".into(), |it| duration_text(it.as_secs())), duration_text(most.as_secs()));
     let cause = format!("the job asks for {asked}, and {} {name} allows {most}", kind.word());
     Err(Error::invalid(cause).remedy(format!("--time {most} or less")))
-}
-
-pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), Error> {
-    for dependency in request.after.iter().filter(|dependency| !dependency.is_settled) {
-        let number = dependency.number;
-        let Some(other) = dependency.job.and_then(|job| queue.get(job)) else {
-            let cause = format!("there is no job {number} to depend on");
-            return Err(Error::new(ErrorKind::UnknownJob, cause).remedy("`peerq jobs --all`"));
-        };
-        check_task_by_task(request, *dependency, other)?;
-    }
-    if request.after.iter().filter(|dependency| dependency.after == After::EachOk).count() > 1 {
-        return Err(
-            Error::invalid("an array can follow only one other array task by task").remedy("--after-ok for the rest")
-        );
-    }
-    Ok(())
-}
-
-/// Whether the rules let a class use a node.
-pub fn allows(settings: &Settings, class: &Class, node: &str) -> bool {
-    let partition = settings.rule(RuleKind::Partition, class.partition.as_deref());
-    let has_features = || {
-        let has = settings.rule(RuleKind::Node, Some(&node.to_lowercase())).map_or(&[][..], |rule| &rule.features);
-        class.needs.features.iter().any(|all| all.iter().all(|one| has.iter().any(|it| it.eq_ignore_ascii_case(one))))
-    };
-    partition.is_none_or(|rule| rule.has_node(node)) && (class.needs.features.is_empty() || has_features())
 }
 
 fn rules_of<'a>(class: &'a Class, settings: &'a Settings) -> impl Iterator<Item = (RuleKind, &'a str, &'a Rule)> {

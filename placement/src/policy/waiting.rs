@@ -71,38 +71,56 @@ impl<'a> WaitAnalysis<'a> {
         planner.run_while(|_, other| is_ahead(other), |other| is_grantable(gossip, other));
         let ahead = until.filter(|job| job.claimable > 0).map(|job| {
             let ahead = Order::new(gossip.state(), now).take_while(|other| is_ahead(other));
-            ahead.filter(|other| other.class().needs.gpus.is_some() == job.class().needs.gpus.is_some()).collect()
+            let (mut seen, has_gpus) = (BTreeSet::new(), job.class().needs.gpus.is_some());
+            ahead.filter(|other| other.class().needs.gpus.is_some() == has_gpus && seen.insert(other.key)).collect()
         });
         Self { gossip, planner, ahead: ahead.unwrap_or_default() }
     }
 
-    pub fn obstacle(&self, job: &Summary) -> Obstacle {
+    /// Of a job with several classes, that of the first which has a chance, and the job as that class sees it.
+    pub fn obstacle<'j>(&self, job: &'j Summary) -> (Obstacle, &'j Summary)
+    where
+        'a: 'j,
+    {
         let Planner { shared, now, ref caps, ref starts, .. } = self.planner;
-        match (own_obstacle(job, &shared.queue, now), caps.check(job.class())) {
-            (Some(obstacle), _) => obstacle,
-            _ if starts.iter().any(|start| start.job.key == job.key) => Obstacle::None,
-            (_, Err(cap)) => Obstacle::Cap(cap),
-            _ => self.lack_of_room(job),
+        if let Some(obstacle) = own_obstacle(job, &shared.queue, now) {
+            return (obstacle, job);
+        } else if starts.iter().any(|start| start.job.key == job.key) {
+            return (Obstacle::None, job);
         }
+        let of_class =
+            |job: &'j Summary| (caps.check(job.class()).map_or_else(Obstacle::Cap, |()| self.lack_of_room(job)), job);
+        let each = shared.queue.in_each_class(job.key).iter().filter(|_| job.groups.is_some()).map(|job| of_class(job));
+        let rank = |(obstacle, _): &(Obstacle, _)| match obstacle {
+            Obstacle::None => 0,
+            Obstacle::NoAbleNode | Obstacle::Unavailable(_) => 2,
+            _ => 1,
+        };
+        each.min_by_key(rank).unwrap_or_else(|| of_class(job))
     }
 
-    /// When it starts if every job ahead and running takes its whole time limit. `None` if one that matters has none.
-    pub fn start(&self, job: &Summary) -> Option<WallTime> {
+    /// When and where it starts if every job ahead and running takes its whole time limit. `None` if one that matters
+    /// has none.
+    pub fn start(&self, job: &Summary) -> Option<(WallTime, Vec<NodeId>)> {
+        self.forecast(&self.ahead, Some(job)).remove(&job.key)
+    }
+
+    /// As [`Self::start`], for the first task of each job of a line, and then of `last`.
+    pub fn forecast(&self, line: &[&Summary], last: Option<&Summary>) -> BTreeMap<JobKey, (WallTime, Vec<NodeId>)> {
         let (shared, now) = (self.planner.shared, self.planner.now);
         let (mut future, estimate) = (
             Planner::new(shared, now, open_targets(self.gossip).collect(), None),
             EndEstimate { now, waited: Duration::ZERO },
         );
         let mut clocks: BTreeMap<NodeId, WallTime> = BTreeMap::new();
-        let tasks = self.ahead.iter().flat_map(|other| std::iter::repeat_n(*other, other.claimable as usize));
+        let mut starts = BTreeMap::new();
+        let tasks = line.iter().flat_map(|other| std::iter::repeat_n(*other, other.claimable as usize));
         let tasks =
             tasks.filter(|other| self.planner.caps.check(other.class()).is_ok() && is_grantable(self.gossip, other));
-        for task in tasks.chain([job]).take(FORECAST_WORK / future.targets.len().max(1)) {
+        for task in tasks.chain(last).take(FORECAST_WORK / future.targets.len().max(1)) {
             let opening = future.opening(task, estimate, |target| clocks.get(&target.node).copied().unwrap_or(now));
-            if task.key == job.key {
-                return opening.map(|(at, ..)| at);
-            }
             let Some((at, kind, places)) = opening else { continue };
+            starts.entry(task.key).or_insert_with(|| (at, places.iter().map(|&it| future.targets[it].node).collect()));
             for place in places {
                 let target = &mut future.targets[place];
                 let taken = target.room_at(at, estimate).take_of_kind(&task.class().needs, kind);
@@ -111,17 +129,19 @@ impl<'a> WaitAnalysis<'a> {
                 clocks.insert(target.node, at);
             }
         }
-        None
+        starts
     }
 
     /// The least change to the request with which it would start now.
     pub fn remedy(&self, job: &Summary) -> Option<Remedy> {
         let (planner, needs) = (&self.planner, &job.class().needs);
         let targets = || planner.targets.iter();
+        // Fewer GPUs, or others, would not get an exclusive job a whole node.
+        let asked_gpus = needs.gpus.as_ref().filter(|_| needs.all_gpus.is_none()).map_or(0, |gpus| gpus.count);
         let gaps = targets().flat_map(|target| target.bookings.iter().map(|booking| booking.at).chain(target.window));
         // A gap shrinks while its advice is read.
         let gaps = gaps.map(|end| Remedy::TimeLimit(Duration::from_secs(end.since(planner.now).as_secs() * 9 / 10)));
-        let kinds = targets().flat_map(|target| &target.machine.gpus).filter(|_| needs.gpus.is_some());
+        let kinds = targets().flat_map(|target| &target.machine.gpus).filter(|_| asked_gpus > 0);
         let mut remedies =
             largest_first(gaps, |remedy| if let Remedy::TimeLimit(gap) = remedy { gap.as_secs() } else { 0 });
         remedies.extend([Remedy::AnyNode, Remedy::MixGpus]);
@@ -134,8 +154,8 @@ impl<'a> WaitAnalysis<'a> {
                 .into_iter()
                 .map(Remedy::Cpus),
         );
-        remedies.extend((1..needs.gpus.as_ref().map_or(0, |gpus| gpus.count)).rev().map(Remedy::Gpus));
-        remedies.extend((1..job.class().nodes).rev().map(Remedy::Nodes));
+        remedies.extend((1..asked_gpus).rev().map(Remedy::Gpus));
+        remedies.extend((1..job.class().nodes).rev().filter(|_| job.running == 0).map(Remedy::Nodes));
         remedies.into_iter().filter(|_| job.claimable > 0).find(|remedy| {
             let class = remedy.applied_to(job.class());
             planner.caps.check(&class).is_ok() && planner.fit_now(job, &class).is_some()
@@ -191,11 +211,13 @@ pub fn own_obstacle(job: &Summary, queue: &Queue, now: WallTime) -> Option<Obsta
 
 impl Remedy {
     fn applied_to(&self, class: &Class) -> Class {
-        let mut class = class.clone();
+        let mut class = if let Self::Cpus(_) = self { class.as_asked() } else { class.clone() };
         let gpus = class.needs.gpus.as_mut();
         match self {
             Self::TimeLimit(limit) => class.time_limit = Some(*limit),
-            Self::AnyNode => (class.needs.on, class.needs.not_on, class.needs.features) = Default::default(),
+            Self::AnyNode => {
+                (class.needs.on, class.needs.not_on, class.needs.features, class.node_set) = Default::default()
+            }
             Self::MixGpus => class.mixes_gpus = true,
             Self::GpuKind(kind) => {
                 gpus.into_iter().for_each(|gpus| (gpus.kinds, gpus.whole_only) = (vec![kind.clone()], false))

@@ -8,18 +8,31 @@ use std::{
 
 use crdts::LWWReg;
 use peerq_gossip::{WallTime, codec::supersedes};
+use rangemap::RangeInclusiveMap;
 
 use crate::{
     model::{
-        After, Amendment, Class, Eviction, JobKey, JobNumber, JobState, LedgerId, Position, Summary, TaskPage, Topic,
+        After, Amendment, Class, Eviction, Held, JobKey, JobNumber, JobState, LedgerId, Position, Summary, TaskChange,
+        TaskPage, TaskTopic, Topic,
     },
     replicated::{pruned::Pruned, settings::Stamp, shared::FactKey},
 };
 
 pub type Amended = LWWReg<Amendment, Stamp>;
 
-/// Jobs of one class, oldest first.
-pub type ClassQueue = BTreeSet<(WallTime, JobKey)>;
+/// Jobs of one class, oldest first, each with the place of this class among its own.
+pub type ClassQueue = BTreeSet<(WallTime, JobKey, usize)>;
+
+/// What the latest hold or release says of each range of task indices.
+pub fn holds_by_task<'a>(amendments: impl Iterator<Item = &'a Amended>) -> RangeInclusiveMap<u32, Option<Held>> {
+    let mut amendments = Vec::from_iter(amendments);
+    amendments.sort_by_key(|amended| amended.marker);
+    let hold = |amended: &Amended| match amended.val.task_change()? {
+        ((first, last), TaskChange::Hold(held)) if first <= last => Some((first..=last, held)),
+        _ => None,
+    };
+    amendments.into_iter().filter_map(hold).collect()
+}
 
 #[derive(Default)]
 pub struct Queue {
@@ -35,6 +48,8 @@ pub struct Queue {
     /// The jobs for whose start some other has waited.
     awaited: BTreeSet<JobKey>,
     claimable: BTreeMap<Arc<Class>, ClassQueue>,
+    /// A job with several classes stands in the line of each, as if it had that one alone.
+    by_class: BTreeMap<JobKey, Vec<Arc<Summary>>>,
     /// By block. Nothing of their jobs enters the queue again.
     pruned: BTreeMap<u64, Pruned>,
     /// The highest [`Summary::records`] in each ledger.
@@ -153,6 +168,11 @@ impl Queue {
         self.claimable.iter()
     }
 
+    /// The job as each of its classes sees it, in the order of preference.
+    pub fn in_each_class(&self, key: JobKey) -> &[Arc<Summary>] {
+        self.by_class.get(&key).map(Vec::as_slice).or_else(|| self.get(key).map(std::slice::from_ref)).unwrap_or(&[])
+    }
+
     pub fn is_cancel_requested(&self, key: JobKey) -> bool {
         self.cancels.contains(&key)
     }
@@ -176,8 +196,27 @@ impl Queue {
         self.amendments.range((job, Topic::CancelTasks(0, 0))..(job, Topic::Evict(None))).map(|(&(_, topic), _)| topic)
     }
 
+    /// Whether every task is to be held.
     pub fn is_hold_requested(&self, job: JobKey) -> bool {
         self.amendment(job, Topic::Hold).is_some_and(|it| it.val != Amendment::Hold(None))
+            && self.requested_holds(job).iter().all(|(_, held)| held.is_some())
+    }
+
+    pub fn is_task_held(&self, job: JobKey, task: Option<u32>) -> bool {
+        self.requested_holds(job).get(&task.unwrap_or(0)).is_some_and(Option::is_some)
+    }
+
+    pub fn requested_holds(&self, job: JobKey) -> RangeInclusiveMap<u32, Option<Held>> {
+        let of_tasks = (job, Topic::FIRST_OF_TASKS)..(job, Topic::OfTasks(TaskTopic::Priority, (0, 0)));
+        holds_by_task(
+            self.amendment(job, Topic::Hold).into_iter().chain(self.amendments.range(of_tasks).map(|it| it.1)),
+        )
+    }
+
+    /// The holds, priorities, time limits and terms of a job and of its tasks, which may override each other.
+    pub fn task_changes(&self, job: JobKey) -> impl Iterator<Item = &Amended> {
+        let of_tasks = self.amendments.range((job, Topic::FIRST_OF_TASKS)..=(job, Topic::LAST));
+        self.amendments.range((job, Topic::Hold)..=(job, Topic::TimeLimit)).chain(of_tasks).map(|(_, it)| it)
     }
 
     pub fn amendment(&self, job: JobKey, topic: Topic) -> Option<&Amended> {
@@ -295,16 +334,24 @@ impl Queue {
         }
         if summary.running > 0 {
             self.running.insert(key);
-            self.preemptible.extend(summary.class().preemptible.then_some(key));
+            self.preemptible.extend(summary.running_classes().any(|(class, _)| class.preemptible).then_some(key));
         }
         if summary.gated > 0 {
             self.gated.insert(key);
-            let starts = summary.info.request.after.iter().filter(|dependency| dependency.after == After::Start);
+            let starts =
+                summary.info.request.after.iter().filter(|it| matches!(it.after, After::Start | After::StartOrEnd));
             self.awaited.extend(starts.filter_map(|dependency| dependency.job));
         }
         if summary.claimable > 0 {
-            let line = self.claimable.entry(summary.info.request.class.clone()).or_default();
-            line.insert((summary.info.submitted, key));
+            if let Some(groups) = &summary.groups {
+                let open = groups.classes.iter().filter(|group| group.claimable > 0);
+                let each = open.map(|group| summary.in_class(group.class.clone(), group.claimable).into());
+                self.by_class.insert(key, each.collect());
+            }
+            let each = self.by_class.get(&key).map_or(std::slice::from_ref(&summary), Vec::as_slice);
+            for (index, job) in each.iter().enumerate() {
+                self.claimable.entry(job.class().clone()).or_default().insert((job.info.submitted, key, index));
+            }
         }
         true
     }
@@ -315,14 +362,17 @@ impl Queue {
         for index in [&mut self.unfinished, &mut self.running, &mut self.preemptible, &mut self.gated] {
             index.remove(&key);
         }
-        self.leave_line(&summary);
+        let each = self.by_class.remove(&key);
+        for (index, job) in each.as_deref().unwrap_or(std::slice::from_ref(&summary)).iter().enumerate() {
+            self.leave_line(job, index);
+        }
         Some(summary)
     }
 
-    fn leave_line(&mut self, summary: &Summary) {
+    fn leave_line(&mut self, summary: &Summary, index: usize) {
         let class = &summary.info.request.class;
         let Some(line) = self.claimable.get_mut(class) else { return };
-        line.remove(&(summary.info.submitted, summary.key));
+        line.remove(&(summary.info.submitted, summary.key, index));
         if line.is_empty() {
             self.claimable.remove(class);
         }

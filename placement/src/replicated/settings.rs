@@ -11,6 +11,8 @@ use crate::model::{
 
 /// Long enough to report on a whole year after it has ended.
 const DEFAULT_RETENTION: Duration = Duration::from_secs(400 * 86_400);
+/// As in Slurm.
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
 pub type Stamp = (WallTime, NodeId);
@@ -38,6 +40,10 @@ impl Settings {
 
     pub fn retention(&self) -> Duration {
         if let Some(Setting::Retention(span)) = self.value(&SettingKey::Retention) { *span } else { DEFAULT_RETENTION }
+    }
+
+    pub fn grace(&self) -> Duration {
+        if let Some(Setting::Grace(span)) = self.value(&SettingKey::Grace) { *span } else { DEFAULT_GRACE }
     }
 
     pub fn expired_before(&self) -> WallTime {

@@ -79,6 +79,7 @@ impl Attempt {
                 written_bytes: usage.and_then(|it| it.written_bytes).or(sampled.written_bytes),
             },
             is_placeholder: self.is_placeholder,
+            partition: self.task.and(self.info.request.class.partition.clone()),
             ..observed
         }
     }

@@ -44,7 +44,7 @@ impl Runner {
             return;
         };
         let is_late = attempt.deadline.is_some_and(|deadline| ctx.now.time >= deadline);
-        let is_held = ctx.shared().queue.is_hold_requested(attempt.job);
+        let is_held = ctx.shared().queue.is_task_held(attempt.job, attempt.task);
         if is_late || is_held || !self.inventory.can_start(&attempt.allocation, ctx) {
             return self.on_ended(claim, Cause::Unstarted.into(), None, ctx);
         }

@@ -88,7 +88,7 @@ impl Runner {
         });
         let is_cancelled = ctx.shared().queue.is_task_cancelled(key, attempt.task);
         let hang = self.repeated_hang(&attempt);
-        if is_cancelled || !can_start || ctx.shared().queue.is_hold_requested(key) || hang.is_some() {
+        if is_cancelled || !can_start || ctx.shared().queue.is_task_held(key, attempt.task) || hang.is_some() {
             self.attempts.insert(grant.claim, attempt);
             let cause = (is_cancelled && grant.peers.is_empty()).then_some(Cause::Cancelled).or(hang);
             let cause = cause.unwrap_or(Cause::Unstarted);

@@ -10,7 +10,7 @@ use crate::{
     Effect,
     breaks::Break,
     context::Context,
-    model::{Cause, ClaimId, JobKey, JobState, Outcome, Summary, Topic, Trouble, limits},
+    model::{Cause, ClaimId, JobKey, JobState, Outcome, Summary, TaskTopic, Topic, Trouble, limits},
     policy::duration_text,
 };
 
@@ -58,7 +58,7 @@ impl Runner {
     pub(crate) fn repeat_orders(&mut self, ctx: &mut Context) {
         for attempt in self.attempts.values_mut().filter(|attempt| attempt.outcome.is_none()) {
             attempt.is_stopping = false;
-            if ctx.shared().queue.amendment(attempt.job, Topic::TimeLimit).is_some() {
+            if ctx.shared().queue.task_changes(attempt.job).any(|it| is_time_limit(it.val.topic())) {
                 ctx.effects.push(Effect::Limit(attempt.claim, attempt.info.request.class.time_limit));
             }
             match attempt.pause.as_ref().map(|pause| &pause.stage) {
@@ -196,6 +196,10 @@ impl Runner {
     }
 }
 
+fn is_time_limit(topic: Topic) -> bool {
+    matches!(topic, Topic::TimeLimit | Topic::OfTasks(TaskTopic::TimeLimit, _))
+}
+
 impl Attempt {
     /// A multi-node job lends nothing, as its nodes could not get it all back at one moment.
     fn suspension(&self) -> Effect {
@@ -237,14 +241,17 @@ impl Attempt {
 
     /// Returns whether its time limit has changed.
     fn take_amendments(&mut self, job: &Summary, ctx: &mut Context) -> bool {
-        let limit = job.class().time_limit;
+        let (class, layout) = (job.class_of(self.task), self.info.request.layout);
+        let limit = class.time_limit;
         let has_changed = self.info.request.class.time_limit != limit;
-        (self.version, self.info) = (job.version, job.info.clone());
+        let is_as_job = (class, layout) == (job.class(), job.info.request.layout);
+        self.info = if is_as_job { job.info.clone() } else { job.info.with_class(class.clone(), layout).into() };
+        self.version = job.version;
         if has_changed {
             // After a restart, the stored limit is the one that the supervisor is given.
             self.save(ctx);
             ctx.journal.require_sync();
-            self.launch.iter_mut().for_each(|launch| launch.info = job.info.clone());
+            self.launch.iter_mut().for_each(|launch| launch.info = self.info.clone());
             ctx.effects.push(Effect::Limit(self.claim, limit));
         }
         has_changed

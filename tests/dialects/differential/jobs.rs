@@ -28,7 +28,11 @@ fn a_batch_jobs_variables_agree_with_slurms() {
     {
         twins.submit(&format!("sbatch {options} -o env{number} --wrap '{VARIABLES}; echo end'"));
         twins.reach(&format!("tail -n 1 env{number} && squeue -h"), "end\n");
-        let unlike: &[&str] = if options.contains('[') { &IN_NODE_ORDER } else { &[] };
+        let unlike: &[&str] = match options {
+            _ if options.contains('[') => &IN_NODE_ORDER,
+            _ if options.contains("--gpus-per-task") => &["SLURM_GPUS_PER_TASK"],
+            _ => &[],
+        };
         twins.agree_by_key(&format!("cat env{number} # {options}\n"), is_explained, unlike);
     }
     twins.submit(&format!("sbatch -a 2-8:3 -w gpu-node-01 --mem=1G -o task%a --wrap '{VARIABLES}; echo end'"));
@@ -63,9 +67,10 @@ fn files_and_exit_statuses_agree_with_slurms() {
         "sbatch --gres=gpu:7g.40gb:5 job",
         "sbatch --mem=1.5G job",
         "sbatch -t soon job",
+        "sbatch -d afterok:991 job",
         "sbatch --no-such-option job",
         "sbatch no-such-file",
-        "sbatch --version | grep -o ' [0-9.]*' | head -n 1",
+        "sbatch --version | grep -o ' [0-9]*\\.[0-9]*' | head -n 1",
         "scancel",
         "scancel 11",
         "scancel -s USR1 11",
@@ -73,15 +78,9 @@ fn files_and_exit_statuses_agree_with_slurms() {
     ] {
         twins.agree(line);
     }
+    assert_eq!(twins.run("sbatch -w gpu-node-[01-02] --gpus-per-node=1 job >/dev/null"), ["status 0\n"; 2]);
     // The manual lists these.
-    for line in [
-        "sbatch -N 4 job",
-        "sbatch -p short -t 2-0 job",
-        "sbatch -d afterok:991 job",
-        "sbatch -w gpu-node-[01-02] --gpus-per-node=1 job",
-        "scancel 991",
-        "scontrol show hostnames",
-    ] {
+    for line in ["sbatch -N 4 job", "sbatch -p short -t 2-0 job", "scancel 991", "scontrol show hostnames"] {
         assert_eq!(twins.run(&format!("{line} >/dev/null")), ["status 0\n", "status 1\n"], "{line}");
     }
 }

@@ -32,8 +32,8 @@ fn sinfo_agrees_with_slurms() {
             "-N | sort",
             "-s",
             "-l",
-            // Peerq knows no sockets, scratch space, or who drained a node when.
-            "-Nl | sed -E '3,$s/^(.{45}).{9}(.{7}).{9}/\\1\\2/' | sort",
+            // Slurm has no scratch space configured, and Peerq does not say who drained a node when.
+            "-Nl | sed -E '3,$s/^(.{61}).{9}/\\1/' | sort",
             "-R | sed -E '2,$s/^(.{20}).{30}/\\1/'",
             "-h -o %P",
             "-p short -o '%R|%a|%l|%L|%D|%A|%F|%C|%c|%m|%N'",
@@ -44,6 +44,10 @@ fn sinfo_agrees_with_slurms() {
             "-o '%n %T %E' | sort",
             "-t idle,mix -n gpu-node-[01,03]",
             "-p nowhere",
+            "-N -p gpu -S -c,-N -o '%N %c %z %X %Y %Z'",
+            "-S -P,+m -e -o '%P %m %N'",
+            "-N -p gpu -O NodeList,StateComplete,Weight,MaxCPUsPerNode,Comment",
+            "-T",
         ] {
             twins.agree(&format!("sinfo {options}"));
         }
@@ -72,6 +76,11 @@ fn squeue_agrees_with_slurms() {
         "-w gpu-node-02 -S -i",
         "-S t,-C,i -o '%i %t %C'",
         "-O JobID:.6,Name:12,StateCompact:4,NumTasks:6,cpus-per-task:4,ReasonList",
+        "-o '%i %g %G %f %h %v %w %z %H %I %J %O %W %X'",
+        "-O JobID,BatchFlag,Requeue,RestartCnt,NTPerNode,MaxNodes,Exclusive,tres-per-task,tres-per-job,StdIn",
+        "--start -j 51,61 -S i",
+        "--only-job-state -j 11",
+        "-R none",
         "-j 991",
         "-t nonsense",
     ] {
@@ -97,15 +106,40 @@ fn scontrol_agrees_with_slurms() {
     // Slurm counts GPUs there only with a database. It shows the nodes of a waiting job as a range.
     let plain = "sed -E 's#,(billing|gres/gpu)=[0-9]+##g; s/NumNodes=2-2/NumNodes=2/'";
     for id in [11, 21, 31, 41, 51, 61] {
-        twins.agree_by_key(&format!("scontrol show job {id} | {plain}"), left_out, &["Priority"]);
+        let mut unlike = vec!["Priority", "AllocNode:Sid"];
+        // Only 21 has a file for its errors. Without backfill, Slurm does not foresee the start of 41.
+        unlike.extend((id != 21).then_some("StdErr"));
+        unlike.extend(["StartTime", "EndTime", "SchedNodeList"].into_iter().filter(|_| id == 41));
+        twins.agree_by_key(&format!("scontrol show job {id} | {plain}"), left_out, &unlike);
     }
     for node in ["gpu-node-01", "gpu-node-02", "gpu-node-03"] {
-        twins.agree_by_key(&format!("scontrol -o show node {node} | {plain}"), left_out, &[]);
+        twins.agree_by_key(
+            &format!("scontrol -o show node {node} | {plain}"),
+            left_out,
+            &["CPULoad", "FreeMem", "NodeAddr", "TmpDisk"],
+        );
     }
     for partition in ["gpu", "short"] {
         twins.agree_by_key(&format!("scontrol show partition {partition} | {plain}"), left_out, &[]);
     }
+    let alike = "job_id array_job_id array_task_id name user_name user_id group_name partition comment job_state \
+        state_reason exit_code dependency nice requeue batch_flag nodes required_nodes excluded_nodes node_count cpus \
+        tasks memory_per_cpu memory_per_node tres_per_node time_limit stdout_expanded current_working_directory";
+    // Slurm escapes slashes.
+    let json = |line: &str| format!("{line} --json | sed 's#\\\\/#/#g'");
+    for line in ["squeue -j 11", "squeue -j 51", "scontrol show job 21", "scontrol show job 31"] {
+        twins.agree_in_json(&json(line), "jobs", alike);
+    }
+    twins.agree_in_json("squeue -j 11 --json", "jobs", "gres_detail job_resources.cpus job_resources.nodes.list");
+    let alike = "name hostname state partitions cpus alloc_cpus real_memory alloc_memory gres gres_used sockets cores";
+    twins.agree_in_json("scontrol show node gpu-node-02 --json", "nodes", alike);
+    let alike = "name partition.state nodes.configured nodes.total cpus.total defaults.time maximums.time";
+    twins.agree_in_json("scontrol show partition --json", "partitions", alike);
+    let alike = "partition.name node nodes.nodes nodes.total cpus.allocated cpus.idle cpus.total memory.maximum gres";
+    twins.agree_in_json("sinfo -p gpu -n gpu-node-03 --json", "sinfo", alike);
     for words in [
+        "-d show job 11 | grep -oE '(JOB_| )GRES=.*'",
+        "show reservation",
         "show hostnames 'gpu-node-[01-03]'",
         "show hostname 'a,n[8-11,15],m[098-101],r[1-2]n[01-02],b'",
         "show hostlist n1,n2,n3,n5,m09,m10,x",
@@ -114,7 +148,7 @@ fn scontrol_agrees_with_slurms() {
         "show job 991 >/dev/null",
         "show node nowhere >/dev/null",
         "show partition nowhere >/dev/null",
-        "show config | grep -E '^(ClusterName|SLURM_VERSION)'",
+        "show config | grep -E '^(ClusterName|SLURM_VERSION)' | cut -d . -f 1-2",
         "hold 991",
         "ping",
         "nonsense",

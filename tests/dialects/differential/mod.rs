@@ -1,6 +1,8 @@
 //! The same lines of shell, against Debian's Slurm and against Peerq.
 
+mod accounting;
 mod jobs;
+mod json;
 mod listings;
 mod steps;
 
@@ -20,8 +22,9 @@ const NODES: [Node; 3] = [
 /// Peerq imports these.
 const PARTITIONS: &str = "PartitionName=gpu Nodes=ALL Default=YES\n\
                           PartitionName=short Nodes=gpu-node-[02-03] MaxTime=1-02:30:00 DefaultTime=30";
-/// Slurm numbers its first job as Peerq does, starts jobs at once, and changes nothing later by backfill or by purging.
-const SETTINGS: &str = "FirstJobId=11\nMinJobAge=3600\n\
+/// Slurm numbers its first job as Peerq does, puts older jobs first, starts jobs at once, and changes nothing later by
+/// backfill or by purging.
+const SETTINGS: &str = "FirstJobId=11\nMinJobAge=3600\nPriorityType=priority/basic\n\
                         SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=-1";
 
 /// For `sed -E`: dates, and spans of less than ten minutes. No job here has a limit so short.
@@ -38,13 +41,18 @@ struct Twins {
 
 impl Twins {
     fn start() -> Option<Self> {
+        Self::start_with("")
+    }
+
+    /// With further lines of slurm.conf.
+    fn start_with(settings: &str) -> Option<Self> {
         if !has_root() {
             return None;
         } else if !Slurm::is_unpacked() {
             skip("the Slurm that .ci/install unpacks");
             return None;
         }
-        let slurm = Slurm::start(&NODES, &format!("{SETTINGS}\n{PARTITIONS}")).unwrap();
+        let slurm = Slurm::start(&NODES, &format!("{SETTINGS}\n{settings}\n{PARTITIONS}")).unwrap();
         let mut cluster = Cluster::empty();
         for Node { name, cpus, mem_mib, gpus } in NODES {
             let tables: String =
@@ -107,7 +115,14 @@ impl Twins {
         assert!(slurms.len() > 1 && ours.len() > 1, "{line}: {outputs:?}");
         let keys = slurms.keys().chain(ours.keys().filter(|key| !slurms.contains_key(*key)));
         let is_excused = |key: &str| unlike.contains(&key) || (!ours.contains_key(key) && absent(key));
-        let faults = keys.filter(|key| slurms.get(*key) != ours.get(*key) && !is_excused(key));
+        // The two jobs start moments apart.
+        let time = |all: &BTreeMap<&str, &str>, key: &str| {
+            all.get(key)?.parse::<u64>().ok().filter(|_| key.ends_with("_TIME"))
+        };
+        let is_near = |key: &str| {
+            time(&slurms, key).zip(time(&ours, key)).is_some_and(|(a, b)| a.abs_diff(b) < PATIENCE.as_secs())
+        };
+        let faults = keys.filter(|key| slurms.get(*key) != ours.get(*key) && !is_excused(key) && !is_near(key));
         let faults: String =
             faults.map(|key| format!("{key}: {:?} in Slurm, {:?} here\n", slurms.get(key), ours.get(key))).collect();
         self.differences.borrow_mut().extend((!faults.is_empty()).then(|| format!("$ {line}\n{faults}")));

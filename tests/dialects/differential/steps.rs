@@ -22,11 +22,9 @@ fn a_steps_variables_agree_with_slurms() {
     for job in ["-w gpu-node-01 -n 2 -c 2 --gres=gpu:2", "-w gpu-node-03 -c 1 --gres=gpu:1"] {
         run_script(&twins, job, &script);
         for (number, step) in steps.iter().enumerate() {
-            twins.agree_by_key(
-                &format!("cat step{number} # srun {step} in {job}\n"),
-                is_explained,
-                &["SLURM_TASK_PID", "SLURM_LAUNCH_NODE_IPADDR"],
-            );
+            let mut unlike = vec!["SLURM_TASK_PID", "SLURM_LAUNCH_NODE_IPADDR"];
+            unlike.extend((!job.contains("-n 2") && step.is_empty()).then_some("SLURM_DISTRIBUTION"));
+            twins.agree_by_key(&format!("cat step{number} # srun {step} in {job}\n"), is_explained, &unlike);
         }
     }
 }

@@ -7,6 +7,7 @@ mod slurm;
 use std::{
     fs,
     path::Path,
+    process::Command,
     thread::sleep,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -32,6 +33,11 @@ pub trait Scheduler: Sync {
 
     /// Submits a job that sleeps for hours on that many cores.
     fn submit_sleeper(&self, cores: usize, name: &str) -> Result<()>;
+
+    /// `None` if it has none.
+    fn srun(&self) -> Option<Command> {
+        None
+    }
 
     /// The plain list of jobs, and how the line of a waiting one shows that.
     fn list(&self) -> Result<(String, &'static str)>;

@@ -1,4 +1,4 @@
-use std::thread::sleep;
+use std::{process::Command, thread::sleep};
 
 use anyhow::Result;
 
@@ -23,6 +23,10 @@ impl Scheduler for Cluster {
     fn submit_sleeper(&self, cores: usize, name: &str) -> Result<()> {
         let options = ["--cpus", &cores.to_string(), "--name", name, "--time", "10h", "--output", "/dev/null"];
         self.ask(0, &[&["submit"], &options[..], &["--", "sleep", "36000"]].concat()).map(drop)
+    }
+
+    fn srun(&self) -> Option<Command> {
+        Some(self.linked("srun"))
     }
 
     fn list(&self) -> Result<(String, &'static str)> {

@@ -8,7 +8,7 @@ use crate::{
     slurm::{Node, Slurm},
 };
 
-/// The fastest that we know of. With an epilog, 22.05 refills a slot at once instead of at its next tick.
+/// The fastest that we know of. With an epilog, it refills a slot at once instead of at its next tick.
 const SETTINGS: &str = "\
 SchedulerType=sched/builtin
 SchedulerParameters=partition_job_depth=500,sched_max_job_start=200,batch_sched_delay=0,sched_min_interval=0
@@ -53,6 +53,10 @@ impl Scheduler for Slurm {
     fn submit_sleeper(&self, cores: usize, name: &str) -> Result<()> {
         let options = ["-c", &cores.to_string(), "-J", name, "-t", "600", "-o", "/dev/null"];
         output_of(client(self, "sbatch").args(options).args(["--wrap", "exec sleep 36000"])).map(drop)
+    }
+
+    fn srun(&self) -> Option<Command> {
+        Some(client(self, "srun"))
     }
 
     fn list(&self) -> Result<(String, &'static str)> {

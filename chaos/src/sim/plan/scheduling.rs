@@ -93,9 +93,11 @@ impl Plan<'_> {
         if self.uses(Feature::Windows, 0.02) {
             self.write_window()?;
         }
-        let choices: [(Feature, f64, &[&str]); 4] = [
+        let choices: [(Feature, f64, &[&str]); 6] = [
             (Feature::Changes, 0.3, &["hold", "release", "requeue", "change priority=5", "change priority=-5"]),
             (Feature::Changes, 0.15, &["cancel tasks=1", "cancel tasks=2-4"]),
+            (Feature::Changes, 0.15, &["hold tasks=1", "hold tasks=2-4", "release tasks=1-2"]),
+            (Feature::Changes, 0.15, &["change cpus=1", "change tasks=1-3 cpus=1", "change tasks=3-5 priority=-5"]),
             (Feature::TimeLimits, 0.2, &["change time=2s", "change time=8s", "change time=none"]),
             (Feature::Suspension, 0.5, &["suspend", "resume"]),
         ];

@@ -1,7 +1,7 @@
 //! That a job is changed only by those who have the right. The rules are stated here afresh, from the manual.
 
-use peerq_model::{Amendment, Held, RuleKind, Summary, Topic};
-use peerq_placement::JobEdit;
+use peerq_model::{ALL_TASKS, Amendment, Held, RuleKind, Summary, TaskChange};
+use peerq_placement::{JobEdit, Queue};
 
 use crate::sim::{
     Check, Rare,
@@ -15,9 +15,11 @@ impl World {
         let Some(view) = self.peer(host).map(|peer| peer.gossip().state()) else { return };
         let (is_for_admins, is_marked_right) = match edit {
             JobEdit::Amend(Amendment::Hold(held)) => {
-                let latest = view.queue.amendment(job.key, Topic::Hold).map(|it| &it.val);
                 let own_kind = if role == Role::Admin { Held::ByAdmin } else { Held::ByOwner };
-                (matches!(latest, Some(Amendment::Hold(Some(Held::ByAdmin)))), held.is_none_or(|it| it == own_kind))
+                (has_admins_hold(&view.queue, job, ALL_TASKS), held.is_none_or(|it| it == own_kind))
+            }
+            JobEdit::Amend(Amendment::OfTasks(tasks, TaskChange::Hold(_))) => {
+                (has_admins_hold(&view.queue, job, *tasks), true)
             }
             JobEdit::Amend(Amendment::TimeLimit(limit)) => {
                 let partition = view.settings.rule(RuleKind::Partition, job.class().partition.as_deref());
@@ -39,4 +41,15 @@ impl World {
             self.note(if role == Role::Owner { Rare::OwnerRefused } else { Rare::StrangerRefused });
         }
     }
+}
+
+/// Whether the last hold or release of any of these tasks was an admin's hold.
+fn has_admins_hold(queue: &Queue, job: &Summary, tasks: (u32, u32)) -> bool {
+    job.info.places(tasks).map(|place| job.info.task_at(place).unwrap_or(0)).any(|task| {
+        let holds = queue.task_changes(job.key).filter_map(|it| match it.val.task_change()? {
+            ((first, last), TaskChange::Hold(held)) if (first..=last).contains(&task) => Some((it.marker, held)),
+            _ => None,
+        });
+        holds.max_by_key(|(stamp, _)| *stamp).is_some_and(|(_, held)| held == Some(Held::ByAdmin))
+    })
 }

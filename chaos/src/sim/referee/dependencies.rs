@@ -11,6 +11,7 @@ impl World {
         for (after, other) in self.jobs[job].work.after.clone() {
             let is_met = match after {
                 After::Start => !self.jobs[other].runs.is_empty(),
+                After::StartOrEnd => !self.jobs[other].runs.is_empty() || !self.is_at_work(other),
                 After::EachOk => self.has_completed(other, task),
                 After::Ok => self.tasks_of(other).all(|task| self.has_completed(other, task)),
                 After::NotOk | After::Any => !self.is_at_work(other),
@@ -52,7 +53,7 @@ impl World {
                     }
                     After::Ok | After::EachOk => ending.state() == JobState::Completed,
                     After::NotOk => ending.state() != JobState::Completed,
-                    After::Any => true,
+                    After::Any | After::StartOrEnd => true,
                 })
             };
             let cause = job.ending.as_ref().and_then(|ending| ending.outcome.as_ref()).map(|outcome| &outcome.cause);

@@ -83,7 +83,8 @@ impl World {
             && all.iter().map(|it| it.mem_mib).sum::<u64>() <= host.hardware.machine.mem_mib;
         let needs = &self.jobs[run.job].work.request.class.needs;
         let (gpus, share_mib) = needs.gpus.as_ref().map_or((0, None), |gpus| (gpus.count as usize, gpus.share_mib));
-        fits &= needs.cpus == Some(run.allocation.cores.len() as u32)
+        let mut cpus = needs.cpus.iter().chain(&self.jobs[run.job].asked.cpus);
+        fits &= cpus.any(|&count| count as usize == run.allocation.cores.len())
             && (gpus, share_mib) == (run.allocation.gpus.len(), run.allocation.share_mib);
         let mut shares = false;
         for gpu in &run.allocation.gpus {

@@ -165,7 +165,9 @@ impl World {
             } else if !is_holder && !archive.rows().is_empty() {
                 format!("is no holder, and has {} records", archive.rows().len())
             } else if is_holder && archive.rows() != self.hosts[holders[0]].archive.rows() {
-                format!("has other records than {}", self.name(holders[0]))
+                let (own, other) = (archive.rows(), self.hosts[holders[0]].archive.rows());
+                let at = own.keys().chain(other.keys()).find(|at| own.get(at) != other.get(at))?;
+                format!("has {:?} at {at:?}, and {} has {:?}", own.get(at), self.name(holders[0]), other.get(at))
             } else {
                 return None;
             };

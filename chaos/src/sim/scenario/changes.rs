@@ -1,6 +1,6 @@
 //! The commands by which owners change their jobs, and admins the rules.
 
-use peerq_model::{Amendment, Held, Rule, RuleKind};
+use peerq_model::{Amendment, Held, Rule, RuleKind, TaskChange};
 
 use super::words::{Parsed, Words, duration, list, malformed, number, span};
 use crate::sim::{owners::Role, world::World};
@@ -16,19 +16,30 @@ impl World {
             return Ok(());
         }
         let job = self.job_called(names)?;
+        let tasks = words.option("tasks", tasks)?;
+        // The daemon refuses to name tasks of a job that has none.
+        let of_array = tasks.filter(|_| self.jobs[job].work.request.array.is_some());
         match verb {
-            "cancel" => match words.option("tasks", tasks)? {
+            "cancel" => match tasks {
                 Some((first, last)) => self.amend(by, job, Amendment::CancelTasks(first, last)),
                 None => self.cancel(by, &[job]),
             },
-            "hold" | "release" => self.amend(by, job, Amendment::Hold((verb == "hold").then_some(Held::ByOwner))),
+            "hold" | "release" => {
+                let change = TaskChange::Hold((verb == "hold").then_some(Held::ByOwner));
+                self.amend(by, job, Amendment::of_tasks(of_array, change));
+            }
             "suspend" | "resume" => self.amend(by, job, Amendment::Suspend(verb == "suspend")),
             "requeue" => self.requeue(by, job),
             _ => {
                 let priority = words.option::<i16>("priority", number)?;
-                let priority = priority.map(|priority| Amendment::Priority { priority, is_raised: false });
+                let priority = priority.map(|priority| TaskChange::Priority { priority, is_raised: false });
+                let terms = words.option::<u32>("cpus", number)?.and_then(|cpus| {
+                    let known = self.peer(host)?.gossip().state().queue.get(self.jobs[job].latest_key()?)?;
+                    Some(TaskChange::Terms(known.info.request.terms().edited(|it| it.needs.cpus = Some(cpus)).into()))
+                });
+                let changes = priority.into_iter().chain(terms).map(|change| Amendment::of_tasks(of_array, change));
                 let limit = words.option("time", |text| (text != "none").then(|| duration(text)).transpose())?;
-                priority.into_iter().chain(limit.map(Amendment::TimeLimit)).for_each(|it| self.amend(by, job, it));
+                changes.chain(limit.map(Amendment::TimeLimit)).for_each(|it| self.amend(by, job, it));
             }
         }
         Ok(())

@@ -1,60 +1,29 @@
 //! The options of `submit`, `run` and `rerun`, which override a script's directives, or what an earlier job asked for.
 
+mod resources;
 mod scheduling;
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::PathBuf, time::Duration};
 
-use anyhow::{Result, bail};
-use clap::{Args, ValueEnum, builder::RangedI64ValueParser};
-use itertools::Itertools;
-use peerq_api::units::{parse_array, parse_duration, parse_size_mib, parse_time_limit};
-use peerq_model::{Array, Error, GpuNeeds, OnLost, Warning, limits};
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use peerq_api::units::{parse_array, parse_duration, parse_time_limit};
+use peerq_model::{Array, OnLost, Warning, limits};
 
-use self::scheduling::Scheduling;
-pub use self::scheduling::priority;
+pub use self::{
+    resources::{Resources, cpu_count},
+    scheduling::Scheduling,
+};
 use super::report::Advice;
-use crate::spec::{JobSpec, Per, Shape, parse_gpus, parse_warning};
+use crate::spec::{JobSpec, parse_grace, parse_warning};
 
 #[derive(Args)]
 pub struct JobOptions {
     /// The job's name [default: the script's or command's]
     #[arg(long, short = 'J', alias = "job-name", allow_hyphen_values = true)]
     name: Option<String>,
-    /// Cores [default: one, or the GPUs' share of the node's]
-    #[arg(long, short = 'c', value_name = "N", value_parser = cpu_count(), allow_negative_numbers = true)]
-    cpus: Option<u32>,
-    /// Memory, such as 512M or 32G [default: the cores' or GPUs' share of the node's]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
-    mem: Option<u64>,
-    /// Memory for each core, in place of --mem
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true, conflicts_with = "mem")]
-    mem_per_cpu: Option<u64>,
-    /// The node's memory for each GPU, in place of --mem
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true,
-          conflicts_with_all = ["mem", "mem_per_cpu"])]
-    mem_per_gpu: Option<u64>,
-    /// GPUs, such as 2, a100:2, 'a100|h100:1' or 3g.20gb:1
-    #[arg(long, short = 'G', value_name = "[TYPE:]N", value_parser = parse_gpus, allow_negative_numbers = true)]
-    gpus: Option<GpuNeeds>,
-    /// Take only GPUs with at least this much memory
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
-    gpu_mem: Option<u64>,
-    /// Share a GPU with other jobs that also share, using at most this much of its memory
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
-    gpu_share: Option<u64>,
-    /// Nodes, each with the cores, memory and GPUs above. The script runs on the first; see `peerq step`
-    #[arg(long, short = 'N', value_name = "N", allow_negative_numbers = true,
-          value_parser = clap::value_parser!(u32).range(1..=i64::from(limits::GANG_NODES)))]
-    nodes: Option<u32>,
-    /// Let the job's nodes have different types of GPU
-    #[arg(long)]
-    mixed_gpus: bool,
-    /// Share its nodes with no other job
-    #[arg(long)]
-    exclusive: bool,
-    /// Reserve local scratch, exported as TMPDIR and removed afterwards
-    #[arg(long, value_name = "SIZE", value_parser = parse_size_mib, allow_hyphen_values = true)]
-    tmp: Option<u64>,
+    #[command(flatten)]
+    resources: Resources,
     /// Time limit, such as 90s, 10m, 2h or 1-12:00:00 [default: none]
     #[arg(long, short = 't', value_parser = parse_time_limit, allow_hyphen_values = true)]
     time: Option<Duration>,
@@ -76,12 +45,6 @@ pub struct JobOptions {
     /// A note that `peerq show` prints
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     comment: Option<String>,
-    /// Do not run on these nodes
-    #[arg(long, value_name = "NODE[,NODE]", value_delimiter = ',')]
-    not_on: Vec<String>,
-    /// Run only on these nodes
-    #[arg(long, value_name = "NODE[,NODE]", value_delimiter = ',')]
-    on: Vec<String>,
     /// Run once for each index, at most N at a time: 1-100, 1-100%8, 0-90:10 or 1,5,9
     #[arg(long, short = 'a', value_name = "RANGE[%N]", value_parser = parse_array, allow_hyphen_values = true)]
     array: Option<Array>,
@@ -97,6 +60,9 @@ pub struct JobOptions {
     /// Send a signal before the time limit or a preemption, such as USR1@120 (seconds); all:USR1@120 for every process
     #[arg(long, value_name = "SIGNAL[@TIME]", value_parser = parse_warning)]
     signal: Option<Warning>,
+    /// The time between TERM and KILL, if it is to be shorter than the cluster's [default: 30s, unless an admin has set it]
+    #[arg(long, value_name = "TIME", value_parser = parse_grace, allow_hyphen_values = true)]
+    grace: Option<Duration>,
     /// When its time is up, queue it again under the same id
     #[arg(long)]
     requeue: bool,
@@ -134,22 +100,8 @@ impl JobOptions {
     /// Changes only what was given.
     pub fn apply(self, mut spec: JobSpec) -> Result<JobSpec> {
         self.advice.apply(&mut spec)?;
-        self.resize(&mut spec.shape)?;
+        self.resources.apply(&mut spec)?;
         let class = spec.class();
-        let names = |names: Vec<String>| {
-            (!names.is_empty()).then(|| names.iter().map(|name| name.trim().to_string()).sorted().dedup().collect())
-        };
-        let (on, not_on): (Option<Vec<String>>, _) = (names(self.on), names(self.not_on));
-        // An option wins over what an earlier job or a directive said of the same node.
-        let without = |kept: &[String], others: &Option<Vec<String>>| {
-            let is_named = |name: &&String| others.iter().flatten().any(|other| other.eq_ignore_ascii_case(name));
-            Vec::from_iter(kept.iter().filter(|name| !is_named(name)).cloned())
-        };
-        let (earlier_on, earlier_not_on) = (without(&class.needs.on, &not_on), without(&class.needs.not_on, &on));
-        (class.needs.on, class.needs.not_on) = (on.unwrap_or(earlier_on), not_on.unwrap_or(earlier_not_on));
-        class.needs.tmp_mib = self.tmp.unwrap_or(class.needs.tmp_mib);
-        class.needs.exclusive |= self.exclusive;
-        class.mixes_gpus |= self.mixed_gpus;
         class.time_limit = self.time.or(class.time_limit.take());
 
         let (request, path) = (&mut spec.request, |path: OsString| path.into_vec().into());
@@ -160,6 +112,7 @@ impl JobOptions {
         request.comment = self.comment.or(request.comment.take());
         request.array = self.array.or(request.array.take());
         request.warning = self.signal.or(request.warning.take());
+        request.grace = self.grace.or(request.grace);
         request.append_output |= self.append;
         request.append_error |= self.append;
         request.lease = self.lease.or(request.lease);
@@ -173,35 +126,4 @@ impl JobOptions {
         self.scheduling.apply(&mut spec);
         Ok(spec)
     }
-
-    fn resize(&self, shape: &mut Shape) -> Result<()> {
-        if let Some(nodes) = self.nodes {
-            shape.set_nodes(nodes);
-            shape.chunks.take_if(|_| !shape.cpus.contains_key(&Per::Chunk));
-        }
-        if let Some(cpus) = self.cpus {
-            (shape.cpus, shape.ranks_share_cores) = ([(Per::Node, cpus.into())].into(), true);
-        }
-        for (per, mib) in [(Per::Node, self.mem), (Per::Cpu, self.mem_per_cpu), (Per::Gpu, self.mem_per_gpu)] {
-            mib.into_iter().for_each(|mib| shape.set_memory(per, mib));
-        }
-        if let Some(gpus) = &self.gpus {
-            (shape.gpus, shape.gpu_needs.kinds) = ([(Per::Node, gpus.count.into())].into(), gpus.kinds.clone());
-        }
-        if self.gpu_mem.or(self.gpu_share).is_none() {
-            return Ok(());
-        } else if self.gpus.as_ref().is_some_and(|gpus| gpus.count == 0) {
-            bail!(Error::invalid("--gpu-mem and --gpu-share need a GPU").remedy("without `--gpus 0`"));
-        } else if shape.gpus.values().all(|count| *count == 0) {
-            shape.gpus = [(Per::Node, 1)].into();
-        }
-        let needs = &mut shape.gpu_needs;
-        needs.min_mem_mib = self.gpu_mem.unwrap_or(needs.min_mem_mib);
-        needs.share_mib = self.gpu_share.or(needs.share_mib);
-        Ok(())
-    }
-}
-
-pub fn cpu_count() -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=i64::from(limits::CPUS))
 }

@@ -13,7 +13,7 @@ use super::syntax::{Args, OptionNames, Syntax};
 use crate::output::say;
 
 /// The Slurm whose commands these follow. Clients choose their options by it.
-pub const SLURM_RELEASE: &str = "22.05.8";
+pub const SLURM_RELEASE: &str = "26.05.5";
 
 pub struct Command {
     pub name: &'static str,

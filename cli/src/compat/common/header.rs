@@ -55,6 +55,26 @@ pub trait OptionReader: Default + 'static {
         reader.spec().diagnostics.require_no_refusal().map(|()| reader)
     }
 
+    /// Reads options into the spec of a job that exists. Cores, GPUs and memory that they state replace the job's own.
+    fn restate<'a>(
+        &mut self,
+        syntax: &Syntax<Setter<Self>>,
+        options: impl Iterator<Item = (&'a str, &'a str)>,
+        finish: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let shape = &mut self.spec().shape;
+        let earlier = [&mut shape.cpus, &mut shape.gpus, &mut shape.mem_mib].map(std::mem::take);
+        for (name, value) in options {
+            let set = syntax.find_supported(name).map(|(_, set)| set(self, value));
+            set.transpose().map_err(|error| error.within(format!("{name} cannot be {value:?}")))?;
+        }
+        finish(self)?;
+        let shape = &mut self.spec().shape;
+        let unstated = [&mut shape.cpus, &mut shape.gpus, &mut shape.mem_mib].into_iter().zip(earlier);
+        unstated.filter(|(amounts, _)| amounts.is_empty()).for_each(|(amounts, earlier)| *amounts = earlier);
+        Ok(())
+    }
+
     fn read(&mut self, parsed: &CommandLine<Setter<Self>>) -> Result<()> {
         for ParsedOption { typed, value, support, .. } in &parsed.options {
             match support {

@@ -2,17 +2,18 @@
 
 use std::process::ExitCode;
 
-use peerq_api::{JobChange, JobResult};
+use peerq_api::{ClientError, JobChange, JobResult};
 use peerq_model::{ErrorKind, Reach, Result};
 
 use super::{
-    error::invalid,
+    advice::{OptionsOf, reword},
     job_row::{JobRow, rows_of},
 };
 use crate::{
     client::Daemon,
     output::{remark, report_change},
-    spec::Selection,
+    session,
+    spec::{JobSpec, Selection},
 };
 
 #[derive(Clone, Copy)]
@@ -63,15 +64,29 @@ impl JobControl {
     }
 
     pub fn change(&self, changes: &[(Selection, JobChange)]) -> Result<Vec<JobResult>> {
-        let narrow = |&(id @ Selection(job, tasks), change): &(Selection, JobChange)| match (change, tasks) {
-            (JobChange::Cancel, _) => Ok(id.cancel()),
-            (_, None) => Ok((job, change)),
-            (JobChange::Requeue(_), Some((first, last))) if first == last => Ok((job, JobChange::Requeue(Some(first)))),
-            _ => Err(invalid!("this applies only to the whole of array {job}", remedy = "the id {job} alone")),
-        };
-        let narrowed: Vec<_> = changes.iter().map(narrow).collect();
+        let narrowed: Vec<_> = changes.iter().map(|(id, change)| id.narrow(*change)).collect();
         let mut results = self.daemon.change_jobs(&narrowed.iter().flatten().copied().collect::<Vec<_>>())?.into_iter();
         Ok(narrowed.into_iter().filter_map(|it| it.err().map(JobResult::Refused).or_else(|| results.next())).collect())
+    }
+
+    /// Changes what the jobs ask for, and reports each that fails. Returns whether any of them is unknown.
+    pub fn update(
+        &mut self,
+        ids: &[Selection],
+        options: OptionsOf,
+        change: impl Fn(JobSpec) -> anyhow::Result<JobSpec>,
+    ) -> bool {
+        let mut has_unknown = false;
+        for &id in ids {
+            match session::update(&self.daemon, id, &change) {
+                Ok(result) => _ = self.report(id, &result, false),
+                Err(error) => {
+                    has_unknown |= matches!(error.downcast_ref(), Some(ClientError::Refused(it)) if it.kind == ErrorKind::UnknownJob);
+                    self.fail(reword(&format!("{error:#}"), options));
+                }
+            }
+        }
+        has_unknown
     }
 
     /// Returns whether it succeeded. Cancelling a job that has already ended is not an error.
@@ -83,16 +98,6 @@ impl JobControl {
         };
         self.has_failed |= !is_done;
         is_done
-    }
-
-    /// Makes every change to every job, and reports the ones that fail.
-    pub fn alter(&mut self, ids: &[Selection], changes: &[JobChange]) -> Result<Vec<(Selection, JobResult)>> {
-        let all: Vec<_> = ids.iter().flat_map(|&id| changes.iter().map(move |&change| (id, change))).collect();
-        let results: Vec<_> = all.iter().map(|(id, _)| *id).zip(self.change(&all)?).collect();
-        for (id, result) in &results {
-            self.report(*id, result, false);
-        }
-        Ok(results)
     }
 
     /// Drops the jobs that are in no partition, unless the cluster has none and so every name stands for all jobs.

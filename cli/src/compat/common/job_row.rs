@@ -5,7 +5,7 @@ use std::rc::Rc;
 use itertools::Itertools;
 use jiff::Timestamp;
 use peerq_api::{
-    EndedJobs, JobView, TasksView, UsageView,
+    EndedJobs, GpuView, JobView, TasksView, UsageView,
     history::{FILTER_IDS, Filter},
     request,
 };
@@ -16,7 +16,7 @@ use super::error::invalid;
 use crate::{
     client::{Daemon, LISTED_JOBS, LastAttempt, LastAttempts},
     output::{Gaps, remark},
-    spec::{Selection, parse_selection},
+    spec::{JobRef, Selection, parse_selection},
 };
 
 /// A runner's clock may be behind that of the node where its job was submitted.
@@ -35,6 +35,17 @@ pub struct JobRow {
     pub attempt: Option<Rc<LastAttempt>>,
     /// The job's command line, where a column needs it and the user may see it.
     pub command: Option<Rc<str>>,
+    /// These two are also looked up only where a column needs them.
+    pub turn: Option<Rc<Turn>>,
+    pub gpus: Option<Rc<[GpuView]>>,
+}
+
+/// Where a job stands among those that wait only for their turn or for resources.
+pub struct Turn {
+    /// How many come after it.
+    pub behind: u32,
+    pub start_ms: Option<u64>,
+    pub nodes: Vec<String>,
 }
 
 /// A row for each job, and for an array one for each run of tasks that are in the same state.
@@ -46,19 +57,22 @@ pub fn expand_arrays(daemon: &Daemon, jobs: impl IntoIterator<Item = JobView>) -
             continue;
         }
         let runs = daemon.call(&request::ListTasks { job: whole.number() })?;
-        for TasksView { indices, state, nodes, started_ms, .. } in runs {
-            rows.push(JobRow {
-                job: whole.job.clone(),
-                tasks: Some(indices),
-                state,
-                nodes,
-                started_ms,
-                attempt: None,
-                command: None,
-            });
+        for TasksView { indices, state, nodes, started_ms, differs } in runs {
+            let own = differs.then(|| daemon.show(JobRef(whole.number(), indices.index_at(0)))).transpose()?;
+            let job = own.map_or(whole.job.clone(), |own| with_terms_of(own, &whole.job).into());
+            rows.push(JobRow { tasks: Some(indices), state, nodes, started_ms, ..JobRow::bare(job) });
         }
     }
     Ok(rows)
+}
+
+/// The array's view, with what one of its tasks asks for and waits for.
+fn with_terms_of(task: JobView, array: &JobView) -> JobView {
+    let JobView { partition, partitions, qos, priority, held, awaits, cpus, mem_mib, mem_rate, layout, .. } = task;
+    let JobView { exclusive, on, not_on, features, gpus, gpu_type, tmp_mib, time_limit_s, .. } = task;
+    let reason = if task.state == JobState::Pending { task.reason } else { array.reason.clone() };
+    let placed = JobView { partition, partitions, qos, priority, held, awaits, reason, on, not_on, ..array.clone() };
+    JobView { cpus, mem_mib, mem_rate, layout, exclusive, features, gpus, gpu_type, tmp_mib, time_limit_s, ..placed }
 }
 
 /// Gives each task that has ended a row of its own, with its own nodes, times and exit code.
@@ -107,7 +121,8 @@ pub fn split_by_attempt(rows: Vec<JobRow>, attempts: &LastAttempts) -> Vec<JobRo
 /// The jobs that match. Those that have ended are included only if `has_ended`, and then only the latest.
 pub fn latest_jobs(daemon: &Daemon, filter: Filter, has_ended: bool, gaps: &mut Gaps) -> Result<Vec<JobView>> {
     let ended = if has_ended { EndedJobs::All } else { EndedJobs::None };
-    let (jobs, listed) = daemon.jobs(&request::ListJobs { filter, ended, latest: Some(LISTED_JOBS) })?;
+    let (jobs, listed) =
+        daemon.jobs(&request::ListJobs { filter, ended, latest: Some(LISTED_JOBS), is_brief: false })?;
     if listed.has_earlier {
         remark(format_args!("of the finished jobs, only the latest {LISTED_JOBS} are listed; an id finds any job"));
     }
@@ -156,7 +171,12 @@ pub fn parse_ids(words: &[impl AsRef<str>]) -> Result<Vec<Selection>> {
 impl JobRow {
     pub fn whole(job: JobView) -> Self {
         let (state, nodes, started_ms) = (job.state, job.nodes.clone(), job.started_ms);
-        Self { job: job.into(), tasks: None, state, nodes, started_ms, attempt: None, command: None }
+        Self { state, nodes, started_ms, ..Self::bare(job.into()) }
+    }
+
+    fn bare(job: Rc<JobView>) -> Self {
+        let (state, nodes) = Default::default();
+        Self { job, tasks: None, state, nodes, started_ms: None, attempt: None, command: None, turn: None, gpus: None }
     }
 
     pub fn number(&self) -> JobNumber {
@@ -197,17 +217,31 @@ impl JobRow {
             started_ms: self.started_ms,
             attempt: self.attempt.clone(),
             command: self.command.clone(),
+            turn: self.turn.clone(),
+            gpus: self.gpus.clone(),
         })
     }
 
     pub fn queue(&self) -> &str {
-        self.job.partition.as_deref().unwrap_or(ONLY_QUEUE)
+        self.partition().map_or(ONLY_QUEUE, String::as_str)
+    }
+
+    fn partition(&self) -> Option<&String> {
+        self.attempt.as_ref().and_then(|last| last.partition.as_ref()).or(self.job.partition.as_ref())
+    }
+
+    /// All those that it may yet start in.
+    pub fn queues(&self) -> String {
+        let is_open = self.state == JobState::Pending && !self.job.partitions.is_empty();
+        if is_open { self.job.partitions.join(",") } else { self.queue().into() }
     }
 
     /// Where there are no partitions, a job matches any name.
     pub fn is_in(&self, queues: &[&str]) -> bool {
         let is_named = |own: &String| queues.iter().any(|queue| queue.eq_ignore_ascii_case(own));
-        queues.is_empty() || self.job.partition.as_ref().is_none_or(is_named)
+        queues.is_empty()
+            || self.partition().is_none_or(is_named)
+            || (self.state == JobState::Pending && self.job.partitions.iter().any(is_named))
     }
 
     pub fn is_live(&self) -> bool {

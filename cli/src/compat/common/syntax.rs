@@ -255,6 +255,16 @@ impl Args {
         Ok(Self { options: parsed.options, operands })
     }
 
+    /// These options, and the value of each variable that is set and whose option was not given.
+    pub fn or_variables(&self, variables: &[(&str, &'static str)]) -> Self {
+        let option =
+            |name, typed: &str, value| ParsedOption { name, typed: typed.into(), value, support: Support::Ignored };
+        let unset = variables.iter().filter(|(_, name)| !self.has(name));
+        let added = unset.filter_map(|&(variable, name)| Some(option(name, variable, std::env::var(variable).ok()?)));
+        let given = self.each().map(|(name, typed, value)| option(name, typed, value.into()));
+        Self { options: added.chain(given).collect(), operands: self.operands.clone() }
+    }
+
     /// Each option in order: its name, as it was typed, and its value.
     pub fn each(&self) -> impl Iterator<Item = (&'static str, &str, &str)> {
         self.options.iter().map(|found| (found.name, found.typed.as_str(), found.value.as_str()))

@@ -118,6 +118,10 @@ pub fn array(text: &str) -> Result<Array> {
 }
 
 pub fn hosts(text: &str) -> Result<Vec<String>> {
+    Ok(hosts_in_order(text)?.into_iter().sorted().dedup().collect())
+}
+
+pub fn hosts_in_order(text: &str) -> Result<Vec<String>> {
     let mut names = Vec::new();
     let mut depth = 0i32;
     let is_gap = |letter: char| {
@@ -130,7 +134,7 @@ pub fn hosts(text: &str) -> Result<Vec<String>> {
             reject!("name at most {} nodes", limits::ALLOWED_NODES);
         }
     }
-    Ok(names.into_iter().sorted().dedup().collect())
+    Ok(names)
 }
 
 /// Splits at the commas that stand outside quotes, and takes the quotes off.

@@ -3,42 +3,30 @@
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::JobChange;
 
 use super::{
     bjobs::{FAILURE, parse_jobs},
-    bsub::duration,
+    bsub::Bsub,
 };
-use crate::compat::common::{Args, Command, JobControl, Stdout, Style, Syntax, priority, reject, time_limit};
+use crate::compat::common::{Args, Command, JobControl, OptionsOf, Stdout, Style, Syntax, reject};
 
 pub const BMOD: Command = Command::new("bmod", "ID", &SYNTAX, main);
 
 const SYNTAX: Syntax = Syntax {
     style: Style::SingleDash,
-    supported: &["-sp=, -spn, -W=, -Wn"],
+    supported: &["-b=, -bn, -gpu=, -J=, -m=, -M=, -mn, -n=, -P=, -q=, -R=, -sp=, -spn, -w=, -W=, -wn, -Wn, -x, -xn"],
     ignored: "-g=, -gn, -G=, -Gn, -We=, -Wen",
-    refused: &[(
-        "-b=, -bn, -e=, -gpu=, -J=, -m=, -M=, -n=, -o=, -P=, -q=, -R=, -w=, -wn, -x, -Z=",
-        "it cannot change once the job is submitted; kill the job, and submit it again",
-    )],
+    refused: &[("-e=, -o=, -Z=", "it cannot change once the job is submitted; kill the job, and submit it again")],
 };
 
 fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
-    let mut changes = Vec::new();
-    for (name, _, value) in args.each() {
-        changes.push(match name {
-            "-sp" => JobChange::Priority(priority(value)?),
-            "-spn" => JobChange::Priority(0),
-            "-W" => JobChange::TimeLimit(time_limit(duration(value)?)?),
-            "-Wn" => JobChange::TimeLimit(None),
-            _ => continue,
-        });
-    }
+    let options = args.each().map(|(name, _, value)| (name, value));
+    let changes = Vec::from_iter(options.filter(|(name, _)| SYNTAX.find_supported(name).is_some()));
     if args.each().next().is_none() || args.operands.is_empty() {
         reject!("give a change and a job", remedy = "`bmod -W 2:00 ID`");
     }
     let mut control = JobControl::new()?;
-    control.alter(&parse_jobs(&args.operands)?, &changes)?;
+    control.update(&parse_jobs(&args.operands)?, OptionsOf::Lsf, |spec| Ok(Bsub::modify(spec, &changes)?));
     let status = control.status(FAILURE);
     if status == ExitCode::SUCCESS && !changes.is_empty() {
         args.operands.iter().try_for_each(|id| writeln!(out, "Parameters of job <{id}> are being changed"))?;

@@ -24,7 +24,7 @@ use crate::{
     },
     output::say,
     session::{SubmittedJob, read_stdin_script, run_attached, submit, terminal_size},
-    spec::{Export, JobSpec, Per, Program, parse_signal},
+    spec::{Export, JobRef, JobSpec, Per, Program, Propagation, parse_signal},
 };
 
 /// How long before the time limit `-wa` signals a job that has no `-wt`.
@@ -69,6 +69,10 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-J=", Bsub::name),
         ("-Jd=", |it, text| put(&mut it.spec.request.comment, non_empty(text))),
         ("-K", |it, _| put(&mut it.spec.waits, true)),
+        ("-L=", |it, _| {
+            (it.spec.export.is_bare, it.spec.export.has_login) = (true, true);
+            Ok(())
+        }),
         ("-m=", |it, list| {
             // A preference, as in `a+2`, still allows the host.
             let names: Vec<&str> = list.split_whitespace().filter_map(|name| name.split(['+', '!']).next()).collect();
@@ -99,6 +103,7 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-rn", |it, _| put(&mut it.spec.request.no_requeue, true)),
         ("-sp=", |it, rank| put(&mut it.spec.class().priority, priority(rank)?)),
         ("-u=", |it, list| put(&mut it.spec.mail.to, split_list(list))),
+        ("-ul", |it, _| put(&mut it.spec.propagation, Propagation::parse("ALL")?)),
         ("-w=", |it, text| depend(&mut it.spec, text)),
         ("-W=", |it, time| put(&mut it.spec.class().time_limit, time_limit(duration(time)?)?)),
         ("-wa=", |it, signal| put(&mut it.warning_signal, Some(parse_signal(signal)?))),
@@ -106,8 +111,8 @@ pub const SYNTAX: Syntax<Setter<Bsub>> = Syntax {
         ("-x", |it, _| put(&mut it.spec.class().needs.exclusive, true)),
         ("-Zs", |it, _| put(&mut it.spools, true)),
     ],
-    ignored: "-a=, -alloc_flags=, -app=, -ar, -c=, -C=, -clusters=, -D=, -F=, -freq=, -g=, -G=, -hl, -k=, -L=, -Lp=, \
-        -mig=, -network=, -notify=, -p=, -S=, -sla=, -T=, -ti, -ul, -v=, -We=",
+    ignored: "-a=, -alloc_flags=, -app=, -ar, -c=, -C=, -clusters=, -D=, -F=, -freq=, -g=, -G=, -hl, -k=, -Lp=, \
+        -mig=, -network=, -notify=, -p=, -S=, -sla=, -T=, -ti, -v=, -We=",
     refused: &[
         ("-IX, -XF", NO_DISPLAY),
         ("-tty", "an interactive job writes to its files or to the terminal; use `tee`"),
@@ -134,12 +139,7 @@ impl Bsub {
         if spec.request.dialect == Dialect::Lsf {
             settle_slots(&mut spec);
         }
-        // Peerq has one amount for both the limit and the reservation, so it takes the larger.
-        if let Some(size) = mem_limit {
-            let is_alone = spec.shape.mem_mib.is_empty();
-            let mib = if is_alone { memory_mib(&mut spec, &size, "kb") } else { size_mib(&size, "kb") }?;
-            spec.shape.mem_mib.entry(Per::Node).and_modify(|held| *held = mib.max(*held)).or_insert(mib);
-        }
+        limit_memory(&mut spec, mem_limit)?;
         if let Some(signal) = warning_signal {
             let before = notice.unwrap_or(DEFAULT_NOTICE);
             spec.request.warning = Some(Warning { signal, before, reach: Reach::All });
@@ -148,6 +148,40 @@ impl Bsub {
         }
         if spec.request.dialect == Dialect::Lsf && !spec.request.attached {
             spec.request.output.get_or_insert(b"lsf-%j.out".to_vec().into());
+        }
+        Ok(spec)
+    }
+
+    /// For `bmod`, whose options are those of `bsub`, and the same with an `n` to undo each.
+    pub fn modify(spec: JobSpec, options: &[(&str, &str)]) -> Result<JobSpec> {
+        let (array, has) = (spec.request.array.clone(), |name| options.iter().any(|(it, _)| *it == name));
+        let most = options.iter().find_map(|(name, value)| value.strip_prefix('%').filter(|_| *name == "-J"));
+        let mut bsub = Self { spec, ..Self::default() };
+        let stated = options.iter().copied().filter(|(name, _)| most.is_none() || *name != "-J");
+        bsub.restate(&SYNTAX, stated, |Self { spec, mem_limit, .. }| {
+            if has("-n") {
+                spec.shape.cpus.entry(Per::Rank).or_insert(1);
+                spec.shape.ranks_share_cores = false;
+            }
+            limit_memory(spec, mem_limit.take())
+        })?;
+        let mut spec = bsub.spec;
+        spec.request.array = spec.request.array.or(array);
+        if let Some(most) = most {
+            let array =
+                spec.request.array.as_mut().ok_or(invalid!("-J %{most} is for an array, and this job is none"))?;
+            array.max_running = Some(rank_count(most)?);
+        }
+        for (name, _) in options {
+            match *name {
+                "-bn" => spec.request.begin = None,
+                "-mn" => spec.class().needs.on.clear(),
+                "-spn" => spec.class().priority = 0,
+                "-wn" => spec.clear_dependencies(),
+                "-Wn" => spec.class().time_limit = None,
+                "-xn" => spec.class().needs.exclusive = false,
+                _ => {}
+            }
         }
         Ok(spec)
     }
@@ -192,14 +226,16 @@ impl Bsub {
 }
 
 pub fn depend(spec: &mut JobSpec, text: &str) -> Result<()> {
-    (spec.request.after, spec.after_named) = Default::default();
+    spec.clear_dependencies();
     // `numdone(11, *)` counts every task of an array, which is what `done(11)` waits for.
     let text = text.split(',').map(str::trim).join(",").replace(",*", "");
     let text = &*text;
-    if text.contains(['|', '!', ',']) {
-        return spec.diagnostics.refused(text, "only conditions that are joined with && are supported");
+    let has_alternatives = text.contains("||");
+    if text.contains(['!', ',']) || (has_alternatives && text.contains("&&")) {
+        return spec.diagnostics.refused(text, "join all the conditions with &&, or all with ||");
     }
-    for condition in text.split("&&") {
+    spec.request.needs_one_dependency = has_alternatives;
+    for condition in text.split(if has_alternatives { "||" } else { "&&" }) {
         let condition = condition.trim().trim_start_matches(['(', ' ']).trim_end_matches([')', ' ']);
         let (kind, job) = condition.split_once('(').unwrap_or(("done", condition));
         let after = match kind.trim() {
@@ -213,16 +249,31 @@ pub fn depend(spec: &mut JobSpec, text: &str) -> Result<()> {
         let (job, after) = match job.strip_suffix("[*]") {
             Some(array) if after == After::Ok => (array, After::EachOk),
             _ if job.contains('[') => {
-                return spec.diagnostics.refused(condition, "wait for the whole array, or use done(ID[*])");
+                let task = job.strip_suffix(']').and_then(|it| it.split_once('['));
+                match task.and_then(|(id, task)| parse_u64(id).zip(task.parse().ok())) {
+                    Some((id, task)) => spec.depend_on(after, JobRef(JobNumber(id), Some(task))),
+                    None => spec.diagnostics.refuse(condition, "name one task by its job's id, or use done(ID[*])"),
+                }
+                continue;
             }
             _ => (job, after),
         };
         match parse_u64(job) {
             Some(id) => spec.depend(after, JobNumber(id)),
             None if job.is_empty() => reject!("write it as in 'done(11) && ended(prepare)'"),
+            None if has_alternatives => spec.diagnostics.refuse(condition, "with ||, name each job by its id"),
             None => spec.after_named.push((after, job.into())),
         }
     }
+    Ok(())
+}
+
+/// Peerq has one amount for both the limit and the reservation, so it takes the larger.
+fn limit_memory(spec: &mut JobSpec, limit: Option<String>) -> Result<()> {
+    let Some(size) = limit else { return Ok(()) };
+    let is_alone = spec.shape.mem_mib.is_empty();
+    let mib = if is_alone { memory_mib(spec, &size, "kb") } else { size_mib(&size, "kb") }?;
+    spec.shape.mem_mib.entry(Per::Node).and_modify(|held| *held = mib.max(*held)).or_insert(mib);
     Ok(())
 }
 

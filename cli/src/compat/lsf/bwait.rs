@@ -1,6 +1,11 @@
 //! `bwait`, which takes the conditions of `bsub -w`.
 
-use std::{process::ExitCode, sync::mpsc, thread, time::Duration};
+use std::{
+    process::ExitCode,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use peerq_model::{After, Dependency, JobState};
@@ -30,12 +35,21 @@ fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
     depend(&mut spec, condition)?;
     spec.diagnostics.require_no_refusal()?;
     find_named_jobs(&mut spec)?;
-    let (daemon, after, (sender, verdict)) = (Daemon::find()?, spec.request.after, mpsc::channel());
-    thread::Builder::new().spawn(move || {
-        let mut verdicts = after.iter().map(|one| is_met(&daemon, one));
-        drop(sender.send(verdicts.find(|is_met| !matches!(is_met, Ok(true))).unwrap_or(Ok(true))));
-    })?;
-    match verdict.recv_timeout(Duration::from_mins(minutes.into())).ok().transpose()? {
+    let (needs_one, after, (sender, verdicts)) =
+        (spec.request.needs_one_dependency, spec.request.after, mpsc::channel());
+    // One that is met ends the wait for any, and one that fails ends the wait for all.
+    let groups = if needs_one { after.into_iter().map(|one| vec![one]).collect() } else { vec![after] };
+    let (count, deadline) = (groups.len(), Instant::now() + Duration::from_mins(minutes.into()));
+    for group in groups {
+        let (daemon, sender) = (Daemon::find()?, sender.clone());
+        thread::Builder::new().spawn(move || {
+            let mut verdicts = group.iter().map(|one| is_met(&daemon, one));
+            drop(sender.send(verdicts.find(|is_met| !matches!(is_met, Ok(true))).unwrap_or(Ok(true))));
+        })?;
+    }
+    let mut verdicts =
+        (0..count).map(|_| verdicts.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok());
+    match verdicts.find(|it| !matches!(it, Some(Ok(false)))).unwrap_or(Some(Ok(false))).transpose()? {
         Some(true) => return Ok(ExitCode::SUCCESS),
         Some(false) => remark("Wait condition is never satisfied"),
         None => remark("Wait condition is not satisfied, and the time is up"),
@@ -44,13 +58,14 @@ fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
 }
 
 /// Returns once that is settled.
-fn is_met(daemon: &Daemon, Dependency { after, number, .. }: &Dependency) -> Result<bool> {
+fn is_met(daemon: &Daemon, Dependency { after, number, task, .. }: &Dependency) -> Result<bool> {
+    let job = JobRef(*number, *task);
     if *after == After::Start {
-        while daemon.job(*number).map(|job| job.attempt == 0 && !job.state.is_final())? {
+        while daemon.show(job).map(|job| job.attempt == 0 && job.state == JobState::Pending)? {
             thread::sleep(START_POLL);
         }
         return Ok(true);
     }
-    let has_completed = daemon.wait(JobRef(*number, None))?.state == JobState::Completed;
+    let has_completed = daemon.wait(job)?.state == JobState::Completed;
     Ok(*after == After::Any || has_completed != (*after == After::NotOk))
 }

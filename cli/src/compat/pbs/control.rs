@@ -27,12 +27,7 @@ const QRERUN_SYNTAX: Syntax = Syntax { style: Style::Getopt, supported: &[], ign
 const QDEL_SYNTAX: Syntax =
     Syntax { style: Style::Getopt, supported: &["-t="], ignored: "-a, -b=, -m=, -p, -W=, -x", refused: &[] };
 
-const HOLD_SYNTAX: Syntax = Syntax {
-    style: Style::Getopt,
-    supported: &[],
-    ignored: "-h=",
-    refused: &[("-t=", "an array is held as a whole; leave it out")],
-};
+const HOLD_SYNTAX: Syntax = Syntax { style: Style::Getopt, supported: &["-t="], ignored: "-h=", refused: &[] };
 
 fn signal(args: &Args) -> Result<Action> {
     Ok(match args.value("-s") {

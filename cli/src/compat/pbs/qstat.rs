@@ -127,7 +127,12 @@ pub fn id(row: &JobRow) -> String {
 /// Only PBS Pro has `-x` for finished jobs, and it calls them F.
 pub fn state(row: &JobRow, args: &Args) -> &'static str {
     match row.state {
-        JobState::Pending if row.job.held || row.job.awaits == Some(PendingReason::Dependency) => "H",
+        JobState::Pending
+            if row.job.held
+                || matches!(row.job.awaits, Some(PendingReason::Dependency | PendingReason::FailedDependency)) =>
+        {
+            "H"
+        }
         JobState::Pending if row.job.awaits == Some(PendingReason::Time) => "W",
         JobState::Pending => "Q",
         JobState::Running => "R",

@@ -19,7 +19,7 @@ use crate::{
     },
     output::{remark, say},
     session::{SubmittedJob, read_stdin_script, run_attached, submit, terminal_size},
-    spec::{JobSpec, Program, Selection},
+    spec::{JobRef, JobSpec, Program, Selection},
 };
 
 const NO_STAGING: &str = "nodes do not log in to other hosts for a job; copy the files in the script";
@@ -115,6 +115,8 @@ impl Qsub {
         let mut qsub = Self { spec, ..Self::default() };
         qsub.read_header(&SYNTAX, header)?;
         line.map_or(Ok(()), |line| qsub.read(line))?;
+        // PBS runs a script in a login shell.
+        qsub.spec.export.has_login |= qsub.spec.request.dialect == Dialect::Pbs;
         qsub.files.is_openpbs |= qsub.resources.has_select();
         std::mem::take(&mut qsub.resources).finish(&mut qsub.spec);
         if let Some(project) = qsub.project.take() {
@@ -134,6 +136,21 @@ impl Qsub {
             qsub.spec.request.threads.take_if(|_| is_torque && !qsub.files.is_openpbs);
         }
         Ok(qsub)
+    }
+
+    /// For `qalter`, whose options are those of `qsub`.
+    pub fn alter(mut spec: JobSpec, options: &[(&str, &str)]) -> Result<JobSpec> {
+        if options.iter().any(|(name, value)| *name == "-W" && value.contains("depend=")) {
+            spec.clear_dependencies();
+        }
+        let mut qsub = Self { spec, ..Self::default() };
+        qsub.restate(&SYNTAX, options.iter().copied(), |Self { spec, resources, .. }| {
+            let threads = (!resources.has_select()).then_some(spec.request.threads);
+            std::mem::take(resources).finish(spec);
+            spec.request.threads = threads.unwrap_or(spec.request.threads);
+            Ok(())
+        })?;
+        Ok(qsub.spec)
     }
 
     /// Returns the folder's absolute path.
@@ -197,7 +214,10 @@ impl Qsub {
         for id in ids.split(':') {
             match parse_job(id)? {
                 Selection(job, None) => spec.depend(after, job),
-                Selection(job, Some(_)) => spec.diagnostics.refuse(id, &format!("wait for the whole array, {job}[]")),
+                Selection(job, Some((task, last))) if task == last => spec.depend_on(after, JobRef(job, Some(task))),
+                Selection(job, Some(_)) => {
+                    spec.diagnostics.refuse(id, &format!("name each task, or the array {job}[]"))
+                }
             }
         }
         Ok(())

@@ -15,7 +15,7 @@ pub const JOB_OPTIONS: &str = "-A --account=, -b --begin=, --comment=, -C --cons
     --gpus-per-task=, --gres=, -H --hold, -J --job-name=, --mem=, --mem-per-cpu=, --mem-per-gpu=, --mincpus=, \
     --nice?, -F --nodefile=, -w --nodelist=, -N --nodes=, -n --ntasks=, --ntasks-per-gpu=, \
     --tasks-per-node --ntasks-per-node=, -O --overcommit, -p --partition=, --priority=, -q --qos=, --signal=, \
-    -t --time=, --tmp=";
+    -t --time=, --tmp=, --tres-per-task=, -m --distribution=";
 
 /// `variables` pairs environment variables with the options that they set. The command line overrides them.
 pub fn read_job(args: &Args, variables: impl IntoIterator<Item = (String, &'static str)>) -> Result<Sbatch> {

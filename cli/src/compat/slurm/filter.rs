@@ -67,15 +67,14 @@ impl<'a> Filter<'a> {
         if filter.check().is_ok() { filter } else { history::Filter::default() }
     }
 
-    pub fn admits_state(&self, row: &JobRow) -> bool {
-        self.states.as_ref().is_none_or(|states| states.contains(&row.state))
-    }
-
     /// An empty filter, as from a variable that is not set, admits nothing.
     pub fn admits(&self, row: &JobRow) -> bool {
+        self.states.as_ref().is_none_or(|states| states.contains(&row.state)) && self.admits_in_any_state(row)
+    }
+
+    pub fn admits_in_any_state(&self, row: &JobRow) -> bool {
         let (job, args) = (&row.job, self.args);
-        self.admits_state(row)
-            && self.users.as_ref().is_none_or(|users| users.contains(&job.user))
+        self.users.as_ref().is_none_or(|users| users.contains(&job.user))
             && self.nodes.as_ref().is_none_or(|nodes| row.nodes.iter().any(|node| nodes.contains(node)))
             && (!args.has("--partition") || (!self.partitions.is_empty() && row.is_in(&self.partitions)))
             && args.admits("--name", &job.name)

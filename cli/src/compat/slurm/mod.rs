@@ -1,13 +1,20 @@
 //! Slurm's commands.
 
+mod accounting_fields;
 mod accounting_table;
 mod allocation;
 mod associations;
+mod constraint;
 mod filter;
 mod format;
 pub mod import;
 mod job_fields;
+mod job_lookups;
+mod job_paths;
+mod job_update;
+mod json;
 mod node_fields;
+mod queue_fields;
 mod refused_options;
 pub mod sacct;
 pub mod sacctmgr;
@@ -15,9 +22,15 @@ pub mod salloc;
 pub mod sbatch;
 pub mod scancel;
 pub mod scontrol;
+pub mod seff;
+mod show;
 pub mod sinfo;
+pub mod sprio;
 pub mod squeue;
+pub mod sreport;
 pub mod srun;
 pub mod sshare;
-pub(super) mod step_fields;
+pub mod sstat;
+mod steps;
+mod tres;
 pub(super) mod values;

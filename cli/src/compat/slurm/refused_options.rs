@@ -14,7 +14,7 @@ macro_rules! refusals {
             ("--cpu-freq=, --gpu-freq=, --power=, --reboot", "a job cannot change its machine; ask an admin"),
             ("--deadline=", "jobs have no deadlines; use --time"),
             ("--gid=, --uid=", "a job runs as whoever submits it; submit as that user"),
-            ("--gpus-per-socket=, --tres-per-task=", "use --gpus-per-node or --gpus-per-task"),
+            ("--gpus-per-socket=", "use --gpus-per-node or --gpus-per-task"),
             ("-L --licenses=", "licences are not tracked; use a QOS with max_jobs instead"),
             ("--reservation=", "there are no reservations; use a partition with `users` instead"),
             ("--x11?", NO_DISPLAY),
@@ -28,7 +28,6 @@ const NO_KILL: Refusal = ("-k --no-kill?", "a job stops when it loses a node; le
 pub const BY_SBATCH: &[Refusal] = refusals![
     NO_KILL,
     ("--batch=", "the script runs on the job's first node; use --constraint for all of them"),
-    ("--export-file=", "use --export"),
     ("--pty", "a batch job has no terminal; use `srun --pty`"),
 ];
 
@@ -37,7 +36,7 @@ pub const BY_SALLOC: &[Refusal] = refusals![NO_KILL];
 pub const BY_SRUN: &[Refusal] = refusals![
     ("--bcast?, --bcast-exclude=, --send-libs?", "the command must be on every node; `peerq run --send` ships files"),
     ("--epilog=, --prolog=, --task-epilog=, --task-prolog=", "run it in a script, around the command"),
-    ("--multi-prog, --het-group=", "all tasks run one command; let a script choose by $SLURM_PROCID"),
+    ("--het-group=", "all of a job's nodes are alike; use --multi-prog for several programs"),
     ("-Z --no-allocate", "tasks can run only inside a job's allocation"),
     ("--resv-ports?", "each step has one free port, in $PEERQ_MASTER_PORT"),
     ("--test-only", "use `sbatch --test-only`"),

@@ -35,7 +35,7 @@ pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[JOB_OPTIONS, "-D --chdir=, -I --immediate?, -K --kill-command?, --no-shell, -Q --quiet"],
     ignored: "--acctg-freq=, --bell, --no-bell, --cluster-constraint=, -M --cluster --clusters=, --contiguous, \
-        --cores-per-socket=, --delay-boot=, -m --distribution=, -B --extra-node-info=, --get-user-env?, \
+        --cores-per-socket=, --delay-boot=, -B --extra-node-info=, --get-user-env?, \
         --gpu-bind=, --gres-flags=, --hint=, --mail-type=, --mail-user=, --mcs-label=, --mem-bind=, --network=, \
         --ntasks-per-core=, --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --sockets-per-node=, \
         --spread-job, --switches=, --threads-per-core=, --time-min=, --use-min-nodes, -v --verbose, \

@@ -1,15 +1,20 @@
 //! `sbatch`, and the options that it shares with `#SBATCH`, `srun` and `salloc`.
 
-use std::{env, ffi::OsString, process::ExitCode};
+use std::{env, ffi::OsString, fs::File, io::Read, process::ExitCode, sync::Arc};
 
+use itertools::Itertools;
 use jiff::Zoned;
-use peerq_model::{After, Dialect, Error, JobNumber, Reach, Result, Warning, limits};
+use peerq_api::{Forecast, request, units::fold_hosts};
+use peerq_model::{After, Dependency, Dialect, Error, NodeSet, ONLY_QUEUE, Reach, Result, Warning, limits};
 
 use super::{
+    constraint,
+    format::{date, or_null},
     refused_options,
     values::{self, size_mib},
 };
 use crate::{
+    client::Daemon,
     compat::{
         common::{
             CommandLine, Header, OptionReader, Setter, Style, Syntax, array, count_within, cpu_count, invalid,
@@ -18,9 +23,9 @@ use crate::{
         lsf::bsub::Bsub,
         pbs::qsub::Qsub,
     },
-    output::{remark, render, say},
+    output::{remark, say},
     session::{prepare, read_stdin_script, submit},
-    spec::{Export, JobSpec, Per, Program, parse_warning},
+    spec::{Export, JobRef, JobSpec, Per, Program, Propagation, parse_job_ref, parse_warning},
 };
 
 #[derive(Default)]
@@ -31,6 +36,8 @@ pub struct Sbatch {
     is_parsable: bool,
     is_quiet: bool,
     pub is_test: bool,
+    /// The list of nodes has an entry for each task.
+    is_arbitrary: bool,
     /// Variables that pass the text of some options on to the job.
     variables: Vec<(&'static str, String)>,
 }
@@ -47,6 +54,9 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
         ("--cpus-per-gpu=", |it, count| it.set_cpus("--cpus-per-gpu", Per::Gpu, count)),
         ("-c --cpus-per-task=", |it, count| it.set_cpus("--cpus-per-task", Per::Rank, count)),
         ("-d --dependency=", Sbatch::depend),
+        ("-m --distribution=", |it, text| {
+            put(&mut it.set_variable("SLURM_DISTRIBUTION", text).is_arbitrary, text.starts_with("arbitrary"))
+        }),
         ("-e --error=", |it, path| put(&mut it.spec.request.error, pattern(path).map(Into::into))),
         ("-x --exclude=", |it, list| put(&mut it.spec.class().needs.not_on, values::hosts(list)?)),
         ("--exclusive?", |it, whom| match whom {
@@ -54,6 +64,8 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
             _ => Err(invalid!("leave the value out")),
         }),
         ("--export=", Sbatch::export),
+        ("--export-file=", Sbatch::export_file),
+        ("--get-user-env?", |it, _| put(&mut it.spec.export.has_login, true)),
         ("-G --gpus=", |it, gpus| it.set_variable("SLURM_GPUS", gpus).set_gpus(Per::Job, gpus)),
         ("--gpus-per-node=", |it, gpus| it.set_variable("SLURM_GPUS_PER_NODE", gpus).set_gpus(Per::Node, gpus)),
         ("--gpus-per-task=", |it, gpus| it.set_gpus(Per::Rank, gpus)),
@@ -63,11 +75,8 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
         ("-i --input=", |it, path| put(&mut it.spec.request.input, pattern(path).map(Into::into))),
         ("-J --job-name=", |it, name| put(&mut it.spec.name, non_empty(name))),
         ("--kill-on-invalid-dep=", |it, answer| match &*answer.to_lowercase() {
-            "yes" => Ok(()),
-            "no" => {
-                it.spec.diagnostics.ignore("--kill-on-invalid-dep=no");
-                Ok(())
-            }
+            "yes" => put(&mut it.spec.request.outlives_dependency, false),
+            "no" => put(&mut it.spec.request.outlives_dependency, true),
             _ => Err(invalid!("give yes or no")),
         }),
         ("--mail-type=", Sbatch::mail),
@@ -106,6 +115,7 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
         ("--priority=", |it, rank| {
             put(&mut it.spec.class().priority, priority(if rank.eq_ignore_ascii_case("top") { "1000" } else { rank })?)
         }),
+        ("--propagate?", |it, list| put(&mut it.spec.propagation, Propagation::parse(list)?)),
         ("-q --qos=", |it, name| put(&mut it.spec.class().qos, non_empty(name))),
         ("-Q --quiet", |it, _| put(&mut it.is_quiet, true)),
         // It only allows a requeue. Peerq's own `--requeue` asks for one at the time limit.
@@ -114,13 +124,14 @@ pub const SYNTAX: Syntax<Setter<Sbatch>> = Syntax {
         ("--test-only", |it, _| put(&mut it.is_test, true)),
         ("-t --time=", |it, time| put(&mut it.spec.class().time_limit, values::time_limit(time)?)),
         ("--tmp=", |it, size| put(&mut it.spec.class().needs.tmp_mib, size_mib(size)?)),
+        ("--tres-per-task=", Sbatch::set_per_task),
         ("-W --wait", |it, _| put(&mut it.spec.waits, true)),
         ("--wrap=", |it, line| put(&mut it.wrapped, Some(non_empty(line).ok_or(invalid!("give a command"))?))),
     ],
     ignored: "--acctg-freq=, --cluster-constraint=, -M --cluster --clusters=, --contiguous, --cores-per-socket=, \
-        --delay-boot=, -m --distribution=, -B --extra-node-info=, --get-user-env?, --gpu-bind=, --gres-flags=, \
+        --delay-boot=, -B --extra-node-info=, --gpu-bind=, --gres-flags=, \
         --hint=, --mcs-label=, --mem-bind=, --network=, --ntasks-per-core=, \
-        --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --propagate?, --sockets-per-node=, \
+        --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --sockets-per-node=, \
         --spread-job, --switches=, --threads-per-core=, --time-min=, --tres-bind=, --use-min-nodes, -v --verbose, \
         --wait-all-nodes=, --wckey=",
     refused: refused_options::BY_SBATCH,
@@ -148,6 +159,10 @@ impl OptionReader for Sbatch {
 }
 
 impl Sbatch {
+    pub fn of(spec: JobSpec) -> Self {
+        Self { spec, ..Self::default() }
+    }
+
     /// `SBATCH_*`
     pub fn read_variables(&mut self) -> Result<()> {
         let plain = PLAIN_VARIABLES.split(' ').map(|option| (option.to_uppercase().replace('-', "_"), option));
@@ -176,14 +191,44 @@ impl Sbatch {
 
     /// Resolves what depends on several options.
     pub fn finish(&mut self) {
-        let (named, spec) = (self.spec.request.class.needs.on.len() as u32, &mut self.spec);
+        if self.is_arbitrary || (self.spec.request.class.needs.on.is_empty() && has_host_file()) {
+            self.size_by_hosts();
+        }
+        let spec = &mut self.spec;
+        let class = Arc::make_mut(&mut spec.request.class);
+        for names in [&mut class.needs.on, &mut class.needs.not_on] {
+            *names = names.drain(..).sorted().dedup().collect();
+        }
+        let named = class.needs.on.len() as u32;
+        let counted =
+            class.node_set.iter().flat_map(|set| &set.counts).map(|(_, count)| *count).fold(0, u32::saturating_add);
         match &spec.shape.nodes {
+            None if counted > named => spec.shape.set_nodes(counted),
             _ if named == 0 => {}
             None => spec.shape.set_nodes(named.min(spec.shape.ranks.unwrap_or(named))),
             Some(stated) if *stated.start() <= named => spec.shape.set_nodes(named.min(*stated.end())),
-            Some(_) => spec.diagnostics.refuse("--nodelist", "it names fewer nodes than the job needs; name them all"),
+            Some(_) => class.node_set.get_or_insert_default().including = std::mem::take(&mut class.needs.on),
         }
         spec.export.set.extend(self.variables.drain(..).map(|(name, value)| (name.into(), value.into())));
+    }
+
+    /// Every node gets what the one with the most tasks needs.
+    fn size_by_hosts(&mut self) {
+        let on = &mut self.spec.class().needs.on;
+        if let (true, Ok(path)) = (on.is_empty(), env::var("SLURM_HOSTFILE")) {
+            match values::hosts_in(&path) {
+                Ok(hosts) => *on = hosts,
+                Err(error) => return self.spec.diagnostics.refuse("SLURM_HOSTFILE", &error.cause),
+            }
+        }
+        let (mut hosts, shape) = (on.clone(), &mut self.spec.shape);
+        hosts.truncate(shape.ranks.map_or(usize::MAX, |ranks| ranks as usize));
+        let Some(most) = hosts.iter().counts().into_values().max() else { return };
+        let each = shape.cpus.get(&Per::Rank).copied().unwrap_or(1);
+        shape.ranks = Some(hosts.len() as u32);
+        shape.cpus.insert(Per::Node, each.saturating_mul(most as u64));
+        self.set_variable("SLURM_ARBITRARY_NODELIST", &hosts.join(","));
+        self.spec.class().needs.on = hosts;
     }
 
     fn set_variable(&mut self, name: &'static str, value: &str) -> &mut Self {
@@ -238,23 +283,36 @@ impl Sbatch {
         self.set_gpus(Per::Node, &gpus.join(","))
     }
 
-    fn constrain(&mut self, text: &str) -> Result<()> {
-        if text.contains(['[', ']', '*', '!']) {
-            let reason = "features cannot be counted or matched across nodes; use &, | and ( )";
-            return self.spec.diagnostics.refused(text, reason);
+    /// `cpu=2,gres/gpu:a100=1`
+    fn set_per_task(&mut self, list: &str) -> Result<()> {
+        for item in split_list(list) {
+            let name = item.strip_prefix("gres:").or(item.strip_prefix("gres/")).unwrap_or(&item).replace('=', ":");
+            match name.split_once(':').unwrap_or((&name, "1")) {
+                ("cpu", count) => self.set_cpus("--cpus-per-task", Per::Rank, count)?,
+                ("gpu", gpus) => self.set_gpus(Per::Rank, gpus)?,
+                _ => {
+                    self.spec.diagnostics.refuse(&format!("--tres-per-task={item}"), "a task has only cpu and gres/gpu")
+                }
+            }
         }
-        let features = values::features(text).ok_or(invalid!("join at most 64 features with &, | and ( )"))?;
-        put(&mut self.spec.class().needs.features, features)
+        Ok(())
+    }
+
+    fn constrain(&mut self, text: &str) -> Result<()> {
+        let ((features, set), class) = (constraint::parse(text)?, self.spec.class());
+        let set = NodeSet { including: class.node_set.take().map(|set| set.including).unwrap_or_default(), ..set };
+        (class.needs.features, class.node_set) = (features, (set != NodeSet::default()).then(|| set.into()));
+        Ok(())
     }
 
     fn depend(&mut self, list: &str) -> Result<()> {
         let spec = &mut self.set_variable("SLURM_JOB_DEPENDENCY", list).spec;
-        (spec.request.after, spec.request.singleton) = Default::default();
-        if list.contains(['?', '+', '_']) {
-            let reason = "a dependency cannot have alternatives, a delay or a task; list whole jobs, with : or ,";
-            return spec.diagnostics.refused(list, reason);
+        spec.clear_dependencies();
+        if list.contains('?') && list.contains(',') {
+            reject!("join all the dependencies with , or all with ?");
         }
-        for item in split_list(&list.to_lowercase()) {
+        spec.request.needs_one_dependency = list.contains('?');
+        for item in split_list(&list.to_lowercase().replace('?', ",")) {
             let (after, ids) = match item.split_once(':') {
                 None if item == "singleton" => {
                     spec.request.singleton = true;
@@ -262,7 +320,7 @@ impl Sbatch {
                 }
                 // An id alone has the kind of the one before it.
                 None => (spec.request.after.last().map_or(After::Any, |last| last.after), &*item),
-                Some(("after", ids)) => (After::Start, ids),
+                Some(("after", ids)) => (After::StartOrEnd, ids),
                 Some(("afterany" | "afterburstbuffer", ids)) => (After::Any, ids),
                 Some(("afterok", ids)) => (After::Ok, ids),
                 Some(("afternotok", ids)) => (After::NotOk, ids),
@@ -270,26 +328,50 @@ impl Sbatch {
                 Some(_) => reject!("use after, afterany, afterok, afternotok, aftercorr or singleton"),
             };
             for id in ids.split(':') {
-                match JobNumber(parse_u64(id).ok_or(invalid!("write it as in afterok:11:21"))?).split_task_id() {
-                    (job, None) => spec.depend(after, job),
-                    (job, _) => spec.diagnostics.refuse(id, &format!("wait for this task's whole array, {job}")),
-                }
+                // `squeue` prints a state after each, and people paste that back.
+                let id = id.split('(').next().unwrap_or(id);
+                let (id, minutes) = id.split_once('+').filter(|_| after == After::StartOrEnd).unwrap_or((id, "0"));
+                let form = || invalid!("write it as in afterok:11:21_5, or after:11+10 for ten minutes later");
+                let JobRef(number, task) = parse_job_ref(id.trim_end_matches("_*")).map_err(|_| form())?;
+                let delay_s = minutes.parse::<u32>().ok().and_then(|it| it.checked_mul(60)).ok_or_else(form)?;
+                spec.request.after.push(Dependency { task, delay_s, ..Dependency::on(after, number) });
             }
         }
         Ok(())
     }
 
+    /// As in Slurm, a job that does not get all of the submitter's variables gets those of a login, except with NIL.
     fn export(&mut self, list: &str) -> Result<()> {
         let export = &mut self.set_variable("SLURM_EXPORT_ENV", list).spec.export;
-        *export = Export { is_bare: true, ..Export::default() };
+        let is_asked = export.has_login && !export.is_bare;
+        *export = Export { is_bare: true, has_login: true, ..Export::default() };
         for item in split_list(list) {
             match &*item.to_uppercase() {
-                "ALL" => export.is_bare = false,
-                "NONE" | "NIL" => {}
+                "ALL" => (export.is_bare, export.has_login) = (false, is_asked),
+                "NIL" => export.has_login = false,
+                "NONE" => {}
                 _ => export.add(&item)?,
             }
         }
         Ok(())
+    }
+
+    /// A file, or a descriptor's number, with a NUL after each `NAME=value`.
+    fn export_file(&mut self, path: &str) -> Result<()> {
+        if parse_u64(path).is_some_and(|number| number < 3) {
+            reject!("a descriptor must be 3 or higher");
+        }
+        let path = parse_u64(path).map_or(path.into(), |number| format!("/dev/fd/{number}"));
+        let mut bytes = Vec::new();
+        let read =
+            File::open(path).and_then(|file| file.take(limits::ARGUMENT_BYTES as u64 + 1).read_to_end(&mut bytes));
+        read.map_err(|error| invalid!("{error}"))?;
+        let export = &mut self.spec.export;
+        export.is_bare = true;
+        String::from_utf8_lossy(&bytes)
+            .split('\0')
+            .filter(|item| item.contains('='))
+            .try_for_each(|item| export.add(item))
     }
 
     fn mail(&mut self, list: &str) -> Result<()> {
@@ -308,7 +390,7 @@ impl Sbatch {
         if !flags.chars().all(|flag| "BRbr".contains(flag)) || rest.contains(':') {
             reject!("write it as in USR1@120, or B:USR1@120 for the script's shell");
         }
-        let reach = if flags.contains(['B', 'b']) { Reach::First } else { Reach::AllButFirst };
+        let reach = if flags.contains(['B', 'b']) { Reach::First } else { Reach::Steps };
         put(&mut self.spec.request.warning, Some(Warning { reach, ..parse_warning(rest)? }))
     }
 }
@@ -344,9 +426,15 @@ pub fn main(words: Vec<OsString>) -> anyhow::Result<ExitCode> {
         spec.diagnostics.ignored.clear();
     }
     if is_test {
-        let summary = spec.summary(&program)?;
-        prepare(spec, program)?.request.check()?;
-        remark(format_args!("nothing was submitted; the job would be:\n{}", render::dry_run(&summary)));
+        let request = prepare(spec, program)?.request.into();
+        let Forecast { partition, start, cpus } =
+            Daemon::find_or_start()?.call_cluster(&request::TestJob { request })?;
+        let (time, nodes) = (date(start.as_ref().map(|(at, _)| at.0), "Unknown"), start.map(|(_, it)| fold_hosts(&it)));
+        let (nodes, partition) = (or_null(nodes), partition.unwrap_or(ONLY_QUEUE.into()));
+        // No id is used up, and scripts look for a number there.
+        remark(format_args!(
+            "Job 0 to start at {time} using {cpus} processors on nodes {nodes} in partition {partition}"
+        ));
         return Ok(ExitCode::SUCCESS);
     }
     submit(spec, program, |sent| match (is_parsable, is_quiet) {
@@ -362,7 +450,7 @@ pub fn read(program: &Program, line: Option<&CommandLine<Setter<Sbatch>>>) -> Re
     let (own, mut sbatch, mut early) = (header(Dialect::Slurm), Sbatch::default(), Sbatch::default());
     let read_rest =
         |sbatch: &mut Sbatch| sbatch.read_variables().and_then(|()| line.map_or(Ok(()), |it| sbatch.read(it)));
-    sbatch.spec.request.dialect = Dialect::Slurm;
+    (sbatch.spec.request.dialect, sbatch.spec.request.has_task_ids) = (Dialect::Slurm, true);
     sbatch.read_header(&SYNTAX, &own)?;
     if sbatch.wrapped.is_some() {
         sbatch.spec.diagnostics.refuse("#SBATCH --wrap", "a script has its own commands; take the line out");
@@ -380,4 +468,9 @@ pub fn read(program: &Program, line: Option<&CommandLine<Setter<Sbatch>>>) -> Re
     read_rest(&mut sbatch)?;
     sbatch.finish();
     Ok(sbatch)
+}
+
+/// Without `--nodelist`, it stands for that and for `-m arbitrary`.
+pub fn has_host_file() -> bool {
+    env::var_os("SLURM_HOSTFILE").is_some_and(|path| !path.is_empty())
 }

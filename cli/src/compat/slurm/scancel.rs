@@ -33,7 +33,7 @@ pub fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
     let reach = match (args.has("--full"), args.has("--batch")) {
         (true, _) => Reach::All,
         (false, true) => Reach::First,
-        (false, false) => Reach::AllButFirst,
+        (false, false) => Reach::Steps,
     };
     let action = match args.value("--signal").map(parse_signal).transpose()? {
         None | Some(SIGKILL) => Action::CANCEL,

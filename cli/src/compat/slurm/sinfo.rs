@@ -1,34 +1,34 @@
 //! `sinfo`
 
-use std::{env, process::ExitCode, rc::Rc};
+use std::{cmp::Reverse, env, io::Write, process::ExitCode, rc::Rc};
 
 use anyhow::Result;
 use itertools::Itertools;
-use peerq_api::{NodeState, units::fold_hosts};
+use peerq_api::NodeState;
+use peerq_model::CLUSTER_NAME;
 
 use super::{
-    format::{Field, Format, short_time},
-    node_fields::{Host, hosts},
+    format::{Field, Format, iterate, or_null, short_time, sort},
+    json,
+    node_fields::{Host, hosts, names},
 };
 use crate::{
     client::{Daemon, Queue},
-    compat::common::{self, Args, Stdout, Style, Syntax, reject},
+    compat::common::{self, Args, SLURM_RELEASE, Stdout, Style, Syntax, reject},
 };
 
 pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
-    supported: &[
-        "-a --all, -d --dead, -e --exact, -o --format=, -O --Format=, -R --list-reasons, -l --long, -N --Node, \
-        -n --nodes=, -h --noheader, -p --partition=, -r --responding, -t --state --states=, -s --summarize",
-    ],
-    ignored: "-M --cluster --clusters=, --federation, --hide, --local, --noconvert, -v --verbose",
-    refused: &[
-        ("-i --iterate=", "use `watch sinfo`"),
-        ("--json, --yaml", "use `peerq nodes --json`"),
-        ("-T --reservation", "there are no reservations"),
-        ("-S --sort=", "pipe the lines through `sort`"),
-    ],
+    supported: &["-a --all, -d --dead, -e --exact, -o --format=, -O --Format=, -i --iterate=, --yaml --json?, \
+        -R --list-reasons, -l --long, -N --Node, --noconvert, -n --nodes=, -h --noheader, -p --partition=, \
+        -T --reservation, -r --responding, -S --sort=, -t --state --states=, -s --summarize"],
+    ignored: "-M --cluster --clusters=, --federation, --hide, --local, -v --verbose",
+    refused: &[],
 };
+
+const VARIABLES: &[(&str, &str)] = &[("SINFO_PARTITION", "--partition"), ("SINFO_SORT", "--sort")];
+/// The nodes of one entry of the JSON agree in these.
+const JSON_KEYS: &str = "Partition,StateComplete,CPUs,Memory,AllocMem,Disk,Gres,GresUsed,Features,Reason";
 
 /// Nodes of one partition that agree in all that is shown of them.
 struct Group {
@@ -39,7 +39,7 @@ struct Group {
 /// These are added up or listed, so they never put two nodes on separate lines.
 const AGGREGATED: [&str; 5] = ["NodeList", "Nodes", "NodeAI", "NodeAIOT", "CPUsState"];
 /// Without `--exact`, these show the least of a group, with a plus if others have more.
-const RANGED: [&str; 3] = ["CPUs", "Memory", "FreeMem"];
+const RANGED: [&str; 6] = ["CPUs", "Memory", "FreeMem", "Disk", "Cores", "SocketCoreThread"];
 
 const FIELDS: &[Field<Group>] = &[
     ('P', "Partition", "PARTITION", |it| format!("{}{}", it.queue.name, if it.queue.is_default { "*" } else { "" })),
@@ -54,30 +54,44 @@ const FIELDS: &[Field<Group>] = &[
     ('h', "OverSubscribe", "OVERSUBSCRIBE", |_| "NO".into()),
     ('g', "Groups", "GROUPS", |_| "all".into()),
     ('p', "PriorityTier Priority", "PRIO_TIER", |it| it.queue.rule.priority.to_string()),
+    ('M', "PreemptMode", "PREEMPT_MODE", |it| if it.queue.rule.preemptible { "REQUEUE" } else { "OFF" }.into()),
     ('D', "Nodes", "NODES", |it| it.hosts.len().to_string()),
-    ('A', "NodeAI", "NODES(A/I)", |it| it.node_counts()[..2].iter().join("/")),
-    ('F', "NodeAIOT", "NODES(A/I/O/T)", |it| it.node_counts().iter().join("/")),
-    ('N', "NodeList", "NODELIST", |it| fold_hosts(&it.hosts.iter().map(|host| &host.node.name).collect::<Vec<_>>())),
+    ('A', "NodeAI", "NODES(A/I)", |it| it.sums(Host::counts)[..2].iter().join("/")),
+    ('F', "NodeAIOT", "NODES(A/I/O/T)", |it| it.sums(Host::counts).iter().join("/")),
+    ('N', "NodeList", "NODELIST", |it| names(&it.members())),
     ('n', "NodeHost", "HOSTNAMES", |it| it.first(|host| host.node.name.clone())),
-    ('o', "NodeAddr", "NODE_ADDR", |it| {
-        it.first(|host| host.node.addresses.first().and_then(|it| it.rsplit_once(':')).map_or("", |it| it.0).into())
-    }),
+    ('o', "NodeAddr", "NODE_ADDR", |it| it.first(Host::address)),
     ('t', "StateCompact", "STATE", |it| it.first(|host| host.state().1.into())),
     ('T', "StateLong", "STATE", |it| it.first(|host| host.state().0.into())),
+    (' ', "StateComplete", "STATECOMPLETE", |it| it.first(|host| host.flags().join("+").to_lowercase())),
     ('E', "Reason", "REASON", |it| it.first(|host| host.node.reason.clone().unwrap_or("none".into()))),
     ('c', "CPUs", "CPUS", |it| it.min(|host| host.node.cpus.into())),
     ('C', "CPUsState", "CPUS(A/I/O/T)", |it| it.sums(Host::cpus).iter().join("/")),
     ('m', "Memory", "MEMORY", |it| it.min(|host| host.node.mem_mib)),
     (' ', "AllocMem", "ALLOCMEM", |it| it.min(|host| host.node.used_mem_mib)),
-    ('e', "FreeMem", "FREE_MEM", |it| it.min(|host| host.node.mem_mib.saturating_sub(host.node.used_mem_mib))),
-    ('G', "Gres", "GRES", |it| it.first(Host::gres)),
+    ('e', "FreeMem", "FREE_MEM", |it| it.min(Host::free_mem_mib)),
+    ('G', "Gres", "GRES", |it| it.first(|host| or_null(Some(host.gres())))),
     (' ', "GresUsed", "GRES_USED", |it| it.first(Host::gres_used)),
-    ('f', "Features", "AVAIL_FEATURES", |it| it.first(Host::features)),
-    ('b', "features_act", "ACTIVE_FEATURES", |it| it.first(Host::features)),
+    ('f', "Features", "AVAIL_FEATURES", |it| it.first(|host| or_null(Some(host.features())))),
+    ('b', "features_act", "ACTIVE_FEATURES", |it| it.first(|host| or_null(Some(host.features())))),
+    ('d', "Disk", "TMP_DISK", |it| it.min(|host| host.node.tmp_mib)),
+    ('v', "Version", "VERSION", |_| SLURM_RELEASE.into()),
+    ('V', "Cluster", "CLUSTER", |_| CLUSTER_NAME.into()),
+    // A node's cores are scheduled as if they were all on one socket.
+    ('z', "SocketCoreThread", "S:C:T", |it| format!("1:{}:1", it.min(|host| host.node.cpus.into()))),
+    ('X', "Sockets", "SOCKETS", |_| "1".into()),
+    ('Y', "Cores", "CORES", |it| it.min(|host| host.node.cpus.into())),
+    ('Z', "Threads", "THREADS", |_| "1".into()),
+    // These read as they do in Slurm where they are not configured.
     ('w', "Weight", "WEIGHT", |_| "1".into()),
+    ('i', "Reservation", "RESERVATION", |_| String::new()),
+    ('B', "MaxCPUsPerNode", "MAX_CPUS_PER_NODE", |_| "UNLIMITED".into()),
+    ('I', "PriorityJobFactor", "PRIO_JOB_FACTOR", |_| "1".into()),
+    ('S', "AllocNodes", "ALLOCNODES", |_| "all".into()),
+    (' ', "Comment", "COMMENT", |_| "(null)".into()),
+    (' ', "Extra", "EXTRA", |_| "(null)".into()),
     // Nodes do not report these. They keep their columns, for scripts that count them.
-    ('z', "SocketCoreThread", "S:C:T", |_| "N/A".into()),
-    ('d', "Disk", "TMP_DISK", |_| "N/A".into()),
+    ('U', "UserLong", "USER", |_| "Unknown".into()),
     ('O', "CPUsLoad", "CPU_LOAD", |_| "N/A".into()),
     ('u', "User", "USER", |_| "Unknown".into()),
     ('H', "TimeStamp", "TIMESTAMP", |_| "Unknown".into()),
@@ -87,32 +101,60 @@ const FIELDS: &[Field<Group>] = &[
 const STATE_ORDER: [&str; 7] = ["down*", "drng", "drain", "mix", "alloc", "idle", "unk"];
 
 pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
-    let daemon = Daemon::find()?;
+    let (daemon, args) = (Daemon::find()?, &args.or_variables(VARIABLES));
     if let Some(stray) = args.operands.first() {
         reject!("Unrecognized option: {stray}", remedy = "-n for a node, or -p for a partition");
     }
-    let format = Format::given(args, FIELDS).unwrap_or_else(|| Format::of_letters(&default_format(args), FIELDS))?;
+    iterate(args, out, |out| match (args.has("--reservation"), args.has("--json")) {
+        (true, true) => Ok(json::print(out, "reservations", [])?),
+        (true, false) => Ok(writeln!(out, "No reservations in the system")?),
+        (false, _) => print(&daemon, args, out),
+    })
+}
+
+fn print(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
+    let given = args.has("--json").then(|| Format::of_names(JSON_KEYS, FIELDS)).or(Format::given(args, FIELDS));
+    let format = given.unwrap_or_else(|| Format::of_letters(&default_format(args), FIELDS))?;
+    let keys = Format::of_sort_keys(&args.list("--sort"), FIELDS)?;
     let named = args.value("--nodes").map(common::hosts).transpose()?;
     let is_wanted = |host: &Host| named.as_ref().is_none_or(|it| it.contains(&host.node.name)) && admits(args, host);
-    let hosts: Vec<Rc<Host>> = hosts(&daemon)?.into_iter().filter(is_wanted).map(Rc::new).collect();
+    let all: Vec<Rc<Host>> = hosts(daemon)?.into_iter().map(Rc::new).collect();
     let mut queues: Vec<Rc<Queue>> = daemon.queues()?.into_iter().map(Rc::new).collect();
     queues.retain(|queue| !args.has("--partition") || args.list("--partition").iter().any(|it| queue.has_name(it)));
 
-    let pairs = hosts.iter().flat_map(|host| queues.iter().filter(|it| it.has(&host.node)).map(move |it| (it, host)));
+    let hosts = all.iter().filter(|host| is_wanted(host));
+    let pairs = hosts.flat_map(|host| queues.iter().filter(|it| it.has(&host.node)).map(move |it| (it, host)));
     let mut groups: Vec<_> =
         pairs.map(|(queue, host)| Group { queue: queue.clone(), hosts: vec![host.clone()] }).collect();
     if !args.has("--Node") {
-        groups = merge_groups(groups, &format, args.has("--exact"));
+        groups = merge_groups(groups, &format, args.has("--exact") || args.has("--json"));
         if format.columns.iter().any(|column| "PR".contains(column.field.0)) {
             queues.retain(|queue| !groups.iter().any(|group| Rc::ptr_eq(&group.queue, queue)));
             groups.extend(queues.into_iter().map(|queue| Group { queue, hosts: Vec::new() }));
         }
-        let state_order =
-            |group: &Group| STATE_ORDER.iter().position(|it| *it == group.first(|host| host.state().1.into()));
-        groups.sort_by_cached_key(|group| (group.queue.name.clone(), state_order(group)));
+        groups.sort_by_cached_key(|group| (group.queue.name.clone(), Reverse(sort_number('t', group))));
     }
-    format.print(out, &groups, args)?;
-    Ok(ExitCode::SUCCESS)
+    sort(&mut groups, &keys, sort_number);
+    match args.has("--json") {
+        true => {
+            let all: Vec<&Host> = all.iter().map(Rc::as_ref).collect();
+            json::print(out, "sinfo", groups.iter().map(|it| json::node_group(&it.queue, &it.members(), &all)))?;
+        }
+        false => format.print(out, &groups, args)?,
+    }
+    Ok(())
+}
+
+fn sort_number(letter: char, group: &Group) -> Option<u64> {
+    match letter {
+        't' | 'T' => {
+            let state = group.first(|host| host.state().1.into());
+            Some(STATE_ORDER.iter().rev().position(|it| *it == state).map_or(u64::MAX, |place| place as u64))
+        }
+        'l' => Some(group.queue.max_time_s().unwrap_or(u64::MAX)),
+        'A' | 'F' => Some(group.sums(Host::counts)[0].into()),
+        _ => None,
+    }
 }
 
 fn default_format(args: &Args) -> String {
@@ -122,7 +164,7 @@ fn default_format(args: &Args) -> String {
         _ if args.has("--list-reasons") => "%20E %9u %19H %N".into(),
         (true, true) => "%#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E".into(),
         (true, false) => "%#N %.6D %.#P %6t".into(),
-        (false, true) => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N".into(),
+        (false, true) => "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N".into(),
         (false, false) => env::var("SINFO_FORMAT").unwrap_or("%#P %.5a %.10l %.6D %.6t %N".into()),
     }
 }
@@ -134,7 +176,8 @@ fn admits(args: &Args, host: &Host) -> bool {
         // Slurm keeps draining apart from whether a node has jobs, and counts any job as an allocation.
         let wider: &[&str] = match short {
             "drain" => &["idle"],
-            "drng" | "mix" => &["allocated"],
+            "drng" => &["allocated", "mixed"],
+            "mix" => &["allocated"],
             _ => &[],
         };
         word == "all" || short == word || [long].iter().chain(wider).any(|state| state.starts_with(&word))
@@ -173,11 +216,7 @@ impl Group {
         std::array::from_fn(|index| self.hosts.iter().map(|host| counts(host)[index]).sum())
     }
 
-    fn node_counts(&self) -> [u32; 4] {
-        self.sums(|host| match host.state().1 {
-            "mix" | "alloc" | "drng" => [1, 0, 0, 1],
-            "idle" => [0, 1, 0, 1],
-            _ => [0, 0, 1, 1],
-        })
+    fn members(&self) -> Vec<&Host> {
+        self.hosts.iter().map(Rc::as_ref).collect()
     }
 }

@@ -3,137 +3,150 @@
 use std::{cmp::Reverse, env, process::ExitCode};
 
 use anyhow::Result;
-use peerq_api::{EndedJobs, request::ListJobs, units::fold_hosts};
-use peerq_model::{CLUSTER_NAME, JobState};
+use itertools::Itertools;
+use peerq_api::{EndedJobs, request::ListJobs};
+use peerq_model::JobState;
 
 use super::{
     filter::Filter,
-    format::{Field, Format, date, or_null, short_time, size},
-    job_fields as fields,
+    format::{Field, Format, iterate, set_units, sort},
+    job_fields as fields, job_lookups as lookups, json,
+    queue_fields::{JOB_FIELDS, NARROW_ID, STEP_FIELDS, job_number, step_number},
+    steps::{Line, Named},
 };
 use crate::{
     client::Daemon,
-    compat::common::{Args, JobRow, Stdout, Style, Syntax, expand_arrays, parse_ids, reject, rows_of_all},
+    compat::common::{Args, JobRow, Stdout, Style, Syntax, expand_arrays, reject, rows_of_all},
+    spec::Selection,
 };
 
 pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
-    supported: &[
-        "-A --account=, -a --all, -r --array, -o --format=, -O --Format=, -j --job --jobs=, -l --long, --me, \
-        -n --name=, -w --nodes --nodelist=, -h --noheader, --only-job-state, -p --partition=, -q --qos=, \
-        -S --sort=, -t --state --states=, -u --users --user=",
-    ],
-    ignored: "--array-unique, -M --cluster --clusters=, --federation, --hide, --local, --noconvert, -P --priority, \
-        --sibling, -v --verbose",
-    refused: &[
-        ("-i --iterate=", "use `watch squeue`"),
-        ("--json, --yaml", "use `peerq jobs --json`"),
-        ("-L --licenses=, -R --reservation=", "Peerq's jobs have no licences or reservations"),
-        ("--start", "`peerq why ID` says when a job should start"),
-        ("-s --steps?", "steps are not listed"),
-    ],
+    supported: &["-A --account=, -a --all, -r --array, --expand-patterns, -o --format=, -O --Format=, -i --iterate=, \
+        -j --job --jobs=, --yaml --json?, -L --licenses=, -l --long, --me, -n --name=, --noconvert, \
+        -w --nodes --nodelist=, -h --noheader, --only-job-state, -p --partition=, -q --qos=, -R --reservation=, \
+        -S --sort=, --start, -t --state --states=, -s --step --steps?, -u --users --user="],
+    ignored: "--array-unique, -M --cluster --clusters=, --federation, --hide, --local, -P --priority, --sibling, \
+        -v --verbose",
+    refused: &[],
 };
+
+const VARIABLES: &[(&str, &str)] = &[
+    ("SQUEUE_ACCOUNT", "--account"),
+    ("SQUEUE_ARRAY", "--array"),
+    ("SQUEUE_NAMES", "--name"),
+    ("SQUEUE_PARTITION", "--partition"),
+    ("SQUEUE_QOS", "--qos"),
+    ("SQUEUE_SORT", "--sort"),
+    ("SQUEUE_STATES", "--states"),
+    ("SQUEUE_USERS", "--user"),
+];
 
 const DEFAULT_FORMAT: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG_FORMAT: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
+const START_FORMAT: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
+const STATE_FORMAT: &str = "%.18i %.2t";
+const STEP_FORMAT: &str = "%.15i %.8j %.9P %.8u %.9M %N";
 
-const FIELDS: &[Field<JobRow>] = &[
-    ('i', "JobArrayID", "JOBID", fields::id),
-    ('A', "JobID", "JOBID", fields::raw_id),
-    ('F', "ArrayJobID", "ARRAY_JOB_ID", |row| row.job.id.to_string()),
-    ('K', "ArrayTaskID", "ARRAY_TASK_ID", |row| row.tasks.as_ref().map_or("N/A".into(), ToString::to_string)),
-    ('j', "Name", "NAME", |row| row.job.name.clone()),
-    ('u', "UserName", "USER", |row| row.job.user.clone()),
-    ('U', "UserID", "UID", |row| row.job.uid.to_string()),
-    ('P', "Partition", "PARTITION", |row| row.queue().into()),
-    ('a', "Account", "ACCOUNT", |row| or_null(row.job.account.as_ref())),
-    ('q', "QOS", "QOS", |row| or_null(row.job.qos.as_ref())),
-    ('k', "Comment", "COMMENT", |row| or_null(row.job.comment.as_ref())),
-    ('t', "StateCompact", "ST", fields::short_state),
-    ('T', "State", "STATE", fields::state),
-    ('r', "Reason", "REASON", fields::reason),
-    ('R', "ReasonList", "NODELIST(REASON)", |row| match row.state {
-        JobState::Pending | JobState::Failed | JobState::Timeout | JobState::OutOfMemory => {
-            format!("({})", fields::reason(row))
-        }
-        _ => fields::nodes(row),
-    }),
-    ('N', "NodeList", "NODELIST", fields::nodes),
-    ('B', "BatchHost", "EXEC_HOST", |row| row.nodes.first().map_or("n/a", |node| node).into()),
-    ('n', "ReqNodes", "REQ_NODES", |row| fold_hosts(&row.job.on)),
-    ('x', "ExcNodes", "EXC_NODES", |row| fold_hosts(&row.job.not_on)),
-    ('D', "NumNodes", "NODES", |row| row.job.node_count.to_string()),
-    ('C', "NumCPUs", "CPUS", |row| row.all_cpus().to_string()),
-    ('c', "MinCPUs", "MIN_CPUS", |row| row.cpus().to_string()),
-    ('m', "MinMemory", "MIN_MEMORY", fields::memory),
-    ('d', "MinTmpDisk", "MIN_TMP_DISK", |row| size(row.job.tmp_mib.unwrap_or(0))),
-    ('b', "tres-per-node Gres", "TRES_PER_NODE", fields::gres),
-    (' ', "tres-alloc tres", "TRES_ALLOC", fields::tres),
-    (' ', "NumTasks", "TASKS", fields::ranks),
-    (' ', "cpus-per-task", "CPUS_PER_TASK", |row| row.job.layout.cpus_per_rank.unwrap_or(1).to_string()),
-    ('M', "TimeUsed", "TIME", |row| short_time(row.elapsed_s())),
-    ('l', "TimeLimit", "TIME_LIMIT", |row| row.job.time_limit_s.map_or("UNLIMITED".into(), short_time)),
-    ('L', "TimeLeft", "TIME_LEFT", |row| {
-        row.job.time_limit_s.map_or("UNLIMITED".into(), |limit| short_time(limit.saturating_sub(row.elapsed_s())))
-    }),
-    ('V', "SubmitTime", "SUBMIT_TIME", |row| date(Some(row.job.submitted_ms), "")),
-    ('S', "StartTime", "START_TIME", |row| date(row.started_ms.or(row.job.begins_ms), "N/A")),
-    ('e', "EndTime", "END_TIME", |row| date(fields::end_ms(row), "N/A")),
-    ('E', "Dependency", "DEPENDENCY", fields::dependency),
-    ('Q', "PriorityLong", "PRIORITY", |row| fields::priority(row).to_string()),
-    ('p', "Priority", "PRIORITY", |row| format!("{:.14}", f64::from(fields::priority(row)) / f64::from(u32::MAX))),
-    ('y', "Nice", "NICE", |row| (-row.job.priority).to_string()),
-    ('Z', "WorkDir", "WORK_DIR", |row| row.job.workdir.clone()),
-    (' ', "StdOut", "STDOUT", |row| or_null(row.job.output.as_ref())),
-    (' ', "StdErr", "STDERR", |row| or_null(row.job.error.as_ref().or(row.job.output.as_ref()))),
-    (' ', "exit_code", "EXIT_CODE", fields::exit_code),
-    (' ', "RestartCnt", "RESTART_COUNT", |row| row.job.attempt.saturating_sub(1).to_string()),
-    (' ', "Cluster", "CLUSTER", |_| CLUSTER_NAME.into()),
-];
-
-const TASK_NUMBER_DIGITS: usize = 18;
-/// A task's numeric id is useless when it is cut, so a narrow column shows `JOB_INDEX` instead.
-const NARROW_ID: Field<JobRow> =
-    ('A', "JobID", "JOBID", |row| if row.task().is_some() { fields::id(row) } else { fields::raw_id(row) });
+const TASK_NUMBER_DIGITS: usize = 16;
 
 pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
-    let default = || match env::var("SQUEUE_FORMAT2") {
-        _ if args.has("--long") => Format::of_letters(LONG_FORMAT, FIELDS),
-        Ok(names) => Format::of_names(&names, FIELDS),
-        Err(_) => Format::of_letters(&env::var("SQUEUE_FORMAT").unwrap_or(DEFAULT_FORMAT.into()), FIELDS),
+    let args = &args.or_variables(VARIABLES);
+    if let Some(stray) = args.operands.get(usize::from(args.has("--steps"))) {
+        reject!("Unrecognized option: {stray}", remedy = "-j {stray}");
+    }
+    set_units(args)?;
+    let daemon = Daemon::find()?;
+    iterate(args, out, |out| {
+        if args.has("--steps") { print_steps(&daemon, args, out) } else { print_jobs(&daemon, args, out) }
+    })
+}
+
+fn print_jobs(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
+    let format = job_format(args)?;
+    let keys = if args.has("--start") && !args.has("--sort") { vec!["S"] } else { args.list("--sort") };
+    let keys = Format::of_sort_keys(&keys, JOB_FIELDS)?;
+    let used: Vec<&Field<JobRow>> = format.fields().chain(keys.iter().map(|(field, _)| *field)).collect();
+    let uses = |names: &[&str]| args.has("--json") || used.iter().any(|field| names.contains(&field.1));
+
+    let is_brief = !uses(&["WorkDir", "StdIn", "StdOut", "StdErr", "AllocNodes"]);
+    let mut rows = select_rows(daemon, args, &Named::parse(&args.list("--jobs"))?.jobs(), is_brief)?;
+    rows.retain(|row| !args.has("--start") || args.has("--states") || row.state == JobState::Pending);
+    let mut rows = fields::by_task(rows, args.has("--array"));
+    let has_starts = uses(&["StartTime", "EndTime", "SchedNodes"]);
+    if has_starts || uses(&["Priority", "PriorityLong"]) {
+        lookups::add_turns(daemon, &mut rows, has_starts)?;
+    }
+    if uses(&["Command"]) {
+        lookups::add_commands_or_warn(daemon, &mut rows)?;
+    }
+    if uses(&["tres-per-node Gres"]) {
+        lookups::add_gpus(daemon, &mut rows)?;
+    }
+    // Each row is visited once for its key, as following its pointers at every comparison is slow.
+    let queues: Vec<String> = rows.iter().map(JobRow::queue).dedup().sorted().dedup().map(Into::into).collect();
+    rows.sort_by_cached_key(|row| (queues.partition_point(|name| name.as_str() < row.queue()), rank(row)));
+    sort(&mut rows, &keys, job_number);
+    match args.has("--json") {
+        true => json::print(out, "jobs", rows.iter().map(json::queued_job))?,
+        false => format.print(out, &rows, args)?,
+    }
+    if !args.has("--iterate") {
+        // The process ends here, and freeing a long queue piece by piece would only delay that.
+        std::mem::forget(rows);
+    }
+    Ok(())
+}
+
+fn job_format(args: &Args) -> Result<Format<JobRow>> {
+    let letters = |text: &str| Format::of_letters(text, JOB_FIELDS);
+    let default = || match (env::var("SQUEUE_FORMAT"), env::var("SQUEUE_FORMAT2")) {
+        _ if args.has("--long") => letters(LONG_FORMAT),
+        (Ok(text), _) => letters(&text),
+        (_, Ok(names)) => Format::of_names(&names, JOB_FIELDS),
+        _ if args.has("--start") => letters(START_FORMAT),
+        _ if args.has("--only-job-state") => letters(STATE_FORMAT),
+        _ => letters(DEFAULT_FORMAT),
     };
-    let mut format = Format::given(args, FIELDS).unwrap_or_else(default)?;
+    let mut format = Format::given(args, JOB_FIELDS).unwrap_or_else(default)?;
     let is_too_narrow = |width: usize| (1..TASK_NUMBER_DIGITS).contains(&width);
     for column in format.columns.iter_mut().filter(|it| it.field.0 == 'A' && it.width.is_some_and(is_too_narrow)) {
         column.field = &NARROW_ID;
     }
-    let mut rows = fields::by_task(select_rows(args)?, args.has("--array"));
-    rows.sort_by(|one, other| one.queue().cmp(other.queue()).then_with(|| rank(one).cmp(&rank(other))));
-    for key in args.list("--sort").into_iter().rev() {
-        sort(&mut rows, key)?;
-    }
-    format.print(out, &rows, args)?;
-    // The process ends here, and freeing a long queue piece by piece would only delay that.
-    std::mem::forget(rows);
-    Ok(ExitCode::SUCCESS)
+    Ok(format)
 }
 
-fn select_rows(args: &Args) -> peerq_model::Result<Vec<JobRow>> {
-    if let Some(stray) = args.operands.first() {
-        reject!("Unrecognized option: {stray}", remedy = "-j {stray}");
+fn print_steps(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
+    let format = Format::given(args, STEP_FIELDS).unwrap_or_else(|| Format::of_letters(STEP_FORMAT, STEP_FIELDS))?;
+    let keys = Format::of_sort_keys(&args.list("--sort"), STEP_FIELDS)?;
+    let operands = args.operands.iter().flat_map(|word| word.split(','));
+    let named = Named::parse(&operands.chain(args.list("--steps")).chain(args.list("--jobs")).collect::<Vec<_>>())?;
+    let mut lines = Line::running_steps(daemon, select_rows(daemon, args, &named.jobs(), true)?)?;
+    lines.retain(|line| named.admits(line));
+    let number = |line: &Line| line.step.as_ref().and_then(|step| step.number).unwrap_or(u32::MAX);
+    lines.sort_by_cached_key(|line| (line.row.queue().to_string(), line.row.job.id, line.row.task(), number(line)));
+    sort(&mut lines, &keys, step_number);
+    match args.has("--json") {
+        true => json::print(out, "steps", lines.iter().map(json::running_step))?,
+        false => format.print(out, &lines, args)?,
     }
-    let (daemon, filter, ids) = (Daemon::find()?, Filter::of(args)?, parse_ids(&args.list("--jobs"))?);
+    Ok(())
+}
+
+fn select_rows(daemon: &Daemon, args: &Args, ids: &[Selection], is_brief: bool) -> peerq_model::Result<Vec<JobRow>> {
+    // No job has a licence or a reservation.
+    let (filter, admits_any) = (Filter::of(args)?, !args.has("--licenses") && !args.has("--reservation"));
     let admitted = |mut rows: Vec<JobRow>| {
-        rows.retain(|row| filter.admits(row) && (filter.states.is_some() || !row.state.is_final()));
+        rows.retain(|row| admits_any && filter.admits(row) && (filter.states.is_some() || !row.state.is_final()));
         rows
     };
-    let (rows, _) = rows_of_all(&daemon, &ids)?;
+    let (rows, _) = rows_of_all(daemon, ids)?;
     if ids.is_empty() {
         let shows_finished = filter.states.iter().flatten().any(|state| state.is_final());
         // As in Slurm, older jobs are for `sacct`.
         let ended = if shows_finished { EndedJobs::Recent } else { EndedJobs::None };
-        let request = ListJobs { filter: filter.for_node(), ended, latest: None };
-        return Ok(daemon.map_jobs(&request, |page| expand_arrays(&daemon, page).map(admitted))?.0);
+        let request = ListJobs { filter: filter.for_node(), ended, latest: None, is_brief };
+        return Ok(daemon.map_jobs(&request, |page| expand_arrays(daemon, page).map(admitted))?.0);
     } else if rows.is_empty() && ids.len() == 1 {
         reject!("Invalid job id specified", remedy = "`squeue -t all`");
     }
@@ -149,26 +162,4 @@ fn rank(row: &JobRow) -> (u8, Reverse<i32>) {
         _ => 0,
     };
     (state, Reverse(fields::priority(row)))
-}
-
-fn sort(rows: &mut [JobRow], key: &str) -> Result<()> {
-    let format = Format::of_letters(&format!("%{}", key.trim_start_matches(['+', '-'])), FIELDS)?;
-    let &(letter, _, _, text) = format.columns[0].field;
-    let value = |row: &JobRow| {
-        let number = match letter {
-            'i' | 'A' => Some(row.job.id),
-            'M' => Some(row.elapsed_s()),
-            'l' => Some(row.job.time_limit_s.unwrap_or(u64::MAX)),
-            'L' => Some(row.job.time_limit_s.unwrap_or(u64::MAX).saturating_sub(row.elapsed_s())),
-            'm' => Some(row.job.mem_mib.or(row.job.given_mem_mib).unwrap_or(0)),
-            _ => text(row).parse().ok(),
-        };
-        number.map_or_else(|| (0, text(row)), |number| (number, String::new()))
-    };
-    if key.starts_with('-') {
-        rows.sort_by_cached_key(|row| Reverse(value(row)))
-    } else {
-        rows.sort_by_cached_key(value)
-    }
-    Ok(())
 }

@@ -47,48 +47,27 @@ pub fn gpus(text: &str) -> Result<(Option<&str>, u64)> {
     }
 }
 
-/// A list with a slash in it is the path of a file that holds one.
+/// In the order given, and with any repeats. A list with a slash in it is the path of a file that holds one.
 pub fn hosts(text: &str) -> Result<Vec<String>> {
-    if text.contains('/') { hosts_in(text) } else { common::hosts(text) }
+    if text.contains('/') { hosts_in(text) } else { common::hosts_in_order(text) }
 }
 
 pub fn hosts_in(path: &str) -> Result<Vec<String>> {
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(HOST_FILE_BYTES).read_to_string(&mut text));
     read.map_err(|error| invalid!("cannot read the list of nodes: {error}"))?;
-    common::hosts(&text.split_whitespace().collect::<Vec<_>>().join(","))
-}
-
-/// `a&(b|c)` is a and b, or else a and c. `None` if it is badly formed, or has too many choices.
-pub fn features(text: &str) -> Option<Vec<Vec<String>>> {
-    // Slurm has no precedence: it reads from left to right.
-    fn read(rest: &mut &str, depth: usize) -> Option<Vec<Vec<String>>> {
-        let (mut choices, mut operator) = (vec![Vec::new()], '&');
-        loop {
-            let next = if let Some(inner) = rest.strip_prefix('(').filter(|_| depth < 8) {
-                *rest = inner;
-                let next = read(rest, depth + 1)?;
-                *rest = rest.strip_prefix(')')?;
-                next
-            } else {
-                let (name, after) = rest.split_at(rest.find(['&', ',', '|', '(', ')']).unwrap_or(rest.len()));
-                *rest = after;
-                vec![vec![Some(name.to_lowercase()).filter(|name| !name.is_empty())?]]
-            };
-            choices = match operator {
-                '|' => [choices, next].concat(),
-                _ => choices.iter().flat_map(|one| next.iter().map(|other| [&one[..], other].concat())).collect(),
-            };
-            if choices.iter().map(Vec::len).sum::<usize>() > limits::FEATURES {
-                return None;
-            }
-            let Some(after) = rest.strip_prefix(['&', ',', '|']) else { return Some(choices) };
-            (operator, *rest) = (rest.chars().next()?, after);
-        }
-    }
-    let text: String = text.split_whitespace().collect();
-    let mut rest = text.as_str();
-    if rest.is_empty() { Some(Vec::new()) } else { read(&mut rest, 0).filter(|_| rest.is_empty()) }
+    let words = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .flat_map(|line| line.split('#').take(1))
+        .flat_map(str::split_whitespace);
+    // `a*3` is a three times.
+    let repeated =
+        words.flat_map(|word| match word.split_once('*').and_then(|(name, count)| Some((name, count.parse().ok()?))) {
+            Some((name, count)) => std::iter::repeat_n(name, count),
+            None => std::iter::repeat_n(word, 1),
+        });
+    common::hosts_in_order(&repeated.take(limits::ALLOWED_NODES + 1).collect::<Vec<_>>().join(" "))
 }
 
 pub fn parse_time(text: &str, now: &Zoned) -> Result<WallTime> {

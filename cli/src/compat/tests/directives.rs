@@ -139,10 +139,23 @@ fn a_bad_value_is_refused_with_its_line() {
 
 #[test]
 fn what_cannot_be_honoured_is_refused_and_never_dropped() {
-    let slurm =
-        ["--reservation=x", "--gres=gpu:1,fpga:1", "-C [a|b]", "-d afterok:1?afterok:2", "--tiem 5", "-G a:1,b:1"];
+    let slurm = [
+        "--reservation=x",
+        "--gres=gpu:1,fpga:1",
+        "--tres-per-task=gres/fpga=1",
+        "-L matlab",
+        "--tiem 5",
+        "-G a:1,b:1",
+    ];
     let pbs = ["-X", "-l select=1:ngpus=1+2:ncpus=4", "-W nosuch=1", "-W stagein=a@b:c", "-W depend=before:1"];
-    let lsf = ["-XF", "-R select[maxmem>9]", "-R span[block=2]", "-gpu mps=yes", "-w 'done(1) || done(2)'", "-nosuch"];
+    let lsf = [
+        "-XF",
+        "-R select[maxmem>9]",
+        "-R span[block=2]",
+        "-gpu mps=yes",
+        "-w 'done(1) || done(2) && done(3)'",
+        "-nosuch",
+    ];
     for (mark, cases) in [("#SBATCH", &slurm[..]), ("#PBS", &pbs), ("#BSUB", &lsf)] {
         for directives in cases {
             let refusals = spec(&script(mark, directives)).diagnostics.refusals;
@@ -245,7 +258,7 @@ fn dependencies_and_signals_keep_their_meaning() {
     let warning = |mark, directives| {
         spec(&script(mark, directives)).request.warning.map(|it| (it.signal, it.before.as_secs(), it.reach))
     };
-    assert_eq!(warning("#SBATCH", "--signal=SIGUSR1@90"), Some((10, 90, Reach::AllButFirst)));
+    assert_eq!(warning("#SBATCH", "--signal=SIGUSR1@90"), Some((10, 90, Reach::Steps)));
     assert_eq!(warning("#SBATCH", "--signal B:15"), Some((15, 60, Reach::First)));
     assert_eq!(warning("#BSUB", "-wt 5 -wa USR2"), Some((12, 300, Reach::All)));
     assert!(!spec(&script("#SBATCH", "--requeue")).request.requeue);

@@ -11,7 +11,7 @@ use crate::spec::{JobSpec, Program};
 
 fn program(script: impl Into<Vec<u8>>) -> Program {
     let script = peerq_api::text::normalize(script.into());
-    Program { name: "job.sh".into(), source: "job.sh".into(), script: Some(script), words: Vec::new() }
+    Program { name: "job.sh".into(), source: "job.sh".into(), script: Some(script), path: None, words: Vec::new() }
 }
 
 /// A script with one directive for each part that ` ; ` sets off.

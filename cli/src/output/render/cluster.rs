@@ -44,6 +44,7 @@ pub fn settings(settings: &SettingsView) -> String {
     table.field("lease", settings.lease_s.map_or("auto".into(), duration_text));
     table.field("on-lost", &settings.on_lost);
     table.field("admins", ["root".to_string()].iter().chain(&settings.admins).join(", "));
+    table.field("grace", duration_text(settings.grace_s));
     table.field("retention", duration_text(settings.retention_s));
     let steps = [("warn", settings.idle_gpus_warn_s), ("end", settings.idle_gpus_end_s)];
     let steps = steps.iter().filter_map(|(action, after)| Some(format!("{action} after {}", duration_text((*after)?))));

@@ -95,6 +95,8 @@ pub fn why(why: &WhyView) -> String {
     let unknown = (!why.holders.is_empty())
         .then(|| "not known, because a job in its way has no time limit, or too many jobs are ahead".into());
     table.optional_field("Starts", start.or(unknown));
-    table.optional_field("Starts now with", why.remedy.as_ref());
+    let id = why.job.task.map_or(why.job.id.to_string(), |task| format!("{}_{task}", why.job.id));
+    let command = |it: &String| if it.starts_with("--") { format!("`peerq update {id} {it}`") } else { it.clone() };
+    table.optional_field("Starts now with", why.remedy.as_ref().map(command));
     table.to_string()
 }

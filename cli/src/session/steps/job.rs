@@ -124,15 +124,20 @@ impl RunningJob {
         catch_signals(sender.clone())?;
         let outputs = Arc::new(Mutex::new([plan.outputs[0].try_clone()?, plan.outputs[1].try_clone()?]));
         let has_terminal = plan.shares.iter().flat_map(|(_, ranks)| &ranks.each).any(|rank| rank.terminal.is_some());
-        let mut nodes = Vec::new();
+        let (mut nodes, mpi) = (Vec::new(), plan.mpi.world(&plan.shares, &self.context.nodes));
         for (index, (node_index, mut ranks)) in std::mem::take(&mut plan.shares).into_iter().enumerate() {
             ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
             let (channel, node) = (Arc::new(Channel::default()), self.context.nodes[node_index as usize].clone());
             let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
             let (cpus, gpus) = self.size_of(&ranks, slots.iter().find(|slot| slot.node == node_index));
             let name = plan.name.clone().unwrap_or_else(|| program_name(&ranks));
+            if mpi.is_some() && !ranks.env.iter().any(|(name, _)| name == b"SLURM_STEP_ID") {
+                // Open MPI 4 looks for a PMIx server only under a launcher that it knows. Fewer programs heed this
+                // variable of IBM's launcher than would be misled by Slurm's.
+                ranks.variables.push(("JSM_JSRUN_PORT".into(), "0".into()));
+            }
             let step = StepLabel { number, name, cpus, gpus };
-            channel.send(&ToRanks::Prepare(Box::new(Ranks { master, step, ..ranks })));
+            channel.send(&ToRanks::Prepare(Box::new(Ranks { master, step, mpi: mpi.clone(), ..ranks })));
             nodes.push(StepNode { node, channel: channel.clone(), reads, owes_ack: false });
             let (daemon, sender, outputs) = (self.daemon.clone(), sender.clone(), outputs.clone());
             spawn(move || {

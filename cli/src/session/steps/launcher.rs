@@ -1,6 +1,7 @@
 //! What a step is to run, and how: its ranks start together, are fed their input, and end when they must.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::OsString,
     fs::File,
@@ -15,18 +16,22 @@ use std::{
 use anyhow::{Context, Result, bail};
 use nix::libc::{SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH};
 use peerq_api::StepSlot;
-use peerq_model::{Error, NOT_INHERITED};
+use peerq_model::{Error, is_inherited};
 use peerq_supervisor::{
     protocol::{ByteBuf, Status},
-    step::{FromRanks, Ranks, StepLabel, ToRanks},
+    step::{FromMpi, FromRanks, Ranks, StepLabel, ToRanks},
     terminal::{self, RawMode},
 };
 
 use super::{
     channel::Channel,
     event::{Event, read_input},
+    mpi::{Exchange, Mpi},
 };
-use crate::{output::remark, spec::current_umask};
+use crate::{
+    output::remark,
+    spec::{Propagation, current_umask},
+};
 
 pub struct Plan {
     /// The ranks of each node, which is named by its index in the job.
@@ -43,6 +48,7 @@ pub struct Plan {
     pub name: Option<String>,
     /// The step's number and slots, if it has taken some. Otherwise it shares the whole job with the other steps.
     pub granted: Option<(u32, Vec<StepSlot>)>,
+    pub mpi: Mpi,
 }
 
 impl Plan {
@@ -60,6 +66,7 @@ impl Plan {
             address_variable: None,
             name: None,
             granted: None,
+            mpi: Mpi::None,
         })
     }
 }
@@ -71,7 +78,7 @@ pub fn ranks(
     workdir: &Path,
 ) -> Ranks {
     let bytes = |text: OsString| ByteBuf::from(text.into_vec());
-    let inherited = environment.into_iter().filter(|(name, _)| NOT_INHERITED.iter().all(|other| name != other));
+    let inherited = environment.into_iter().filter(|(name, _)| is_inherited(name.as_encoded_bytes()));
     Ranks {
         argv: words.into_iter().map(bytes).collect(),
         env: inherited.map(|(name, value)| (bytes(name), bytes(value))).collect(),
@@ -88,6 +95,8 @@ pub fn ranks(
         variables: Vec::new(),
         pid_variable: None,
         step: StepLabel::default(),
+        resource_limits: Propagation::Usual.limits(),
+        mpi: None,
     }
 }
 
@@ -132,6 +141,9 @@ pub struct Launcher {
     early_signals: Vec<i32>,
     end_at: Option<(Instant, &'static str)>,
     failures: Vec<Failure>,
+    exchange: Exchange,
+    is_ending: bool,
+    remarks: BTreeSet<String>,
 }
 
 impl Failure {
@@ -198,10 +210,39 @@ impl Launcher {
                 self.acknowledge_input(index, false);
             }
             FromRanks::Lines(..) => {}
+            FromRanks::Remark(text) => {
+                if self.remarks.insert(text.clone()) {
+                    remark(format_args!("warning: on {node}, {text}"));
+                }
+            }
+            FromRanks::Mpi(FromMpi::Aborted { rank: number, code }) => {
+                // A status of 0 would pass for success.
+                let status = Status::Code(Some(code & 0xff).filter(|code| *code != 0).unwrap_or(1));
+                self.fail(Failure::Rank { number, node, status }, true);
+            }
+            FromRanks::Mpi(message) => {
+                let send = |to: usize, it| _ = self.nodes.get(to).map(|to| to.channel.send(&ToRanks::Mpi(it)));
+                if let Err(error) = self.exchange.route(index, message, send) {
+                    self.fail_node(index, error)?;
+                }
+                // A rank may have failed before any other showed that it would be waited for.
+                let is_awaited =
+                    |it: &Failure| matches!(it, Failure::Rank { number, .. } if self.exchange.awaits(*number));
+                if self.failures.iter().any(is_awaited) && !std::mem::replace(&mut self.is_ending, true) {
+                    self.broadcast(&ToRanks::End);
+                }
+            }
             FromRanks::Exited { rank: number, status } => {
                 self.end_within(self.linger, "its first rank has ended, and the wait for the others is over");
-                if status != Status::Code(0) {
-                    self.fail(Failure::Rank { number, node, status }, self.ends_on_failure);
+                let is_known =
+                    self.failures.iter().any(|it| matches!(it, Failure::Rank { number: it, .. } if *it == number));
+                // Those that are ended for another rank's failure would hide its status behind that of a signal.
+                let is_bystander = self.is_ending && self.exchange.is_in_use();
+                if status != Status::Code(0) && !is_known && !is_bystander {
+                    self.fail(
+                        Failure::Rank { number, node, status },
+                        self.ends_on_failure || self.exchange.awaits(number),
+                    );
                 }
             }
             FromRanks::Refused(cause) => self.fail_node(index, Error::failed(cause))?,
@@ -256,7 +297,7 @@ impl Launcher {
     }
 
     fn fail(&mut self, failure: Failure, ends_the_rest: bool) {
-        if ends_the_rest && (self.failures.is_empty() || !self.ends_on_failure) {
+        if ends_the_rest && !std::mem::replace(&mut self.is_ending, true) {
             self.broadcast(&ToRanks::End);
         }
         self.failures.push(failure);

@@ -6,10 +6,12 @@ mod channel;
 mod event;
 mod job;
 mod launcher;
+mod mpi;
 mod retry;
 
 pub use self::{
     event::spawn,
     job::{RunningJob, current_job},
     launcher::{Failure, Plan, current_dir, ranks},
+    mpi::Mpi,
 };

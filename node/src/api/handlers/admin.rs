@@ -135,6 +135,7 @@ impl AdminRequest for Set {
             Setting::Admin { user, is_admin: true } => ("admin", user.clone()),
             Setting::Admin { user, is_admin: false } => ("admin", format!("{user} is no longer one")),
             Setting::Retention(retention) => ("retention", span(retention)),
+            Setting::Grace(grace) => ("grace", span(grace)),
             Setting::IdleGpus(None) => ("idle-gpus", "off".into()),
             Setting::IdleGpus(Some(policy)) => {
                 let end = policy.end_after.as_ref().map(|end| format!(", end after {}", span(end)));

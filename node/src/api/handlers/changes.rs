@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use peerq_api::{JobChange, JobResult, request::ChangeJobs};
 use peerq_model::{
-    Amendment, Canceller, Error, Eviction, JobInfo, JobKey, JobState, Result, Summary, Topic, limits,
-    text::duration_text,
+    ALL_TASKS, Amendment, Canceller, Class, Error, Eviction, JobInfo, JobKey, JobState, Result, Summary, TaskChange,
+    Topic, limits,
+    text::{counted, duration_text, size_text},
 };
 use peerq_placement::{
     Input, JobEdit, Peer,
@@ -19,7 +20,7 @@ use super::{
     client::Client,
     lookup::{Lookup, PAGE_ITEMS, Unfinished, array_of},
 };
-use crate::api::views;
+use crate::{api::views, core::Core};
 
 /// How long changes are waited for before the client hears that they are only recorded.
 const CONFIRM_LIMIT: Duration = Duration::from_secs(2);
@@ -48,21 +49,9 @@ pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client
     };
     let planned: Vec<Planned> = jobs.into_iter().zip(changes).map(plan).collect();
     let edits = planned.iter().flatten().flat_map(|(job, edits)| edits.iter().map(|edit| (job.key, edit.clone())));
-    let mut edits: Vec<(JobKey, JobEdit)> = edits.collect();
-    core.read(|peer| sort_edits(&mut edits, &peer.gossip().state().queue));
-    let mut records = audited.into_records(core, actor);
-    for commit in edits.chunks(MAX_EDITS_PER_COMMIT) {
-        core.write_all(records.drain(..).chain([Input::Edit(commit.into())])).await?;
-        // This tells the client that the node is at work. If it has gone, the rest is written all the same.
-        drop(client.send(Vec::new()).await);
-    }
-
-    let suspends = edits.iter().any(|(_, edit)| *edit == JobEdit::Amend(Amendment::Suspend(true)));
-    let are_confirmed = || {
-        while edits.pop_if(|(job, edit)| core.read(|peer| has_taken_effect(peer, *job, edit))).is_some() {}
-        edits.is_empty()
-    };
-    core.wait_until(if suspends { SUSPEND_LIMIT } else { CONFIRM_LIMIT }, are_confirmed).await;
+    // An empty page tells the client that the node is at work. If it has gone, the rest is written all the same.
+    write(core, edits.collect(), audited.into_records(core, actor), async || drop(client.send(Vec::new()).await))
+        .await?;
     for page in planned.chunks(PAGE_ITEMS) {
         client.send(core.read(|peer| page.iter().map(|planned| result_of(peer, planned)).collect())).await?;
         yield_now().await;
@@ -70,11 +59,32 @@ pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client
     Ok(())
 }
 
-fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
-    let (job, edits) = match planned {
-        Ok(planned) => planned,
-        Err(result) => return result.clone(),
+/// Returns once the edits have taken effect, or have had their time to. `records` go in the first commit.
+pub async fn write(
+    core: &Core,
+    mut edits: Vec<(JobKey, JobEdit)>,
+    mut records: Vec<Input>,
+    mut after_commit: impl AsyncFnMut(),
+) -> Result<()> {
+    core.read(|peer| sort_edits(&mut edits, &peer.gossip().state().queue));
+    for commit in edits.chunks(MAX_EDITS_PER_COMMIT) {
+        core.write_all(records.drain(..).chain([Input::Edit(commit.into())])).await?;
+        after_commit().await;
+    }
+    let suspends = edits.iter().any(|(_, edit)| *edit == JobEdit::Amend(Amendment::Suspend(true)));
+    let are_confirmed = || {
+        while edits.pop_if(|(job, edit)| core.read(|peer| has_taken_effect(peer, *job, edit))).is_some() {}
+        edits.is_empty()
     };
+    core.wait_until(if suspends { SUSPEND_LIMIT } else { CONFIRM_LIMIT }, are_confirmed).await;
+    Ok(())
+}
+
+fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
+    planned.as_ref().map_or_else(JobResult::clone, |(job, edits)| result_of_edits(peer, job, edits))
+}
+
+pub fn result_of_edits(peer: &Peer, job: &Arc<Summary>, edits: &[JobEdit]) -> JobResult {
     let job = peer.gossip().state().queue.get(job.key).unwrap_or(job);
     let is_suspended = !edits.contains(&JobEdit::Cancel) && views::job_state(peer, job) == JobState::Suspended;
     match is_suspended.then(|| views::job(peer, job).reason).flatten() {
@@ -98,17 +108,36 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
             return all_that_apply([(job.waiting > 0, JobChange::Hold), (job.running > 0, JobChange::Suspend)]);
         }
         JobChange::Unpause => {
-            let is_held = job.held.is_some() || shared.queue.is_hold_requested(job.key);
+            let is_held = job.held.is_some() || shared.queue.requested_holds(job.key).iter().any(|it| it.1.is_some());
             return all_that_apply([(is_held, JobChange::Release), (true, JobChange::Resume)]);
         }
         JobChange::Hold => {
-            authorize(actor, Action::ChangeHold(job.key), &job.info, shared)?;
+            authorize(actor, Action::ChangeHold(job.key, ALL_TASKS), &job.info, shared)?;
             require(job.waiting > 0, "has no task that waits").map_err(|error| error.remedy("`peerq suspend`"))?;
             Amendment::Hold(Some(actor.hold_on(&job.info)))
         }
         JobChange::Release => {
-            authorize(actor, Action::ChangeHold(job.key), &job.info, shared)?;
+            authorize(actor, Action::ChangeHold(job.key, ALL_TASKS), &job.info, shared)?;
             Amendment::Hold(None)
+        }
+        JobChange::HoldTasks(first, last) | JobChange::ReleaseTasks(first, last) => {
+            let (tasks, holds) = ((first, last), matches!(change, JobChange::HoldTasks(..)));
+            check_tasks(peer, job, tasks)?;
+            authorize(actor, Action::ChangeHold(job.key, tasks), &job.info, shared)?;
+            require(
+                !holds || shared.queue.has_pending_task(job.key, job.info.places(tasks)),
+                "has no such task that waits",
+            )?;
+            Amendment::OfTasks(tasks, TaskChange::Hold(holds.then(|| actor.hold_on(&job.info))))
+        }
+        JobChange::HoldForOwner(tasks) => {
+            edits_for(
+                peer,
+                actor,
+                job,
+                tasks.map_or(JobChange::Hold, |(first, last)| JobChange::HoldTasks(first, last)),
+            )?;
+            Amendment::of_tasks(tasks, TaskChange::Hold(Some(peerq_model::Held::ByOwner)))
         }
         JobChange::Priority(priority) => {
             require(job.waiting > 0, "has started, so its priority no longer matters")?;
@@ -126,9 +155,7 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
         }
         JobChange::Resume => Amendment::Suspend(false),
         JobChange::CancelTasks(first, last) => {
-            let array = array_of(job)?;
-            let has_tasks = first <= last && !array.places(first, last).is_empty();
-            require(has_tasks, &format!("has no such task: its tasks are {array}"))?;
+            require_tasks(job, (first, last))?;
             let cancel = JobEdit::Amend(Amendment::CancelTasks(first, last));
             return Ok(signed_cancel(peer, actor, job.key, &job.info, cancel));
         }
@@ -144,6 +171,26 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
         }
     };
     Ok(vec![JobEdit::Amend(amendment)])
+}
+
+fn require_tasks(job: &Summary, (first, last): (u32, u32)) -> Result<()> {
+    let array = array_of(job)?;
+    if first <= last && !array.places(first, last).is_empty() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("job {} has no such task: its tasks are {array}", job.info.number)))
+}
+
+/// Whether these tasks can be held, released or updated apart from the others.
+pub fn check_tasks(peer: &Peer, job: &Summary, tasks: (u32, u32)) -> Result<()> {
+    if peer.gossip().state().queue.task_changes(job.key).nth(limits::TASK_CHANGES).is_some() {
+        let cause = format!(
+            "the tasks of one array can be held, released or updated in at most {} ranges",
+            limits::TASK_CHANGES
+        );
+        return Err(Error::invalid(cause).remedy(format!("the id {} alone", job.info.number)));
+    }
+    require_tasks(job, tasks)
 }
 
 /// Says who cancels a job, unless that is its owner or someone else was first.
@@ -169,19 +216,47 @@ fn needs_admin(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange, edi
 /// The verb and the value that the audit log gives an edit.
 pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
     let JobEdit::Amend(amendment) = edit else { return Some(("cancel", None)) };
+    let update = |value: String| ("update", Some(value));
     Some(match *amendment {
-        Amendment::Hold(Some(_)) => ("hold", None),
-        Amendment::Hold(None) => ("release", None),
-        Amendment::Priority { priority, .. } => ("update", Some(format!("priority {priority}"))),
-        Amendment::TimeLimit(None) => ("update", Some("no time limit".into())),
-        Amendment::TimeLimit(Some(limit)) => ("update", Some(format!("time limit {}", duration_text(limit.as_secs())))),
+        Amendment::Hold(_) | Amendment::Priority { .. } | Amendment::TimeLimit(_) | Amendment::OfTasks(..) => {
+            let (tasks, change) = amendment.task_change()?;
+            let (verb, value) = match change {
+                TaskChange::Hold(held) => (if held.is_some() { "hold" } else { "release" }, None),
+                TaskChange::Priority { priority, .. } => update(format!("priority {priority}")),
+                TaskChange::TimeLimit(None) => update("no time limit".into()),
+                TaskChange::TimeLimit(Some(limit)) => update(format!("time limit {}", duration_text(limit.as_secs()))),
+                TaskChange::Terms(terms) => update(describe_class(&terms.class)),
+            };
+            let words = Vec::from_iter(value.into_iter().chain((tasks != ALL_TASKS).then(|| describe_tasks(tasks))));
+            (verb, (!words.is_empty()).then(|| words.join(" for ")))
+        }
+        Amendment::Name(ref name) => update(format!("name {name:?}")),
+        Amendment::Comment(_) => update("comment".into()),
+        Amendment::MaxRunning(most) => {
+            update(most.map_or("any number of tasks at once".into(), |it| format!("{it} tasks at once")))
+        }
+        Amendment::Dependencies(_) => update("dependencies".into()),
+        Amendment::Begin(_) => update("begin time".into()),
         Amendment::Suspend(true) => ("suspend", None),
         Amendment::Suspend(false) => ("resume", None),
-        Amendment::CancelTasks(first, last) if first == last => ("cancel", Some(format!("task {first}"))),
-        Amendment::CancelTasks(first, last) => ("cancel", Some(format!("tasks {first}-{last}"))),
+        Amendment::CancelTasks(first, last) => ("cancel", Some(describe_tasks((first, last)))),
         Amendment::Evict(eviction) => ("requeue", eviction.task.map(|task| format!("task {task}"))),
         Amendment::Retry(_) | Amendment::CancelledBy(_) => return None,
     })
+}
+
+fn describe_tasks((first, last): (u32, u32)) -> String {
+    if first == last { format!("task {first}") } else { format!("tasks {first}-{last}") }
+}
+
+fn describe_class(class: &Class) -> String {
+    let named = [("partition", &class.partition), ("QOS", &class.qos), ("account", &class.payer.account)];
+    let mut words = vec![counted(class.nodes, "node"), counted(class.gpu_count(), "GPU")];
+    words.extend(
+        class.needs.cpus.map(|cpus| counted(cpus, "core")).into_iter().chain(class.needs.mem_mib.map(size_text)),
+    );
+    words.extend(named.into_iter().filter_map(|(kind, name)| Some(format!("{kind} {}", name.as_ref()?))));
+    words.join(", ")
 }
 
 fn running_attempt(peer: &Peer, job: &Summary, task: Option<u32>) -> Option<u32> {
@@ -197,8 +272,34 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
     let queue = &peer.gossip().state().queue;
     let Some(job) = queue.get(key).filter(|job| !job.state().is_final()) else { return true };
     let JobEdit::Amend(amendment) = edit else { return job.cancelled };
+    let request = &job.info.request;
     match *amendment {
-        Amendment::Hold(held) => job.held == held,
+        Amendment::Name(ref name) => request.name == *name,
+        Amendment::Comment(ref comment) => request.comment == *comment,
+        Amendment::MaxRunning(most) => request.array.as_ref().is_none_or(|array| array.max_running == most),
+        Amendment::Dependencies(ref it) => (&request.after, request.singleton) == (&it.after, it.singleton),
+        Amendment::Begin(begin) => request.begin == begin,
+        Amendment::OfTasks(tasks, ref change) => {
+            let task = job.info.task_at(job.info.places(tasks).end.saturating_sub(1));
+            let terms = || job.own_terms(task).cloned().unwrap_or_else(|| request.terms());
+            // A later edit may be for that task alone.
+            let is_whole = tasks == ALL_TASKS;
+            match change {
+                TaskChange::Hold(held) => job.hold_of(task) == *held,
+                TaskChange::Priority { priority, .. } => job.class_of(task).priority == *priority,
+                TaskChange::TimeLimit(limit) => job.class_of(task).time_limit == *limit,
+                // One that has started since has the class that it was granted first.
+                TaskChange::Terms(new) => {
+                    let now = if is_whole { request.terms() } else { terms() };
+                    now.layout == new.layout
+                        && now.alternatives.len() == new.alternatives.len()
+                        && now.classes().all(|class| new.classes().any(|it| it == class))
+                }
+            }
+        }
+        Amendment::Hold(held) => {
+            job.held == held && job.groups.as_ref().is_none_or(|it| held.is_some() || it.holds.is_empty())
+        }
         Amendment::Priority { priority, .. } => job.class().priority == priority,
         Amendment::TimeLimit(limit) => job.class().time_limit == limit,
         Amendment::Suspend(wanted) => (views::job_state(peer, job) == JobState::Suspended) == wanted,

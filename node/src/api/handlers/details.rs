@@ -1,22 +1,28 @@
-//! What only `show` asks of a job: its attempts, and for its owner and admins its command line and script.
+//! What no list of jobs has: a job's attempts, and for its owner and admins its command line and script.
 
+use std::{cell::RefCell, collections::BTreeSet};
+
+use futures::{StreamExt, stream};
 use peerq_api::{
-    JobDetails,
-    request::{GetScript, ShowDetails},
+    CommandView, JobDetails,
+    request::{GetScript, ListCommands, ShowDetails},
 };
 use peerq_gossip::NodeId;
-use peerq_model::{BlobRef, Command, Content, Error, PayloadRef, Result};
+use peerq_model::{BlobRef, Command, Content, Error, JobNumber, PayloadRef, Result};
 use peerq_placement::policy::Action;
 use serde_bytes::ByteBuf;
 
 use super::{
+    client::Client,
     jobs,
-    lookup::{Job, Lookup},
+    lookup::{Job, Lookup, check_count},
 };
 use crate::{api::views, payloads::Payloads};
 
 /// `history` lists them all.
 const MAX_ATTEMPTS: usize = 100;
+/// Each may take a call to another node.
+const COMMANDS_AT_ONCE: usize = 16;
 
 /// A job's payload, and the nodes that may have its environment and files.
 pub struct StoredPayload {
@@ -35,15 +41,7 @@ pub async fn show(lookup: Lookup<'_>, payloads: &Payloads, request: ShowDetails)
             false => Ok(Default::default()),
         }
     };
-    let command = async {
-        if !request.with_command || lookup.authorize(Action::ReadCommand, &job.info).is_err() {
-            return Ok(None);
-        }
-        let Some(mut stored) = stored_payload(lookup, payloads, &job).await? else { return Ok(None) };
-        // A script may be large, and only whether there is one matters here.
-        stored.reference.script = stored.reference.script.map(|_| Content::default());
-        read_command(lookup, payloads, &job, &stored).await.map(Some)
-    };
+    let command = async { if request.with_command { command_of(lookup, payloads, &job).await } else { Ok(None) } };
     let (attempts, command) = tokio::join!(attempts, command);
     match attempts {
         Ok(page) => {
@@ -57,7 +55,7 @@ pub async fn show(lookup: Lookup<'_>, payloads: &Payloads, request: ShowDetails)
     }
     match command {
         Ok(None) => {}
-        Ok(Some(command)) => {
+        Ok(Some((command, _))) => {
             details.has_script = command.script().is_some();
             let name = details.has_script.then(|| job.info.request.name.clone());
             let words = command.words().iter().map(|word| String::from_utf8_lossy(word).into());
@@ -66,6 +64,55 @@ pub async fn show(lookup: Lookup<'_>, payloads: &Payloads, request: ShowDetails)
         Err(error) => details.incomplete = Some(error.within("its command cannot be read")),
     }
     Ok(details)
+}
+
+pub async fn commands(
+    lookup: Lookup<'_>,
+    payloads: &Payloads,
+    ListCommands { jobs }: ListCommands,
+    client: &mut Client<ListCommands>,
+) -> Result<Option<Error>> {
+    check_count(&jobs)?;
+    // The other jobs of a ledger that has failed would each wait for the same nodes.
+    let failed = RefCell::new(BTreeSet::new());
+    let find = async |number: JobNumber| {
+        let job = lookup.job(number).await?;
+        if failed.borrow().contains(&job.key.ledger) {
+            return Ok(None);
+        }
+        let found = command_of(lookup, payloads, &job).await.map_err(|error| {
+            failed.borrow_mut().insert(job.key.ledger);
+            error.within(format_args!("the command of job {number} cannot be read"))
+        })?;
+        Ok(found.map(|(command, path)| {
+            let is_unnamed = command.script().is_some() && !command.words().is_empty();
+            let first = path.or_else(|| is_unnamed.then(|| job.info.request.name.clone().into_bytes().into()));
+            let words = first.iter().chain(command.words()).map(|word| String::from_utf8_lossy(word).into());
+            CommandView { job: number.0, words: words.collect() }
+        }))
+    };
+    let (mut answers, mut incomplete) = (stream::iter(jobs).map(find).buffer_unordered(COMMANDS_AT_ONCE), None);
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(Some(command)) => client.send(command).await?,
+            Ok(None) => {}
+            Err(error) => incomplete = Some(error),
+        }
+        // A long list of other people's jobs waits for nothing, and must still delay no lease.
+        tokio::task::coop::consume_budget().await;
+    }
+    Ok(incomplete)
+}
+
+/// With the script's path, but not its text. `None` if the user may not see it, or if it was never recorded.
+async fn command_of(lookup: Lookup<'_>, payloads: &Payloads, job: &Job) -> Result<Option<(Command, Option<ByteBuf>)>> {
+    if lookup.authorize(Action::ReadCommand, &job.info).is_err() {
+        return Ok(None);
+    }
+    let Some(mut stored) = stored_payload(lookup, payloads, job).await? else { return Ok(None) };
+    // A script may be large, and only whether there is one matters here.
+    stored.reference.script = stored.reference.script.map(|_| Content::default());
+    Ok(Some((read_command(lookup, payloads, job, &stored).await?, stored.reference.script_path())))
 }
 
 pub async fn script(lookup: Lookup<'_>, payloads: &Payloads, GetScript { job: number }: GetScript) -> Result<ByteBuf> {

@@ -39,14 +39,14 @@ pub async fn view(lookup: Lookup<'_>, job: &Job, task: Option<u32>) -> Result<Jo
     }
 }
 
-/// A task that waits does so for its array's reasons.
+/// A task that waits does so for its array's reasons, unless it was held or updated by itself.
 pub async fn why(lookup: Lookup<'_>, Why { job, task }: Why) -> Result<WhyView> {
     let job = lookup.job(job).await?;
     match view(lookup, &job, task).await? {
         task_view if task.is_some() && task_view.state != JobState::Pending => {
             Ok(WhyView { job: task_view, ..WhyView::default() })
         }
-        job_view => Ok(WhyView { job: job_view, ..lookup.core.read(|peer| views::why(peer, &job)) }),
+        job_view => Ok(WhyView { job: job_view, ..lookup.core.read(|peer| views::why(peer, &job, task)) }),
     }
 }
 

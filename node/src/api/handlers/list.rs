@@ -32,7 +32,7 @@ struct Recorded<'a> {
 }
 
 pub async fn list(core: &Core, history: &History, request: ListJobs, client: &mut Client<ListJobs>) -> Result<Listed> {
-    let ListJobs { filter, ended, latest } = request;
+    let ListJobs { filter, ended, latest, is_brief } = request;
     filter.check()?;
     let needs_records = ended == EndedJobs::All && !core.read(|peer| queue_has_all(peer, &filter));
     let mut jobs = core.read(|peer| candidates(peer, &filter, ended));
@@ -56,19 +56,25 @@ pub async fn list(core: &Core, history: &History, request: ListJobs, client: &mu
         (earlier, rest) = rest.split_at(rest.partition_point(|job| Some(job.info.submitted) <= reached));
         let mut merged: Vec<&Summary> = earlier.iter().map(|job| &**job).chain(&page).collect();
         merged.sort_by_key(|job| (job.info.submitted, job.key));
-        send(core, &merged, &mut reasons, client).await?;
+        send(core, &merged, &mut reasons, is_brief, client).await?;
         from = next;
         if next.is_none() {
             break;
         }
     }
-    send(core, &Vec::from_iter(rest.iter().map(|job| &**job)), &mut reasons, client).await?;
+    send(core, &Vec::from_iter(rest.iter().map(|job| &**job)), &mut reasons, is_brief, client).await?;
     Ok(Listed { has_earlier: left_out.is_some(), incomplete: recorded.and_then(|it| it.incomplete) })
 }
 
-async fn send(core: &Core, jobs: &[&Summary], reasons: &mut ReasonCache, client: &mut Client<ListJobs>) -> Result<()> {
+async fn send(
+    core: &Core,
+    jobs: &[&Summary],
+    reasons: &mut ReasonCache,
+    is_brief: bool,
+    client: &mut Client<ListJobs>,
+) -> Result<()> {
     for page in jobs.chunks(PAGE_JOBS) {
-        client.send(core.read(|peer| views::jobs(peer, page.iter().copied(), reasons))).await?;
+        client.send(core.read(|peer| views::jobs(peer, page.iter().copied(), reasons, is_brief))).await?;
         yield_now().await;
     }
     Ok(())

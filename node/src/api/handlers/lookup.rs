@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use peerq_api::{JobResult, Request};
+use peerq_api::{JobResult, Request, history::FILTER_IDS};
 use peerq_gossip::NodeId;
 use peerq_model::{
     Array, Error, ErrorKind, JobInfo, JobNumber, JobRecord, JobState, Result, Summary, limits,
@@ -290,6 +290,12 @@ impl Lookup<'_> {
 /// Until it has, the queue knows of every job that the records do.
 fn has_dropped_jobs(peer: &Peer) -> bool {
     peer.gossip().state().queue.pruned_through().is_some()
+}
+
+/// For a request that reads something of each of these jobs.
+pub fn check_count(jobs: &[JobNumber]) -> Result<()> {
+    let too_many = || Error::invalid(format!("one request names at most {FILTER_IDS} jobs")).remedy("fewer at a time");
+    if jobs.len() <= FILTER_IDS { Ok(()) } else { Err(too_many()) }
 }
 
 pub fn array_of(job: &Summary) -> Result<&Array> {

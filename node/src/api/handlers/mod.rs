@@ -16,11 +16,13 @@ mod logins;
 mod lookup;
 mod membership;
 mod rerun;
+mod running;
 mod server;
 mod settings;
 mod signals;
 mod steps;
 mod streams;
 mod submit;
+mod update;
 
 pub use server::{Server, Services};

@@ -29,14 +29,26 @@ use crate::{core::clock, payloads::Progress};
 
 pub async fn options(lookup: Lookup<'_>, GetRerun { job, tasks }: GetRerun) -> Result<Box<Request>> {
     let job = job_to_rerun(lookup, job).await?;
-    lookup.core.read(|peer| Ok(Request { array: tasks_to_rerun(peer, &job, tasks)?, ..template(peer, &job) }.into()))
+    lookup.core.read(|peer| {
+        let array = tasks_to_rerun(peer, &job, tasks)?;
+        let first = job.own_terms(array.as_ref().and_then(|array| array.index_at(0)));
+        let tasks = array.iter().filter(|_| job.groups.is_some()).flat_map(Array::indices);
+        if tasks.map(|task| job.own_terms(Some(task))).any(|terms| terms != first) {
+            let number = job.info.number;
+            return Err(Error::invalid(format!("updates gave those tasks of job {number} different requests"))
+                .remedy("one rerun for each group of them, with --array"));
+        }
+        let template = template(peer, &job, array.as_ref());
+        Ok(Request { array, ..template }.into())
+    })
 }
 
 pub async fn rerun(submitter: &Submitter<'_>, rerun: Rerun, client: &mut Client<Rerun>) -> Result<Submitted> {
     let (lookup, Rerun { job: number, token, mut request, inherited, bundle, mail }) = (submitter.lookup, rerun);
     let Lookup { core, actor, .. } = lookup;
     let job = job_to_rerun(lookup, number).await.map_err(|error| submitter.before_submit(token, error))?;
-    let (template, is_owner) = (core.read(|peer| template(peer, &job)), job.info.user == actor.user);
+    let (template, is_owner) =
+        (core.read(|peer| template(peer, &job, request.array.as_ref())), job.info.user == actor.user);
     (request.rerun_of, request.attached, request.terminal, request.keep) = (Some(number), false, None, None);
     request.check()?;
     if !is_owner && (bundle.is_some() || !does_the_same(&request, &template)) {
@@ -92,9 +104,12 @@ async fn job_to_rerun(lookup: Lookup<'_>, number: JobNumber) -> Result<Job> {
 }
 
 /// The job's options, without what was true only of that run, and without what only an admin could have given it.
-fn template(peer: &Peer, job: &Summary) -> Request {
-    let (mut request, settings) = (job.info.request.clone(), &peer.gossip().state().settings);
+fn template(peer: &Peer, job: &Summary, tasks: Option<&Array>) -> Request {
+    let mut request = job.info.request.clone();
+    job.own_terms(tasks.and_then(|tasks| tasks.index_at(0))).into_iter().for_each(|it| request.set_terms(it.clone()));
+    let (mut request, settings) = (request.as_asked(), &peer.gossip().state().settings);
     (request.after, request.unmet, request.begin, request.held) = (Vec::new(), None, None, false);
+    (request.needs_one_dependency, request.name_in_files) = (false, None);
     (request.attached, request.terminal, request.keep, request.rerun_of) = (false, None, None, Some(job.info.number));
     let class = Arc::make_mut(&mut request.class);
     if std::mem::take(&mut class.is_raised) {
@@ -109,14 +124,14 @@ fn template(peer: &Peer, job: &Summary) -> Request {
 /// Whether it does nothing in its owner's name that the owner did not ask for. A new option counts until it is listed.
 fn does_the_same(request: &Request, template: &Request) -> bool {
     let Request { class, lease, on_lost, after, begin, held, retries, layout, singleton, .. } = request.clone();
-    let Request { array, no_requeue, requeue, .. } = request.clone();
+    let Request { array, no_requeue, requeue, alternatives, grace, .. } = request.clone();
     let are_its_tasks = match (&array, &template.array) {
         (Some(some), Some(all)) => is_within(some, all),
         (some, all) => some == all,
     };
     let scheduled =
         Request { class, lease, on_lost, after, begin, held, retries, layout, singleton, ..template.clone() };
-    are_its_tasks && *request == Request { array, no_requeue, requeue, ..scheduled }
+    are_its_tasks && *request == Request { array, no_requeue, requeue, alternatives, grace, ..scheduled }
 }
 
 fn remarks_on_options(job: &Summary, template: &Request, request: &Request) -> Vec<String> {
@@ -171,7 +186,7 @@ async fn payload_of(
         }
         bundle = Some(sent);
     }
-    Ok(Payload { command, inherited, bundle })
+    Ok(Payload { command, inherited, bundle, script_path: reference.script_path() })
 }
 
 /// One that lingers, or that another job shares, is not used, so that what a rerun gets does not depend on chance.

@@ -54,6 +54,7 @@ fn check(setting: &Setting) -> Result<()> {
         Setting::Retention(span) if !limits::TIME_LIMIT.contains(span) => {
             Error::invalid("history can be kept for 1s to 3650d")
         }
+        Setting::Grace(span) if *span > limits::GRACE => Error::invalid("the grace must be from 0s to 1h"),
         Setting::IdleGpus(Some(policy)) if policy.end_after.is_some_and(|end| end <= policy.warn_after) => {
             Error::invalid("a job must be warned before it is ended").remedy("an --end that is longer than --warn")
         }

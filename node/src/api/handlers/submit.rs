@@ -2,8 +2,13 @@
 
 use std::{rc::Rc, sync::Arc};
 
-use peerq_api::{Mail, Request, request::Submit};
-use peerq_model::{Error, ErrorKind, Result, RuleKind, Submission, Submitted, Token, User};
+use peerq_api::{
+    Forecast, Mail, Request,
+    request::{Submit, TestJob},
+};
+use peerq_model::{
+    Error, ErrorKind, JobInfo, JobNumber, Request as JobRequest, Result, RuleKind, Submission, Submitted, Token, User,
+};
 use peerq_placement::{Input, policy};
 
 use super::{
@@ -12,7 +17,7 @@ use super::{
     jobs::wait_or_cancel,
     lookup::{Job, Lookup},
 };
-use crate::{mail::Mailer, payloads::Payloads};
+use crate::{api::views, core::clock, mail::Mailer, payloads::Payloads};
 
 pub struct Submitter<'a> {
     pub lookup: Lookup<'a>,
@@ -49,17 +54,8 @@ impl Submitter<'_> {
     ) -> Result<Submitted> {
         let (core, token, request) = (self.lookup.core, submission.token, &mut submission.request);
         core.read(|peer| policy::authorize_submit(&owner, &peer.gossip().state().settings))?;
-        request.unmet = None;
-        request.check()?;
-        for index in 0..request.after.len() {
-            let other = self.lookup.job(request.after[index].number).await;
-            match other.map_err(|error| self.before_submit(token, error.within("this job's dependency is unknown")))? {
-                Job::Queued(other) => {
-                    (request.after[index].job, request.after[index].is_settled) = (Some(other.key), false)
-                }
-                Job::Recorded(other) => policy::settle_dependency(request, index, &other)?,
-            }
-        }
+        request.name_in_files = None;
+        resolve_dependencies(self.lookup, request).await.map_err(|error| self.before_submit(token, error))?;
         let class = &request.class;
         for (kind, name) in [
             (RuleKind::Partition, &class.partition),
@@ -97,6 +93,24 @@ impl Submitter<'_> {
         Ok(submitted)
     }
 
+    pub async fn test(&self, TestJob { mut request }: TestJob) -> Result<Forecast> {
+        let Lookup { core, actor, .. } = self.lookup;
+        resolve_dependencies(self.lookup, &mut request).await?;
+        core.read(|peer| {
+            let (shared, user, class) = (peer.gossip().state(), actor.user.clone(), Arc::make_mut(&mut request.class));
+            (class.payer.user, class.is_raised) = (user.name.clone(), actor.raises(class.priority, &shared.settings));
+            policy::authorize_submit(&user, &shared.settings)?;
+            policy::check_dependencies(&request, &shared.queue)?;
+            request.set_terms(policy::admit_terms(&request, peer.gossip())?);
+            let (number, origin, submitted, lease) = (JobNumber(0), core.id(), clock::wall(), request.default_lease());
+            let (on_lost, unknown) = Default::default();
+            Ok(views::forecast(
+                peer,
+                JobInfo { number, origin, user, submitted, lease, on_lost, request: *request, unknown },
+            ))
+        })
+    }
+
     /// After `Unavailable` a client cannot be sure that nothing was queued, so that is kept for when something may be.
     pub fn before_submit(&self, token: Token, error: Error) -> Error {
         let is_first_try = self.lookup.core.read(|peer| peer.number_of(token).is_none());
@@ -106,4 +120,18 @@ impl Submitter<'_> {
             error
         }
     }
+}
+
+/// Checks a client's request, finds the jobs that it depends on, and judges those that have left the queue.
+pub async fn resolve_dependencies(lookup: Lookup<'_>, request: &mut JobRequest) -> Result<()> {
+    request.unmet = None;
+    request.check()?;
+    let mut records = Vec::new();
+    for (index, dependency) in request.after.iter_mut().enumerate() {
+        match lookup.job(dependency.number).await.map_err(|error| error.within("this job's dependency is unknown"))? {
+            Job::Queued(other) => (dependency.job, dependency.is_settled) = (Some(other.key), false),
+            Job::Recorded(other) => records.push((index, other)),
+        }
+    }
+    policy::settle_dependencies(request, &Vec::from_iter(records.iter().map(|(index, other)| (*index, &**other))))
 }

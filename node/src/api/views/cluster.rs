@@ -62,6 +62,7 @@ pub fn settings(peer: &Peer) -> SettingsView {
         admins: settings.admins().map(Into::into).collect(),
         root_jobs: settings.allows_root_jobs(),
         guests: settings.guest_machines().map(|(user, guest)| (guest.name.clone(), user.name.clone())).collect(),
+        grace_s: settings.grace().as_secs(),
         retention_s: settings.retention().as_secs(),
         idle_gpus_warn_s: settings.idle_policy().map(|policy| policy.warn_after.as_secs()),
         idle_gpus_end_s: settings.idle_policy().and_then(|policy| policy.end_after).map(|span| span.as_secs()),

@@ -1,10 +1,15 @@
 //! The view of a job, or of the tasks of an array.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
-use peerq_api::{ArrayView, Cancel, JobView, PendingReason, TasksView, UsageView};
+use peerq_api::{ArrayView, Cancel, DependencyView, JobView, PendingReason, TasksView, UsageView};
 use peerq_gossip::NodeId;
-use peerq_model::{Array, Cause, Class, Held, JobState, Outcome, Summary, Tenancy, Topic};
+use peerq_model::{Array, Cause, Class, Dependency, Held, JobInfo, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
     Peer,
     policy::{Gate, Obstacle, WaitAnalysis, own_obstacle},
@@ -22,6 +27,7 @@ pub struct JobViewer<'a> {
     audience: Audience,
     cache: ReasonCache,
     analysis: Option<WaitAnalysis<'a>>,
+    is_brief: bool,
 }
 
 pub fn job(peer: &Peer, job: &Summary) -> JobView {
@@ -29,8 +35,13 @@ pub fn job(peer: &Peer, job: &Summary) -> JobView {
 }
 
 /// One page of a list. The cache is kept from one page to the next.
-pub fn jobs<'a>(peer: &Peer, jobs: impl IntoIterator<Item = &'a Summary>, cache: &mut ReasonCache) -> Vec<JobView> {
-    let mut viewer = JobViewer { cache: std::mem::take(cache), ..JobViewer::new(peer, Audience::User) };
+pub fn jobs<'a>(
+    peer: &Peer,
+    jobs: impl IntoIterator<Item = &'a Summary>,
+    cache: &mut ReasonCache,
+    is_brief: bool,
+) -> Vec<JobView> {
+    let mut viewer = JobViewer { cache: std::mem::take(cache), is_brief, ..JobViewer::new(peer, Audience::User) };
     let views = jobs.into_iter().map(|job| viewer.view(job)).collect();
     *cache = viewer.cache;
     views
@@ -38,7 +49,7 @@ pub fn jobs<'a>(peer: &Peer, jobs: impl IntoIterator<Item = &'a Summary>, cache:
 
 impl<'a> JobViewer<'a> {
     pub fn new(peer: &'a Peer, audience: Audience) -> Self {
-        Self { peer, audience, cache: ReasonCache::new(), analysis: None }
+        Self { peer, audience, cache: ReasonCache::new(), analysis: None, is_brief: false }
     }
 
     pub fn view(&mut self, job: &Summary) -> JobView {
@@ -52,17 +63,25 @@ impl<'a> JobViewer<'a> {
             (None, _) if class.is_gang() => &job.nodes[..],
             (None, _) => &job.nodes[job.nodes.len().saturating_sub(1)..],
         };
-        let runner = nodes.first().map_or("%N".into(), name);
+        let is_brief = self.is_brief;
+        let unless_brief = |text: &dyn Fn() -> String| if is_brief { String::new() } else { text() };
         let array_output = || request.output.as_ref().map_or("slurm-%A_%a.out".into(), text);
         let [output, error] = match &request.array {
+            _ if is_brief => [None, None],
             Some(_) => [Some(array_output()), request.error.as_ref().map(text)],
-            None => [info.output_path(None, &runner), info.error_path(None, &runner)].map(|path| path.map(text)),
+            None => {
+                let runner = nodes.first().map_or("%N".into(), name);
+                [info.output_path(None, &runner), info.error_path(None, &runner)].map(|path| path.map(text))
+            }
         };
         let is_requested = !state.is_final() && queue.is_cancel_requested(job.key);
         let (awaits, obstacle) =
             (job.waiting > 0 || state == JobState::Pending).then(|| self.why_it_waits(job)).unzip();
         let tenant = tenants(gossip, job).find(|tenant| tenant.count == 1);
         let given = tenant.map(|tenant| (tenant.cpus, tenant.mem_mib)).or(job.given.filter(|_| state.is_final()));
+        // One task says nothing of others that ask for something else.
+        let given =
+            given.filter(|_| request.array.is_none() || job.groups.as_ref().is_none_or(|it| it.terms.is_empty()));
         JobView {
             id: info.number.0,
             task: None,
@@ -72,6 +91,7 @@ impl<'a> JobViewer<'a> {
             exit_code: outcome.and_then(|outcome| outcome.exit_code),
             nodes: nodes.iter().map(name).collect(),
             reason: match outcome {
+                _ if is_brief => None,
                 Some(outcome) => reasons::ended(job, outcome, self.audience),
                 None if state == JobState::Suspended => reasons::suspended(gossip, job),
                 None => reasons::trouble(self.peer, job).or_else(|| obstacle.filter(|_| state == JobState::Pending)),
@@ -100,15 +120,15 @@ impl<'a> JobViewer<'a> {
             submitted_ms: info.submitted.0,
             started_ms: job.started.filter(|_| !nodes.is_empty()).map(|time| time.0),
             ended_ms: job.ended.map(|time| time.0),
-            origin: name(&info.origin),
-            workdir: text(&request.workdir),
-            submit_dir: text(request.submit_dir()),
+            origin: unless_brief(&|| name(&info.origin)),
+            workdir: unless_brief(&|| text(&request.workdir)),
+            submit_dir: unless_brief(&|| text(request.submit_dir())),
             output,
             error,
             input: request.input.as_ref().map(text),
             comment: request.comment.clone(),
             dialect: request.dialect,
-            on_lost: info.on_lost.to_string(),
+            on_lost: unless_brief(&|| info.on_lost.to_string()),
             lease_s: info.lease.as_secs(),
             may_rerun: info.may_rerun(),
             has_terminal: request.terminal.is_some(),
@@ -128,6 +148,19 @@ impl<'a> JobViewer<'a> {
             cancelled_by: job.cancelled_by(None),
             retries: request.retries,
             rerun_of: request.rerun_of.map(|number| number.0),
+            dependencies: request.after.iter().map(dependency).collect(),
+            needs_one_dependency: request.needs_one_dependency,
+            partitions: match job.waiting > 0 && !request.alternatives.is_empty() {
+                true => Some(request.partitions())
+                    .filter(|all| all.len() > 1)
+                    .into_iter()
+                    .flatten()
+                    .map(Into::into)
+                    .collect(),
+                false => Vec::new(),
+            },
+            attached: request.attached,
+            features: needs.features.clone(),
         }
     }
 
@@ -135,12 +168,13 @@ impl<'a> JobViewer<'a> {
         let (gossip, now) = (self.peer.gossip(), clock::wall());
         let mut find = || {
             // A job's own obstacles need no plan, and a list would otherwise make one for each page.
-            let obstacle = own_obstacle(job, &gossip.state().queue, now).unwrap_or_else(|| {
-                self.analysis.get_or_insert_with(|| WaitAnalysis::new(gossip, now, None)).obstacle(job)
-            });
+            let (obstacle, job) =
+                own_obstacle(job, &gossip.state().queue, now).map(|it| (it, job)).unwrap_or_else(|| {
+                    self.analysis.get_or_insert_with(|| WaitAnalysis::new(gossip, now, None)).obstacle(job)
+                });
             (pending_reason(&obstacle), reasons::pending(gossip, job, &obstacle, now, self.audience))
         };
-        if job.last_decline.is_some() || job.claimable == 0 {
+        if job.last_decline.is_some() || job.claimable == 0 || job.held.is_some() || job.groups.is_some() {
             return find();
         }
         self.cache.entry(job.class().clone()).or_insert_with(find).clone()
@@ -150,7 +184,8 @@ impl<'a> JobViewer<'a> {
 /// Only the runners know of a suspension, so it shows in their loads and not in the ledger.
 pub fn job_state(peer: &Peer, job: &Summary) -> JobState {
     let gossip = peer.gossip();
-    let may_be_suspended = job.class().preemptible || gossip.state().queue.amendment(job.key, Topic::Suspend).is_some();
+    let is_preemptible = job.running_classes().any(|(class, _)| class.preemptible);
+    let may_be_suspended = is_preemptible || gossip.state().queue.amendment(job.key, Topic::Suspend).is_some();
     let mut tenants = tenants(gossip, job).filter(|_| may_be_suspended).peekable();
     let is_suspended = tenants.peek().is_some() && tenants.all(|it| matches!(it.tenancy, Tenancy::Suspended(_)));
     if is_suspended { JobState::Suspended } else { job.state() }
@@ -165,7 +200,7 @@ pub fn task(
     found: Option<(NodeId, FoundAttempt)>,
     given: Option<(u32, u64)>,
 ) -> JobView {
-    let mut viewer = JobViewer::new(peer, Audience::User);
+    let (mut viewer, job) = (JobViewer::new(peer, Audience::User), &*as_task(job, Some(task)));
     let whole = viewer.view(job);
     let found = found.filter(|(_, found)| state != JobState::Pending && (state.is_final() || found.ending.is_none()));
     let (runner, found) = found.map(|(node, found)| (peer.gossip().members().name(node), found)).unzip();
@@ -203,6 +238,22 @@ pub fn task(
     }
 }
 
+fn dependency(dependency: &Dependency) -> DependencyView {
+    let Dependency { after, number, task, delay_s, .. } = *dependency;
+    DependencyView { after, job: number.0, task, delay_s }
+}
+
+/// The job as one of its tasks sees it, which may have its own terms or hold.
+pub fn as_task(job: &Summary, task: Option<u32>) -> Cow<'_, Summary> {
+    if task.is_none() || job.groups.is_none() {
+        return Cow::Borrowed(job);
+    }
+    let (mut info, class) = (JobInfo::clone(&job.info), job.class_of(task));
+    job.own_terms(task).into_iter().for_each(|terms| info.request.set_terms(terms.clone()));
+    info.request.class = class.clone();
+    Cow::Owned(Summary { info: info.into(), held: job.hold_of(task), groups: None, ..job.clone() })
+}
+
 fn text(bytes: impl AsRef<[u8]>) -> String {
     String::from_utf8_lossy(bytes.as_ref()).into_owned()
 }
@@ -213,6 +264,7 @@ fn pending_reason(obstacle: &Obstacle) -> PendingReason {
         Obstacle::Held(Held::ByAdmin) => PendingReason::Admin,
         Obstacle::Gate(Gate::Begins(_)) => PendingReason::Time,
         Obstacle::Gate(Gate::Open) | Obstacle::None => PendingReason::Nothing,
+        Obstacle::Gate(Gate::Never(_)) => PendingReason::FailedDependency,
         Obstacle::Gate(_) => PendingReason::Dependency,
         Obstacle::OwnTasks => PendingReason::OwnTasks,
         Obstacle::Cap(_) => PendingReason::Cap,
@@ -273,7 +325,13 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
         running.entry(job.info.task_at(live.place)).or_insert_with(known);
     }
 
+    let apart = job.groups.iter().flat_map(|groups| {
+        groups.terms.iter().flat_map(|(_, places)| places).chain(groups.holds.iter().map(|(places, _)| places))
+    });
+    let edges: BTreeSet<u32> = apart.flat_map(|places| [places.start, places.end]).collect();
+    let differs = |task| job.groups.is_some() && (job.class_of(task), job.hold_of(task)) != (job.class(), job.held);
     let view = |places: Range<u32>, state| TasksView {
+        differs: differs(array.index_at(places.start)),
         indices: Array::joining(array.spans_at(places), None),
         state,
         nodes: Vec::new(),
@@ -282,7 +340,7 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
     let (count, mut views, mut next) = (job.info.task_count(), Vec::new(), 0);
     let default_state = if whole.is_final() { whole } else { JobState::Pending };
     for (places, state) in states.into_iter().chain([(count..count, default_state)]) {
-        views.extend((next < places.start).then(|| view(next..places.start, default_state)));
+        views.extend(cut(next..places.start, &edges).map(|places| view(places, default_state)));
         next = places.end;
         match state {
             _ if places.is_empty() => {}
@@ -291,8 +349,15 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
                 let state = if whole == JobState::Suspended { whole } else { state };
                 TasksView { nodes: nodes.unwrap_or_default(), started_ms: since, ..view(place..place + 1, state) }
             })),
-            _ => views.push(view(places, if state.is_final() { state } else { default_state })),
+            _ if state.is_final() => views.extend(cut(places, &edges).map(|places| view(places, state))),
+            _ => views.extend(cut(places, &edges).map(|places| view(places, default_state))),
         }
     }
     views
+}
+
+/// No piece is empty.
+fn cut(places: Range<u32>, edges: &BTreeSet<u32>) -> impl Iterator<Item = Range<u32>> {
+    let ends = edges.range(places.start..places.end.max(places.start)).copied().chain([places.end]);
+    ends.scan(places.start, |start, end| Some(std::mem::replace(start, end)..end)).filter(|piece| !piece.is_empty())
 }

@@ -8,6 +8,7 @@ mod jobs;
 mod nodes;
 mod problems;
 mod reasons;
+mod turns;
 mod why;
 
 pub use self::{
@@ -17,5 +18,6 @@ pub use self::{
     nodes::{gpus, nodes},
     problems::disk_problems,
     reasons::Audience,
-    why::why,
+    turns::turns,
+    why::{forecast, why},
 };

@@ -77,6 +77,7 @@ pub fn nodes(peer: &Peer) -> Vec<NodeView> {
             gpus: machine.gpus.iter().filter(|gpu| gpu.is_offered()).count() as u32,
             free_gpus: free_gpus.count() as u32,
             jobs: load.attempts(),
+            tmp_mib: machine.tmp_mib,
             not_enforced: machine.unenforced.clone(),
             used_cpus: if state == NodeState::Down { 0 } else { machine.cpus.saturating_sub(room.cpus) },
             used_mem_mib: if state == NodeState::Down { 0 } else { machine.mem_mib.saturating_sub(room.mem_mib) },

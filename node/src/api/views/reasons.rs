@@ -10,7 +10,7 @@ use peerq_model::{
 use peerq_placement::{
     Peer, Shared,
     health::{self, LedgerHealth},
-    policy::{Gate, Obstacle, Shortage},
+    policy::{Gate, Obstacle, Room, Shortage},
 };
 
 use super::nodes::{name_in_full, node_state};
@@ -57,20 +57,25 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
             if class.is_gang() { "too few nodes" } else { "no node" }
         ),
         Obstacle::Gate(Gate::Begins(at)) => format!("it is waiting for its begin time, which is in {}", until(*at)),
-        Obstacle::Gate(Gate::Awaits(dependency) | Gate::TaskByTask(_, dependency)) => {
+        Obstacle::Gate(Gate::Awaits(dependency) | Gate::TaskByTask(dependency)) => {
             let event = match dependency.after {
-                After::Start => "start",
+                After::Start | After::StartOrEnd => "start",
                 After::Ok => "complete",
                 After::NotOk => "fail",
                 After::Any => "end",
                 After::EachOk => "complete, task by task",
             };
-            format!("it is waiting for job {} to {event}", dependency.number)
+            let others =
+                if job.info.request.needs_one_dependency { ", or for another of its dependencies" } else { "" };
+            format!("it is waiting for {} to {event}{others}", dependency.subject())
         }
         Obstacle::Gate(Gate::Never(reason)) => reason.clone(),
         Obstacle::Gate(Gate::Open) | Obstacle::None => "a node has room for it, so it should start soon".into(),
         Obstacle::OwnTasks => match job.info.request.array.as_ref().and_then(|array| array.max_running) {
             Some(max) if job.running >= max => format!("it is at its own limit of {} at a time", counted(max, "task")),
+            _ if job.groups.as_ref().is_some_and(|groups| !groups.holds.is_empty()) => {
+                "its waiting tasks are held".into()
+            }
             _ => format!("it is suspended until you run `peerq resume {}`", job.info.number),
         },
         Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.used),
@@ -96,6 +101,15 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
             format!("it might not end before the maintenance of {}, which begins in {}", name(*node), until(*at))
         }
         Obstacle::MixedGpus => format!("it is waiting for {} with free GPUs of one type", counted(class.nodes, "node")),
+        Obstacle::Short(Shortage::Cpus, node, _)
+            if class.needs.gpus.is_some() && class.needs.cpus.is_none() && !class.needs.exclusive =>
+        {
+            let cores = gossip.state().machine(*node).map_or(1, |it| Room::empty("", it).size(&class.needs).0);
+            let (cores, node) = (counted(cores, "core"), name(*node));
+            format!(
+                "GPUs are free for it on {node}, and it is waiting only for their default share of that node, {cores}, since it states no number of cores"
+            )
+        }
         Obstacle::Short(shortage, ..) => {
             let each =
                 if class.is_gang() { format!(" on each of {}", counted(class.nodes, "node")) } else { String::new() };
@@ -108,12 +122,12 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
 
 fn wanted(needs: &Needs, shortage: Shortage) -> String {
     match shortage {
+        Shortage::Gpus | Shortage::Cpus if needs.exclusive => "a whole node".into(),
         Shortage::Gpus => needs.gpus.as_ref().map_or_else(String::new, |gpus| {
             let noun = format!("free {} GPU", gpus.kinds.join("|")).replace("  ", " ");
             gpus.share_mib
                 .map_or_else(|| counted(gpus.count, &noun), |mib| format!("{} of a GPU to share", size_text(mib)))
         }),
-        Shortage::Cpus if needs.exclusive => "a whole node".into(),
         Shortage::Cpus => needs.cpus.map_or("free cores".into(), |cpus| counted(cpus, "free core")),
         Shortage::Memory => needs.mem_mib.map_or("free memory".into(), |mib| size_text(mib) + " of free memory"),
         Shortage::Scratch => size_text(needs.tmp_mib) + " of free scratch",

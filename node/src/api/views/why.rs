@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use peerq_api::WhyView;
+use peerq_api::{Forecast, WhyView};
 use peerq_gossip::{Gossip, WallTime};
 use peerq_model::{
-    Summary, Tenancy, Tenant,
-    text::{duration_text, listed, size_text},
+    JobInfo, JobKey, LedgerId, Summary, Tenancy, Tenant,
+    text::{duration_text, listed},
 };
 use peerq_placement::{
     Peer, Shared,
-    policy::{Gate, Obstacle, Remedy, WaitAnalysis},
+    policy::{Gate, Obstacle, Remedy, Room, WaitAnalysis},
 };
 
 use super::{
@@ -21,14 +21,19 @@ use crate::core::clock;
 
 const MAX_LISTED: usize = 5;
 
-pub fn why(peer: &Peer, job: &Summary) -> WhyView {
+pub fn why(peer: &Peer, job: &Summary, task: Option<u32>) -> WhyView {
     let (gossip, now) = (peer.gossip(), clock::wall());
+    let task = task.filter(|_| job.own_terms(task).is_some() || job.hold_of(task) != job.held);
+    let (id, job) = (
+        format!("{}{}", job.info.number, task.map(|it| format!("_{it}")).unwrap_or_default()),
+        &*jobs::as_task(job, task),
+    );
     let mut why = WhyView { job: jobs::job(peer, job), ..WhyView::default() };
     if job.waiting == 0 {
         return why;
     }
     let analysis = WaitAnalysis::new(gossip, now, Some(job));
-    let obstacle = analysis.obstacle(job);
+    let (obstacle, job) = analysis.obstacle(job);
     let trouble = reasons::trouble(peer, job);
     let is_in_trouble = trouble.is_some();
     why.obstacle = trouble.or_else(|| Some(reasons::pending(gossip, job, &obstacle, now, Audience::User)));
@@ -43,17 +48,39 @@ pub fn why(peer: &Peer, job: &Summary) -> WhyView {
     why.start_ms = match obstacle {
         Obstacle::None => Some(now),
         Obstacle::Gate(Gate::Begins(at)) => Some(at),
-        Obstacle::Short(..) | Obstacle::Booked(..) | Obstacle::MixedGpus => analysis.start(job),
+        Obstacle::Short(..) | Obstacle::Booked(..) | Obstacle::MixedGpus => analysis.start(job).map(|(at, _)| at),
         _ => None,
     }
     .map(|at| at.0);
     why.remedy = match obstacle {
         _ if is_in_trouble => None,
         Obstacle::None | Obstacle::Declined => None,
-        Obstacle::Held(_) => Some(format!("`peerq release {}`", job.info.number)),
-        _ => analysis.remedy(job).map(|remedy| remedy_text(job, remedy)),
+        Obstacle::Held(_) => Some(format!("`peerq release {id}`")),
+        Obstacle::Gate(Gate::Never(_)) => Some("--no-dependencies".into()),
+        _ => analysis.remedy(job).map(|remedy| options_for(job, remedy)),
     };
     why
+}
+
+/// For a job that has passed admission, and is not in the queue.
+pub fn forecast(peer: &Peer, info: JobInfo) -> Forecast {
+    let gossip = peer.gossip();
+    let whole = Summary::of_new_job(JobKey { ledger: LedgerId(0), index: u16::MAX }, info.into());
+    let analysis = WaitAnalysis::new(gossip, clock::wall(), Some(&whole));
+    let each = whole.info.request.classes().map(|class| (class, analysis.start(&whole.in_class(class.clone(), 1))));
+    let soonest = each.min_by_key(|(_, start)| start.as_ref().map_or(WallTime(u64::MAX), |(at, _)| *at));
+    let (class, start) = soonest.unwrap_or((whole.class(), None));
+    let nodes = start.as_ref().map_or(&[][..], |(_, nodes)| nodes);
+    let sizes =
+        nodes.iter().filter_map(|&node| Some(Room::empty("", gossip.state().machine(node)?).size(&class.needs).0));
+    Forecast {
+        partition: class.partition.clone(),
+        cpus: sizes.sum::<u32>().max(class.needs.cpus.unwrap_or(1).saturating_mul(class.nodes)),
+        start: start.map(|(at, nodes)| {
+            let names = nodes.into_iter().map(|node| gossip.members().name(node));
+            (whole.info.request.begin.map_or(at, |begin| begin.max(at)), names.collect())
+        }),
+    }
 }
 
 /// Names the nodes that the job could use, but for their release.
@@ -81,18 +108,20 @@ fn holder(gossip: &Gossip<Shared>, tenant: &Tenant, now: WallTime) -> String {
     format!("{who}{task} ({until})")
 }
 
-fn remedy_text(job: &Summary, remedy: Remedy) -> String {
+fn options_for(job: &Summary, remedy: Remedy) -> String {
     let gpus = job.class().needs.gpus.as_ref();
     let types = gpus.filter(|gpus| !gpus.kinds.is_empty()).map(|gpus| gpus.kinds.join("|") + ":").unwrap_or_default();
     match remedy {
-        Remedy::TimeLimit(limit) => {
-            format!("`peerq update {} --time {}`", job.info.number, duration_text(limit.as_secs()))
-        }
-        Remedy::AnyNode => "no --on or --constraint".into(),
+        Remedy::TimeLimit(limit) => format!("--time {}", duration_text(limit.as_secs())),
+        Remedy::AnyNode => "--anywhere".into(),
         Remedy::MixGpus => "--mixed-gpus".into(),
         Remedy::GpuKind(kind) => format!("--gpus {kind}:{}", gpus.map_or(1, |gpus| gpus.count)),
+        Remedy::Gpus(count) if types.contains('|') => format!("--gpus '{types}{count}'"),
         Remedy::Gpus(count) => format!("--gpus {types}{count}"),
-        Remedy::Memory(mib) => format!("--mem {}", size_text(mib)),
+        // A rounded size could be more than is free.
+        Remedy::Memory(mib) if mib >= 1024 && mib % 1024 == 0 => format!("--mem {}G", mib / 1024),
+        Remedy::Memory(mib) => format!("--mem {mib}M"),
+        Remedy::Cpus(cpus) if job.class().needs.exclusive => format!("--cpus {cpus} --no-exclusive"),
         Remedy::Cpus(cpus) => format!("--cpus {cpus}"),
         Remedy::Nodes(nodes) => format!("--nodes {nodes}"),
     }

@@ -30,9 +30,9 @@ macro_rules! calls {
 pub mod history;
 pub mod payloads;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
-use peerq_api::{SlotRequest, StepContext};
+use peerq_api::{RunningView, SlotRequest, StepContext};
 use peerq_gossip::{NodeId, WallTime};
 use peerq_model::{ClaimId, Dialect, JobInfo, JobKey, Outcome, Result, User};
 use peerq_supervisor::{
@@ -75,6 +75,9 @@ calls! {
     TakeStepSlots { claim: ClaimId, request: SlotRequest } -> ();
     ForwardPort { user: User, port: u16 } -> ();
     FetchFiles { info: Arc<JobInfo>, wanted: FetchScope } -> ();
+
+    /// The attempts of these jobs that have no record yet, with their steps. It does not go on as a stream.
+    ListSteps { jobs: BTreeSet<JobKey> } -> Vec<RunningView>;
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -10,7 +10,6 @@ use nix::{
     sched::{CpuSet, sched_setaffinity},
     sys::{
         prctl,
-        resource::{Resource, getrlimit, setrlimit},
         signal::SigSet,
         stat::{Mode, umask},
     },
@@ -19,12 +18,18 @@ use peerq_gossip::codec;
 use peerq_model::Error;
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, output::redirect, program::Program, scratch};
+use super::{
+    account::Account,
+    limits, login,
+    output::redirect,
+    program::{CANNOT_EXECUTE, Program},
+    scratch,
+};
 use crate::{
     error::{cannot, one_line},
     fence::{CgroupTarget, process_tree},
     process::{self, ChildDefaults},
-    protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome},
+    protocol::{Fault, HANG_LIMIT, Launch, MAX_REASON_BYTES, Outcome, ResourceLimit},
     sys::{self, Pid, absolute},
     table::Entry,
     terminal,
@@ -42,6 +47,7 @@ const AT_COMMAND: &CStr = c"peerq:command";
 const AT_OUTPUT: &CStr = c"peerq:output";
 const AT_ERROR: &CStr = c"peerq:error";
 const AT_INPUT: &CStr = c"peerq:input";
+const AT_LOGIN: &CStr = c"peerq:login";
 const HOLDING: &CStr = c"peerq:holding";
 
 #[derive(Serialize, Deserialize)]
@@ -135,7 +141,7 @@ impl Job<'_> {
                 .map_err(node_fault(format_args!("make the scratch folder {}", path.display())))?;
         }
         self.bind_to_cores().map_err(node_fault("bind the job to its cores"))?;
-        let (open_files, max_files) = self.allow_open_files().map_err(node_fault("read the limit on open files"))?;
+        let limits = self.allow_limits();
         account.assume().map_err(node_fault("become the job's user"))?;
         umask(Mode::from_bits_truncate(launch.umask.unwrap_or(0o022) & 0o777));
 
@@ -147,8 +153,9 @@ impl Job<'_> {
             return self.commit_to_start().and_then(|()| run_placeholder());
         }
         set_stage(AT_COMMAND);
-        let program = Program::prepare(launch, self.script, &self.own_variables())
-            .map_err(|error| declined(Fault::Job, error))?;
+        let prepare = |launch: &Launch| Program::prepare(launch, self.script, &self.own_variables());
+        let program = launch.login_path.is_none().then(|| prepare(launch)).transpose();
+        let program = program.map_err(|error| declined(Fault::Job, error))?;
         self.check_lease()?;
         if let Some(path) = launch.input.as_ref().map(|path| sys::path(path)) {
             set_stage(AT_INPUT);
@@ -167,9 +174,20 @@ impl Job<'_> {
             set_stage(AT_COMMAND);
             self.check_lease()?;
         }
-        setrlimit(Resource::RLIMIT_NOFILE, open_files, max_files).map_err(node_fault("limit open files"))?;
         self.commit_to_start()?;
-        Err(declined(Fault::Job, program.execute()))
+        if let Some(program) = program {
+            return Err(declined(Fault::Job, program.execute(&limits)));
+        }
+        // Login scripts are the user's own and may be slow, so they run as part of the job.
+        // SAFETY: this never returns to the values that own them.
+        unsafe { sys::close_from(REPORT_FD) };
+        set_stage(AT_LOGIN);
+        sys::exit_after(|| {
+            let env = login::environment(&launch.env, launch.login_path.as_deref().map_or(&[], |it| it));
+            let program = env.and_then(|env| prepare(&Launch { env, ..launch.clone() }));
+            sys::log(format_args!("{}", one_line(program.map_or_else(|error| error, |it| it.execute(&limits)))));
+            CANNOT_EXECUTE
+        })
     }
 
     /// The `NAME=value` entries that override the environment of the job, and of each of its steps.
@@ -199,12 +217,9 @@ impl Job<'_> {
         sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores)
     }
 
-    /// Raises the hard limit while that is still allowed, and returns the soft and hard limits to set last of all.
-    pub(super) fn allow_open_files(&self) -> nix::Result<(u64, u64)> {
-        let wanted = self.launch.open_files.unwrap_or(self.defaults.open_files);
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        let raised = wanted > most && setrlimit(Resource::RLIMIT_NOFILE, wanted, wanted).is_ok();
-        Ok(if raised { (wanted, wanted) } else { (wanted.min(most), most) })
+    /// Call it before giving up root. It returns the limits to set last of all.
+    pub(super) fn allow_limits(&self) -> Vec<(ResourceLimit, u64)> {
+        limits::allow(&self.launch.resource_limits, self.defaults.open_files)
     }
 }
 

@@ -3,8 +3,11 @@
 pub mod account;
 mod bundle;
 pub mod job;
+pub mod limits;
 mod lines;
-mod output;
+mod login;
+mod mpi;
+pub mod output;
 pub mod prefork;
 mod program;
 mod ranks;

@@ -21,11 +21,22 @@ pub fn redirect(output: &Output, fds: &[i32]) -> io::Result<()> {
     }
     let keeps = output.append || output.rename_older_than.is_some();
     let flags = libc::O_APPEND | libc::O_NOCTTY | if keeps { 0 } else { libc::O_TRUNC };
-    let mut file = File::options().write(true).create(true).truncate(false).custom_flags(flags).open(path)?;
+    let mut file =
+        open_with_folder(File::options().write(true).create(true).truncate(false).custom_flags(flags), path)?;
     if let Some(marker) = &output.marker {
         file.write_all(format!("{marker}\n").as_bytes())?;
     }
     fds.iter().try_for_each(|&fd| sys::copy_fd(&file, fd))
+}
+
+/// Makes the file's folder too, if that is missing.
+pub fn open_with_folder(options: &fs::OpenOptions, path: &Path) -> io::Result<File> {
+    match (options.open(path), path.parent()) {
+        (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+            fs::create_dir_all(folder).and_then(|()| options.open(path))
+        }
+        (opened, _) => opened,
+    }
 }
 
 /// Renames the file to the first of `NAME.old-1`, `NAME.old-2` and so on that is free.

@@ -61,7 +61,7 @@ pub struct PreforkPool {
 impl PreforkPool {
     /// Returns `None` if the job must have a fork after all.
     pub fn start(&mut self, job: &Job, report: &File) -> Option<Pid> {
-        let is_plain = !job.launch.attached && !job.launch.is_placeholder;
+        let is_plain = !job.launch.attached && !job.launch.is_placeholder && job.launch.login_path.is_none();
         // Without cgroups, a spare would be taken for some job's stray process.
         let ((account, cgroup_target), slot) = job.account.zip(job.cgroup).zip(job.slot).filter(|_| is_plain)?;
         let now = sys::now();

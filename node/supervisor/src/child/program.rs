@@ -5,7 +5,10 @@ use std::{
     ffi::{CStr, CString},
     fs::{self, File},
     io::{self, Read, Write},
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{DirBuilderExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
     ptr,
     sync::atomic::{AtomicBool, Ordering},
@@ -19,9 +22,16 @@ use nix::{
 
 use peerq_model::Error;
 
-use crate::{error::cannot, protocol::Launch, spool, sys};
+use super::limits;
+use crate::{
+    error::cannot,
+    protocol::{Launch, ResourceLimit},
+    spool, sys,
+};
 
 pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What a shell returns for a command that it cannot run.
+pub const CANNOT_EXECUTE: i32 = 127;
 /// The kernel reads this much of a `#!` line.
 const MAX_SHEBANG_BYTES: usize = 256;
 /// The script's descriptor: clear of those that shell scripts pick by hand.
@@ -39,8 +49,7 @@ pub struct Program {
 impl Program {
     /// Call it as the user, in the working folder. `added` are `NAME=value` entries that override the job's own.
     pub fn prepare(launch: &Launch, spooled: Option<&Path>, added: &[Vec<u8>]) -> Result<Self, Error> {
-        let search = launch.env.iter().rev().find(|(name, _)| name.as_slice() == b"PATH");
-        let search = search.map_or(STANDARD_PATH.as_bytes(), |(_, value)| value);
+        let search = search_path(launch);
         let mut argv: Vec<Vec<u8>> = Vec::new();
         let path = if let Some(script) = &launch.script {
             argv = interpreter(script, search)?.unwrap_or_else(|| vec![shell().into()]);
@@ -67,6 +76,7 @@ impl Program {
         let name = |entry| <[u8]>::split(entry, |&byte| byte == b'=').next();
         let mut is_last: Vec<bool> = env.iter().rev().map(|entry| names.insert(name(entry))).collect();
         env.retain(|_| is_last.pop() == Some(true));
+        env.iter_mut().for_each(correct_tmpdir);
         check_size(argv.iter().chain(&env))?;
 
         let c_string =
@@ -76,22 +86,34 @@ impl Program {
     }
 
     /// Returns only the reason why it could not.
-    pub fn execute(mut self) -> Error {
-        let mut error = execve(&self.path, &self.argv, &self.env);
+    pub fn execute(mut self, limits: &[(ResourceLimit, u64)]) -> Error {
+        let mut error = execve(&self.path, &self.argv, &self.env, limits);
         if error == Errno::ENOEXEC
             && is_text(sys::path(self.path.as_bytes()))
             && let Ok(shell) = CString::new(shell())
         {
             self.argv.splice(..1, [shell.clone(), self.path.clone()]);
-            error = execve(&shell, &self.argv, &self.env);
+            error = execve(&shell, &self.argv, &self.env, limits);
         }
         cannot(format_args!("execute {}", self.path.to_string_lossy()))(error)
     }
 }
 
-fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> Errno {
+/// Where the job would find this command.
+pub fn look_up(launch: &Launch, command: &[u8]) -> Option<PathBuf> {
+    find(command, search_path(launch)).ok()
+}
+
+fn search_path(launch: &Launch) -> &[u8] {
+    launch.env.iter().rfind(|(name, _)| name == b"PATH").map_or(STANDARD_PATH.as_bytes(), |(_, value)| value)
+}
+
+fn execve(path: &CStr, argv: &[CString], env: &[CString], limits: &[(ResourceLimit, u64)]) -> Errno {
     let pointers = |words: &[CString]| words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>();
     let (argv, env) = (pointers(argv), pointers(env));
+    if let Err(error) = limits::apply(limits) {
+        return error;
+    }
     IS_IN_EXECVE.store(true, Ordering::SeqCst);
     // SAFETY: both lists end with a null, and their strings outlive the call.
     unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
@@ -104,6 +126,15 @@ fn reachable(spooled: Option<&Path>, content: &[u8]) -> Result<Vec<u8>, Error> {
     match spooled.filter(|path| access(*path, AccessFlags::R_OK).is_ok()) {
         Some(path) => Ok(path.as_os_str().as_bytes().to_vec()),
         None => store(content).map_err(cannot("hold the script in memory")),
+    }
+}
+
+/// The submitter's folder for temporary files, such as one that goes with a login, may not be on this node.
+fn correct_tmpdir(entry: &mut Vec<u8>) {
+    let Some(folder) = entry.strip_prefix(b"TMPDIR=").map(sys::path) else { return };
+    let is_usable = || folder.is_dir() && access(folder, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+    if !is_usable() && fs::DirBuilder::new().mode(0o700).create(folder).is_err() && !is_usable() {
+        *entry = b"TMPDIR=/tmp".into();
     }
 }
 

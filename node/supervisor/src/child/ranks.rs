@@ -1,17 +1,19 @@
 //! Starts one node's ranks. All of it runs in a step runner, as the job's user.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     hash::{BuildHasher, RandomState},
     io,
     net::{Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket},
     ops::Range,
+    os::{fd::BorrowedFd, unix::net::UnixStream},
+    time::Duration,
 };
 
 use nix::{
     sys::{
         prctl,
-        resource::{Resource, setrlimit},
         signal::{SigSet, Signal},
         stat::{Mode, umask},
     },
@@ -21,13 +23,14 @@ use nix::{
 use peerq_model::Error;
 
 use super::{
-    program::Program,
+    mpi::RankLink,
+    program::{CANNOT_EXECUTE, Program},
     routes::{self, RankPipes},
 };
 use crate::{
     error::{cannot, one_line},
-    protocol::Launch,
-    step::{MAX_RANKS_PER_NODE, Ranks},
+    protocol::{Launch, ResourceLimit},
+    step::{MAX_RANKS_PER_NODE, Rank, Ranks},
     sys::{self, Pid},
     terminal,
 };
@@ -35,16 +38,16 @@ use crate::{
 /// Below the ports that Linux gives to outgoing connections, one of which could take it before rank 0 listens.
 const MASTER_PORTS: Range<u16> = 15_000..29_000;
 const PORT_TRIES: u32 = 256;
-/// What a shell returns for a command that it cannot run.
-const CANNOT_EXECUTE: i32 = 127;
+/// Clear of the descriptors that shell scripts pick by hand.
+const PMI_FD: i32 = 236;
 
 /// What a rank inherits from its job.
 #[derive(Default)]
 pub struct JobSettings {
     /// `NAME=value` entries that override the client's.
     pub variables: Vec<Vec<u8>>,
-    /// The soft and the hard limit.
-    pub open_files: (u64, u64),
+    pub limits: Vec<(ResourceLimit, u64)>,
+    pub grace: Duration,
 }
 
 pub struct Started {
@@ -55,7 +58,7 @@ pub struct Started {
 
 pub struct Prepared {
     pub ranks: Ranks,
-    command: Launch,
+    pub command: Launch,
     /// Holds the UDP port of the same number, which keeps other steps from choosing it.
     reservation: Option<UdpSocket>,
 }
@@ -73,7 +76,9 @@ impl Prepared {
         entered.map_err(cannot(format_args!("enter the folder {}", workdir.display())))?;
         let (argv, env) = (std::mem::take(&mut ranks.argv), std::mem::take(&mut ranks.env));
         let command = Launch { argv, env, ..Launch::default() };
-        Program::prepare(&command, None, &settings.variables)?;
+        let programs: BTreeMap<_, _> =
+            ranks.each.iter().map(|it| (it.argv.as_ref().map(|it| it.first()), it)).collect();
+        programs.into_values().try_for_each(|rank| program(&command, rank, &settings.variables).map(drop))?;
         routes::prepare_files(&ranks)?;
         let reservation = ranks.each.iter().any(|rank| rank.number == 0).then(reserve_port).transpose()?;
         Ok(Self { ranks, command, reservation })
@@ -84,16 +89,26 @@ impl Prepared {
     }
 
     /// Starts the rank that is number `local` on this node.
-    pub fn start(&self, local: usize, master_port: u16, settings: &JobSettings) -> io::Result<(Started, RankPipes)> {
+    pub fn start(
+        &self,
+        local: usize,
+        master_port: u16,
+        link: Option<RankLink>,
+        settings: &JobSettings,
+    ) -> io::Result<(Started, RankPipes)> {
         let rank = &self.ranks.each[local];
         let (streams, pipes) = routes::connect(&self.ranks, rank)?;
         let (has_terminal, step_runner) = (rank.terminal.is_some(), nix::unistd::getpid());
         let pid = sys::fork(None, |_| {
-            let detached = become_rank(&streams, has_terminal, settings).map_err(cannot("start a rank"));
-            let variables = self.variables(local, master_port, settings);
-            let error = match detached.and_then(|()| Program::prepare(&self.command, None, &variables)) {
+            let detached =
+                become_rank(&streams, has_terminal, link.as_ref().map(|it| &it.socket)).map_err(cannot("start a rank"));
+            let mut variables = self.variables(local, master_port, settings);
+            variables.extend(
+                link.iter().flat_map(|it| it.variables.iter().cloned().chain([format!("PMI_FD={PMI_FD}").into()])),
+            );
+            let error = match detached.and_then(|()| program(&self.command, rank, &variables)) {
                 Ok(_) if getppid() != step_runner => return CANNOT_EXECUTE,
-                Ok(program) => program.execute(),
+                Ok(program) => program.execute(&[&settings.limits[..], &self.ranks.resource_limits].concat()),
                 Err(error) => error,
             };
             sys::log(format_args!("{}", one_line(error)));
@@ -128,6 +143,13 @@ impl Prepared {
     }
 }
 
+fn program(command: &Launch, rank: &Rank, variables: &[Vec<u8>]) -> Result<Program, Error> {
+    match rank.argv.clone() {
+        Some(argv) => Program::prepare(&Launch { argv, ..command.clone() }, None, variables),
+        None => Program::prepare(command, None, variables),
+    }
+}
+
 /// What a variable that lists the job's GPUs becomes, for a rank that has those in these places.
 fn narrow(entry: &[u8], places: &[u32]) -> Option<String> {
     let (name, list) = str::from_utf8(entry).ok()?.split_once('=')?;
@@ -143,14 +165,18 @@ fn narrow(entry: &[u8], places: &[u32]) -> Option<String> {
     Some(format!("{name}={}", own.join(",")))
 }
 
-fn become_rank(streams: &[File; 3], has_terminal: bool, settings: &JobSettings) -> io::Result<()> {
+fn become_rank(streams: &[File; 3], has_terminal: bool, pmi: Option<&UnixStream>) -> io::Result<()> {
     (0..).zip(streams).try_for_each(|(fd, stream)| sys::copy_fd(stream, fd))?;
-    // SAFETY: this is a forked child, which never returns to the values that own them.
-    unsafe { sys::close_from(3) };
+    pmi.map_or(Ok(()), |socket| sys::copy_fd(socket, 3))?;
+    // SAFETY: this is a forked child, which never returns to the values that own them. The socket is at 3 until then.
+    unsafe {
+        sys::close_from(4);
+        pmi.map_or(Ok(()), |_| sys::copy_fd(BorrowedFd::borrow_raw(3), PMI_FD))?;
+        libc::close(3);
+    }
     let this = nix::unistd::Pid::from_raw(0);
     if has_terminal { setsid().and_then(|_| terminal::adopt()) } else { setpgid(this, this) }?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    setrlimit(Resource::RLIMIT_NOFILE, settings.open_files.0, settings.open_files.1)?;
     Ok(SigSet::empty().thread_set_mask()?)
 }
 

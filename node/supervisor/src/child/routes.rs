@@ -11,7 +11,7 @@ use std::{
 
 use peerq_model::Error;
 
-use super::lines::Lines;
+use super::{lines::Lines, output::open_with_folder};
 use crate::{
     error::cannot,
     protocol::Stream,
@@ -78,7 +78,8 @@ pub fn connect(ranks: &Ranks, rank: &Rank) -> io::Result<([File; 3], RankPipes)>
 fn open(path: &[u8], is_written: bool, flags: i32) -> io::Result<File> {
     let mut options = File::options();
     options.read(!is_written).append(is_written).create(is_written);
-    options.custom_flags(flags | libc::O_NOCTTY).open(sys::path(path))
+    options.custom_flags(flags | libc::O_NOCTTY);
+    if is_written { open_with_folder(&options, sys::path(path)) } else { options.open(sys::path(path)) }
 }
 
 /// Gives each piece of a client's input to every rank that reads it.

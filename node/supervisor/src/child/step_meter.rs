@@ -95,6 +95,9 @@ impl StepMeter {
     pub fn on_reaped(&mut self, status: Option<Status>, rusage: Rusage) {
         self.rusage.add(rusage);
         if let Some(status) = status {
+            if status.shell_code() > self.highest_code {
+                self.record.signal = if let Status::Signal(signal) = status { Some(signal) } else { None };
+            }
             (self.exited_ranks, self.highest_code) =
                 (self.exited_ranks + 1, self.highest_code.max(status.shell_code()));
             if self.exited_ranks == self.record.ranks {

@@ -22,6 +22,7 @@ use peerq_model::Error;
 use super::{
     account::Account,
     job::Job,
+    mpi::Mpi,
     ranks::{JobSettings, Prepared, Started},
     routes::{OutputPipe, StdinFanout},
     step_meter::StepMeter,
@@ -31,8 +32,8 @@ use crate::{
     fence::{CgroupTarget, KILL_TIMEOUT, process_tree},
     link::Inbox,
     process,
-    protocol::{GRACE, MAX_CHUNK_BYTES, Micros, WINDOW_BYTES},
-    step::{FromRanks, MAX_FRAME_BYTES, ToRanks},
+    protocol::{MAX_CHUNK_BYTES, Micros, WINDOW_BYTES},
+    step::{FromRanks, MAX_FRAME_BYTES, Ranks, ToRanks},
     sys::{self, Pid},
     terminal,
 };
@@ -65,7 +66,8 @@ impl Job<'_> {
         prctl::set_name(c"peerq:step")?;
         prctl::set_child_subreaper(true)?;
         self.bind_to_cores()?;
-        let settings = JobSettings { variables: self.own_variables(), open_files: self.allow_open_files()? };
+        let settings =
+            JobSettings { variables: self.own_variables(), limits: self.allow_limits(), grace: self.launch.grace };
         account.assume()?;
         // SAFETY: `detach_child` has just put the file there, and nothing else in this process uses that number.
         let record = Some(unsafe { File::from_raw_fd(RECORD_FD) });
@@ -80,6 +82,7 @@ struct StepRunner {
     outbox: VecDeque<u8>,
     has_client: bool,
     prepared: Option<Prepared>,
+    mpi: Option<Mpi>,
     has_started: bool,
     /// The meter takes it when the ranks start.
     record: Option<File>,
@@ -102,6 +105,7 @@ impl StepRunner {
             let readable = self.wait(&signals);
             self.read_signals(&signals);
             self.read_client();
+            self.serve_mpi();
             self.reap();
             self.meter.iter_mut().for_each(StepMeter::sample_if_due);
             if let Some(wants_more) = self.stdin.feed() {
@@ -128,7 +132,9 @@ impl StepRunner {
     fn is_over(&mut self) -> bool {
         let now = sys::now();
         if self.has_started && self.ranks.is_empty() {
-            self.kill_at = Some(self.kill_at.map_or(now, |time| time.min(now)));
+            // A rank may be a shell that has died of TERM, while the program that it started is still saving.
+            self.kill_at
+                .get_or_insert(self.last_term.map_or(now, |time| sys::after(time, self.settings.grace).max(now)));
         }
         let Some(kill_at) = self.kill_at else { return false };
         if process::peek(Id::All) == Err(Errno::ECHILD) {
@@ -147,6 +153,7 @@ impl StepRunner {
         let outputs = if self.outbox.len() < WINDOW_BYTES { &self.outputs[..] } else { &[] };
         let reading = outputs.iter().map(|output| output.pipe.as_fd()).chain([signals.as_fd()]);
         let reading = reading.chain(self.has_client.then(|| from_client.as_fd()));
+        let reading = reading.chain(self.mpi.iter().flat_map(Mpi::descriptors));
         let writing = self.stdin.pending().chain((!self.outbox.is_empty()).then(|| to_client.as_fd()));
         let mut fds: Vec<_> = reading.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         fds.extend(writing.map(|fd| PollFd::new(fd, PollFlags::POLLOUT)));
@@ -190,13 +197,12 @@ impl StepRunner {
 
     fn run_command(&mut self, command: ToRanks) {
         match command {
-            ToRanks::Prepare(ranks) if self.prepared.is_none() => match Prepared::new(*ranks, &self.settings) {
-                Ok(prepared) => {
-                    self.send(&FromRanks::Ready { master_port: prepared.master_port() });
-                    self.prepared = Some(prepared);
+            ToRanks::Prepare(ranks) if self.prepared.is_none() => {
+                if let Err(error) = self.prepare(*ranks) {
+                    self.refuse(error);
                 }
-                Err(error) => self.refuse(error),
-            },
+            }
+            ToRanks::Mpi(message) => _ = self.mpi.as_mut().map(|mpi| mpi.take(message)),
             ToRanks::Start { master_port } if !self.has_started && self.kill_at.is_none() => {
                 if let Err(error) = self.start(master_port) {
                     self.refuse(cannot("start a rank")(error));
@@ -218,12 +224,32 @@ impl StepRunner {
         }
     }
 
+    fn prepare(&mut self, ranks: Ranks) -> Result<(), Error> {
+        let mut prepared = Prepared::new(ranks, &self.settings)?;
+        if let Some(world) = prepared.ranks.mpi.take() {
+            let (mpi, remark) = Mpi::start(world, &prepared.ranks, &prepared.command)?;
+            remark.into_iter().for_each(|remark| self.send(&FromRanks::Remark(remark)));
+            self.mpi = Some(mpi);
+        }
+        self.send(&FromRanks::Ready { master_port: prepared.master_port() });
+        self.prepared = Some(prepared);
+        Ok(())
+    }
+
+    fn serve_mpi(&mut self) {
+        match self.mpi.as_mut().map_or(Ok(Vec::new()), Mpi::serve) {
+            Ok(messages) => messages.into_iter().for_each(|message| self.send(&FromRanks::Mpi(message))),
+            Err(error) => self.refuse(error),
+        }
+    }
+
     fn start(&mut self, master_port: u16) -> io::Result<()> {
         let Some(prepared) = &self.prepared else { return Ok(()) };
         self.has_started = true;
         self.meter = self.record.take().map(|file| StepMeter::start(file, &prepared.ranks));
         for local in 0..prepared.ranks.each.len() {
-            let (rank, ends) = prepared.start(local, master_port, &self.settings)?;
+            let link = self.mpi.as_mut().map(|mpi| mpi.connect(prepared.ranks.each[local].number)).transpose()?;
+            let (rank, ends) = prepared.start(local, master_port, link, &self.settings)?;
             self.ranks.push(rank);
             self.stdin.extend(ends.stdin);
             self.outputs.extend(ends.outputs);
@@ -240,11 +266,11 @@ impl StepRunner {
         if self.kill_at.is_some() {
             return;
         }
-        self.kill_at = Some(sys::from_now(GRACE));
+        self.kill_at = Some(sys::from_now(self.settings.grace));
         // An interactive shell ignores TERM.
         self.ranks.iter().filter(|rank| rank.has_terminal).for_each(|rank| sys::kill(rank.pid, libc::SIGHUP));
         // Many programs take a second TERM as an order to quit without saving.
-        if self.last_term.is_none_or(|time| sys::after(time, GRACE) < sys::now()) {
+        if self.last_term.is_none_or(|time| sys::after(time, self.settings.grace) < sys::now()) {
             for pid in process_tree::own_descendants() {
                 sys::kill(pid, libc::SIGTERM);
                 sys::kill(pid, libc::SIGCONT);
@@ -258,6 +284,8 @@ impl StepRunner {
             let rank = self.ranks.extract_if(.., |rank| rank.pid == pid).next();
             self.meter.iter_mut().for_each(|meter| meter.on_reaped(rank.as_ref().map(|_| status), rusage));
             let Some(rank) = rank else { continue };
+            // What it said last tells whether it left its peers waiting.
+            self.serve_mpi();
             self.send(&FromRanks::Exited { rank: rank.number, status });
         }
     }

@@ -10,10 +10,10 @@ use std::{collections::BTreeMap, io, sync::atomic::Ordering::SeqCst, time::Durat
 use processes::Processes;
 
 use crate::{
+    fence::process_tree::reach_of,
     process,
     protocol::{
-        Cause, CgroupPaths, Command, Ending, Event, GRACE, Leader, Micros, Outcome, Reach, RunId, Status, Warning,
-        Withheld,
+        Cause, CgroupPaths, Command, Ending, Event, Leader, Micros, Outcome, Reach, RunId, Status, Warning, Withheld,
     },
     server::{MAX_WAITING_SIGNALS, time_before_warning},
     sys::{self, Pid},
@@ -25,6 +25,7 @@ pub struct LaunchedRun {
     pub run: RunId,
     pub time_limit: Option<Duration>,
     pub warning: Option<Warning>,
+    pub grace: Duration,
     pub is_placeholder: bool,
 }
 
@@ -155,6 +156,8 @@ impl Fallback {
             } else if processes.is_first_alive() {
                 events.push(Event::Started { run, handle: processes.handle() });
                 enforce(&mut processes, launched, requests);
+            } else if is_in_grace(slot) && !requests.is_to_kill && !processes.members().is_empty() {
+                // The others keep their time to save, though the first process has ended.
             } else if slot.has_ended.load(SeqCst) || !processes.kill() {
                 // One whose `execve` failed has withdrawn itself by now.
                 let outcome = if slot.withdraw() { Some(Outcome::Lost) } else { outcome(&processes, requests) };
@@ -176,6 +179,10 @@ fn is_live(slot: &Slot) -> bool {
     slot.has_started() && !slot.has_ended.load(SeqCst)
 }
 
+fn is_in_grace(slot: &Slot) -> bool {
+    is_live(slot) && !slot.is_frozen.load(SeqCst) && slot.stopping().is_some_and(|(_, kill_at)| sys::now() < kill_at)
+}
+
 fn set_frozen(processes: &mut Processes, frozen: bool) -> io::Result<()> {
     let slot = processes.slot;
     let is_suspended = || slot.run_time().is_none();
@@ -194,7 +201,7 @@ fn enforce(processes: &mut Processes, launched: &LaunchedRun, requests: &mut Req
     if let Some(cause) = cause {
         let has_work = !launched.is_placeholder || slot.step_runners().next().is_some();
         let (gets_grace, is_change) = (may_run && has_work && !requests.is_to_kill, slot.stopping().is_none());
-        slot.stop(&cause, if gets_grace { sys::after(now, GRACE) } else { now });
+        slot.stop(&cause, if gets_grace { sys::after(now, launched.grace) } else { now });
         if gets_grace && is_change {
             requests.signals.extend([(libc::SIGTERM, Reach::All), (libc::SIGCONT, Reach::All)]);
         }
@@ -207,7 +214,8 @@ fn enforce(processes: &mut Processes, launched: &LaunchedRun, requests: &mut Req
         processes.kill();
     } else if may_run {
         for (signal, reach) in requests.signals.drain(..) {
-            process::signal_run(processes.first(), launched.is_placeholder, signal, reach, || processes.members());
+            let reached = reach_of(&Vec::from_iter(slot.step_runners()), reach, || processes.members());
+            process::signal_run(processes.first(), launched.is_placeholder, signal, reached);
         }
     }
 }

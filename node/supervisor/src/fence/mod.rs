@@ -85,14 +85,18 @@ impl Fence {
     pub fn kill(&mut self, known: impl Fn(Pid) -> bool) -> Vec<Pid> {
         match self {
             Fence::Cgroup(cgroup) => cgroup.kill(),
-            Fence::Session { leader, born, step_runners } => process_tree::kill(|| {
-                let mut left = leader.members_and_orphans(sys::now() < sys::after(*born, BRIEF_RUN), &known);
-                if !step_runners.is_empty() {
-                    left.extend(process_tree::members(step_runners));
-                }
-                left
-            }),
+            Fence::Session { .. } => process_tree::kill(|| self.left(&known)),
         }
+    }
+
+    /// As [`Self::members`], and with those that have outlived the first process.
+    pub fn left(&self, known: impl Fn(Pid) -> bool) -> Vec<Pid> {
+        let Fence::Session { leader, born, step_runners } = self else { return self.members() };
+        let mut left = leader.members_and_orphans(sys::now() < sys::after(*born, BRIEF_RUN), known);
+        if !step_runners.is_empty() {
+            left.extend(process_tree::members(step_runners));
+        }
+        left
     }
 
     pub fn sample_memory(&self, first: Pid) -> Option<MemorySample> {

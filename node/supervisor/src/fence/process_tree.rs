@@ -21,7 +21,7 @@ use procfs::{
 
 use crate::{
     process::{self, MemorySample},
-    protocol::Leader,
+    protocol::{Leader, Reach},
     sys::{self, Pid},
 };
 
@@ -138,6 +138,15 @@ pub fn memory_of(pids: Vec<Pid>) -> Option<MemorySample> {
     });
     let (held_kib, mapped_kib) = samples.reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
     Some(MemorySample { held_bytes: held_kib << 10, mapped_bytes: mapped_kib << 10 })
+}
+
+/// Those of a run's `members` that a signal is for. `None` is the first process alone.
+pub fn reach_of(step_runners: &[Pid], reach: Reach, members: impl FnOnce() -> Vec<Pid>) -> Option<Vec<Pid>> {
+    match reach {
+        Reach::First => None,
+        Reach::All => Some(members()),
+        Reach::Steps => Some(descendants(members(), |process| step_runners.contains(&process.ppid))),
+    }
 }
 
 /// The living among `pids` that are roots or descend from one, parents first.

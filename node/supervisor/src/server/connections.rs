@@ -84,6 +84,11 @@ impl Server {
                 self.read(link, Reader { user, path: folder, wanted: Some(wanted), ..Reader::default() }, None)
             }
             Ok(Some(Open::Unpack { user, folder })) => self.unpack(link, user, folder),
+            Ok(Some(Open::ListSteps { run })) => {
+                if let Some(run) = self.runs.get(&run) {
+                    link.close_with(&run.step_records.so_far());
+                }
+            }
         }
     }
 

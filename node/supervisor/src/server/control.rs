@@ -8,13 +8,16 @@ use super::{
 };
 use crate::{
     child::subprocess::append_note,
+    fence::{Fence, process_tree::reach_of},
     process,
-    protocol::{Cause, Event, GRACE, MAX_NOTE_BYTES, MAX_REASON_BYTES, Micros, Reach},
+    protocol::{Cause, Event, MAX_NOTE_BYTES, MAX_REASON_BYTES, Micros, Reach},
     sys,
 };
 
 /// The longest time between samples of memory. A shorter peak in a job of many processes can be missed.
 const SLOWEST_SAMPLE: Duration = Duration::from_secs(2);
+/// Nothing announces the end of a process that is not the supervisor's child.
+const GRACE_LOOK: Duration = Duration::from_millis(20);
 /// Signals and notes that wait beyond these are dropped.
 pub const MAX_WAITING_SIGNALS: usize = 64;
 const MAX_WAITING_NOTE_BYTES: usize = 16 * MAX_NOTE_BYTES;
@@ -79,7 +82,7 @@ impl Run {
         let has_work = !self.launch.is_placeholder || !self.step_runners.is_empty();
         match &self.fence {
             Some(fence) if self.started && self.may_run() && has_work => {
-                let kill_at = sys::from_now(GRACE);
+                let kill_at = sys::from_now(self.launch.grace);
                 self.update_slot(|slot| slot.stop(&cause, kill_at));
                 // An interactive shell ignores TERM.
                 if ctx.relays.get(&self.id).is_some_and(|relay| relay.is_hung_up()) {
@@ -140,7 +143,8 @@ impl Run {
     pub fn deliver_signals(&mut self) {
         if let (true, Some(fence), Some(first)) = (self.takes_signals(), &self.fence, self.first) {
             for (signal, reach) in self.signals.drain(..) {
-                process::signal_run(first, self.launch.is_placeholder, signal, reach, || fence.members());
+                let reached = reach_of(&self.step_runners, reach, || fence.members());
+                process::signal_run(first, self.launch.is_placeholder, signal, reached);
             }
         }
     }
@@ -179,6 +183,8 @@ impl Run {
         } else if !self.frozen && self.lease_is_over() {
             // One that is being stopped would only wait, frozen, for its KILL.
             if self.cause.is_some() { self.clear(ctx) } else { self.set_frozen(ctx, true) }
+        } else if self.status.is_some() {
+            self.await_the_rest(ctx);
         } else if is_due(self.time_is_up_at(since)) {
             self.stop(ctx, Cause::TimeLimit, Some(&self.time_limit_line()));
         } else if is_due(self.warn_at(since)) {
@@ -187,6 +193,18 @@ impl Run {
             let wait = Duration::from_micros(now.saturating_sub(since) / 2).clamp(FIRST_SAMPLE, SLOWEST_SAMPLE);
             self.phase = Phase::Running { since, next_sample: sys::after(now, wait) };
             self.sample_memory(ctx);
+        }
+    }
+
+    /// The first process has ended. A shell dies of TERM at once, so the others keep what is left of a grace.
+    pub fn await_the_rest(&mut self, ctx: &mut Context) {
+        let is_in_grace = self.kill_at.is_some_and(|time| sys::now() < time) && !self.launch.is_placeholder;
+        let has_processes = |fence: &Fence| !fence.left(|pid| ctx.children.contains_key(&pid)).is_empty();
+        match self.phase {
+            Phase::Running { since, .. } if is_in_grace && self.fence.as_ref().is_some_and(has_processes) => {
+                self.phase = Phase::Running { since, next_sample: sys::from_now(GRACE_LOOK) };
+            }
+            _ => self.clear(ctx),
         }
     }
 

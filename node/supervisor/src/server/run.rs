@@ -272,7 +272,7 @@ impl Run {
             self.rusage.add(rusage);
             self.on_readable(ctx);
             if matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. } | Phase::Clearing { .. }) {
-                self.clear(ctx);
+                self.await_the_rest(ctx);
             }
         } else if self.step_runners.contains(&pid) {
             self.rusage.add(rusage);

@@ -6,7 +6,7 @@ use peerq_model::limits::RECORDED_STEPS;
 
 use crate::{
     child::step_meter::read_record,
-    protocol::{Ending, StepRecord},
+    protocol::{Ending, StepRecord, StepsSoFar},
     sys::Pid,
 };
 
@@ -31,6 +31,12 @@ impl StepRecords {
             self.ended.pop();
             self.unlisted = self.unlisted.saturating_add(1);
         }
+    }
+
+    pub fn so_far(&self) -> StepsSoFar {
+        let (running, exited): (_, Vec<_>) =
+            self.running.values().filter_map(read_record).partition(|step| step.exit_code.is_none());
+        StepsSoFar { ended: [&self.ended[..], &exited].concat(), running }
     }
 
     /// Includes the steps whose runners have outlived KILL.

@@ -51,7 +51,7 @@ fn what_is_missing_is_named_before_the_output_is_touched() {
     check(node, script("#!/bin/sh\r\n"), "Windows line endings");
     check(node, |job| job.argv = vec![bytes("a\0b")], "NUL");
     check(node, |job| job.argv = vec![bytes("a".repeat(4 << 20))], "over the limit");
-    check(node, |job| job.output.as_mut().unwrap().path = bytes("/no/such/out"), "output file /no/such/out");
+    check(node, |job| job.output.as_mut().unwrap().path = bytes("/dev/null/out"), "output file /dev/null/out");
 }
 
 #[test]

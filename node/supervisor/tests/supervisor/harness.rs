@@ -20,6 +20,7 @@ use peerq_gossip::codec;
 use peerq_supervisor::protocol::*;
 use tempfile::TempDir;
 
+pub const GRACE: Duration = Duration::from_secs(10);
 pub const BINARY: &str = env!("CARGO_BIN_EXE_supervisor-under-test");
 pub const NOBODY: u32 = 65534;
 /// Only a failing test waits this long.
@@ -159,6 +160,7 @@ impl Node {
             script: Some(ByteBuf::from(script)),
             env: vec![(bytes("PATH"), bytes("/usr/bin:/bin")), (bytes("HELPER"), bytes(BINARY))],
             output: Some(Output { path: bytes(self.output_path(self.last_run)), ..Output::default() }),
+            grace: GRACE,
             ..Launch::default()
         }
     }

@@ -13,7 +13,7 @@ fn a_script_gets_its_arguments_environment_folder_and_limits() {
     let mut job = node.job("#!/bin/sh -e\necho \"$1|$A|$PWD|$(umask)|$(ulimit -n)|$(cat)\"; echo err >&2; exit 3");
     job.argv = vec![bytes("two words")];
     job.env.extend([(bytes("A"), bytes("first")), (bytes("A"), bytes("last"))]);
-    (job.umask, job.open_files) = (Some(0o027), Some(123));
+    (job.umask, job.resource_limits) = (Some(0o027), vec![(ResourceLimit::OpenFiles, 123)]);
     let (ending, output) = node.finish(job);
     assert_eq!(output, format!("two words|last|{}|0027|123|\nerr\n", node.work.display()));
     assert_eq!((ending.outcome, ending.withheld), (exited(3), None));
@@ -96,7 +96,7 @@ fn a_limit_too_small_to_start_in_still_ends_the_run() {
     let mut node = Node::start();
     let mut job = node.job("exit 1");
     job.limits = Limits { cores: Some(0), memory_bytes: Some(0), processes: Some(0), ..Limits::default() };
-    job.open_files = Some(0);
+    job.resource_limits = vec![(ResourceLimit::OpenFiles, 0)];
     let (ending, _) = node.finish(job);
     assert!(ending.outcome != exited(0) && ending.withheld.is_none(), "{ending:?}");
     let job = node.job("echo fine");
@@ -194,7 +194,8 @@ fn extreme_values_are_borne() {
     let mut node = Node::start();
     let mut job = node.job("echo fine");
     (job.time_limit, job.deadline) = (Some(Duration::MAX), Some(u64::MAX));
-    (job.umask, job.open_files, job.run) = (Some(u32::MAX), Some(u64::MAX), u64::MAX);
+    (job.umask, job.grace, job.run) = (Some(u32::MAX), Duration::MAX, u64::MAX);
+    job.resource_limits = vec![(ResourceLimit::OpenFiles, u64::MAX), (ResourceLimit::Stack, u64::MAX)];
     job.limits =
         Limits { cores: Some(u32::MAX), memory_bytes: Some(u64::MAX), processes: Some(u32::MAX), ..Limits::default() };
     let run = node.launch(job);

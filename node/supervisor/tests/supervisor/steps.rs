@@ -33,6 +33,8 @@ fn start_step(node: &Node, key: StepKey, count: u32, shell: &str) -> UnixStream 
         variables: Vec::new(),
         pid_variable: None,
         step: StepLabel { number: key.id as u32, name: "é".repeat(100), cpus: 3, gpus: 1 },
+        resource_limits: Vec::new(),
+        mpi: None,
     };
     let mut client = node.open(&Open::Step { key, is_new: true });
     let orders = [ToRanks::Prepare(Box::new(ranks)), ToRanks::Start { master_port: 1 }];

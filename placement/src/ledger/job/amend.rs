@@ -4,10 +4,13 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use peerq_gossip::WallTime;
 
-use super::{Job, task_set::TaskSet};
+use super::{
+    Job,
+    task_set::{ALL, TaskSet},
+};
 use crate::{
-    model::{Amendment, Canceller, Cause, Class, Topic, limits},
-    replicated::queue::Amended,
+    model::{Amendment, Canceller, Cause, Dependencies, Held, Request, TaskChange, Topic, Unmet, limits},
+    replicated::queue::{Amended, holds_by_task},
 };
 
 impl Job {
@@ -24,13 +27,37 @@ impl Job {
         }
         self.amendments.insert(amended.val.topic(), amended.clone());
         match amended.val {
-            Amendment::Hold(held) => self.held = held,
-            Amendment::Suspend(is_suspended) => self.is_suspended = is_suspended,
-            Amendment::Priority { priority, is_raised } => {
-                let class = self.class_mut();
-                (class.priority, class.is_raised) = (priority, is_raised);
+            Amendment::Hold(_) | Amendment::Priority { .. } | Amendment::TimeLimit(_) | Amendment::OfTasks(..) => {
+                self.change_tasks(&amended.val);
             }
-            Amendment::TimeLimit(limit) => self.class_mut().time_limit = limit,
+            Amendment::Suspend(is_suspended) => self.is_suspended = is_suspended,
+            Amendment::Name(ref name) => {
+                let has_files = self.has_ever_run() || !self.attempts.is_empty();
+                let request = self.request_mut();
+                let earlier = std::mem::replace(&mut request.name, name.clone());
+                request.name_in_files = request.name_in_files.take().or(has_files.then_some(earlier));
+            }
+            Amendment::Comment(ref comment) => self.request_mut().comment = comment.clone(),
+            Amendment::MaxRunning(most) => self.request_mut().array.iter_mut().for_each(|it| it.max_running = most),
+            Amendment::Dependencies(ref dependencies) => {
+                let request = self.request_mut();
+                Dependencies {
+                    after: request.after,
+                    needs_one_dependency: request.needs_one_dependency,
+                    singleton: request.singleton,
+                    unmet: request.unmet,
+                } = Dependencies::clone(dependencies);
+                self.close_gate();
+                self.end_unmet(at);
+            }
+            Amendment::Begin(begin) => {
+                // What it has waited for already may have left the queue since.
+                let has_waited = self.gated.count() == 0;
+                let request = self.request_mut();
+                request.after.iter_mut().for_each(|dependency| dependency.is_settled |= has_waited);
+                request.begin = begin;
+                self.close_gate();
+            }
             Amendment::CancelTasks(first, last) => {
                 let places = self.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
                 self.cancelled_tasks.add(places.clone());
@@ -39,6 +66,30 @@ impl Job {
             Amendment::Evict(_) => {}
             Amendment::CancelledBy(ref canceller) => self.note_canceller(canceller.clone()),
             Amendment::Retry(_) => self.declined_by.clear(),
+        }
+    }
+
+    fn change_tasks(&mut self, amendment: &Amendment) {
+        let Some((tasks, change)) = amendment.task_change() else { return };
+        let places = self.info.places(tasks);
+        match change {
+            TaskChange::Hold(held) => {
+                if amendment.topic() == Topic::Hold {
+                    self.held = held;
+                }
+                // Runners read the holds from gossip, so here too the later write wins, whichever came first.
+                let since = self.amendments.get(&Topic::Hold).map(|whole| whole.marker);
+                let later = self.amendments.range(Topic::FIRST_OF_TASKS..).map(|(_, it)| it);
+                let holds = holds_by_task(later.filter(|it| Some(it.marker) > since));
+                let holds = holds.into_iter().map(|(tasks, held)| (self.info.places(tasks.into_inner()), held));
+                self.task_holds = holds.filter(|(places, _)| !places.is_empty()).collect();
+            }
+            _ if places.is_empty() => {}
+            TaskChange::Priority { priority, is_raised } => {
+                self.edit_classes(places, |class| (class.priority, class.is_raised) = (priority, is_raised));
+            }
+            TaskChange::TimeLimit(limit) => self.edit_classes(places, |class| class.time_limit = limit),
+            TaskChange::Terms(terms) => self.replace_terms(places, &terms),
         }
     }
 
@@ -59,7 +110,7 @@ impl Job {
     }
 
     pub fn is_held(&self) -> bool {
-        self.held.is_some()
+        self.held.is_some() || self.task_holds.iter().any(|(_, held)| *held == Some(Held::ByAdmin))
     }
 
     /// Whether an attempt has ended that was not declined or given back.
@@ -91,13 +142,36 @@ impl Job {
     pub fn open_gate(&mut self, places: Range<u32>, unmet: Option<&str>, at: WallTime) {
         for places in self.gated.take(places) {
             match unmet {
-                None => self.fresh.add(places),
+                None => {
+                    self.fresh.add(places.clone());
+                    for (place, number) in Vec::from_iter(self.gated_again.extract_if(places, |_, _| true)) {
+                        self.fresh.take(place..place + 1);
+                        self.again.insert(place, number);
+                    }
+                }
                 Some(reason) => self.record(places, Cause::Unmet(reason.into()).into(), at),
             }
         }
     }
 
-    fn class_mut(&mut self) -> &mut Class {
-        Arc::make_mut(&mut Arc::make_mut(&mut self.info).request.class)
+    /// Ends the tasks whose dependency was already known to have failed.
+    pub fn end_unmet(&mut self, at: WallTime) {
+        let request = &self.info.request;
+        if let Some(Unmet { places, reason }) = request.unmet.clone().filter(|_| !request.outlives_dependency) {
+            places.into_iter().for_each(|places| self.open_gate(places, Some(&reason), at));
+        }
+    }
+
+    /// Has every waiting task judged again.
+    fn close_gate(&mut self) {
+        self.gate_revision = self.gate_revision.wrapping_add(1);
+        let again = std::mem::take(&mut self.again);
+        let waiting = self.fresh.take(ALL).into_iter().chain(again.keys().map(|&at| at..at.saturating_add(1)));
+        waiting.for_each(|places| self.gated.add(places));
+        self.gated_again.extend(again);
+    }
+
+    fn request_mut(&mut self) -> &mut Request {
+        &mut Arc::make_mut(&mut self.info).request
     }
 }

@@ -4,11 +4,11 @@
 use peerq_gossip::WallTime;
 
 use super::{AttemptKey, Gang, Job, Severity};
-use crate::model::{Cause, JobState, LiveAttempt, Outcome};
+use crate::model::{Cause, Class, JobState, LiveAttempt, Outcome};
 
 impl Job {
-    pub fn grant_gang(&mut self, parts: &[AttemptKey], pinned: bool, at: WallTime) {
-        let Some((place, number)) = self.next_task() else { return };
+    pub fn grant_gang(&mut self, parts: &[AttemptKey], class: &Class, pinned: bool, at: WallTime) {
+        let Some((place, number)) = self.next_task(class) else { return };
         parts.iter().for_each(|&key| self.add_attempt(key, (place, number), pinned, at));
         self.gangs.insert(place, Gang { number, parts: parts.into(), verdict: None });
     }

@@ -13,6 +13,8 @@ impl Job {
             self.finish_waiting(Cause::Lost.into(), at);
         } else if !self.info.may_rerun() {
             self.held.get_or_insert(Held::ByOwner);
+            self.task_holds =
+                self.task_holds.iter().filter(|(_, held)| held.is_some()).map(|(at, it)| (at.clone(), *it)).collect();
         }
     }
 }

@@ -22,7 +22,7 @@ impl Job {
             waiting: self.waiting(),
             claimable: self.claimable(),
             gated: self.gated.count(),
-            held: self.held,
+            held: self.whole_hold(),
             running: self.running(),
             halting: halting.map(|(part, _)| *part).collect(),
             finished: self.counts.clone(),
@@ -44,6 +44,7 @@ impl Job {
             given: self.given,
             cancellers: self.cancellers.clone(),
             records: self.records,
+            groups: self.groups(),
             unknown: Default::default(),
         }
     }

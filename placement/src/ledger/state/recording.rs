@@ -144,7 +144,10 @@ impl LedgerState {
             })),
             &Pending::Attempt(_, (runner, claim), ref ending) => Record::Attempt(Box::new(AttemptRecord {
                 job: key,
-                label: JobLabel::of(&job.info),
+                label: JobLabel {
+                    partition: ending.1.partition.clone().or(job.info.request.class.partition.clone()),
+                    ..JobLabel::of(&job.info)
+                },
                 runner,
                 claim,
                 outcome: ending.0.clone(),

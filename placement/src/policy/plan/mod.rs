@@ -9,7 +9,11 @@ mod blocked;
 mod preempt;
 mod target;
 
-use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use peerq_gossip::{Gossip, NodeId, WallTime};
 
@@ -18,7 +22,7 @@ use self::{
     blocked::Blocked,
     preempt::{Cost, Victim},
 };
-use super::{Caps, Order, Room, Shortage, allows, gpus::suits};
+use super::{Caps, Order, Room, Shortage, allows, gpus::suits, nodes::choose_nodes};
 use crate::{
     Shared,
     breaks::Break,
@@ -47,6 +51,8 @@ pub struct Planner<'a> {
     own: Option<NodeId>,
     /// Tasks that open claims or nudges will take.
     in_flight: Vec<(LedgerId, &'a Class, u32)>,
+    /// How many tasks have a place, of each job that has several classes.
+    placed: BTreeMap<JobKey, u32>,
     has_preemptible: bool,
     blocked: Blocked,
     booked: BTreeSet<BookingKind>,
@@ -85,7 +91,7 @@ pub fn is_grantable(gossip: &Gossip<Shared>, job: &Summary) -> bool {
 impl<'a> Planner<'a> {
     pub fn new(shared: &'a Shared, now: WallTime, targets: Vec<TargetNode<'a>>, own: Option<NodeId>) -> Self {
         let has_preemptible = shared.queue.has_preemptible_running();
-        let (starts, evictions, in_flight, blocked, booked) = Default::default();
+        let (starts, evictions, in_flight, placed, blocked, booked) = Default::default();
         let caps = Caps::of(shared);
         Self {
             shared,
@@ -96,6 +102,7 @@ impl<'a> Planner<'a> {
             evictions,
             own,
             in_flight,
+            placed,
             has_preemptible,
             blocked,
             booked,
@@ -165,7 +172,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn may_use(&self, job: &Summary, class: &Class, target: &TargetNode) -> bool {
-        !job.declined_by.contains(&target.node) && allows(&self.shared.settings, class, target.name)
+        !job.declined_by.contains(&target.node) && allows(&self.shared.settings, class, (target.name, target.machine))
     }
 
     fn can_place_more(&self) -> bool {
@@ -176,30 +183,43 @@ impl<'a> Planner<'a> {
 
     /// Returns whether every waiting task found a place.
     fn place(&mut self, job: &'a Summary) -> bool {
+        let queue = &self.shared.queue;
+        if queue.in_each_class(job.key).len() < 2 {
+            return self.place_tasks(job, job.claimable) == job.claimable;
+        }
+        let placed = self.placed.get(&job.key).copied().unwrap_or(0);
+        let left = queue.get(job.key).map_or(0, |whole| whole.claimable).saturating_sub(placed).min(job.claimable);
+        let more = self.place_tasks(job, left);
+        self.placed.insert(job.key, placed + more);
+        more == left
+    }
+
+    /// Returns how many of them found a place.
+    fn place_tasks(&mut self, job: &'a Summary, tasks: u32) -> u32 {
         let class = &**job.class();
         let in_flight = self.in_flight.iter_mut().find(|(of, known, _)| *of == job.key.ledger && *known == class);
         let covered = in_flight.map_or(0, |(.., count)| {
-            let covered = job.claimable.min(*count);
+            let covered = tasks.min(*count);
             *count -= covered;
             covered
         });
-        for _ in covered..job.claimable {
+        for placed in covered..tasks {
             if self.caps.check(class).is_err() || self.starts.len() + self.evictions.len() >= MAX_STARTS {
-                return false;
+                return placed;
             }
             if let Some(may_book) = self.blocked.look_up(class) {
                 may_book.then(|| self.book(job));
-                return false;
+                return placed;
             }
             if !self.start(job) && !self.evict_for(job) {
                 self.note_blocked(job);
                 self.book(job);
-                return false;
+                return placed;
             }
             self.blocked.forget_hopes();
             self.caps.spend(class, 1);
         }
-        true
+        tasks
     }
 
     fn note_blocked(&mut self, job: &Summary) {
@@ -308,8 +328,8 @@ impl<'a> Planner<'a> {
                 .collect();
             // Among equals the origin comes first: the job's files are sure to be there.
             ranked.sort_by_key(|(rank, place, _)| (*rank, self.targets[*place].node.0.wrapping_sub(job.info.origin.0)));
-            ranked.truncate(class.nodes as usize);
-            (ranked.len() == class.nodes.max(1) as usize).then_some((kind, ranked))
+            let node = |(_, place, _): &(R, usize, T)| (self.targets[*place].name, self.targets[*place].machine);
+            Some((kind, choose_nodes(&self.shared.settings, class, ranked, node)?))
         };
         kinds.into_iter().filter_map(of_kind).min_by_key(|(_, ranked)| ranked.last().map(|(rank, ..)| *rank))
     }

@@ -38,7 +38,8 @@ pub fn victims(
         }
         let frees_its_gpus = tenant.gpus.is_empty() || (target.machine.can_lend_gpus && tenant.share_mib.is_none());
         let suspends = frees_its_gpus && job.info.may_rerun() && !job.class().is_gang();
-        let is_lower = job.class().preemptible && Precedence::of(job.class(), &shared.settings) < precedence;
+        let own = job.class_of(tenant.task);
+        let is_lower = own.preemptible && Precedence::of(own, &shared.settings) < precedence;
         is_lower.then_some(Victim { place, suspends, is_leaving: false })
     };
     let mut candidates: Vec<Victim> = target.tenants.iter().enumerate().filter_map(candidate).collect();

@@ -1,24 +1,32 @@
 //! Which of a job's nodes a step takes, and which tasks and GPUs go where.
 
+use std::{collections::BTreeMap, env};
+
 use peerq_api::{SlotRequest, StepContext};
 use peerq_model::{Result, text::counted};
 use peerq_supervisor::step::MAX_RANKS_PER_NODE;
 
 use crate::{
-    compat::common::{Args, invalid, parse_u64, reject},
+    compat::{
+        common::{Args, invalid, parse_u64, reject},
+        slurm::values,
+    },
     session::steps::RunningJob,
     spec::{JobSpec, Per, Shape},
 };
 
 pub struct StepLayout {
     among: Vec<u32>,
-    /// On each node that it takes. Earlier nodes have the remainder.
+    /// How many there are on each node that it takes.
     pub ranks: Vec<u32>,
+    /// Their numbers.
+    pub numbers: Vec<Vec<u32>>,
     pub cpus_per_rank: u32,
     /// On each node. `None` sees all of the job's GPUs, and keeps none from other steps.
     pub gpus: Option<Vec<u32>>,
     binding: Binding,
-    pub is_cyclic: bool,
+    /// As `SLURM_DISTRIBUTION` names it.
+    pub distribution: &'static str,
 }
 
 /// Which of a step's GPUs each rank sees.
@@ -33,11 +41,39 @@ enum Binding {
 impl StepLayout {
     /// `inherited` is the count of ranks where the step states none.
     pub fn of(job: &RunningJob, spec: &JobSpec, args: &Args, inherited: Option<u32>) -> Result<Self> {
-        let (context, shape, of_job) = (&*job.context, &spec.shape, job.context.info.request.layout);
-        let among = allowed(job, spec, args)?;
-        let stated_nodes = shape.nodes.as_ref().map(|range| (*range.end()).min(among.len() as u32).max(*range.start()));
+        let (context, shape) = (&*job.context, &spec.shape);
+        // The tasks of a batch job are spread as `sbatch` was told. A step's own variable describes that step alone.
+        let of_job = env::var("SLURM_DISTRIBUTION").ok().filter(|_| env::var_os("SLURM_STEP_ID").is_none());
+        let text = args.value("--distribution").or(of_job.as_deref()).unwrap_or_default();
+        let is_listed =
+            !args.has("--nodelist") && !args.has("--nodefile") && crate::compat::slurm::sbatch::has_host_file();
+        let method = if is_listed { "arbitrary" } else { text.split([':', ',']).next().unwrap_or_default() };
+        let (among, numbers) = match method {
+            "arbitrary" => as_listed(job, spec, args)?,
+            _ => {
+                let among = allowed(job, spec, args)?;
+                let counts = Self::spread(context, shape, among.len(), inherited)?;
+                (among, deal(&counts, method)?)
+            }
+        };
+        let ranks: Vec<u32> = numbers.iter().map(|own| own.len() as u32).collect();
+        let cpus_per_rank = cpus_per_rank(context, shape, ranks.iter().copied().max().unwrap_or(1))?;
+        let (gpus, binding) = gpus(context, shape, args, &ranks)?;
+        let distribution = match method {
+            "arbitrary" => "arbitrary",
+            _ if method.starts_with("plane") => "plane",
+            _ if method == "cyclic" || ranks.iter().all(|count| *count == 1) => "cyclic",
+            _ => "block",
+        };
+        Ok(Self { among, ranks, numbers, cpus_per_rank, gpus, binding, distribution })
+    }
+
+    /// How many ranks each node gets, of so many that the step may use. Earlier nodes have the remainder.
+    fn spread(context: &StepContext, shape: &Shape, among: usize, inherited: Option<u32>) -> Result<Vec<u32>> {
+        let of_job = context.info.request.layout;
+        let stated_nodes = shape.nodes.as_ref().map(|range| (*range.end()).min(among as u32).max(*range.start()));
         let by_ranks = shape.ranks.zip(shape.ranks_per_node).map(|(all, each)| all.div_ceil(each));
-        let nodes = stated_nodes.or(by_ranks).unwrap_or(among.len() as u32);
+        let nodes = stated_nodes.or(by_ranks).unwrap_or(among as u32);
         let is_whole = nodes as usize == context.nodes.len();
         let default = match (inherited, of_job.ranks_per_node) {
             (Some(ranks), _) if is_whole => ranks,
@@ -46,19 +82,13 @@ impl StepLayout {
         };
         let world = shape.ranks.or(shape.ranks_per_node.map(|each| each.saturating_mul(nodes))).unwrap_or(default);
         let nodes = nodes.min(world);
-        if nodes as usize > among.len() || by_ranks.is_some_and(|min| min > nodes) {
-            let count = among.len();
-            reject!("the step needs more nodes than the {count} that it may use", remedy = "fewer nodes or tasks");
+        if nodes as usize > among || by_ranks.is_some_and(|min| min > nodes) {
+            reject!("the step needs more nodes than the {among} that it may use", remedy = "fewer nodes or tasks");
         }
-        let ranks: Vec<u32> = (0..nodes).map(|node| world / nodes + u32::from(node < world % nodes)).collect();
-        let cpus_per_rank = cpus_per_rank(context, shape, ranks[0])?;
-        let (gpus, binding) = gpus(context, shape, args, &ranks)?;
-        let is_cyclic = match args.value("--distribution").and_then(|text| text.split([':', ',']).next()) {
-            None | Some("" | "*" | "block") => false,
-            Some("cyclic") => true,
-            Some(other) => reject!("--distribution cannot be {other:?}", remedy = "block or cyclic"),
-        };
-        Ok(Self { among, ranks, cpus_per_rank, gpus, binding, is_cyclic })
+        if world.div_ceil(nodes) > MAX_RANKS_PER_NODE {
+            reject!("a step has at most {MAX_RANKS_PER_NODE} tasks on a node", remedy = "fewer tasks");
+        }
+        Ok((0..nodes).map(|node| world / nodes + u32::from(node < world % nodes)).collect())
     }
 
     pub fn slot_request(&self, context: &StepContext, overlaps: bool) -> SlotRequest {
@@ -74,13 +104,6 @@ impl StepLayout {
         self.ranks.iter().sum()
     }
 
-    /// The numbers of the ranks on the step's `node`th node.
-    pub fn numbers(&self, node: usize) -> impl Iterator<Item = u32> + use<> {
-        let (first, stride) =
-            if self.is_cyclic { (node as u32, self.ranks.len() as u32) } else { (self.ranks[..node].iter().sum(), 1) };
-        (0..self.ranks[node]).map(move |local| first + local * stride)
-    }
-
     /// Which of the step's GPUs on its node a rank sees.
     pub fn gpus_of(&self, node: usize, local: u32, all: &[u32]) -> Vec<u32> {
         let (count, ranks) = (all.len() as u32, self.ranks[node]);
@@ -93,6 +116,48 @@ impl StepLayout {
         };
         all.iter().cycle().skip(first as usize % all.len().max(1)).take(each.min(count) as usize).copied().collect()
     }
+}
+
+/// Numbers the ranks, where each node has this many, by handing them out some at a time.
+fn deal(counts: &[u32], method: &str) -> Result<Vec<Vec<u32>>> {
+    let at_a_time = match method.strip_prefix("plane=").map(parse_u64) {
+        None if ["", "*", "block", "pack", "nopack"].contains(&&*method.to_lowercase()) => u32::MAX,
+        None if method == "cyclic" => 1,
+        Some(Some(size @ 1..)) => size.min(u32::MAX.into()) as u32,
+        _ => reject!("--distribution cannot be {method:?}", remedy = "block, cyclic, plane=2 or arbitrary"),
+    };
+    let (mut numbers, mut left) = (vec![Vec::new(); counts.len()], 0..counts.iter().sum::<u32>());
+    while !left.is_empty() {
+        for (own, count) in numbers.iter_mut().zip(counts) {
+            own.extend(left.by_ref().take(at_a_time.min(count - own.len() as u32) as usize));
+        }
+    }
+    Ok(numbers)
+}
+
+/// The nodes, in the job's order, and the ranks of each, where a list has a node for each rank in turn.
+fn as_listed(job: &RunningJob, spec: &JobSpec, args: &Args) -> Result<(Vec<u32>, Vec<Vec<u32>>)> {
+    let variable = |name| env::var(name).ok();
+    let hosts =
+        match (args.value("--nodelist"), args.value("--nodefile").map(Into::into).or(variable("SLURM_HOSTFILE"))) {
+            (Some(list), _) => values::hosts(list)?,
+            (None, Some(path)) => values::hosts_in(&path)?,
+            (None, None) => variable("SLURM_ARBITRARY_NODELIST").map_or(Ok(Vec::new()), |list| values::hosts(&list))?,
+        };
+    let stated = spec.shape.ranks.or_else(|| args.value("--ntasks")?.parse().ok());
+    let world = stated.map_or(hosts.len(), |ranks| ranks as usize);
+    if world == 0 || hosts.len() < world {
+        let listed = counted(hosts.len(), "node");
+        reject!(
+            "-m arbitrary needs a node for each task, and has {listed}",
+            remedy = "a longer --nodelist or SLURM_HOSTFILE"
+        );
+    }
+    let mut numbers: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+    for (rank, host) in (0..).zip(&hosts[..world]) {
+        numbers.entry(job.node_index(host)?).or_default().push(rank);
+    }
+    Ok(numbers.into_iter().unzip())
 }
 
 /// The indices of the nodes that the step may use, in the job's order.
@@ -123,9 +188,7 @@ fn cpus_per_rank(context: &StepContext, shape: &Shape, ranks: u32) -> Result<u32
     let fits = |each: &u32| ranks.saturating_mul(*each) <= cpus;
     let each = stated.or(of_job.cpus_per_rank.filter(fits)).unwrap_or(1);
     let is_as_job = of_job.spread(context.nodes.len() as u32).next().is_some_and(|own| own >= ranks) && each == 1;
-    if ranks > MAX_RANKS_PER_NODE {
-        reject!("a step has at most {MAX_RANKS_PER_NODE} tasks on a node", remedy = "fewer tasks");
-    } else if !(fits(&each) || shape.ranks_share_cores || is_as_job) {
+    if !(fits(&each) || shape.ranks_share_cores || is_as_job) {
         let detail = format!("the step needs {} on a node, and the job has {cpus}", ranks.saturating_mul(each));
         reject!("More processors requested than permitted: {detail}", remedy = "fewer tasks, or --overcommit");
     }

@@ -1,6 +1,7 @@
 //! `srun`: a step of the job that it is run in, or else of a job of its own.
 
 mod layout;
+mod programs;
 mod step;
 mod streams;
 
@@ -18,7 +19,7 @@ use super::{
 };
 use crate::{
     compat::common::{Args, Style, Syntax, reject},
-    output::{CLOSED_PIPE, exit_code, is_closed_pipe, remark},
+    output::{CLOSED_PIPE, exit_code, is_closed_pipe, remark, say},
     session::{
         Allocation,
         steps::{RunningJob, current_job},
@@ -36,6 +37,10 @@ const SIZES: [(&str, &str); 4] = [
 
 pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let (args, words) = SYNTAX.read_before_command(words).map_err(UsageError)?;
+    if args.value("--mpi") == Some("list") {
+        say("MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix")?;
+        return Ok(ExitCode::SUCCESS);
+    }
     check_values(&args)?;
     if words.is_empty() {
         reject!("No command given to execute.", remedy = "`srun --pty bash` for a shell");
@@ -51,7 +56,7 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let is_own = args.value("--jobid").is_none();
     let from_env =
         env::var("SLURM_NTASKS").ok().and_then(|text| text.parse().ok()).filter(|count| is_own && *count > 0);
-    let inherited = from_env.or(stated_ranks(&job));
+    let inherited = from_env.or(stated_ranks(&job)).or(named_tasks(&args, &words, job.context.nodes.len() as u32)?);
     Ok(exit_code(Step { job, args: &args, spec, inherited }.run(words)?))
 }
 
@@ -66,9 +71,13 @@ fn enclosing_job(args: &Args) -> Result<Option<AttemptRef>> {
 
 fn read(args: &Args, variables: impl IntoIterator<Item = (String, &'static str)>) -> Result<Sbatch> {
     let mut job = allocation::read_job(args, variables)?;
-    for (name, typed, value) in args.each().filter(|(name, ..)| ["--export", "--open-mode"].contains(name)) {
+    for (name, typed, value) in
+        args.each().filter(|(name, ..)| ["--export", "--open-mode", "--propagate"].contains(name))
+    {
         job.set(name, typed, value)?;
     }
+    // Only a batch job gets the variables of a login.
+    job.spec.export.has_login = false;
     Ok(job)
 }
 
@@ -77,11 +86,21 @@ fn stated_ranks(job: &RunningJob) -> Option<u32> {
     layout.ranks.or(layout.ranks_per_node).map(|_| layout.rank_count(job.context.nodes.len() as u32))
 }
 
+/// The tasks that `--multi-prog` names, if they are more than the default of one on each node.
+fn named_tasks(args: &Args, words: &[OsString], nodes: u32) -> Result<Option<u32>> {
+    let Some(path) = words.first().filter(|_| args.has("--multi-prog")) else { return Ok(None) };
+    Ok(programs::least_tasks(path)?.filter(|tasks| (nodes + 1..=peerq_model::limits::RANKS).contains(tasks)))
+}
+
 fn run_alone(args: &Args, name: String, words: Vec<OsString>) -> Result<ExitCode> {
     let read = || read(args, allocation::variables("SLURM").chain(SIZES.map(|(name, option)| (name.into(), option))));
     let (mut job, mut step) = (read()?, read()?);
     job.finish();
     step.finish();
+    let shape = &mut job.spec.shape;
+    if (shape.ranks, shape.ranks_per_node) == (None, None) {
+        shape.ranks = named_tasks(args, &words, shape.nodes.as_ref().map_or(1, |nodes| *nodes.start()))?;
+    }
     job.spec.workdir = args.value("--chdir").map(Into::into);
     let limit = allocation::seconds(args, "--immediate", "1")?;
     let allocation = Allocation::acquire(job.spec, name, limit, !args.has("--quiet"), || {})?;
@@ -109,15 +128,15 @@ pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
     supported: &[
         JOB_OPTIONS,
-        "-D --chdir=, --cpu_bind --cpu-bind=, -m --distribution=, -e --error=, --exact, --export=, \
+        "-D --chdir=, --cpu_bind --cpu-bind=, -e --error=, --exact, --export=, \
          --external-launcher, --gpu-bind=, -I --immediate?, -i --input=, --jobid=, -K --kill-on-bad-exit?, -l --label, \
-         --mpi=, --open-mode=, -o --output=, --overlap, -E --preserve-env, --pty, -Q --quiet, --quit-on-interrupt, \
+         --mpi=, --multi-prog, --open-mode=, -o --output=, --overlap, -E --preserve-env, --propagate?, --pty, -Q --quiet, --quit-on-interrupt, \
          -X --disable-status, -r --relative=, -u --unbuffered, -W --wait=",
     ],
     ignored: "--accel-bind=, --acctg-freq=, --cluster-constraint=, -M --cluster --clusters=, --compress?, \
         --contiguous, --cores-per-socket=, --delay-boot=, -B --extra-node-info=, --gres-flags=, --hint=, --mail-type=, \
         --mail-user=, --mcs-label=, --mem-bind=, --msg-timeout=, --network=, -k --no-kill?, --ntasks-per-core=, \
-        --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --propagate?, --slurmd-debug=, \
+        --ntasks-per-socket=, -s --oversubscribe, --prefer=, --profile=, --slurmd-debug=, \
         --sockets-per-node=, --spread-job, --switches=, -T --threads=, --threads-per-core=, --time-min=, \
         --use-min-nodes, -v --verbose, --wckey=",
     refused: refused_options::BY_SRUN,
@@ -125,10 +144,7 @@ pub const SYNTAX: Syntax = Syntax {
 
 /// Refuses the values that cannot be honoured, and warns of those that change nothing.
 fn check_values(args: &Args) -> Result<()> {
-    if let Some(kind) = args.value("--mpi").filter(|kind| *kind != "none") {
-        let remedy = "`mpirun`, which starts ranks through srun";
-        reject!("--mpi={kind} is not supported, as there is no PMI server", remedy = "{remedy}");
-    }
+    step::mpi(args)?;
     let binds = args.list("--cpu-bind").iter().any(|word| !["none", "no", "q", "quiet"].contains(word));
     if binds && !args.has("--quiet") {
         remark("--cpu-bind changes nothing, as a job's tasks share its cores");

@@ -16,12 +16,16 @@ use peerq_supervisor::{
 
 use super::{
     layout::StepLayout,
+    programs,
     streams::{Streams, TaskInfo},
 };
 use crate::{
-    compat::{common::Args, slurm::allocation::seconds},
+    compat::{
+        common::{Args, reject},
+        slurm::allocation::seconds,
+    },
     output::remark,
-    session::steps::{self, Failure, Plan, RunningJob},
+    session::steps::{self, Failure, Mpi, Plan, RunningJob},
     spec::{JobSpec, Per, current_umask},
 };
 
@@ -41,6 +45,7 @@ impl Step<'_> {
     pub fn run(self, words: Vec<OsString>) -> Result<i32> {
         let (job, args) = (&self.job, self.args);
         let layout = StepLayout::of(job, &self.spec, args, self.inherited)?;
+        let programs = args.has("--multi-prog").then(|| programs::read(&words, layout.world_size())).transpose()?;
         let (limit, linger) = (seconds(args, "--immediate", "1")?, seconds(args, "--wait", "")?);
         // A step inside a step would wait for its own parent.
         let overlaps = args.has("--overlap") || env::var_os("SLURM_STEP_ID").is_some();
@@ -61,6 +66,7 @@ impl Step<'_> {
             keeps_lines: layout.world_size() > 1 && !args.has("--unbuffered"),
             appends: self.spec.request.append_output,
             world_size: layout.world_size(),
+            resource_limits: self.spec.propagation.limits(),
             pid_variable: Some("SLURM_TASK_PID".into()),
             ..steps::ranks(words, environment, &workdir)
         };
@@ -68,6 +74,10 @@ impl Step<'_> {
         let on_node =
             |(node, slot): (usize, &StepSlot)| (slot.node, self.tasks(&layout, node, slot, &mut streams, &common));
         let mut plan = Plan::of(slots.iter().take(layout.ranks.len()).enumerate().map(on_node).collect())?;
+        for rank in plan.shares.iter_mut().flat_map(|(_, ranks)| &mut ranks.each) {
+            rank.argv = programs.as_ref().map(|all| all[rank.number as usize].clone());
+        }
+        plan.mpi = mpi(args)?;
         streams.open_shared(&mut plan, common.appends)?;
         let kills = args.value("--kill-on-bad-exit").map(Into::into).or(env::var("SLURM_KILL_BAD_EXIT").ok());
         plan.address_variable = Some("SLURM_LAUNCH_NODE_IPADDR");
@@ -92,7 +102,7 @@ impl Step<'_> {
             ("SLURM_STEP_NUM_NODES", nodes.to_string()),
             ("SLURM_STEP_NUM_TASKS", ranks.to_string()),
             ("SLURM_STEP_TASKS_PER_NODE", spread.clone()),
-            ("SLURM_DISTRIBUTION", if layout.is_cyclic || ranks as usize <= nodes { "cyclic" } else { "block" }.into()),
+            ("SLURM_DISTRIBUTION", layout.distribution.into()),
             ("SLURM_UMASK", format!("{:04o}", current_umask())),
         ];
         if !self.args.has("--preserve-env") {
@@ -119,18 +129,32 @@ impl Step<'_> {
                 gpus: Some(layout.gpus_of(node, local, &gpus)).filter(|own| !own.iter().copied().eq(0..context.gpus)),
                 routes: if has_terminal { [const { Route::Nowhere }; 3] } else { streams.routes(task_info) },
                 terminal: (has_terminal && number == 0).then(|| terminal::size_of(std::io::stdin())),
+                argv: None,
             }
         };
-        let numbers = layout.numbers(node).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
+        let numbers = layout.numbers[node].iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",");
         let mut variables = vec![("SLURM_NODEID", node.to_string()), ("SLURM_GTIDS", numbers)];
         variables.extend(
             (layout.gpus.is_some() && context.gpus > 0).then(|| ("SLURM_GPUS_ON_NODE", gpus.len().to_string())),
         );
-        let is_exact = ["--exact", "--exclusive", "--cpus-per-task"].iter().any(|option| self.args.has(option));
+        let is_exact = ["--exact", "--exclusive", "--cpus-per-task"].iter().any(|option| self.args.has(option))
+            || context.info.request.layout.cpus_per_rank.is_some();
         variables.extend(is_exact.then(|| ("SLURM_CPUS_ON_NODE", slot.cpus.to_string())));
-        let each = (0..).zip(layout.numbers(node)).map(rank).collect();
+        let each = (0..).zip(layout.numbers[node].iter().copied()).map(rank).collect();
         Ranks { each, node_rank: node as u32, variables: owned(variables), ..common.clone() }
     }
+}
+
+/// Both protocols are served whichever is named, since a script names the one that its own site happens to have.
+pub fn mpi(args: &Args) -> Result<Mpi> {
+    Ok(match args.value("--mpi").map(Into::into).or(env::var("SLURM_MPI_TYPE").ok()).as_deref() {
+        Some("none") => Mpi::None,
+        // `mpirun` starts its daemons so, and they are no ranks.
+        None if args.has("--external-launcher") => Mpi::None,
+        None | Some("pmi2" | "cray_shasta") => Mpi::Offered,
+        Some(kind) if kind.starts_with("pmix") => Mpi::NeedsPmix,
+        Some(kind) => reject!("--mpi cannot be {kind:?}", remedy = "pmix, pmi2 or none"),
+    })
 }
 
 fn owned(variables: impl IntoIterator<Item = (&'static str, String)>) -> Variables {

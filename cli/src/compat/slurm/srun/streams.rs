@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use nix::libc::O_TRUNC;
 use peerq_api::StepContext;
 use peerq_model::JobInfo;
-use peerq_supervisor::step::Route;
+use peerq_supervisor::{open_with_folder, step::Route};
 
 use crate::{
     compat::{common::Args, slurm::sbatch::pattern},
@@ -74,7 +74,8 @@ impl Streams {
             let path = Path::new(OsStr::from_bytes(&path));
             let flags = if fd > 0 && !appends { O_TRUNC } else { 0 };
             options.read(fd == 0).append(fd > 0).create(fd > 0).custom_flags(flags);
-            *stream = options.open(path).with_context(|| format!("cannot open {}", path.display()))?;
+            *stream = if fd == 0 { options.open(path) } else { open_with_folder(&options, path) }
+                .with_context(|| format!("cannot open {}", path.display()))?;
         }
         Ok(())
     }

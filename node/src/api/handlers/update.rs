@@ -1,0 +1,273 @@
+//! Changes to what a job asks for. The client fetches its request, changes what it likes, and sends it back.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use peerq_api::{
+    JobResult, TaskRequest,
+    request::{GetUpdate, UpdateJob},
+};
+use peerq_model::{
+    ALL_TASKS, Amendment, Array, Class, Dependencies, Error, JobInfo, JobNumber, Request, Result, RuleKind, Summary,
+    TaskChange, Terms, limits,
+};
+use peerq_placement::{
+    JobEdit, Peer, Queue,
+    policy::{self, Action, Actor, authorize},
+};
+
+use super::{
+    audit::JobActions,
+    changes::{self, check_tasks, describe},
+    lookup::{Job, Lookup},
+    submit::resolve_dependencies,
+};
+
+type Tasks = Option<(u32, u32)>;
+
+/// The first is for all that were named, and the rest are for those among them that have their own terms.
+pub async fn requests(lookup: Lookup<'_>, GetUpdate { job, tasks }: GetUpdate) -> Result<Vec<TaskRequest>> {
+    let job = unfinished(lookup, job).await?;
+    lookup.core.read(|peer| tasks.map_or(Ok(()), |tasks| check_tasks(peer, &job, tasks)))?;
+    let named = job.info.places(tasks.unwrap_or(ALL_TASKS));
+    let mut requests =
+        vec![TaskRequest { tasks: tasks.map(|it| vec![it]), of_task: None, request: present(&job, None) }];
+    let mut left = named.len();
+    for (terms, places) in job.groups.iter().flat_map(|groups| &groups.terms) {
+        let places =
+            places.iter().map(|it| it.start.max(named.start)..it.end.min(named.end)).filter(|it| !it.is_empty());
+        let indices = places.inspect(|it| left = left.saturating_sub(it.len()));
+        let indices =
+            Vec::from_iter(indices.filter_map(|it| job.info.task_at(it.start).zip(job.info.task_at(it.end - 1))));
+        requests.extend((!indices.is_empty()).then(|| TaskRequest {
+            of_task: Some(indices[0].0),
+            tasks: Some(indices),
+            request: present(&job, Some(terms)),
+        }));
+    }
+    if left == 0 && tasks.is_some() {
+        requests.remove(0);
+    }
+    Ok(requests)
+}
+
+pub async fn update(lookup: Lookup<'_>, UpdateJob { job, mut requests }: UpdateJob) -> Result<JobResult> {
+    let (Lookup { core, actor, .. }, job) = (lookup, unfinished(lookup, job).await?);
+    let ranges = requests.iter().map(|it| it.tasks.as_ref().map_or(1, Vec::len)).sum::<usize>();
+    if requests.len() > limits::TASK_TERMS + 1 || ranges > limits::TASK_CHANGES {
+        return Err(Error::invalid("the update names too many ranges of tasks"));
+    }
+    let mut amendments = Vec::new();
+    if let Some(TaskRequest { tasks, request, .. }) = requests.first_mut() {
+        amendments = of_whole_job(lookup, &job, request).await?;
+        if tasks.is_some() && !amendments.is_empty() {
+            let cause = "all of an array's tasks have one name, comment, begin time, limit on running tasks and set of dependencies";
+            return Err(Error::invalid(cause).remedy(format!("the id {} alone", job.info.number)));
+        }
+    }
+    let of_tasks = core.read(|peer| of_tasks(peer, actor, &job, &requests))?;
+    // A guest is never an admin.
+    let ordinary = Actor { is_guest: true, ..actor.clone() };
+    let needs_admin = core.read(|peer| self::of_tasks(peer, &ordinary, &job, &requests)).as_ref() != Ok(&of_tasks);
+    // A job must not start on the strength of a dependency that has gone, with terms that are about to change.
+    let edits: Vec<JobEdit> = of_tasks.into_iter().chain(amendments).map(JobEdit::Amend).collect();
+    let mut audited = JobActions::default();
+    if needs_admin || job.info.user != actor.user {
+        edits.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, &job.info, value));
+    }
+    changes::write(
+        core,
+        edits.iter().map(|edit| (job.key, edit.clone())).collect(),
+        audited.into_records(core, actor),
+        async || {},
+    )
+    .await?;
+    Ok(core.read(|peer| changes::result_of_edits(peer, &job, &edits)))
+}
+
+async fn unfinished(lookup: Lookup<'_>, number: JobNumber) -> Result<Arc<Summary>> {
+    match lookup.job_for(Action::Change, number).await? {
+        Job::Queued(job) if !job.state().is_final() => Ok(job),
+        job => Err(Error::invalid(format!("job {number} has already ended, as {}", job.state()))
+            .remedy(format!("`peerq rerun {number}`, which takes the same options"))),
+    }
+}
+
+/// The request as the client is given it. It sets `held` only to ask for a hold.
+fn present(job: &Summary, terms: Option<&Terms>) -> Request {
+    let mut request = Request { held: false, ..job.info.request.clone() };
+    terms.into_iter().for_each(|terms| request.set_terms(terms.clone()));
+    request.as_asked()
+}
+
+async fn of_whole_job(lookup: Lookup<'_>, job: &Summary, new: &mut Request) -> Result<Vec<Amendment>> {
+    let old = &job.info.request;
+    let max_running = |request: &Request| request.array.as_ref().and_then(|array| array.max_running);
+    let conditions = |it: &Request| {
+        (
+            Vec::from_iter(it.after.iter().map(|it| (it.after, it.number, it.task, it.delay_s))),
+            it.needs_one_dependency,
+            it.singleton,
+        )
+    };
+    let has_new_dependencies =
+        conditions(new) != conditions(old) || (new.singleton && new.name != old.name && job.waiting > 0);
+    if (has_new_dependencies || new.begin != old.begin) && job.waiting == 0 {
+        return Err(has_started(job, "what it waits for"));
+    }
+    if has_new_dependencies {
+        resolve_dependencies(lookup, new).await?;
+        lookup.core.read(|peer| complete_dependencies(job, new, &peer.gossip().state().queue))?;
+    }
+    let Request { after, needs_one_dependency, singleton, unmet, .. } = new.clone();
+    let dependencies = Dependencies { after, needs_one_dependency, singleton, unmet };
+    let changes = [
+        (new.name != old.name).then(|| Amendment::Name(new.name.clone())),
+        (new.comment != old.comment).then(|| Amendment::Comment(new.comment.clone())),
+        (max_running(new) != max_running(old)).then(|| Amendment::MaxRunning(max_running(new))),
+        (new.begin != old.begin).then_some(Amendment::Begin(new.begin)),
+        has_new_dependencies.then(|| Amendment::Dependencies(dependencies.into())),
+    ];
+    Ok(changes.into_iter().flatten().collect())
+}
+
+/// Adds a singleton's earlier namesakes, and refuses a circle.
+fn complete_dependencies(job: &Summary, new: &mut Request, queue: &Queue) -> Result<()> {
+    if new.singleton {
+        let renamed = JobInfo { request: new.clone(), ..JobInfo::clone(&job.info) };
+        let earlier = policy::namesakes(&renamed, queue).filter(|(submitted, _)| *submitted <= job.info.submitted);
+        new.after.extend(earlier.map(|(_, dependency)| dependency));
+        new.check()?;
+    }
+    policy::check_dependencies(new, queue)?;
+    let awaited =
+        |request: &Request| Vec::from_iter(request.after.iter().filter(|it| !it.is_settled).filter_map(|it| it.job));
+    let (mut next, mut seen) = (awaited(new), BTreeSet::new());
+    while let Some(key) = next.pop() {
+        if key == job.key {
+            let cause = format!("job {} would wait for itself, directly or through other jobs", job.info.number);
+            return Err(Error::invalid(cause));
+        }
+        let other = queue.get(key).filter(|other| other.gated > 0 && seen.insert(key));
+        next.extend(other.into_iter().flat_map(|other| awaited(&other.info.request)));
+    }
+    Ok(())
+}
+
+fn of_tasks(peer: &Peer, actor: &Actor, job: &Summary, requests: &[TaskRequest]) -> Result<Vec<Amendment>> {
+    let shared = peer.gossip().state();
+    let old_of = |it: &TaskRequest| present(job, it.of_task.and_then(|task| job.own_terms(Some(task))));
+    let olds = Vec::from_iter(requests.iter().map(old_of));
+    let pairs = || requests.iter().zip(&olds);
+    let is_resized = pairs().any(|(new, old)| size_of(&new.request) != size_of(old));
+    let has_new_time = pairs().any(|(new, old)| new.request.class.time_limit != old.class.time_limit);
+    let has_new_priority = pairs().any(|(new, old)| new.request.class.priority != old.class.priority);
+    let mut amendments = Vec::new();
+    for (TaskRequest { tasks, of_task, request: new }, old) in pairs() {
+        new.check()?;
+        check_rest_is_same(new, old)?;
+        // Or an admin's priority or time limit for one task could be spread to others.
+        let is_its_own = |&tasks: &(u32, u32)| {
+            let own =
+                job.groups.iter().flat_map(|it| &it.terms).filter(|(terms, _)| Some(terms) == job.own_terms(*of_task));
+            let named = job.info.places(tasks);
+            own.flat_map(|(_, places)| places).any(|places| places.start <= named.start && named.end <= places.end)
+        };
+        if of_task.is_some() && !tasks.as_ref().is_some_and(|tasks| tasks.iter().all(is_its_own)) {
+            return Err(Error::failed(format!("job {} has just been updated", job.info.number))
+                .remedy("the same command again"));
+        }
+        let Class { priority, time_limit, .. } = *new.class;
+        let is_raised =
+            if priority == old.class.priority { old.class.is_raised } else { actor.raises(priority, &shared.settings) };
+        let mut changes = Vec::new();
+        changes.extend(new.held.then(|| TaskChange::Hold(Some(actor.hold_on(&job.info)))));
+        changes.extend(has_new_priority.then_some(TaskChange::Priority { priority, is_raised }));
+        if has_new_time {
+            // New terms are checked against their own partition, but tasks that run stay in the old one.
+            if time_limit != old.class.time_limit && (!is_resized || job.running > 0) {
+                authorize(actor, Action::SetTimeLimit(time_limit), &job.info, shared)?;
+            }
+            changes.push(TaskChange::TimeLimit(time_limit));
+        }
+        if is_resized {
+            changes.push(TaskChange::Terms(admitted(peer, job, (new, old), tasks.is_none(), is_raised)?.into()));
+        }
+        let ranges: Vec<Tasks> = tasks.as_ref().map_or(vec![None], |tasks| tasks.iter().copied().map(Some).collect());
+        for tasks in ranges {
+            tasks.map_or(Ok(()), |tasks| check_tasks(peer, job, tasks))?;
+            if new.held {
+                authorize(actor, Action::ChangeHold(job.key, tasks.unwrap_or(ALL_TASKS)), &job.info, shared)?;
+            }
+            let has_waiting =
+                tasks.map_or(job.waiting > 0, |it| shared.queue.has_pending_task(job.key, job.info.places(it)));
+            if (new.held || is_resized || has_new_priority) && amendments.is_empty() && !has_waiting {
+                return Err(has_started(job, "its size, its place and its priority"));
+            }
+            amendments.extend(changes.iter().map(|change| Amendment::of_tasks(tasks, change.clone())));
+        }
+    }
+    let known = job.groups.as_ref().map_or(0, |groups| groups.terms.len());
+    if known >= limits::TASK_TERMS && requests.first().is_some_and(|first| first.tasks.is_some()) {
+        let cause = format!("the tasks of one array can have at most {} different requests", limits::TASK_TERMS);
+        return Err(Error::invalid(cause).remedy("an update of the whole array"));
+    }
+    Ok(amendments)
+}
+
+/// What only new terms can change.
+fn size_of(request: &Request) -> Terms {
+    let mut request = request.clone();
+    request.set_partitions(Vec::from_iter(request.partitions().into_iter().map(String::from)));
+    request.terms().edited(|class| (class.priority, class.is_raised, class.time_limit) = Default::default())
+}
+
+fn admitted(
+    peer: &Peer,
+    job: &Summary,
+    (new, old): (&Request, &Request),
+    is_whole: bool,
+    is_raised: bool,
+) -> Result<Terms> {
+    if job.waiting == 0 {
+        return Err(has_started(job, "its size and its place"));
+    }
+    let (mut request, settings, number) = (new.clone(), &peer.gossip().state().settings, job.info.number);
+    let class = Arc::make_mut(&mut request.class);
+    (class.payer.user, class.is_raised) = (job.info.user.name.clone(), is_raised);
+    if (class.nodes, &class.payer.account) != (old.class.nodes, &old.class.payer.account)
+        && (!is_whole || job.running > 0)
+    {
+        return Err(Error::invalid(format!("all tasks of job {number} have one account and one number of nodes"))
+            .remedy("an update of the whole array, while none of its tasks runs"));
+    } else if class.is_gang() && job.info.on_lost == peerq_model::OnLost::Race {
+        return Err(Error::invalid(format!("job {number} says --on-lost race, which a job on several nodes cannot")));
+    }
+    // What made it preemptible does not follow it into another partition or QOS.
+    let rules = [(RuleKind::Partition, &old.class.partition), (RuleKind::Qos, &old.class.qos)];
+    if rules.into_iter().any(|(kind, name)| settings.rule(kind, name.as_deref()).is_some_and(|rule| rule.preemptible)) {
+        class.preemptible = false;
+    }
+    policy::admit_terms(&request, peer.gossip())
+}
+
+/// A new option cannot change until it is listed.
+fn check_rest_is_same(new: &Request, old: &Request) -> Result<()> {
+    let Request { name, comment, begin, held, class, alternatives, layout, .. } = new.clone();
+    let Request { after, needs_one_dependency, singleton, unmet, .. } = new.clone();
+    let max_running = new.array.as_ref().and_then(|array| array.max_running);
+    let array = old.array.clone().map(|array| Array { max_running, ..array });
+    let changed = Request { name, comment, begin, held, class, alternatives, layout, array, ..old.clone() };
+    let class = &new.class;
+    let mut unknown =
+        [&class.unknown, &class.needs.unknown].into_iter().chain(class.needs.gpus.as_ref().map(|it| &it.unknown));
+    if *new == (Request { after, needs_one_dependency, singleton, unmet, ..changed })
+        && unknown.all(|it| it.bytes().is_empty())
+    {
+        return Ok(());
+    }
+    Err(Error::invalid("that option cannot change after the submit").remedy("cancel the job, and submit it again"))
+}
+
+fn has_started(job: &Summary, what: &str) -> Error {
+    Error::invalid(format!("job {} has started, so {what} can no longer change", job.info.number))
+}
