@@ -7,18 +7,21 @@ use nix::sched::{CloneFlags, unshare};
 use super::REPOSITORY;
 use crate::support::{Cluster, Outcome, has_root, skip};
 
-/// The nodes have only loopback, which the libraries leave out unless they are told. Over TCP, MPICH 4.0 often
+/// The nodes talk over loopback, which the libraries leave out unless they are told. Over TCP, MPICH 4.0 often
 /// hangs as it finalises, under its own `mpirun` too.
 const LOOPBACK: &str = "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp OMPI_MCA_btl_tcp_if_include=lo \
-    OMPI_MCA_oob_tcp_if_include=lo PRTE_MCA_prte_if_include=lo OMPI_ALLOW_RUN_AS_ROOT=1 \
+    OMPI_MCA_oob_tcp_if_include=lo PRTE_MCA_prte_if_include=near OMPI_ALLOW_RUN_AS_ROOT=1 \
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 UCX_TLS=sm,self";
 
 /// Three nodes that have their own host names, which resolve. These launchers listen on every address and look names
-/// up, so the calling thread first moves, for good, to a network that has only loopback.
+/// up, so the calling thread first moves, for good, to a network of its own.
 fn named_hosts() -> Cluster {
     unshare(CloneFlags::CLONE_NEWNET).unwrap();
     // With only 127.0.0.1, the resolver takes the machine to have no IPv4 at all.
     Outcome::of(Command::new("sh").args(["-c", "ip link set lo up && ip address add 127.1.1.1/8 dev lo"])).ok();
+    // The daemons of Open MPI 5 never use loopback. Both ends of this link are here.
+    let link = "ip link add near up type veth peer far && ip link set far up && ip address add 10.0.0.1/24 dev near";
+    Outcome::of(Command::new("sh").args(["-c", link])).ok();
     let mut cluster = Cluster::empty();
     let hosts = cluster.write("hosts", "127.0.0.1 localhost\n127.0.0.11 n1\n127.0.0.12 n2\n127.0.0.13 n3\n");
     for name in ["n1", "n2", "n3"] {
@@ -66,7 +69,7 @@ fn check_family(library: &str, mpirun: &str, prefix: &str) {
         check_sum(cluster, &submit, &script(&format!("{} step --ranks 3 --", crate::support::BINARY)), [0, 0, 1]);
         check_sum(cluster, &submit, &script(&mpirun), [0, 0, 1, 1]);
 
-        // The others would wait in the all-reduce for ever.
+        // The others would wait for ever.
         for (ending, code) in [("abort", 7), ("exit", 9)] {
             cluster.write("job", format!("{prefix}\nsrun {sum} {ending}\n"));
             let job = cluster[0].finished(&cluster[0].queue(&format!("{LOOPBACK}; sbatch -N2 -n3 -o out job")));
