@@ -111,7 +111,7 @@ impl Survey {
         let fact = ctx.shared().ledger(ledger);
         let alone = Keepers { voters: [ctx.me].into(), ..Keepers::default() };
         let mut state = match group {
-            Some(group) => group.raft.log().with_whole_log(),
+            Some(group) => group.state().with_entries(group.raft.log().unapplied(), &ctx.shared().queue, ctx.now.wall),
             None => LedgerState::genesis(ledger, fact?.origin, alone.clone(), ctx.now.wall),
         };
         let versions = ctx.shared().queue.all_in(ledger).map(|summary| summary.version);

@@ -150,16 +150,6 @@ impl Log {
         }
     }
 
-    /// The state as it would be if every entry here were committed.
-    pub fn with_whole_log(&self) -> LedgerState {
-        let mut state = self.state.clone();
-        for (index_and_term, entry) in self.unapplied() {
-            (state.applied, state.applied_term) = index_and_term;
-            entry.and_then(|entry| state.apply(entry));
-        }
-        state
-    }
-
     /// Each with its index and term. One that changes only the keepers, or cannot be read, is `None`.
     pub fn unapplied(&self) -> impl Iterator<Item = ((u64, u64), Option<state::Entry>)> {
         self.entries.iter().filter(|entry| entry.index > self.state.applied).map(|entry| {

@@ -4,14 +4,43 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use peerq_gossip::{NodeId, WallTime};
 
-use super::{Job, LedgerState};
+use super::{Entry, Job, LedgerState};
 use crate::{
     Queue,
-    model::{Cause, JobInfo, JobKey, JobNumber, OnLost, Request, User, limits},
+    model::{Cause, JobInfo, JobKey, JobNumber, OnLost, Request, Summary, User, limits},
     wire::HeldAttempt,
 };
 
 impl LedgerState {
+    /// The state as it would be if these entries were committed. A lost leader may have replaced any that gossip does not
+    /// confirm, and used their records' numbers, so those records get new ones.
+    pub(crate) fn with_entries(
+        &self,
+        entries: impl Iterator<Item = ((u64, u64), Option<Entry>)>,
+        queue: &Queue,
+        at: WallTime,
+    ) -> Self {
+        let apply = |state: &mut Self, (index_and_term, entry): &((u64, u64), Option<Entry>)| {
+            (state.applied, state.applied_term) = *index_and_term;
+            entry.clone().and_then(|entry| state.apply(entry));
+        };
+        let (entries, mut trial, mut state, mut confirmed) = (Vec::from_iter(entries), self.clone(), self.clone(), 0);
+        trial.take_changed();
+        for (count, entry) in (1..).zip(&entries) {
+            apply(&mut trial, entry);
+            let mut changed = trial.take_changed().into_iter().filter_map(|index| trial.summary(index));
+            if changed.any(|summary| queue.get(summary.key) == Some(&summary)) {
+                confirmed = count;
+            }
+        }
+        entries[..confirmed].iter().for_each(|entry| apply(&mut state, entry));
+        if confirmed < entries.len() {
+            state.skip_records(queue.records_of(self.id), at);
+        }
+        entries[confirmed..].iter().for_each(|entry| apply(&mut state, entry));
+        state
+    }
+
     /// `holdings` has an entry for every remaining member.
     pub(crate) fn salvage(&mut self, queue: &Queue, holdings: &BTreeMap<NodeId, &[HeldAttempt]>, at: WallTime) {
         let was_recording = self.is_recording();
@@ -47,7 +76,11 @@ impl LedgerState {
             };
             let over: Vec<_> = job.attempts.keys().copied().filter(is_over).collect();
             over.into_iter().for_each(|key| job.end(key, Cause::Lost.into(), at));
-            let newer = queue.get(JobKey { ledger: self.id, index }).filter(|summary| summary.version > job.version);
+            // An earlier rebuild, which was lost in its turn, raised the versions of jobs that it left as they were.
+            let is_same =
+                |told: &Summary| job.is_final() && *told == Summary { version: told.version, ..job.summary(told.key) };
+            let newer =
+                queue.get(JobKey { ledger: self.id, index }).filter(|it| it.version > job.version && !is_same(it));
             match newer {
                 Some(summary) if summary.state().is_final() => job.end_as(summary, at),
                 _ if job.payload.is_none() || (newer.is_some() && !job.info.may_rerun()) => {
