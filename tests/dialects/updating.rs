@@ -69,7 +69,7 @@ fn single_tasks_are_held_released_and_updated() {
     node.run(&["update", &format!("{id}_1"), "--mem", "200M"]).ok();
     node.run(&["update", &id, "--cpus", "2"]).ok();
     assert_eq!([0, 1].map(|task| node.show(&format!("{id}_{task}"))["mem_mib"].clone()), [100, 200]);
-    node.run(&["update", &format!("{id}_1"), "--name", "own"]).refused("one name");
+    node.run(&["update", &format!("{id}_1-2"), "--name", "own"]).refused("for all of them or for one");
     node.shell(&format!("scontrol release {id}_[0-1] {id}_4")).ok();
     assert_eq!(Vec::from_iter(cluster.await_lines("ran", 4)[1..].iter().sorted()), ["0 100 2", "1 200 2", "4 100 2"]);
     until_equal(|| node.table("squeue -h -o '%K %r'"), ["2%1 JobHeldUser"]);
@@ -219,4 +219,101 @@ fn an_owner_can_release_what_an_admin_held_with_uhold() {
         node.shell("scontrol hold 11").ok();
         node.run_as(NOBODY, &["release", "11"]).refused("admin");
     }
+}
+
+#[test]
+fn a_task_gives_itself_a_name_and_a_comment() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    let own = "scontrol update JobId=$SLURM_JOB_ID Name=run$SLURM_ARRAY_TASK_ID Comment=seed$SLURM_ARRAY_TASK_ID";
+    let id = node.complete(&format!(
+        "sbatch -J sweep -a 1-3 -o %x-%a --wrap 'echo said; [ $SLURM_ARRAY_TASK_ID = 3 ] || {own}'"
+    ));
+    assert_eq!(node.table("sacct -Xn -o JobID,JobName,Comment"), ["11_1 run1 seed1", "11_2 run2 seed2", "11_3 sweep"]);
+    assert!(node.shell("scontrol show job 11_2").ok().contains("/sweep-2\n"));
+    assert_eq!(node.run(&["logs", &format!("{id}_2")]).ok(), "said\n");
+}
+
+#[test]
+fn an_update_keeps_a_total_of_gpus_and_may_spread_a_job_anew() {
+    let cluster = Cluster::with_gpus(2);
+    let node = &cluster[0];
+    let size = |id| json!(["node_count", "gpus", "cpus"].map(|key| node.show(id)[key].clone()));
+    node.shell("sbatch -H --gpus=2 --wrap true && scontrol update JobId=11 NumNodes=2").ok();
+    assert_eq!(size("11"), json!([2, 1, null]));
+    node.shell("echo 'echo $OMP_NUM_THREADS >threads' | qsub -h -l select=1:ncpus=2 && qalter -l select=2:ncpus=3 21")
+        .ok();
+    assert_eq!(size("21"), json!([2, 0, 3]));
+    node.shell("bsub -H -n 2 true && bmod -n 8 31 && qrls 21").ok();
+    assert_eq!((size("31"), cluster.await_line("threads")), (json!([2, 0, 4]), "3".into()));
+}
+
+#[test]
+fn a_renamed_singleton_waits_no_longer_and_only_unmet_dependencies_are_shown() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    node.complete("sbatch --wrap true");
+    node.shell("sbatch -H -J one --wrap true && sbatch -J one -d singleton,afterok:11 --wrap true").ok();
+    assert_eq!(node.table("squeue -h -j 31 -o %E"), ["singleton(unfulfilled)"]);
+    node.shell("scontrol update JobId=31 Name=two").ok();
+    assert_eq!(node.finished("31")["state"], "completed");
+}
+
+#[test]
+fn scontrol_moves_files_reorders_holds_by_name_and_writes_a_script() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    let job = |word| node.queue(&format!("sbatch -J pair -c4 -b now+1hour --wrap 'echo {word} >>../order; pwd'"));
+    let ids = ["first", "second"].map(job);
+    node.shell("mkdir sub && scontrol hold Name=pair && scontrol top 21").ok();
+    node.shell("scontrol update JobId=11,21 WorkDir=sub StdOut=%j.log StartTime=now && scontrol release JobName=pair")
+        .ok();
+    ids.iter().for_each(|id| drop(node.finished(id)));
+    assert_eq!(cluster.read("order"), "second\nfirst\n");
+    assert!(cluster.read("sub/11.log").ends_with("/sub\n"));
+    node.shell("scontrol write batch_script 21").ok();
+    assert!(cluster.read("slurm-21.sh").contains("echo second"));
+
+    node.queue(&format!("sbatch --wrap 'echo ran >>runs; {AWAIT_GO}'"));
+    cluster.await_line("runs");
+    node.shell("scontrol update JobId=31 StdOut=late").refused("has started");
+    node.shell("scontrol requeuehold 31").ok();
+    until_equal(|| node.table("squeue -h -j 31 -o '%t %r'"), ["PD JobHeldUser"]);
+}
+
+#[test]
+fn an_exclusive_job_has_all_the_gpus_of_nodes_that_differ() {
+    let mut cluster = Cluster::with_gpus(1);
+    let config = cluster.write("large.toml", "[[gpu]]\ntype = \"a100\"\nmemory = \"40G\"\n".repeat(3));
+    cluster.add("n2", &["--config", &config]);
+    let node = &cluster[0];
+    node.complete("sbatch -N2 --exclusive -o out --wrap 'srun printenv CUDA_VISIBLE_DEVICES | sort'");
+    assert_eq!(cluster.read("out"), "0,1\n0,1,2\n");
+    node.run(&["set", "user", "*", "max_gpus=4"]).ok();
+    node.shell("sbatch -N2 --exclusive --wrap true").refused("it needs 5 GPUs");
+}
+
+#[test]
+fn a_task_keeps_its_partitions_limit_and_a_wrong_partition_is_refused() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    node.run(&["set", "partition", "closed", "max_time=1h"]).ok();
+    node.run(&["set", "partition", "open", "max_time=2h"]).ok();
+    node.shell("sbatch -p open,zz --wrap true").refused("no partition \"zz\"");
+    node.queue("sbatch -H -p closed,open -a 1 --wrap true");
+    node.run(&["set", "partition", "closed", "max_jobs=0"]).ok();
+    node.run(&["release", "11"]).ok();
+    node.finished("11");
+    assert_eq!(node.table("sacct -Xn -o Partition,Timelimit"), ["open 02:00:00"]);
+}
+
+#[test]
+fn bsub_keeps_a_command_line_out_of_the_name_and_single_tasks_can_be_stopped() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    node.shell("bsub -H /bin/echo --token secret && bsub -H 'TOKEN=secret true'").ok();
+    assert_eq!(["11", "21"].map(|id| node.show(id)["name"].clone()), ["echo", "bsub"]);
+    node.shell("bsub -H -J 'a[1-2]' true && bresume '31[2]'").ok();
+    node.run(&["wait", "31_2"]).ok();
+    assert_eq!(node.show("31_1")["state"], "pending");
 }

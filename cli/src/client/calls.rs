@@ -3,11 +3,13 @@
 use std::sync::LazyLock;
 
 use nix::unistd::{User, geteuid};
-use peerq_api::{ClientError, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView, request};
+use peerq_api::{
+    ClientError, GpuView, JobChange, JobResult, JobView, NodeView, Request, SettingsView, TaskRequest, request,
+};
 use peerq_model::{ErrorKind, JobNumber, ONLY_QUEUE, Reach, Result, Rule, RuleKind};
 
-use super::daemon::{ANSWER_LIMIT, Daemon};
-use crate::spec::JobRef;
+use super::daemon::{ANSWER_LIMIT, CLUSTER_ANSWER_LIMIT, Daemon};
+use crate::spec::{JobRef, Selection};
 
 /// As the node names this user.
 pub static USER_NAME: LazyLock<String> =
@@ -58,6 +60,13 @@ impl Daemon {
     pub fn change_jobs(&self, changes: &[(JobNumber, JobChange)]) -> Result<Vec<JobResult>> {
         let request = request::ChangeJobs { changes: changes.into() };
         Ok(self.retry(|| self.results(&request, changes.len()))?)
+    }
+
+    /// What each asks for now, for an update to change.
+    pub fn requests_of(&self, ids: &[Selection]) -> Result<Vec<Result<Vec<TaskRequest>>>> {
+        let (jobs, mut requests) = (ids.iter().map(|id| (id.0, id.1)).collect(), Vec::new());
+        self.send(&request::GetUpdates { jobs })?.receive_each(Some(CLUSTER_ANSWER_LIMIT), |it| requests.push(it))?;
+        Ok(requests)
     }
 
     /// For a client that gives up on its job. It does not wait for a node that is away.

@@ -25,7 +25,7 @@ pub const SYSTEM_DIR: &str = "/var/lib/peerq";
 
 /// A node answers well within this, unless it is stopped or its disk hangs.
 pub const ANSWER_LIMIT: Duration = Duration::from_secs(20);
-const CLUSTER_ANSWER_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const CLUSTER_ANSWER_LIMIT: Duration = Duration::from_secs(600);
 /// How long a command that is under way waits for its node to restart.
 const RESTART_LIMIT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);

@@ -9,7 +9,7 @@ use peerq_api::{
     request::{GetHistory, ListCommands, ListJobs, ListRunning},
 };
 use peerq_gossip::WallTime;
-use peerq_model::{Cause, JobNumber, JobState, Result, StepRecord, Used, limits};
+use peerq_model::{Cause, Error, JobNumber, JobState, Result, StepRecord, Used, limits};
 
 use super::{
     calls::USER_NAME,
@@ -38,6 +38,7 @@ pub struct LastAttempt {
     /// The first is where the script ran.
     pub nodes: Vec<String>,
     pub partition: Option<String>,
+    pub time_limit_s: Option<Option<u64>>,
     pub started_ms: u64,
     pub ended_ms: u64,
     pub cpus: u32,
@@ -64,20 +65,21 @@ impl Daemon {
 
     /// Oldest first.
     pub fn jobs(&self, request: &ListJobs) -> Result<(Vec<JobView>, Listed)> {
-        self.map_jobs(request, Ok)
+        let mut jobs = Vec::new();
+        let listed = self.for_each_page(request, |page| {
+            jobs.extend(page);
+            Ok::<_, Error>(())
+        })?;
+        Ok((jobs, listed))
     }
 
-    /// Maps each page while the node makes the next.
-    pub fn map_jobs<T>(
+    /// Takes each page while the node makes the next.
+    pub fn for_each_page<E: From<ClientError>>(
         &self,
         request: &ListJobs,
-        mut map: impl FnMut(Vec<JobView>) -> Result<Vec<T>>,
-    ) -> Result<(Vec<T>, Listed)> {
-        let (mut mapped, mut result) = (Vec::new(), Ok(()));
-        let listed = self.send(request)?.receive_each(Some(ANSWER_LIMIT), |page| {
-            result = result.clone().and_then(|()| map(page)).map(|page| mapped.extend(page));
-        })?;
-        result.map(|()| (mapped, listed))
+        take: impl FnMut(Vec<JobView>) -> Result<(), E>,
+    ) -> Result<Listed, E> {
+        self.send(request)?.try_receive_each(Some(ANSWER_LIMIT), take)
     }
 
     /// This user's jobs whose names fit a pattern, oldest first. If the queue has none, the latest in the records.
@@ -224,7 +226,8 @@ impl LastAttempt {
             self.elsewhere.peak_mem_mib = add(self.elsewhere.peak_mem_mib, entry.peak_mem_mib);
             return self.nodes.push(node);
         }
-        (self.is_requeued, self.partition) = (entry.is_requeued, entry.partition);
+        (self.is_requeued, self.partition, self.time_limit_s) =
+            (entry.is_requeued, entry.partition, entry.time_limit_s);
         self.suspended_ms = entry.ended.0.saturating_sub(entry.started.0).saturating_sub(entry.span_ms);
         let read = entry.gpus.iter().filter_map(|(_, gpu)| Some((gpu.mean_use_percent? as u32, gpu.peak_mem_mib?)));
         self.gpu_use = read.reduce(|sum, gpu| (sum.0.saturating_add(gpu.0), sum.1.saturating_add(gpu.1)));

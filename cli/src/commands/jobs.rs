@@ -64,7 +64,12 @@ impl Jobs {
             listed.has_earlier |= is_cut;
             (rows.chunks(LISTED_JOBS).flat_map(|rows| add(rows.iter().map(view).collect())).collect(), listed)
         } else {
-            daemon.map_jobs(&request, |page| Ok(add(page)))?
+            let mut kept = Vec::new();
+            let listed = daemon.for_each_page(&request, |page| {
+                kept.extend(add(page));
+                anyhow::Ok(())
+            })?;
+            (kept, listed)
         };
         gaps.add_reason(listed.incomplete);
 

@@ -4,11 +4,11 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{ArgGroup, Args};
-use peerq_api::{JobChange, units::parse_time_limit};
+use peerq_api::units::parse_time_limit;
 use peerq_model::Error;
 
 use super::{
-    change::{self, Tasks},
+    change::Tasks,
     job_options::{Resources, Scheduling},
 };
 use crate::{
@@ -56,27 +56,11 @@ struct Limit(Option<Duration>);
 
 impl Update {
     pub fn run(self) -> Result<ExitCode> {
-        if let Some(changes) = self.plain_changes() {
-            return change::send(self.tasks.ids.iter().flat_map(|id| changes.iter().map(|&change| (id.0, change))));
-        }
-        let (daemon, mut has_failed) = (Daemon::find()?, false);
-        for &id in &self.tasks.ids {
-            let result = session::update(&daemon, id, |spec| self.apply(spec)).inspect_err(print_error);
-            has_failed |= !result.is_ok_and(|result| report_change(id.0, &result, false));
+        let (ids, mut has_failed) = (&self.tasks.ids, false);
+        for (id, result) in ids.iter().zip(session::update(&Daemon::find()?, ids, |spec| self.apply(spec))?) {
+            has_failed |= !result.inspect_err(print_error).is_ok_and(|result| report_change(id.0, &result, false));
         }
         Ok(success_if(!has_failed))
-    }
-
-    /// A priority or a time limit does not depend on what a job asks for, so any number of jobs take one request.
-    fn plain_changes(&self) -> Option<Vec<JobChange>> {
-        let (priority, has_flag) =
-            (self.scheduling.priority, self.anywhere || self.no_exclusive || self.no_dependencies);
-        let is_plain = self.tasks.ids.iter().all(|id| id.1.is_none())
-            && (&self.name, &self.comment, self.max_running, has_flag) == (&None, &None, None, false)
-            && self.resources == Resources::default()
-            && self.scheduling == Scheduling::of_priority(priority);
-        let changes = [priority.map(JobChange::Priority), self.time.map(|limit| JobChange::TimeLimit(limit.0))];
-        is_plain.then(|| changes.into_iter().flatten().collect())
     }
 
     fn apply(&self, mut spec: JobSpec) -> Result<JobSpec> {

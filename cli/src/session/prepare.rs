@@ -91,7 +91,7 @@ pub fn read_stdin_script(name: &str) -> Result<Program> {
 
 /// The fewest nodes whose hardware could hold the job, in the first partition that has enough. If none has, the node
 /// that refuses the least count says why.
-fn choose_node_count(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<u32> {
+pub(super) fn choose_node_count(spec: &JobSpec, counts: RangeInclusive<u32>) -> Result<u32> {
     let first = *counts.start();
     if !spec.shape.is_open() {
         return Ok(first);

@@ -66,8 +66,8 @@ impl JobSpec {
     }
 
     /// As [`Self::place`], for the spec that [`Self::again`] made of `earlier`.
-    pub fn place_again(&mut self, earlier: &Request) -> Result<()> {
-        self.place(*self.shape.node_counts()?.start());
+    pub fn place_again(&mut self, earlier: &Request, nodes: u32) {
+        self.place(nodes);
         let (request, before) = (&mut self.request, &earlier.class);
         request.name = self.name.take().unwrap_or_else(|| earlier.name.clone());
         // Each rank keeps its share of whatever has not changed.
@@ -79,7 +79,13 @@ impl JobSpec {
         if (request.class.nodes, request.class.gpu_count()) == (before.nodes, before.gpu_count()) && !is_regrouped {
             request.layout.gpus_per_rank = earlier.layout.gpus_per_rank;
         }
-        Ok(())
+    }
+
+    /// Gives a job that was submitted another folder to run in.
+    pub fn move_to(&mut self, dir: PathBuf) {
+        let dir = dir.components().collect::<PathBuf>().into_os_string().into_vec();
+        let earlier = std::mem::replace(&mut self.request.workdir, dir.into());
+        self.request.submit_dir.get_or_insert(earlier);
     }
 
     pub fn class(&mut self) -> &mut Class {

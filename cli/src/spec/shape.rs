@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use peerq_model::{Class, Error, GpuNeeds, Layout, MemRate, Result, limits};
+use peerq_model::{Class, Error, GpuNeeds, Layout, MemRate, Result, Threads, limits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Per {
@@ -33,6 +33,7 @@ pub struct Shape {
     pub gpu_needs: GpuNeeds,
     pub mem_mib: Amounts,
     pub takes_all_memory: bool,
+    pub threads: Option<Threads>,
 }
 
 impl Shape {
@@ -44,13 +45,15 @@ impl Shape {
             Some(MemRate::PerGpu(mib)) => Some((Per::Gpu, mib)),
             Some(MemRate::WholeNode) | None => None,
         };
+        let total_gpus = layout.total_gpus.map(|total| (Per::Job, total.into()));
         Self {
             nodes: Some(class.nodes..=class.nodes),
             ranks: layout.ranks,
             ranks_per_node: layout.ranks_per_node,
             cpus: needs.cpus.map(on_node).into_iter().collect(),
             ranks_share_cores: true,
-            gpus: needs.gpus.iter().map(|gpus| on_node(gpus.count)).collect(),
+            gpus: total_gpus.or(needs.gpus.as_ref().map(|gpus| on_node(gpus.count))).into_iter().collect(),
+            threads: layout.threads,
             gpu_needs: needs.gpus.clone().unwrap_or_default(),
             mem_mib: needs.mem_mib.map(|mib| (Per::Node, mib)).or(by_rate).into_iter().collect(),
             takes_all_memory: needs.mem_mib.is_none() && needs.mem_rate == Some(MemRate::WholeNode),
@@ -154,6 +157,8 @@ impl Shape {
             ranks_per_node: self.ranks_per_node,
             cpus_per_rank: self.cpus.get(&Per::Rank).copied().map(saturate).or(share),
             gpus_per_rank: self.gpus_per(Per::Rank),
+            total_gpus: self.gpus_per(Per::Job).filter(|_| self.gpus.len() == 1),
+            threads: self.threads,
         }
     }
 }

@@ -99,10 +99,11 @@ impl Selection {
         let Self(job, Some((first, last))) = self else { return Ok((self.0, change)) };
         let change = match change {
             JobChange::Cancel => JobChange::CancelTasks(first, last),
-            JobChange::Hold => JobChange::HoldTasks(first, last),
+            JobChange::Hold | JobChange::Pause => JobChange::HoldTasks(first, last),
             JobChange::HoldForOwner(_) => JobChange::HoldForOwner(Some((first, last))),
-            JobChange::Release => JobChange::ReleaseTasks(first, last),
+            JobChange::Release | JobChange::Unpause => JobChange::ReleaseTasks(first, last),
             JobChange::Requeue(_) if first == last => JobChange::Requeue(Some(first)),
+            JobChange::RequeueHeld(_) if first == last => JobChange::RequeueHeld(Some(first)),
             _ => {
                 let error = Error::invalid(format!("this applies only to the whole of array {job}"));
                 return Err(error.remedy(format!("the id {job} alone")));

@@ -131,18 +131,31 @@ impl<R: Request> Client<R> {
         limit: Option<Duration>,
         mut on_item: impl FnMut(R::Item),
     ) -> Result<R::Reply, ClientError> {
-        loop {
+        self.try_receive_each(limit, |item| {
+            on_item(item);
+            Ok(())
+        })
+    }
+
+    /// As [`Self::receive_each`], and stops at the first item that cannot be taken.
+    pub fn try_receive_each<E: From<ClientError>>(
+        &mut self,
+        limit: Option<Duration>,
+        mut on_item: impl FnMut(R::Item) -> Result<(), E>,
+    ) -> Result<R::Reply, E> {
+        let error = loop {
             if let Some(limit) = limit.filter(|&limit| !self.has_reply(limit)) {
-                return Err(ClientError::Stalled(limit));
+                break ClientError::Stalled(limit);
             }
             match codec::read_frame::<Frame<R>>(&mut self.0, MAX_FRAME_BYTES) {
-                Ok(Ok(Response::Item(item))) => on_item(item),
+                Ok(Ok(Response::Item(item))) => on_item(item)?,
                 Ok(Ok(Response::Reply(reply))) => return Ok(reply),
-                Ok(Err(error)) => return Err(ClientError::Refused(error)),
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(ClientError::unreadable(error)),
-                Err(_) => return Err(ClientError::Interrupted),
+                Ok(Err(error)) => break ClientError::Refused(error),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => break ClientError::unreadable(error),
+                Err(_) => break ClientError::Interrupted,
             }
-        }
+        };
+        Err(error.into())
     }
 }
 

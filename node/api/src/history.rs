@@ -62,6 +62,8 @@ pub struct Entry {
     /// The parts of steps that ran on this node, and how many more there were than are listed.
     pub steps: Vec<StepRecord>,
     pub more_steps: u32,
+    /// Of an array's task, which may have another than the rest.
+    pub time_limit_s: Option<Option<u64>>,
 }
 
 /// A place in the order of history, from which a page goes on. It means the same on every node.

@@ -132,10 +132,10 @@ requests! {
     Upload => ();
     /// The stream brings the backup's file.
     Backup => ();
-    /// What the job or these tasks of it ask for now, for the client to change.
-    GetUpdate { job: JobNumber, tasks: Option<(u32, u32)> } => Vec<TaskRequest>;
-    /// The node works out what differs, and refuses what cannot change. Nothing is written unless all of it may be.
-    UpdateJob { job: JobNumber, requests: Vec<TaskRequest> } => JobResult;
+    /// What each job, or these tasks of it, ask for now, for the client to change.
+    GetUpdates { jobs: Vec<(JobNumber, Option<(u32, u32)>)> } streams Result<Vec<TaskRequest>, Error> => ();
+    /// The node works out what differs, and refuses what cannot change. A job changes only if all of its update may.
+    UpdateJobs { jobs: Vec<(JobNumber, Vec<TaskRequest>)> } => Vec<JobResult>;
     /// Checks a job as a submit would, and queues nothing.
     TestJob { request: Box<JobRequest> } => Forecast;
     /// Leaves out the jobs whose commands the user may not see. The reply says why others may be missing.
@@ -221,12 +221,14 @@ pub enum RerunTasks {
 pub enum JobChange {
     Hold,
     Release,
-    Priority(i16),
-    TimeLimit(Option<Duration>),
+    /// Puts it ahead of its owner's other jobs.
+    Top,
     Suspend,
     Resume,
     CancelTasks(u32, u32),
     Requeue(Option<u32>),
+    /// It then waits to be released.
+    RequeueHeld(Option<u32>),
     Cancel,
     /// Holds what waits, and suspends what runs.
     Pause,

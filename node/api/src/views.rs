@@ -87,6 +87,8 @@ pub struct JobView {
     pub needs_one_dependency: bool,
     /// Those that it may start in, where there are several and it has not.
     pub partitions: Vec<String>,
+    /// What `%x` stands for in its files' names, if it was renamed after it had made some.
+    pub name_in_files: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -95,6 +97,17 @@ pub struct DependencyView {
     pub job: u64,
     pub task: Option<u32>,
     pub delay_s: u32,
+    /// The job waits for that one because it is a singleton.
+    pub is_namesake: bool,
+    pub state: DependencyState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DependencyState {
+    Awaited,
+    Met,
+    Failed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -167,7 +167,7 @@ impl Launcher {
             task: launch.task,
             nodes,
             cpus: launch.allocation.cpus,
-            gpus: launch.allocation.gpus.len() as u32,
+            gpus: launch.info.needs().gpus_on_each(),
             variables: of_job.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect(),
         };
         Some(StepTarget { attempt: launch.attempt, peers: launch.peers, context })

@@ -92,7 +92,7 @@ impl StepSlots {
     fn size_of(&self, claim: ClaimId) -> Option<((u32, u32), WallTime)> {
         self.core.read(|peer| {
             let attempt = peer.runner().running().find(|attempt| attempt.claim == claim)?;
-            Some(((attempt.allocation.cpus, attempt.allocation.gpus.len() as u32), attempt.started))
+            Some(((attempt.allocation.cpus, attempt.info.needs().gpus_on_each()), attempt.started))
         })
     }
 

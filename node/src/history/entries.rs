@@ -81,5 +81,6 @@ pub fn new(
         submit_dir,
         steps,
         more_steps: details.more_steps,
+        time_limit_s: details.time_limit_s,
     }
 }

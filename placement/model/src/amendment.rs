@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use peerq_gossip::WallTime;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-use crate::{ALL_TASKS, Dependency, JobKey, Terms, Unmet};
+use crate::{ALL_TASKS, Dependency, JobKey, Request, Terms, Unmet};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Amendment {
@@ -31,6 +32,8 @@ pub enum Amendment {
     Begin(Option<WallTime>),
     /// For the tasks whose indices lie between these two. Where ranges overlap, the later write wins.
     OfTasks((u32, u32), TaskChange),
+    /// It is void once a task has started.
+    Paths(Box<Paths>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,9 +46,22 @@ pub enum TaskChange {
     TimeLimit(Option<Duration>),
     /// Tasks that run keep what they have.
     Terms(Box<Terms>),
+    /// These two are for one task, and stand in for its array's.
+    Name(String),
+    Comment(Option<String>),
 }
 
-/// These fields of a [`crate::Request`], which change together.
+/// These fields of a [`Request`], which change together.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Paths {
+    pub workdir: ByteBuf,
+    pub submit_dir: Option<ByteBuf>,
+    pub input: Option<ByteBuf>,
+    pub output: Option<ByteBuf>,
+    pub error: Option<ByteBuf>,
+}
+
+/// These fields of a [`Request`], which change together.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dependencies {
     pub after: Vec<Dependency>,
@@ -105,6 +121,7 @@ pub enum Topic {
     MaxRunning,
     Dependencies,
     Begin,
+    Paths,
     OfTasks(TaskTopic, (u32, u32)),
 }
 
@@ -114,6 +131,25 @@ pub enum TaskTopic {
     Priority,
     TimeLimit,
     Terms,
+    Name,
+    Comment,
+}
+
+impl Request {
+    pub fn paths(&self) -> Paths {
+        let Self { workdir, submit_dir, input, output, error, .. } = self.clone();
+        Paths { workdir, submit_dir, input, output, error }
+    }
+
+    pub fn set_paths(&mut self, paths: Paths) {
+        Paths {
+            workdir: self.workdir,
+            submit_dir: self.submit_dir,
+            input: self.input,
+            output: self.output,
+            error: self.error,
+        } = paths;
+    }
 }
 
 impl Amendment {
@@ -136,6 +172,9 @@ impl Amendment {
             Self::OfTasks(tasks, TaskChange::Priority { .. }) => Topic::OfTasks(TaskTopic::Priority, tasks),
             Self::OfTasks(tasks, TaskChange::TimeLimit(_)) => Topic::OfTasks(TaskTopic::TimeLimit, tasks),
             Self::OfTasks(tasks, TaskChange::Terms(_)) => Topic::OfTasks(TaskTopic::Terms, tasks),
+            Self::OfTasks(tasks, TaskChange::Name(_)) => Topic::OfTasks(TaskTopic::Name, tasks),
+            Self::OfTasks(tasks, TaskChange::Comment(_)) => Topic::OfTasks(TaskTopic::Comment, tasks),
+            Self::Paths(_) => Topic::Paths,
         }
     }
 
@@ -175,5 +214,5 @@ impl Canceller {
 impl Topic {
     pub const FIRST: Self = Self::Hold;
     pub const FIRST_OF_TASKS: Self = Self::OfTasks(TaskTopic::Hold, (0, 0));
-    pub const LAST: Self = Self::OfTasks(TaskTopic::Terms, (u32::MAX, u32::MAX));
+    pub const LAST: Self = Self::OfTasks(TaskTopic::Comment, (u32::MAX, u32::MAX));
 }

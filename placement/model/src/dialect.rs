@@ -37,10 +37,15 @@ pub struct Layout {
     pub ranks_per_node: Option<u32>,
     pub cpus_per_rank: Option<u32>,
     pub gpus_per_rank: Option<u32>,
+    /// Over all its nodes, however many it comes to have.
+    pub total_gpus: Option<u32>,
+    /// For a job of OpenPBS.
+    pub threads: Option<Threads>,
 }
 
 /// How many OpenMP threads a job is told to start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Threads {
     /// One for each core that it asks of a node, so the count follows a change of the job's size.
     StatedCores,

@@ -6,7 +6,7 @@ use peerq_gossip::{NodeId, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{Array, Dialect, JobKey, JobNumber, Layout, Threads, limits};
+use crate::{Array, Dialect, JobKey, JobNumber, Layout, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
@@ -34,6 +34,8 @@ pub struct Needs {
     pub capabilities: BTreeSet<String>,
     /// The origin has raised `gpus` from this count to all that some nodes have, so a node with more will not do.
     pub all_gpus: Option<u32>,
+    /// Its nodes differ in size, so `gpus` is only the least that one has. Together they have at most this many.
+    pub most_gpus: Option<u32>,
     pub unknown: Unknown,
 }
 
@@ -110,6 +112,8 @@ pub struct Dependency {
     pub task: Option<u32>,
     /// For [`After::StartOrEnd`]: how long after that.
     pub delay_s: u32,
+    /// It was added because the job is a singleton.
+    pub is_namesake: bool,
 }
 
 /// The tasks that can never start, for a dependency that was settled at the submit.
@@ -205,8 +209,6 @@ pub struct Request {
     pub unmet: Option<Unmet>,
     /// The job of which it is a rerun.
     pub rerun_of: Option<JobNumber>,
-    /// For a job of OpenPBS.
-    pub threads: Option<Threads>,
     /// As in Torque, each task of its array has its index after its name.
     pub names_tasks: bool,
     /// Classes that will do as well as `class`. Of a client's, the origin takes only their partitions.
@@ -280,11 +282,16 @@ impl Needs {
             MemRate::WholeNode => node_mib,
         }))
     }
+
+    /// The GPUs that a task has on each of its nodes. Some may have more.
+    pub fn gpus_on_each(&self) -> u32 {
+        self.gpus.as_ref().map_or(0, |gpus| gpus.count)
+    }
 }
 
 impl Dependency {
     pub fn on(after: After, number: JobNumber) -> Self {
-        Self { after, number, job: None, is_settled: false, task: None, delay_s: 0 }
+        Self { after, number, job: None, is_settled: false, task: None, delay_s: 0, is_namesake: false }
     }
 
     /// Such as `job 11` or `task 5 of job 11`.
@@ -297,6 +304,7 @@ impl Class {
     /// Without the GPUs that it gets only for being exclusive.
     pub fn as_asked(&self) -> Self {
         let mut class = self.clone();
+        class.needs.most_gpus = None;
         if let Some(count) = class.needs.all_gpus.take() {
             class.needs.gpus = class.needs.gpus.filter(|_| count > 0).map(|gpus| GpuNeeds { count, ..gpus });
         }
@@ -309,7 +317,7 @@ impl Class {
 
     /// Over all its nodes.
     pub fn gpu_count(&self) -> u32 {
-        self.needs.gpus.as_ref().map_or(0, |gpus| gpus.count.saturating_mul(self.nodes))
+        self.needs.most_gpus.unwrap_or(self.needs.gpus_on_each().saturating_mul(self.nodes))
     }
 }
 

@@ -24,7 +24,7 @@ mod tasks;
 mod terms;
 pub mod text;
 
-pub use amendment::{Amendment, Canceller, Dependencies, Eviction, Held, Retry, TaskChange, TaskTopic, Topic};
+pub use amendment::{Amendment, Canceller, Dependencies, Eviction, Held, Paths, Retry, TaskChange, TaskTopic, Topic};
 pub use array::{Array, Span};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE, Threads};
 pub use environment::{Environment, is_inherited};
@@ -48,7 +48,7 @@ pub use setting::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, Setting
 pub use submission::{Submission, Submitted};
 pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
 pub use tasks::{PAGE_TASKS, TaskPage};
-pub use terms::{ALL_TASKS, ClassGroup, TaskGroups, Terms};
+pub use terms::{ALL_TASKS, ClassGroup, TaskGroups, TaskLabels, Terms};
 
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 

@@ -82,6 +82,8 @@ pub struct AttemptDetails {
     pub samples: ByteBuf,
     /// Where a task of an array ran, since the others may run elsewhere.
     pub partition: Option<String>,
+    /// That task's limit, which may be its partition's. `Some(None)` is no limit.
+    pub time_limit_s: Option<Option<u64>>,
     pub unknown: Unknown,
 }
 

@@ -1,6 +1,6 @@
 //! What a task needs. An array's tasks all need the same, until some of them are updated.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ pub struct Terms {
     pub layout: Layout,
 }
 
-/// What a summary adds for a job that has several classes, or holds on some of its tasks.
+/// What a summary adds for a job that has several classes, or tasks that were changed apart from the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskGroups {
     /// In the order of preference. A task with alternatives can be claimed in each of them.
@@ -26,7 +26,33 @@ pub struct TaskGroups {
     /// The places that have other terms than the request's.
     pub terms: Vec<(Terms, Vec<Range<u32>>)>,
     pub holds: Vec<(Range<u32>, Held)>,
+    pub labels: TaskLabels,
     pub unknown: Unknown,
+}
+
+/// The names and comments that single tasks have of their own, by index.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskLabels {
+    pub names: BTreeMap<u32, String>,
+    pub comments: BTreeMap<u32, Option<String>>,
+}
+
+impl TaskLabels {
+    pub fn tasks(&self) -> impl Iterator<Item = u32> {
+        self.names.keys().chain(self.comments.keys()).copied()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.names.values().chain(self.comments.values().flatten()).map(String::len).sum()
+    }
+
+    pub fn apply(&self, task: Option<u32>, request: &mut Request) {
+        if let Some(name) = task.and_then(|task| self.names.get(&task)) {
+            let earlier = std::mem::replace(&mut request.name, name.clone());
+            request.name_in_files.get_or_insert(earlier);
+        }
+        task.and_then(|task| self.comments.get(&task)).into_iter().for_each(|it| request.comment = it.clone());
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ use crate::{
     breaks::Break,
     model::{
         AttemptDetails, Canceller, Cause, ClaimId, Class, Held, JobInfo, JobState, Layout, LiveAttempt, OnLost,
-        Outcome, PayloadRef, Summary, TaskPage, Terms, Topic, limits,
+        Outcome, PayloadRef, Summary, TaskLabels, TaskPage, Terms, Topic, limits,
     },
     replicated::queue::Amended,
     wire::HeldAttempt,
@@ -89,6 +89,7 @@ pub struct Job<P = PayloadRef> {
     gated_again: BTreeMap<u32, u32>,
     /// How often its dependencies or its begin time have changed.
     pub gate_revision: u32,
+    task_labels: TaskLabels,
     #[serde(skip)]
     changed_pages: BTreeSet<u16>,
 }
@@ -147,6 +148,7 @@ impl Job {
             task_holds: RangeMap::new(),
             gated_again: BTreeMap::new(),
             gate_revision: 0,
+            task_labels: TaskLabels::default(),
             changed_pages: BTreeSet::new(),
             payload: None,
             version: 0,

@@ -54,10 +54,15 @@ pub fn admit_terms(request: &Request, gossip: &Gossip<Shared>) -> Result<Terms, 
         match in_partition(&named.partition) {
             Ok(found) if classes.iter().any(|known| known.partition == found[0].partition) => {}
             Ok(found) => classes.extend(found.into_iter().map(Arc::new)),
+            Err(unknown) if unknown.kind == ErrorKind::NotFound => return Err(unknown),
             Err(error) => refusal = refusal.or(Some(error)),
         }
     }
-    let mut classes = classes.into_iter().take(limits::ALTERNATIVES);
+    if classes.len() > limits::ALTERNATIVES {
+        let cause = format!("the job's partitions and sizes of node make over {} choices", limits::ALTERNATIVES);
+        return Err(Error::invalid(cause).remedy("fewer partitions, or --on with some of the nodes"));
+    }
+    let mut classes = classes.into_iter();
     let class = classes.next().ok_or_else(|| refusal.unwrap_or(Error::invalid("the job names no partition")))?;
     Ok(Terms { class, alternatives: classes.collect(), layout: request.layout })
 }
@@ -123,24 +128,23 @@ fn no_allowed_node(class: &Class, settings: &Settings) -> Error {
 }
 
 fn check_node_count(class: &Class, needs: &Needs, settings: &Settings, nodes: &[Node]) -> Result<(), Error> {
-    let count = |kind| nodes.iter().filter(|(name, it)| Room::empty(name, it).of_kind(kind).fit(needs).is_ok()).count();
-    let (wanted, able) = (counted(class.nodes, "node"), count(None));
+    let able_with = |kind| {
+        Vec::from_iter(
+            nodes.iter().copied().filter(|(name, it)| Room::empty(name, it).of_kind(kind).fit(needs).is_ok()),
+        )
+    };
+    let has_nodes_with = |kind| choose_nodes(settings, class, able_with(kind), |node| *node).is_some();
+    let (wanted, able) = (counted(class.nodes, "node"), able_with(None).len());
     if able < class.nodes as usize {
         let cause = format!("this job needs {wanted}, and only {able} could run it");
         return Err(Error::invalid(cause).remedy(format!("--nodes {able} or fewer, or ask for less on each node")));
     }
-    let able = nodes.iter().copied().filter(|(name, it)| Room::empty(name, it).fit(needs).is_ok());
-    if choose_nodes(settings, class, able.collect(), |node| *node).is_none() {
+    if !has_nodes_with(None) {
         let cause = format!("no {wanted} that could run this job are, together, the ones that it names or counts");
         return Err(Error::invalid(cause).remedy("fewer conditions; `peerq nodes` lists the nodes' features"));
     }
     let kinds: BTreeSet<&str> = offered(nodes).map(|gpu| gpu.kind.as_str()).collect();
-    let has_nodes_of = |kind: &&str| {
-        let able =
-            nodes.iter().copied().filter(|(name, it)| Room::empty(name, it).of_kind(Some(kind)).fit(needs).is_ok());
-        choose_nodes(settings, class, able.collect(), |node| *node).is_some()
-    };
-    let is_alike = || kinds.iter().any(has_nodes_of);
+    let is_alike = || kinds.iter().any(|kind| has_nodes_with(Some(kind)));
     if class.is_gang() && needs.gpus.is_some() && !class.mixes_gpus && !is_alike() {
         let cause = format!("no {wanted} that could run this job have the same type of GPU");
         return Err(Error::invalid(cause).remedy("--mixed-gpus"));
@@ -167,15 +171,20 @@ fn misfit(needs: &Needs, nodes: &[Node]) -> Error {
         left.iter().filter_map(|(name, it)| needs.stated_mem_mib(Room::empty(name, it).size(needs).0, it.mem_mib));
     type Resource = (u64, fn(&Machine) -> u64, fn(u64) -> String, &'static str);
     let resources: [Resource; 3] = [
-        (needs.cpus.unwrap_or(1).into(), |machine| machine.cpus.into(), |cpus| counted(cpus, "core"), "--cpus"),
-        (least_mem_mib.min().unwrap_or(1), |machine| machine.mem_mib, |mib| size_text(mib) + " of memory", "--mem"),
-        (needs.tmp_mib, |machine| machine.tmp_mib, |mib| size_text(mib) + " of scratch", "--tmp"),
+        (needs.cpus.unwrap_or(1).into(), |machine| machine.cpus.into(), |cpus| counted(cpus, "core"), "fewer cores"),
+        (
+            least_mem_mib.min().unwrap_or(1),
+            |machine| machine.mem_mib,
+            |mib| size_text(mib) + " of memory",
+            "less memory",
+        ),
+        (needs.tmp_mib, |machine| machine.tmp_mib, |mib| size_text(mib) + " of scratch", "less scratch"),
     ];
-    for (wanted, has, text, option) in resources {
+    for (wanted, has, text, less) in resources {
         let Some(&(name, largest)) = left.iter().max_by_key(|(_, machine)| has(machine)) else { break };
         if has(largest) < wanted {
             let cause = format!("it needs {} and the largest{among}, {name}, has {}", text(wanted), text(has(largest)));
-            return Error::invalid(cause).remedy(format!("a smaller {option}, or add a larger node"));
+            return Error::invalid(cause).remedy(format!("ask for {less} on each node, or add a larger node"));
         }
         let before = left.len();
         left.retain(|(_, machine)| has(machine) >= wanted);

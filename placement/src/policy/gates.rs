@@ -29,12 +29,19 @@ pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
     if let Some(unmet) = request.unmet.as_ref().filter(|unmet| unmet.places.first() == Some(&ALL)) {
         return Gate::Never(unmet.reason.clone());
     }
-    let due = |gate| if matches!(gate, Gate::Begins(at) if at <= now) { Gate::Open } else { gate };
-    let each = request.after.iter().filter(|it| !it.is_settled).map(|&it| due(judge_queued(request, it, queue)));
-    let begin = request.begin.map(|at| due(Gate::Begins(at)));
+    let each = request.after.iter().filter(|it| !it.is_settled).map(|&it| gate_of(request, it, queue, now));
+    let begin = request.begin.map(|at| Gate::Begins(at).at(now));
     let gate =
         if request.needs_one_dependency { each.min_by_key(Gate::distance) } else { each.max_by_key(Gate::distance) };
     gate.into_iter().chain(begin).max_by_key(Gate::distance).unwrap_or(Gate::Open)
+}
+
+/// What one of the request's dependencies comes to by itself.
+pub fn gate_of(request: &Request, dependency: Dependency, queue: &Queue, now: WallTime) -> Gate {
+    match &request.unmet {
+        _ if !dependency.is_settled => judge_queued(request, dependency, queue).at(now),
+        unmet => unmet.as_ref().map_or(Gate::Open, |unmet| Gate::Never(unmet.reason.clone())),
+    }
 }
 
 /// For [`Gate::TaskByTask`]: those of these places that may start, and those that never will, each with the reason.
@@ -108,11 +115,16 @@ pub fn namesakes<'a>(info: &'a JobInfo, queue: &'a Queue) -> impl Iterator<Item 
     let others = queue.unfinished().filter(|job| job.info.number != info.number);
     let namesakes = others.filter(|job| job.info.user == info.user && job.info.request.name == info.request.name);
     namesakes.map(|job| {
-        (job.info.submitted, Dependency { job: Some(job.key), ..Dependency::on(After::Any, job.info.number) })
+        let dependency = Dependency::on(After::Any, job.info.number);
+        (job.info.submitted, Dependency { job: Some(job.key), is_namesake: true, ..dependency })
     })
 }
 
 impl Gate {
+    fn at(self, now: WallTime) -> Self {
+        if matches!(self, Self::Begins(at) if at <= now) { Self::Open } else { self }
+    }
+
     /// How far it is from open.
     fn distance(&self) -> (u8, WallTime) {
         match self {

@@ -90,8 +90,8 @@ impl<'a> Room<'a> {
             return Err(Shortage::NotAllowed);
         }
         let mut opened = 0;
-        if let Some(wanted) = &needs.gpus {
-            let usable = self.usable_gpus(wanted);
+        if let Some(wanted) = self.wanted_gpus(needs) {
+            let usable = self.usable_gpus(&wanted);
             if usable.len() < wanted.count as usize {
                 return Err(Shortage::Gpus);
             }
@@ -109,10 +109,18 @@ impl<'a> Room<'a> {
 
     /// Whether a task that is to take all of a node's GPUs would leave some of this one's idle.
     fn has_gpus_left_over(&self, needs: &Needs) -> bool {
-        needs.all_gpus.is_some() && {
-            let wanted = needs.gpus.clone().unwrap_or_default();
-            let in_service = self.machine.gpus.iter().filter(|gpu| gpu.trouble.is_none() && gpus::suits(&wanted, gpu));
-            in_service.count() > wanted.count as usize
+        needs.all_gpus.is_some() && needs.most_gpus.is_none() && self.in_service(needs) > needs.gpus_on_each()
+    }
+
+    fn in_service(&self, needs: &Needs) -> u32 {
+        let wanted = needs.gpus.clone().unwrap_or_default();
+        self.machine.gpus.iter().filter(|gpu| gpu.trouble.is_none() && gpus::suits(&wanted, gpu)).count() as u32
+    }
+
+    fn wanted_gpus<'n>(&self, needs: &'n Needs) -> Option<Cow<'n, GpuNeeds>> {
+        match needs.most_gpus.map(|_| self.in_service(needs)).filter(|all| *all > needs.gpus_on_each()) {
+            Some(count) => Some(Cow::Owned(GpuNeeds { count, ..needs.gpus.clone().unwrap_or_default() })),
+            None => needs.gpus.as_ref().map(Cow::Borrowed),
         }
     }
 
@@ -125,7 +133,7 @@ impl<'a> Room<'a> {
         let narrowed = self.of_kind(kind);
         narrowed.fit(needs).ok()?;
         let (cpus, mem_mib) = self.size(needs);
-        let places = needs.gpus.as_ref().map_or_else(Vec::new, |wanted| narrowed.choose_gpus(wanted));
+        let places = self.wanted_gpus(needs).map_or_else(Vec::new, |wanted| narrowed.choose_gpus(&wanted));
         let share_mib = needs.gpus.as_ref().and_then(|wanted| wanted.share_mib);
         for &place in &places {
             self.gpus[place] = self.gpus[place].less(&self.machine.gpus[place], share_mib);

@@ -80,6 +80,7 @@ impl Attempt {
             },
             is_placeholder: self.is_placeholder,
             partition: self.task.and(self.info.request.class.partition.clone()),
+            time_limit_s: self.task.map(|_| self.info.request.class.time_limit.map(|limit| limit.as_secs())),
             ..observed
         }
     }

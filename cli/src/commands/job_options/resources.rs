@@ -8,7 +8,7 @@ use peerq_model::{Error, GpuNeeds, limits};
 
 use crate::spec::{JobSpec, Per, Shape, parse_gpus};
 
-#[derive(Args, Clone, Default, PartialEq)]
+#[derive(Args, Clone)]
 pub struct Resources {
     /// Cores [default: one, or the GPUs' share of the node's]
     #[arg(long, short = 'c', value_name = "N", value_parser = cpu_count(), allow_negative_numbers = true)]

@@ -6,7 +6,7 @@ use peerq_model::{After, JobNumber, limits};
 
 use crate::spec::{Constraint, JobRef, JobSpec, parse_constraint, parse_id, parse_job_ref, parse_moment};
 
-#[derive(Args, Clone, Default, PartialEq)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
     /// From -1000 to 1000; higher starts first. Above 0 it orders only your own jobs, unless you are an admin
@@ -82,10 +82,6 @@ impl Scheduling {
             class.needs.features = features;
             class.node_set.iter_mut().for_each(|set| (set.counts, set.is_matched) = Default::default());
         }
-    }
-
-    pub fn of_priority(priority: Option<i16>) -> Self {
-        Self { priority, ..Self::default() }
     }
 
     pub fn has_dependencies(&self) -> bool {

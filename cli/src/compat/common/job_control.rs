@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use peerq_api::{ClientError, JobChange, JobResult};
-use peerq_model::{ErrorKind, Reach, Result};
+use peerq_api::{JobChange, JobResult};
+use peerq_model::{Error, ErrorKind, Reach, Result};
 
 use super::{
     advice::{OptionsOf, reword},
@@ -75,18 +75,18 @@ impl JobControl {
         ids: &[Selection],
         options: OptionsOf,
         change: impl Fn(JobSpec) -> anyhow::Result<JobSpec>,
-    ) -> bool {
+    ) -> anyhow::Result<bool> {
         let mut has_unknown = false;
-        for &id in ids {
-            match session::update(&self.daemon, id, &change) {
+        for (&id, result) in ids.iter().zip(session::update(&self.daemon, ids, change)?) {
+            match result.and_then(|it| if let JobResult::Refused(error) = it { Err(error.into()) } else { Ok(it) }) {
                 Ok(result) => _ = self.report(id, &result, false),
                 Err(error) => {
-                    has_unknown |= matches!(error.downcast_ref(), Some(ClientError::Refused(it)) if it.kind == ErrorKind::UnknownJob);
+                    has_unknown |= error.downcast_ref().is_some_and(|it: &Error| it.kind == ErrorKind::UnknownJob);
                     self.fail(reword(&format!("{error:#}"), options));
                 }
             }
         }
-        has_unknown
+        Ok(has_unknown)
     }
 
     /// Returns whether it succeeded. Cancelling a job that has already ended is not an error.

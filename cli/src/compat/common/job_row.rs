@@ -66,12 +66,13 @@ pub fn expand_arrays(daemon: &Daemon, jobs: impl IntoIterator<Item = JobView>) -
     Ok(rows)
 }
 
-/// The array's view, with what one of its tasks asks for and waits for.
+/// The array's view, with the name of one of its tasks, and what that task asks for and waits for.
 fn with_terms_of(task: JobView, array: &JobView) -> JobView {
     let JobView { partition, partitions, qos, priority, held, awaits, cpus, mem_mib, mem_rate, layout, .. } = task;
     let JobView { exclusive, on, not_on, features, gpus, gpu_type, tmp_mib, time_limit_s, .. } = task;
     let reason = if task.state == JobState::Pending { task.reason } else { array.reason.clone() };
-    let placed = JobView { partition, partitions, qos, priority, held, awaits, reason, on, not_on, ..array.clone() };
+    let named = JobView { name: task.name, name_in_files: task.name_in_files, comment: task.comment, ..array.clone() };
+    let placed = JobView { partition, partitions, qos, priority, held, awaits, reason, on, not_on, ..named };
     JobView { cpus, mem_mib, mem_rate, layout, exclusive, features, gpus, gpu_type, tmp_mib, time_limit_s, ..placed }
 }
 
@@ -107,7 +108,10 @@ pub fn last_attempts<'a>(
 pub fn split_by_attempt(rows: Vec<JobRow>, attempts: &LastAttempts) -> Vec<JobRow> {
     let filled = |row: JobRow| match attempts.get(&(row.job.id, row.task())) {
         Some(last) => {
-            JobRow { nodes: last.nodes.clone(), started_ms: Some(last.started_ms), attempt: Some(last.clone()), ..row }
+            let own_limit = last.time_limit_s.filter(|own| *own != row.job.time_limit_s);
+            let own = own_limit.map(|time_limit_s| JobView { time_limit_s, ..JobView::clone(&row.job) }.into());
+            let (nodes, job) = (last.nodes.clone(), own.unwrap_or(row.job));
+            JobRow { job, nodes, started_ms: Some(last.started_ms), attempt: Some(last.clone()), ..row }
         }
         None => row,
     };

@@ -26,7 +26,7 @@ fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         reject!("give a change and a job", remedy = "`bmod -W 2:00 ID`");
     }
     let mut control = JobControl::new()?;
-    control.update(&parse_jobs(&args.operands)?, OptionsOf::Lsf, |spec| Ok(Bsub::modify(spec, &changes)?));
+    control.update(&parse_jobs(&args.operands)?, OptionsOf::Lsf, |spec| Ok(Bsub::modify(spec, &changes)?))?;
     let status = control.status(FAILURE);
     if status == ExitCode::SUCCESS && !changes.is_empty() {
         args.operands.iter().try_for_each(|id| writeln!(out, "Parameters of job <{id}> are being changed"))?;

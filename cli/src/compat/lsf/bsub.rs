@@ -162,6 +162,7 @@ impl Bsub {
             if has("-n") {
                 spec.shape.cpus.entry(Per::Rank).or_insert(1);
                 spec.shape.ranks_share_cores = false;
+                spec.shape.nodes = None;
             }
             limit_memory(spec, mem_limit.take())
         })?;
@@ -368,5 +369,9 @@ fn command(words: &[OsString]) -> Program {
         [b"'", &bytes.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..])[..], b"'"].concat()
     };
     let line = words.iter().map(quoted).collect::<Vec<_>>().join(&b' ');
-    Program::line(&String::from_utf8_lossy(&line), &line)
+    // LSF names the job by the whole line. Anyone can see a name, and the line may hold a secret.
+    let program = String::from_utf8_lossy(words[0].as_bytes());
+    let is_plain = |word: &&str| word.chars().all(|it| it.is_alphanumeric() || "/._-+~".contains(it));
+    let name = program.split_whitespace().next().filter(is_plain).and_then(|path| path.rsplit('/').next());
+    Program::line(name.filter(|name| !name.is_empty()).unwrap_or("bsub"), &line)
 }

@@ -40,7 +40,7 @@ fn main(args: &Args, _: &mut Stdout) -> Result<ExitCode> {
     let ids: Vec<_> = args.operands.iter().map(|word| parse_job(word)).collect::<Result<_, _>>()?;
     let mut control = JobControl::new()?;
     let mut is_unknown =
-        !options.is_empty() && control.update(&ids, OptionsOf::Pbs, |spec| Ok(Qsub::alter(spec, &options)?));
+        !options.is_empty() && control.update(&ids, OptionsOf::Pbs, |spec| Ok(Qsub::alter(spec, &options)?))?;
     // A job is not released to run as it was, if it could not be changed.
     if let Some(change) = hold.filter(|_| control.status(1) == ExitCode::SUCCESS) {
         for (&id, result) in ids.iter().zip(control.apply(&ids, Action::Change(change))?) {

@@ -133,7 +133,7 @@ impl Qsub {
             // A job that states no size may be Torque's, which leaves the variable to its owner.
             let is_given = qsub.spec.export.set.iter().any(|(name, _)| name == "OMP_NUM_THREADS");
             let is_torque = is_given || qsub.files.is_torque_array;
-            qsub.spec.request.threads.take_if(|_| is_torque && !qsub.files.is_openpbs);
+            qsub.spec.shape.threads.take_if(|_| is_torque && !qsub.files.is_openpbs);
         }
         Ok(qsub)
     }
@@ -145,9 +145,9 @@ impl Qsub {
         }
         let mut qsub = Self { spec, ..Self::default() };
         qsub.restate(&SYNTAX, options.iter().copied(), |Self { spec, resources, .. }| {
-            let threads = (!resources.has_select()).then_some(spec.request.threads);
+            let threads = (!resources.has_select()).then_some(spec.shape.threads);
             std::mem::take(resources).finish(spec);
-            spec.request.threads = threads.unwrap_or(spec.request.threads);
+            spec.shape.threads = threads.unwrap_or(spec.shape.threads);
             Ok(())
         })?;
         Ok(qsub.spec)

@@ -203,7 +203,7 @@ impl Resources {
         if spec.request.dialect != Dialect::Pbs {
             spec.export.set.extend(stated.map(|count| ("OMP_NUM_THREADS".into(), count.to_string().into())));
         } else if stated.is_some() || !(self.are_nodes || self.has_procs) {
-            spec.request.threads = Some(stated.or_else(of_chunk).map_or(Threads::StatedCores, Threads::Count));
+            spec.shape.threads = Some(stated.or_else(of_chunk).map_or(Threads::StatedCores, Threads::Count));
         }
     }
 

@@ -123,22 +123,30 @@ impl<T> Format<T> {
             rows.iter().map(|row| field.3(row).len()).fold(field.2.len(), usize::max)
         };
         let widths: Vec<_> = self.columns.iter().map(|it| it.width.unwrap_or_else(|| widest(it))).collect();
-        for row in has_heading.then_some(None).into_iter().chain(rows.iter().map(Some)) {
-            out.write_all(self.prefix.as_bytes())?;
-            for (Column { field, is_right, suffix, .. }, &width) in self.columns.iter().zip(&widths) {
-                let text = row.map_or_else(|| field.2.into(), field.3);
-                // Slurm lets a span of time overflow a column that is aligned to the right.
-                let is_whole = || field.1.starts_with("Time") && text.contains(':') && *is_right;
-                match width {
-                    0 => out.write_all(printable(&text).as_bytes())?,
-                    _ if text.len() > width && is_whole() => out.write_all(text.as_bytes())?,
-                    _ => write_cell(out, &text, width, *is_right)?,
-                }
-                out.write_all(suffix.as_bytes())?;
+        let mut lines = has_heading.then_some(None).into_iter().chain(rows.iter().map(Some));
+        lines.try_for_each(|row| self.write_line(out, row, &widths))
+    }
+
+    /// The columns' widths, unless one depends on the rows.
+    pub fn fixed_widths(&self) -> Option<Vec<usize>> {
+        self.columns.iter().map(|column| column.width).collect()
+    }
+
+    /// Without a row, it writes the titles.
+    pub fn write_line(&self, out: &mut impl Write, row: Option<&T>, widths: &[usize]) -> io::Result<()> {
+        out.write_all(self.prefix.as_bytes())?;
+        for (Column { field, is_right, suffix, .. }, &width) in self.columns.iter().zip(widths) {
+            let text = row.map_or_else(|| field.2.into(), field.3);
+            // Slurm lets a span of time overflow a column that is aligned to the right.
+            let is_whole = || field.1.starts_with("Time") && text.contains(':') && *is_right;
+            match width {
+                0 => out.write_all(printable(&text).as_bytes())?,
+                _ if text.len() > width && is_whole() => out.write_all(text.as_bytes())?,
+                _ => write_cell(out, &text, width, *is_right)?,
             }
-            writeln!(out)?;
+            out.write_all(suffix.as_bytes())?;
         }
-        Ok(())
+        out.write_all(b"\n")
     }
 }
 

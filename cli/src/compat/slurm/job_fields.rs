@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::BTreeMap, ffi::CStr, rc::Rc};
 use itertools::Itertools;
 use jiff::Timestamp;
 use nix::unistd::{Group, Uid, User};
-use peerq_api::{DependencyView, PendingReason, units::fold_hosts};
+use peerq_api::{DependencyState, DependencyView, PendingReason, units::fold_hosts};
 use peerq_model::{After, Array, Dialect, JobState, Layout, MemRate};
 
 use super::{
@@ -221,16 +221,15 @@ pub fn dependency(row: &JobRow) -> String {
         After::Any => "afterany",
         After::EachOk => "aftercorr",
     };
-    let state = if row.job.awaits == Some(PendingReason::FailedDependency) { "failed" } else { "unfulfilled" };
-    let text = |DependencyView { after, job, task, delay_s }: &DependencyView| {
+    let text = |DependencyView { after, job, task, delay_s, is_namesake, state }: &DependencyView| {
         let task = task.map(|task| format!("_{task}")).unwrap_or_default();
         let delay = if *delay_s > 0 { format!("+{}", delay_s / 60) } else { String::new() };
-        format!("{}:{job}{task}{delay}({state})", kind(after))
+        let subject = if *is_namesake { "singleton".into() } else { format!("{}:{job}{task}{delay}", kind(after)) };
+        format!("{subject}({})", if *state == DependencyState::Failed { "failed" } else { "unfulfilled" })
     };
-    let all = Vec::from_iter(row.job.dependencies.iter().map(text));
-    let is_unmet =
-        row.state == JobState::Pending && !matches!(row.job.awaits, Some(PendingReason::Room | PendingReason::Turn));
-    or_null(is_unmet.then(|| all.join(if row.job.needs_one_dependency { "?" } else { "," })))
+    let unmet =
+        row.job.dependencies.iter().filter(|it| it.state != DependencyState::Met && row.state == JobState::Pending);
+    or_null(Some(unmet.map(text).unique().join(if row.job.needs_one_dependency { "?" } else { "," })))
 }
 
 /// Its exit status, or else the signal that killed it.

@@ -28,7 +28,13 @@ fn path(row: &JobRow, pattern: Option<&str>, is_expanded: bool) -> Option<String
     let info = JobInfo {
         number: row.number(),
         user: User { name: job.user.clone(), uid: job.uid },
-        request: Request { name: job.name.clone(), dialect: job.dialect, workdir, output, ..Request::default() },
+        request: Request {
+            name: job.name_in_files.as_ref().unwrap_or(&job.name).clone(),
+            dialect: job.dialect,
+            workdir,
+            output,
+            ..Request::default()
+        },
         // No pattern names any of these.
         origin: NodeId(0),
         submitted: WallTime(job.submitted_ms),

@@ -1,6 +1,5 @@
 //! The keys of `scontrol update JobId=...`, most of which are options of `sbatch` under other names.
 
-use peerq_api::JobChange;
 use peerq_model::{Layout, Result};
 
 use super::{sbatch::Sbatch, values};
@@ -9,7 +8,7 @@ use crate::{
     spec::{JobSpec, Per},
 };
 
-const OPTIONS: [(&str, &str); 24] = [
+const OPTIONS: [(&str, &str); 28] = [
     ("account", "--account"),
     ("comment", "--comment"),
     ("cpuspertask", "--cpus-per-task"),
@@ -32,8 +31,12 @@ const OPTIONS: [(&str, &str); 24] = [
     ("qos", "--qos"),
     ("reqnodelist", "--nodelist"),
     ("starttime", "--begin"),
+    ("stderr", "--error"),
+    ("stdin", "--input"),
+    ("stdout", "--output"),
     ("taskspernode", "--ntasks-per-node"),
     ("trespernode", "--gres"),
+    ("workdir", "--chdir"),
 ];
 
 /// `pairs` have their keys in lower case.
@@ -52,23 +55,6 @@ pub fn apply(spec: JobSpec, pairs: &[(String, &str)]) -> Result<JobSpec> {
     Ok(job.spec)
 }
 
-/// A priority or a time limit does not depend on what a job asks for, so any number of jobs take one request.
-pub fn plain_changes(pairs: &[(String, &str)]) -> Result<Option<Vec<JobChange>>> {
-    let is_plain = |(key, value): &(String, &str)| match &**key {
-        "timelimit" => !value.starts_with(['+', '-']),
-        key => key == "nice" || (key == "priority" && *value != "0"),
-    };
-    if !pairs.iter().all(is_plain) {
-        return Ok(None);
-    }
-    let class = apply(JobSpec::default(), pairs)?.request.class;
-    let change = |(key, _): &(String, &str)| match &**key {
-        "timelimit" => JobChange::TimeLimit(class.time_limit),
-        _ => JobChange::Priority(class.priority),
-    };
-    Ok(Some(pairs.iter().map(change).collect()))
-}
-
 fn set(job: &mut Sbatch, key: &str, value: &str, layout: Layout) -> Result<()> {
     let spec = &mut job.spec;
     // Cores that were stated for each task follow the number of tasks.
@@ -79,6 +65,9 @@ fn set(job: &mut Sbatch, key: &str, value: &str, layout: Layout) -> Result<()> {
     }
     if let Some(each) = layout.gpus_per_rank.filter(|_| ["numtasks", "taskspernode", "numnodes"].contains(&key)) {
         spec.shape.gpus = [(Per::Rank, each.into())].into();
+    }
+    if ["gres", "trespernode"].contains(&key) {
+        spec.shape.gpus.remove(&Per::Job);
     }
     let limit_s = spec.request.class.time_limit.map(|limit| limit.as_secs());
     let adjusted = |by: &str, towards: fn(u64, u64) -> u64| {

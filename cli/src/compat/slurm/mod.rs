@@ -1,6 +1,7 @@
 //! Slurm's commands.
 
 mod accounting_fields;
+mod accounting_query;
 mod accounting_table;
 mod allocation;
 mod associations;

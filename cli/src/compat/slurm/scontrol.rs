@@ -1,20 +1,23 @@
 //! `scontrol`
 
-use std::{io::Write, process::ExitCode};
+use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, process::ExitCode};
 
-use peerq_api::{DrainChange, DrainTarget, JobChange, JobResult, RerunTasks, request};
-use peerq_model::{Array, Result};
+use anyhow::Context;
+use nix::unistd::geteuid;
+use peerq_api::{DrainChange, DrainTarget, JobChange, JobResult, JobView, RerunTasks, request};
+use peerq_model::{Array, JobNumber, Result};
 
 use super::{job_update, show::show};
 use crate::{
-    client::Daemon,
+    client::{Daemon, is_own},
     compat::common::{self, Args, JobControl, OptionsOf, Stdout, Style, Syntax, parse_ids, reject, rows_of},
-    output::say,
+    output::{print_bytes, say},
     session,
-    spec::Selection,
+    spec::{JobSpec, Selection, parse_selection},
 };
 
-pub const VERBS: &str = "show | hold | release | suspend | resume | requeue | update | ping ...";
+pub const VERBS: &str =
+    "show | hold | release | suspend | resume | requeue | requeuehold | top | update | write | ping ...";
 
 pub const SYNTAX: Syntax = Syntax {
     style: Style::Getopt,
@@ -28,7 +31,8 @@ pub fn main(args: &Args, out: &mut Stdout) -> anyhow::Result<ExitCode> {
         args.operands.split_first().map_or((String::new(), &[][..]), |(verb, rest)| (verb.to_lowercase(), rest));
     let change = match &*verb {
         "show" => return show(rest, args, out),
-        "update" => return Ok(update(rest)?),
+        "update" => return update(rest),
+        "write" => return write_script(rest),
         "ping" => {
             // The local node stands for the controller.
             writeln!(out, "Slurmctld(primary) at {} is UP", Daemon::find()?.call(&request::GetStatus)?.node)?;
@@ -40,25 +44,68 @@ pub fn main(args: &Args, out: &mut Stdout) -> anyhow::Result<ExitCode> {
         "suspend" => JobChange::Suspend,
         "resume" => JobChange::Resume,
         "requeue" => JobChange::Requeue(None),
+        "requeuehold" => JobChange::RequeueHeld(None),
+        "top" => JobChange::Top,
         _ => reject!("invalid keyword: {verb}", remedy = "{VERBS}"),
     };
-    let lists: Vec<&str> = rest.iter().map(|word| word.rsplit('=').next().unwrap_or_default()).collect();
-    let changes: Vec<_> = parse_ids(&lists)?.into_iter().map(|id| (id, change)).collect();
-    if changes.is_empty() {
-        reject!("too few arguments for keyword:{verb}", remedy = "a job's id after it");
+    let (control, mut changes) = (JobControl::new()?, Vec::new());
+    for word in rest {
+        changes.extend(jobs_of(&control.daemon, word)?.into_iter().map(|id| (id, change)));
     }
-    if verb == "requeue" { requeue(&changes) } else { Ok(change_jobs(JobControl::new()?, &changes)?) }
+    match change {
+        _ if changes.is_empty() => reject!("too few arguments for keyword:{verb}", remedy = "a job's id after it"),
+        JobChange::Requeue(_) | JobChange::RequeueHeld(_) => requeue(control, &changes),
+        _ => Ok(change_jobs(control, &changes)?),
+    }
+}
+
+/// `11,21`, `JobId=11`, or `JobName=train` for those of the user's jobs that wait. Root's names cover everyone's.
+fn jobs_of(daemon: &Daemon, word: &str) -> Result<Vec<Selection>> {
+    let (key, value) = word.split_once('=').unwrap_or(("", word));
+    if !["name", "jobname"].contains(&&*key.to_lowercase()) {
+        return parse_ids(&[value]);
+    }
+    let is_meant = |job: &JobView| job.name == value && job.awaits.is_some() && (is_own(job) || geteuid().is_root());
+    let jobs = daemon.unfinished_jobs()?.into_iter().filter(is_meant);
+    let ids = Vec::from_iter(jobs.map(|job| Selection(JobNumber(job.id), None)));
+    if ids.is_empty() {
+        reject!("none of your jobs that wait is named {value:?}", remedy = "`squeue --me`");
+    }
+    Ok(ids)
+}
+
+fn write_script(words: &[String]) -> anyhow::Result<ExitCode> {
+    let (id, path) = match words {
+        [what, id, path @ ..] if what.eq_ignore_ascii_case("batch_script") && path.len() < 2 => (id, path.first()),
+        _ => reject!("only a job's script can be written", remedy = "`scontrol write batch_script ID [FILE]`"),
+    };
+    let Selection(job, _) = parse_selection(id)?;
+    let script = Daemon::find()?.call_cluster(&request::GetScript { job })?;
+    let path = path.cloned().unwrap_or(format!("slurm-{job}.sh"));
+    if path == "-" {
+        print_bytes(&script)?;
+    } else {
+        // A script may hold secrets.
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(&script)).with_context(|| format!("cannot write {path}"))?;
+        say(format_args!("batch script for job {job} written to {path}"))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// An id that has ended is never used again, so such a job becomes a new one, whose id is printed as `sbatch` would.
-fn requeue(changes: &[(Selection, JobChange)]) -> anyhow::Result<ExitCode> {
-    let (mut control, mut unconfirmed) = (JobControl::new()?, None);
-    for (&(id, _), result) in changes.iter().zip(control.change(changes)?) {
+fn requeue(mut control: JobControl, changes: &[(Selection, JobChange)]) -> anyhow::Result<ExitCode> {
+    let mut unconfirmed = None;
+    for (&(id, change), result) in changes.iter().zip(control.change(changes)?) {
         let Some(tasks) = ended_tasks(&control.daemon, id, &result) else {
             control.report(id, &result, false);
             continue;
         };
-        match session::rerun(&control.daemon, id.0, tasks, Ok) {
+        let hold = |mut spec: JobSpec| {
+            spec.request.held = matches!(change, JobChange::RequeueHeld(_));
+            Ok(spec)
+        };
+        match session::rerun(&control.daemon, id.0, tasks, hold) {
             Ok(job) => {
                 say(format_args!("Submitted batch job {}", job.number))?;
                 unconfirmed = unconfirmed.or((!job.is_confirmed).then(|| job.status()));
@@ -85,7 +132,7 @@ fn ended_tasks(daemon: &Daemon, id: Selection, result: &JobResult) -> Option<Rer
 }
 
 /// Every pair is checked before anything is changed.
-fn update(words: &[String]) -> Result<ExitCode> {
+fn update(words: &[String]) -> anyhow::Result<ExitCode> {
     // `update job 11 ...` is `update JobId=11 ...`.
     let (mut words, mut pairs) = (words.iter(), Vec::new());
     while let Some(word) = words.next() {
@@ -96,18 +143,14 @@ fn update(words: &[String]) -> Result<ExitCode> {
         |names: &[&str]| pairs.iter().position(|(key, _)| names.contains(&&**key)).map(|at| pairs.remove(at).1);
     match (take(&["jobid", "job"]), take(&["nodename", "node"])) {
         (Some(jobs), None) if !pairs.is_empty() => update_jobs(jobs, &pairs),
-        (None, Some(nodes)) => update_nodes(nodes, &pairs),
+        (None, Some(nodes)) => Ok(update_nodes(nodes, &pairs)?),
         _ => reject!("there is nothing to update", remedy = "JobId=11 TimeLimit=2:00:00, or NodeName=a State=RESUME"),
     }
 }
 
-fn update_jobs(jobs: &str, pairs: &[(String, &str)]) -> Result<ExitCode> {
+fn update_jobs(jobs: &str, pairs: &[(String, &str)]) -> anyhow::Result<ExitCode> {
     let (mut control, ids) = (JobControl::new()?, parse_ids(&[jobs])?);
-    if let Some(changes) = job_update::plain_changes(pairs)?.filter(|_| ids.iter().all(|id| id.1.is_none())) {
-        let each = ids.iter().flat_map(|&id| changes.iter().map(move |&change| (id, change)));
-        return change_jobs(control, &Vec::from_iter(each));
-    }
-    control.update(&ids, OptionsOf::Scontrol, |spec| Ok(job_update::apply(spec, pairs)?));
+    control.update(&ids, OptionsOf::Scontrol, |spec| Ok(job_update::apply(spec, pairs)?))?;
     Ok(control.status(1))
 }
 

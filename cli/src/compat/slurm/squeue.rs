@@ -1,9 +1,8 @@
 //! `squeue`
 
-use std::{cmp::Reverse, env, process::ExitCode};
+use std::{cmp::Reverse, collections::BTreeMap, env, io::Write, process::ExitCode};
 
 use anyhow::Result;
-use itertools::Itertools;
 use peerq_api::{EndedJobs, request::ListJobs};
 use peerq_model::JobState;
 
@@ -70,27 +69,37 @@ fn print_jobs(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
     let uses = |names: &[&str]| args.has("--json") || used.iter().any(|field| names.contains(&field.1));
 
     let is_brief = !uses(&["WorkDir", "StdIn", "StdOut", "StdErr", "AllocNodes"]);
-    let mut rows = select_rows(daemon, args, &Named::parse(&args.list("--jobs"))?.jobs(), is_brief)?;
-    rows.retain(|row| !args.has("--start") || args.has("--states") || row.state == JobState::Pending);
-    let mut rows = fields::by_task(rows, args.has("--array"));
     let has_starts = uses(&["StartTime", "EndTime", "SchedNodes"]);
-    if has_starts || uses(&["Priority", "PriorityLong"]) {
+    let has_turns = has_starts || uses(&["Priority", "PriorityLong"]);
+    let (has_commands, has_gpus) = (uses(&["Command"]), uses(&["tres-per-node Gres"]));
+    // Most lists can be written out page by page, while the node makes the next, and need not keep their rows.
+    let widths = format.fixed_widths().filter(|_| keys.is_empty() && !has_turns && !has_commands && !has_gpus);
+    let (mut rows, mut texts) = (Vec::new(), BTreeMap::<_, Vec<u8>>::new());
+    select_rows(daemon, args, &Named::parse(&args.list("--jobs"))?.jobs(), is_brief, |mut page| {
+        page.retain(|row| !args.has("--start") || args.has("--states") || row.state == JobState::Pending);
+        for row in fields::by_task(page, args.has("--array")) {
+            match &widths {
+                Some(widths) => drop(format.write_line(texts.entry(rank(&row)).or_default(), Some(&row), widths)),
+                None => rows.push(row),
+            }
+        }
+    })?;
+    if has_turns {
         lookups::add_turns(daemon, &mut rows, has_starts)?;
     }
-    if uses(&["Command"]) {
+    if has_commands {
         lookups::add_commands_or_warn(daemon, &mut rows)?;
     }
-    if uses(&["tres-per-node Gres"]) {
+    if has_gpus {
         lookups::add_gpus(daemon, &mut rows)?;
     }
-    // Each row is visited once for its key, as following its pointers at every comparison is slow.
-    let queues: Vec<String> = rows.iter().map(JobRow::queue).dedup().sorted().dedup().map(Into::into).collect();
-    rows.sort_by_cached_key(|row| (queues.partition_point(|name| name.as_str() < row.queue()), rank(row)));
+    rows.sort_by_cached_key(rank);
     sort(&mut rows, &keys, job_number);
     match args.has("--json") {
         true => json::print(out, "jobs", rows.iter().map(json::queued_job))?,
         false => format.print(out, &rows, args)?,
     }
+    texts.values().try_for_each(|text| out.write_all(text))?;
     if !args.has("--iterate") {
         // The process ends here, and freeing a long queue piece by piece would only delay that.
         std::mem::forget(rows);
@@ -121,7 +130,9 @@ fn print_steps(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
     let keys = Format::of_sort_keys(&args.list("--sort"), STEP_FIELDS)?;
     let operands = args.operands.iter().flat_map(|word| word.split(','));
     let named = Named::parse(&operands.chain(args.list("--steps")).chain(args.list("--jobs")).collect::<Vec<_>>())?;
-    let mut lines = Line::running_steps(daemon, select_rows(daemon, args, &named.jobs(), true)?)?;
+    let mut rows = Vec::new();
+    select_rows(daemon, args, &named.jobs(), true, |page| rows.extend(page))?;
+    let mut lines = Line::running_steps(daemon, rows)?;
     lines.retain(|line| named.admits(line));
     let number = |line: &Line| line.step.as_ref().and_then(|step| step.number).unwrap_or(u32::MAX);
     lines.sort_by_cached_key(|line| (line.row.queue().to_string(), line.row.job.id, line.row.task(), number(line)));
@@ -133,12 +144,18 @@ fn print_steps(daemon: &Daemon, args: &Args, out: &mut Stdout) -> Result<()> {
     Ok(())
 }
 
-fn select_rows(daemon: &Daemon, args: &Args, ids: &[Selection], is_brief: bool) -> peerq_model::Result<Vec<JobRow>> {
+fn select_rows(
+    daemon: &Daemon,
+    args: &Args,
+    ids: &[Selection],
+    is_brief: bool,
+    mut take: impl FnMut(Vec<JobRow>),
+) -> peerq_model::Result<()> {
     // No job has a licence or a reservation.
     let (filter, admits_any) = (Filter::of(args)?, !args.has("--licenses") && !args.has("--reservation"));
-    let admitted = |mut rows: Vec<JobRow>| {
+    let mut admit = |mut rows: Vec<JobRow>| {
         rows.retain(|row| admits_any && filter.admits(row) && (filter.states.is_some() || !row.state.is_final()));
-        rows
+        take(rows);
     };
     let (rows, _) = rows_of_all(daemon, ids)?;
     if ids.is_empty() {
@@ -146,20 +163,21 @@ fn select_rows(daemon: &Daemon, args: &Args, ids: &[Selection], is_brief: bool) 
         // As in Slurm, older jobs are for `sacct`.
         let ended = if shows_finished { EndedJobs::Recent } else { EndedJobs::None };
         let request = ListJobs { filter: filter.for_node(), ended, latest: None, is_brief };
-        return Ok(daemon.map_jobs(&request, |page| expand_arrays(daemon, page).map(admitted))?.0);
+        return daemon.for_each_page(&request, |page| expand_arrays(daemon, page).map(&mut admit)).map(drop);
     } else if rows.is_empty() && ids.len() == 1 {
         reject!("Invalid job id specified", remedy = "`squeue -t all`");
     }
-    Ok(admitted(rows))
+    admit(rows);
+    Ok(())
 }
 
-/// Slurm's order within a partition: by the state's letters, and then by priority.
-fn rank(row: &JobRow) -> (u8, Reverse<i32>) {
+/// Slurm's order: by partition, by the state's letters, and then by priority.
+fn rank(row: &JobRow) -> (String, u8, Reverse<i32>) {
     let state = match row.state {
         JobState::Pending => 1,
         JobState::Running => 2,
         JobState::Suspended => 3,
         _ => 0,
     };
-    (state, Reverse(fields::priority(row)))
+    (row.queue().into(), state, Reverse(fields::priority(row)))
 }

@@ -241,7 +241,7 @@ fn threads_follow_the_first_chunk_in_openpbs_and_are_left_alone_in_torque() {
         ("-l procs=8", None),
         ("-v OMP_NUM_THREADS=5", None),
     ] {
-        assert_eq!(spec(&script("#PBS", directives)).request.threads, expected, "{directives}");
+        assert_eq!(spec(&script("#PBS", directives)).shape.threads, expected, "{directives}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Changes to jobs after their submit: cancels, holds, priorities, time limits, suspension and requeues.
+//! Changes to jobs after their submit: cancels, holds, suspension and requeues.
 
 use std::{sync::Arc, time::Duration};
 
@@ -30,7 +30,7 @@ const SUSPEND_LIMIT: Duration = Duration::from_secs(15);
 const MAX_EDITS_PER_COMMIT: usize = 20_000;
 
 /// A job and the edits that one change makes to it, or else the change's result.
-type Planned = Result<(Arc<Summary>, Vec<JobEdit>), JobResult>;
+pub type Planned = Result<(Arc<Summary>, Vec<JobEdit>), JobResult>;
 
 /// A refusal for one job does not stop the changes to the others.
 pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client<ChangeJobs>) -> Result<()> {
@@ -48,10 +48,8 @@ pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client
         Ok((job, edits))
     };
     let planned: Vec<Planned> = jobs.into_iter().zip(changes).map(plan).collect();
-    let edits = planned.iter().flatten().flat_map(|(job, edits)| edits.iter().map(|edit| (job.key, edit.clone())));
     // An empty page tells the client that the node is at work. If it has gone, the rest is written all the same.
-    write(core, edits.collect(), audited.into_records(core, actor), async || drop(client.send(Vec::new()).await))
-        .await?;
+    write(core, &planned, audited.into_records(core, actor), async || drop(client.send(Vec::new()).await)).await?;
     for page in planned.chunks(PAGE_ITEMS) {
         client.send(core.read(|peer| page.iter().map(|planned| result_of(peer, planned)).collect())).await?;
         yield_now().await;
@@ -62,10 +60,12 @@ pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client
 /// Returns once the edits have taken effect, or have had their time to. `records` go in the first commit.
 pub async fn write(
     core: &Core,
-    mut edits: Vec<(JobKey, JobEdit)>,
+    planned: &[Planned],
     mut records: Vec<Input>,
     mut after_commit: impl AsyncFnMut(),
 ) -> Result<()> {
+    let edits = planned.iter().flatten().flat_map(|(job, edits)| edits.iter().map(|edit| (job.key, edit.clone())));
+    let mut edits = Vec::from_iter(edits);
     core.read(|peer| sort_edits(&mut edits, &peer.gossip().state().queue));
     for commit in edits.chunks(MAX_EDITS_PER_COMMIT) {
         core.write_all(records.drain(..).chain([Input::Edit(commit.into())])).await?;
@@ -80,11 +80,11 @@ pub async fn write(
     Ok(())
 }
 
-fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
-    planned.as_ref().map_or_else(JobResult::clone, |(job, edits)| result_of_edits(peer, job, edits))
-}
-
-pub fn result_of_edits(peer: &Peer, job: &Arc<Summary>, edits: &[JobEdit]) -> JobResult {
+pub fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
+    let (job, edits) = match planned {
+        Ok(planned) => planned,
+        Err(result) => return result.clone(),
+    };
     let job = peer.gossip().state().queue.get(job.key).unwrap_or(job);
     let is_suspended = !edits.contains(&JobEdit::Cancel) && views::job_state(peer, job) == JobState::Suspended;
     match is_suspended.then(|| views::job(peer, job).reason).flatten() {
@@ -139,15 +139,21 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
             )?;
             Amendment::of_tasks(tasks, TaskChange::Hold(Some(peerq_model::Held::ByOwner)))
         }
-        JobChange::Priority(priority) => {
+        JobChange::Top => {
             require(job.waiting > 0, "has started, so its priority no longer matters")?;
-            require(limits::PRIORITY.contains(&priority), "can have a priority from -1000 to 1000")?;
-            Amendment::Priority { priority, is_raised: actor.raises(priority, &shared.settings) }
+            let others = shared.queue.unfinished().filter(|it| it.info.user == job.info.user && it.key != job.key);
+            let highest = others.filter(|it| it.waiting > 0).map(|it| it.class().priority).max();
+            let Class { priority, is_raised, .. } = **job.class();
+            let priority =
+                priority.max(highest.map_or(priority, |it| it.saturating_add(1)).min(*limits::PRIORITY.end()));
+            Amendment::Priority { priority, is_raised: is_raised && priority == job.class().priority }
         }
-        JobChange::TimeLimit(limit) => {
-            require(limit.is_none_or(|it| limits::TIME_LIMIT.contains(&it)), "can have a limit from 1s to 3650d")?;
-            authorize(actor, Action::SetTimeLimit(limit), &job.info, shared)?;
-            Amendment::TimeLimit(limit)
+        JobChange::RequeueHeld(task) => {
+            let tasks = task.map(|task| (task, task));
+            authorize(actor, Action::ChangeHold(job.key, tasks.unwrap_or(ALL_TASKS)), &job.info, shared)?;
+            tasks.map_or(Ok(()), |tasks| check_tasks(peer, job, tasks))?;
+            let hold = JobEdit::Amend(Amendment::of_tasks(tasks, TaskChange::Hold(Some(actor.hold_on(&job.info)))));
+            return Ok([vec![hold], edits_for(peer, actor, job, JobChange::Requeue(task))?].concat());
         }
         JobChange::Suspend => {
             require(job.running > 0, "is not running").map_err(|error| error.remedy("`peerq hold`"))?;
@@ -226,6 +232,8 @@ pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
                 TaskChange::TimeLimit(None) => update("no time limit".into()),
                 TaskChange::TimeLimit(Some(limit)) => update(format!("time limit {}", duration_text(limit.as_secs()))),
                 TaskChange::Terms(terms) => update(describe_class(&terms.class)),
+                TaskChange::Name(name) => update(format!("name {name:?}")),
+                TaskChange::Comment(_) => update("comment".into()),
             };
             let words = Vec::from_iter(value.into_iter().chain((tasks != ALL_TASKS).then(|| describe_tasks(tasks))));
             (verb, (!words.is_empty()).then(|| words.join(" for ")))
@@ -237,6 +245,7 @@ pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
         }
         Amendment::Dependencies(_) => update("dependencies".into()),
         Amendment::Begin(_) => update("begin time".into()),
+        Amendment::Paths(_) => update("paths".into()),
         Amendment::Suspend(true) => ("suspend", None),
         Amendment::Suspend(false) => ("resume", None),
         Amendment::CancelTasks(first, last) => ("cancel", Some(describe_tasks((first, last)))),
@@ -279,6 +288,7 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
         Amendment::MaxRunning(most) => request.array.as_ref().is_none_or(|array| array.max_running == most),
         Amendment::Dependencies(ref it) => (&request.after, request.singleton) == (&it.after, it.singleton),
         Amendment::Begin(begin) => request.begin == begin,
+        Amendment::Paths(ref paths) => request.paths() == **paths,
         Amendment::OfTasks(tasks, ref change) => {
             let task = job.info.task_at(job.info.places(tasks).end.saturating_sub(1));
             let terms = || job.own_terms(task).cloned().unwrap_or_else(|| request.terms());
@@ -286,6 +296,8 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
             let is_whole = tasks == ALL_TASKS;
             match change {
                 TaskChange::Hold(held) => job.hold_of(task) == *held,
+                TaskChange::Name(name) => views::as_task(job, task).info.request.name == *name,
+                TaskChange::Comment(comment) => views::as_task(job, task).info.request.comment == *comment,
                 TaskChange::Priority { priority, .. } => job.class_of(task).priority == *priority,
                 TaskChange::TimeLimit(limit) => job.class_of(task).time_limit == *limit,
                 // One that has started since has the class that it was granted first.

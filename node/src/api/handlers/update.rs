@@ -1,10 +1,10 @@
 //! Changes to what a job asks for. The client fetches its request, changes what it likes, and sends it back.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, mem::replace, sync::Arc};
 
 use peerq_api::{
     JobResult, TaskRequest,
-    request::{GetUpdate, UpdateJob},
+    request::{GetUpdates, UpdateJobs},
 };
 use peerq_model::{
     ALL_TASKS, Amendment, Array, Class, Dependencies, Error, JobInfo, JobNumber, Request, Result, RuleKind, Summary,
@@ -18,14 +18,43 @@ use peerq_placement::{
 use super::{
     audit::JobActions,
     changes::{self, check_tasks, describe},
+    client::Client,
     lookup::{Job, Lookup},
     submit::resolve_dependencies,
 };
+use crate::api::views;
 
 type Tasks = Option<(u32, u32)>;
 
+pub async fn requests(
+    lookup: Lookup<'_>,
+    GetUpdates { jobs }: GetUpdates,
+    client: &mut Client<GetUpdates>,
+) -> Result<()> {
+    check_count(jobs.len())?;
+    for (job, tasks) in jobs {
+        client.send(requests_of(lookup, job, tasks).await).await?;
+    }
+    Ok(())
+}
+
+pub async fn update(lookup: Lookup<'_>, UpdateJobs { jobs }: UpdateJobs) -> Result<Vec<JobResult>> {
+    check_count(jobs.len())?;
+    let (Lookup { core, actor, .. }, mut audited, mut planned) = (lookup, JobActions::default(), Vec::new());
+    for (job, requests) in jobs {
+        planned.push(edits_for(lookup, job, requests, &mut audited).await.map_err(JobResult::Refused));
+    }
+    changes::write(core, &planned, audited.into_records(core, actor), async || {}).await?;
+    Ok(core.read(|peer| planned.iter().map(|planned| changes::result_of(peer, planned)).collect()))
+}
+
+fn check_count(jobs: usize) -> Result<()> {
+    let too_many = || Error::invalid(format!("one request updates at most {} jobs", limits::UPDATED_JOBS));
+    if jobs <= limits::UPDATED_JOBS { Ok(()) } else { Err(too_many().remedy("fewer jobs at a time")) }
+}
+
 /// The first is for all that were named, and the rest are for those among them that have their own terms.
-pub async fn requests(lookup: Lookup<'_>, GetUpdate { job, tasks }: GetUpdate) -> Result<Vec<TaskRequest>> {
+async fn requests_of(lookup: Lookup<'_>, job: JobNumber, tasks: Tasks) -> Result<Vec<TaskRequest>> {
     let job = unfinished(lookup, job).await?;
     lookup.core.read(|peer| tasks.map_or(Ok(()), |tasks| check_tasks(peer, &job, tasks)))?;
     let named = job.info.places(tasks.unwrap_or(ALL_TASKS));
@@ -47,10 +76,20 @@ pub async fn requests(lookup: Lookup<'_>, GetUpdate { job, tasks }: GetUpdate) -
     if left == 0 && tasks.is_some() {
         requests.remove(0);
     }
+    for (groups, TaskRequest { request, .. }) in job.groups.iter().zip(&mut requests) {
+        let name_in_files = request.name_in_files.clone();
+        groups.labels.apply(only_task(tasks), request);
+        request.name_in_files = name_in_files;
+    }
     Ok(requests)
 }
 
-pub async fn update(lookup: Lookup<'_>, UpdateJob { job, mut requests }: UpdateJob) -> Result<JobResult> {
+async fn edits_for(
+    lookup: Lookup<'_>,
+    job: JobNumber,
+    mut requests: Vec<TaskRequest>,
+    audited: &mut JobActions,
+) -> Result<(Arc<Summary>, Vec<JobEdit>)> {
     let (Lookup { core, actor, .. }, job) = (lookup, unfinished(lookup, job).await?);
     let ranges = requests.iter().map(|it| it.tasks.as_ref().map_or(1, Vec::len)).sum::<usize>();
     if requests.len() > limits::TASK_TERMS + 1 || ranges > limits::TASK_CHANGES {
@@ -58,11 +97,17 @@ pub async fn update(lookup: Lookup<'_>, UpdateJob { job, mut requests }: UpdateJ
     }
     let mut amendments = Vec::new();
     if let Some(TaskRequest { tasks, request, .. }) = requests.first_mut() {
+        let own = match tasks.as_deref() {
+            Some(&[tasks]) => only_task(Some(tasks)).map(|task| take_labels(&job, task, request)).transpose()?,
+            _ => None,
+        };
         amendments = of_whole_job(lookup, &job, request).await?;
         if tasks.is_some() && !amendments.is_empty() {
-            let cause = "all of an array's tasks have one name, comment, begin time, limit on running tasks and set of dependencies";
+            let cause = "all of an array's tasks have the same files, begin time, limit on running tasks and \
+                dependencies, and a name or a comment is for all of them or for one";
             return Err(Error::invalid(cause).remedy(format!("the id {} alone", job.info.number)));
         }
+        amendments.extend(own.into_iter().flatten());
     }
     let of_tasks = core.read(|peer| of_tasks(peer, actor, &job, &requests))?;
     // A guest is never an admin.
@@ -70,18 +115,32 @@ pub async fn update(lookup: Lookup<'_>, UpdateJob { job, mut requests }: UpdateJ
     let needs_admin = core.read(|peer| self::of_tasks(peer, &ordinary, &job, &requests)).as_ref() != Ok(&of_tasks);
     // A job must not start on the strength of a dependency that has gone, with terms that are about to change.
     let edits: Vec<JobEdit> = of_tasks.into_iter().chain(amendments).map(JobEdit::Amend).collect();
-    let mut audited = JobActions::default();
     if needs_admin || job.info.user != actor.user {
         edits.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, &job.info, value));
     }
-    changes::write(
-        core,
-        edits.iter().map(|edit| (job.key, edit.clone())).collect(),
-        audited.into_records(core, actor),
-        async || {},
-    )
-    .await?;
-    Ok(core.read(|peer| changes::result_of_edits(peer, &job, &edits)))
+    Ok((job, edits))
+}
+
+fn only_task(tasks: Tasks) -> Option<u32> {
+    tasks.filter(|(first, last)| first == last).map(|(task, _)| task)
+}
+
+/// The changes to one task's own name and comment. It leaves the array's in `new`.
+fn take_labels(job: &Summary, task: u32, new: &mut Request) -> Result<Vec<Amendment>> {
+    new.check()?;
+    let (array, old) = (&job.info.request, views::as_task(job, Some(task)));
+    let (name, comment) =
+        (replace(&mut new.name, array.name.clone()), replace(&mut new.comment, array.comment.clone()));
+    let held = job.groups.as_ref().map_or(0, |groups| groups.labels.bytes());
+    let is_full = held + name.len() + comment.as_ref().map_or(0, String::len) > limits::TASK_LABEL_BYTES;
+    let name = (name != old.info.request.name).then_some(TaskChange::Name(name));
+    let comment = (comment != old.info.request.comment).then_some(TaskChange::Comment(comment));
+    if is_full && (name.is_some() || comment.is_some()) {
+        let cause =
+            format!("the names and comments of an array's tasks have at most {} KiB", limits::TASK_LABEL_BYTES >> 10);
+        return Err(Error::invalid(cause).remedy("shorter ones"));
+    }
+    Ok(name.into_iter().chain(comment).map(|change| Amendment::OfTasks((task, task), change)).collect())
 }
 
 async fn unfinished(lookup: Lookup<'_>, number: JobNumber) -> Result<Arc<Summary>> {
@@ -114,7 +173,11 @@ async fn of_whole_job(lookup: Lookup<'_>, job: &Summary, new: &mut Request) -> R
     if (has_new_dependencies || new.begin != old.begin) && job.waiting == 0 {
         return Err(has_started(job, "what it waits for"));
     }
+    if new.paths() != old.paths() {
+        check_paths_may_change(lookup.actor, job)?;
+    }
     if has_new_dependencies {
+        new.after.retain(|dependency| !dependency.is_namesake);
         resolve_dependencies(lookup, new).await?;
         lookup.core.read(|peer| complete_dependencies(job, new, &peer.gossip().state().queue))?;
     }
@@ -125,9 +188,27 @@ async fn of_whole_job(lookup: Lookup<'_>, job: &Summary, new: &mut Request) -> R
         (new.comment != old.comment).then(|| Amendment::Comment(new.comment.clone())),
         (max_running(new) != max_running(old)).then(|| Amendment::MaxRunning(max_running(new))),
         (new.begin != old.begin).then_some(Amendment::Begin(new.begin)),
+        (new.paths() != old.paths()).then(|| Amendment::Paths(new.paths().into())),
         has_new_dependencies.then(|| Amendment::Dependencies(dependencies.into())),
     ];
     Ok(changes.into_iter().flatten().collect())
+}
+
+/// The job writes as its owner, so not even an admin chooses where.
+fn check_paths_may_change(actor: &Actor, job: &Summary) -> Result<()> {
+    let JobInfo { number, user, request, .. } = &*job.info;
+    if *user != actor.user {
+        Err(Error::denied(format!("only its owner may change where job {number} reads and writes"))
+            .remedy(format!("ask {}", user.name)))
+    } else if job.attempt > 0 {
+        Err(has_started(job, "its folder and its files"))
+    } else if request.has_bundle || request.attached {
+        Err(Error::invalid(format!(
+            "job {number} is attached or has --send, so its folder and its files cannot change"
+        )))
+    } else {
+        Ok(())
+    }
 }
 
 /// Adds a singleton's earlier namesakes, and refuses a circle.
@@ -256,7 +337,8 @@ fn check_rest_is_same(new: &Request, old: &Request) -> Result<()> {
     let Request { after, needs_one_dependency, singleton, unmet, .. } = new.clone();
     let max_running = new.array.as_ref().and_then(|array| array.max_running);
     let array = old.array.clone().map(|array| Array { max_running, ..array });
-    let changed = Request { name, comment, begin, held, class, alternatives, layout, array, ..old.clone() };
+    let mut changed = Request { name, comment, begin, held, class, alternatives, layout, array, ..old.clone() };
+    changed.set_paths(new.paths());
     let class = &new.class;
     let mut unknown =
         [&class.unknown, &class.needs.unknown].into_iter().chain(class.needs.gpus.as_ref().map(|it| &it.unknown));

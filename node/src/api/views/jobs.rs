@@ -7,12 +7,12 @@ use std::{
     sync::Arc,
 };
 
-use peerq_api::{ArrayView, Cancel, DependencyView, JobView, PendingReason, TasksView, UsageView};
+use peerq_api::{ArrayView, Cancel, DependencyState, DependencyView, JobView, PendingReason, TasksView, UsageView};
 use peerq_gossip::NodeId;
 use peerq_model::{Array, Cause, Class, Dependency, Held, JobInfo, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
     Peer,
-    policy::{Gate, Obstacle, WaitAnalysis, own_obstacle},
+    policy::{Gate, Obstacle, WaitAnalysis, gate_of, own_obstacle},
 };
 
 use super::reasons::{self, Audience, tenants};
@@ -148,7 +148,7 @@ impl<'a> JobViewer<'a> {
             cancelled_by: job.cancelled_by(None),
             retries: request.retries,
             rerun_of: request.rerun_of.map(|number| number.0),
-            dependencies: request.after.iter().map(dependency).collect(),
+            dependencies: request.after.iter().map(|it| dependency(self.peer, job, *it)).collect(),
             needs_one_dependency: request.needs_one_dependency,
             partitions: match job.waiting > 0 && !request.alternatives.is_empty() {
                 true => Some(request.partitions())
@@ -161,6 +161,7 @@ impl<'a> JobViewer<'a> {
             },
             attached: request.attached,
             features: needs.features.clone(),
+            name_in_files: request.name_in_files.clone(),
         }
     }
 
@@ -238,12 +239,19 @@ pub fn task(
     }
 }
 
-fn dependency(dependency: &Dependency) -> DependencyView {
-    let Dependency { after, number, task, delay_s, .. } = *dependency;
-    DependencyView { after, job: number.0, task, delay_s }
+fn dependency(peer: &Peer, job: &Summary, dependency: Dependency) -> DependencyView {
+    let Dependency { after, number, task, delay_s, is_namesake, .. } = dependency;
+    let gate =
+        (job.gated > 0).then(|| gate_of(&job.info.request, dependency, &peer.gossip().state().queue, clock::wall()));
+    let state = match gate {
+        None | Some(Gate::Open) => DependencyState::Met,
+        Some(Gate::Never(_)) => DependencyState::Failed,
+        Some(_) => DependencyState::Awaited,
+    };
+    DependencyView { after, job: number.0, task, delay_s, is_namesake, state }
 }
 
-/// The job as one of its tasks sees it, which may have its own terms or hold.
+/// The job as one of its tasks sees it, which may have its own terms, hold, name or comment.
 pub fn as_task(job: &Summary, task: Option<u32>) -> Cow<'_, Summary> {
     if task.is_none() || job.groups.is_none() {
         return Cow::Borrowed(job);
@@ -251,6 +259,7 @@ pub fn as_task(job: &Summary, task: Option<u32>) -> Cow<'_, Summary> {
     let (mut info, class) = (JobInfo::clone(&job.info), job.class_of(task));
     job.own_terms(task).into_iter().for_each(|terms| info.request.set_terms(terms.clone()));
     info.request.class = class.clone();
+    job.groups.iter().for_each(|groups| groups.labels.apply(task, &mut info.request));
     Cow::Owned(Summary { info: info.into(), held: job.hold_of(task), groups: None, ..job.clone() })
 }
 
@@ -328,8 +337,13 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
     let apart = job.groups.iter().flat_map(|groups| {
         groups.terms.iter().flat_map(|(_, places)| places).chain(groups.holds.iter().map(|(places, _)| places))
     });
+    let labelled = BTreeSet::from_iter(job.groups.iter().flat_map(|groups| groups.labels.tasks()));
+    let apart = apart.cloned().chain(labelled.iter().map(|&task| array.places(task, task)));
     let edges: BTreeSet<u32> = apart.flat_map(|places| [places.start, places.end]).collect();
-    let differs = |task| job.groups.is_some() && (job.class_of(task), job.hold_of(task)) != (job.class(), job.held);
+    let differs = |task: Option<u32>| {
+        let has_own_terms = || (job.class_of(task), job.hold_of(task)) != (job.class(), job.held);
+        job.groups.is_some() && (has_own_terms() || task.is_some_and(|task| labelled.contains(&task)))
+    };
     let view = |places: Range<u32>, state| TasksView {
         differs: differs(array.index_at(places.start)),
         indices: Array::joining(array.spans_at(places), None),

@@ -14,7 +14,7 @@ mod why;
 pub use self::{
     attempts::attempt,
     cluster::{settings, shares, status},
-    jobs::{JobViewer, ReasonCache, job, job_state, jobs, task, tasks},
+    jobs::{JobViewer, ReasonCache, as_task, job, job_state, jobs, task, tasks},
     nodes::{gpus, nodes},
     problems::disk_problems,
     reasons::Audience,

@@ -14,7 +14,7 @@ pub(super) fn variables(context: &Context) -> Variables {
     let name_suffix = launch.task.filter(|_| request.names_tasks).map(|task| format!("-{task}")).unwrap_or_default();
     // A slot is an MPI process, however many cores it has.
     let slots: Vec<u32> = request.layout.spread(context.node_count()).collect();
-    let threads = request.threads.map(|threads| match threads {
+    let threads = request.layout.threads.map(|threads| match threads {
         Threads::Count(count) => count,
         Threads::StatedCores => launch.info.needs().cpus.unwrap_or(1),
     });

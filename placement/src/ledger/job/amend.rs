@@ -9,7 +9,7 @@ use super::{
     task_set::{ALL, TaskSet},
 };
 use crate::{
-    model::{Amendment, Canceller, Cause, Dependencies, Held, Request, TaskChange, Topic, Unmet, limits},
+    model::{Amendment, Canceller, Cause, Dependencies, Held, Paths, Request, TaskChange, Topic, Unmet, limits},
     replicated::queue::{Amended, holds_by_task},
 };
 
@@ -36,8 +36,14 @@ impl Job {
                 let request = self.request_mut();
                 let earlier = std::mem::replace(&mut request.name, name.clone());
                 request.name_in_files = request.name_in_files.take().or(has_files.then_some(earlier));
+                self.task_labels.names.clear();
             }
-            Amendment::Comment(ref comment) => self.request_mut().comment = comment.clone(),
+            Amendment::Comment(ref comment) => {
+                self.request_mut().comment = comment.clone();
+                self.task_labels.comments.clear();
+            }
+            Amendment::Paths(_) if self.has_ever_run() || !self.attempts.is_empty() => {}
+            Amendment::Paths(ref paths) => self.request_mut().set_paths(Paths::clone(paths)),
             Amendment::MaxRunning(most) => self.request_mut().array.iter_mut().for_each(|it| it.max_running = most),
             Amendment::Dependencies(ref dependencies) => {
                 let request = self.request_mut();
@@ -90,6 +96,10 @@ impl Job {
             }
             TaskChange::TimeLimit(limit) => self.edit_classes(places, |class| class.time_limit = limit),
             TaskChange::Terms(terms) => self.replace_terms(places, &terms),
+            // The node that took the update has checked this, unless others raced it.
+            _ if self.task_labels.bytes() >= 2 * limits::TASK_LABEL_BYTES => {}
+            TaskChange::Name(name) => drop(self.task_labels.names.insert(tasks.0, name)),
+            TaskChange::Comment(comment) => drop(self.task_labels.comments.insert(tasks.0, comment)),
         }
     }
 

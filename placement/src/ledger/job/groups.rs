@@ -85,7 +85,7 @@ impl Job {
     }
 
     pub(super) fn groups(&self) -> Option<Box<TaskGroups>> {
-        if self.is_uniform() {
+        if self.is_uniform() && self.task_labels.tasks().next().is_none() {
             return None;
         }
         let (most, mut classes) = (self.claimable(), Vec::<(Arc<Class>, u32, TaskSet)>::new());
@@ -108,6 +108,7 @@ impl Job {
             classes: classes.into_iter().map(group).collect(),
             terms: self.own_terms.iter().map(|(terms, places)| (terms.clone(), places.ranges().collect())).collect(),
             holds: self.holds().collect(),
+            labels: self.task_labels.clone(),
             unknown: Default::default(),
         }))
     }

@@ -11,6 +11,7 @@ use anyhow::Result;
 use peerq_api::AttemptRef;
 use peerq_model::Dialect;
 
+use self::programs::Programs;
 use self::step::Step;
 use super::{
     allocation::{self, JOB_OPTIONS},
@@ -46,7 +47,8 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
         reject!("No command given to execute.", remedy = "`srun --pty bash` for a shell");
     }
     let name = allocation::name_of(&words)?;
-    let Some(within) = enclosing_job(&args)? else { return run_alone(&args, name, words) };
+    let programs = args.has("--multi-prog").then(|| Programs::read(&words)).transpose()?;
+    let Some(within) = enclosing_job(&args)? else { return run_alone(&args, name, words, programs) };
     let spec = read(&args, [("SRUN_CPUS_PER_TASK".into(), "--cpus-per-task")])?.spec;
     spec.diagnostics.require_no_refusal()?;
     let job = RunningJob::find(within, Some(Dialect::Slurm))?;
@@ -56,8 +58,8 @@ pub fn main(words: Vec<OsString>) -> Result<ExitCode> {
     let is_own = args.value("--jobid").is_none();
     let from_env =
         env::var("SLURM_NTASKS").ok().and_then(|text| text.parse().ok()).filter(|count| is_own && *count > 0);
-    let inherited = from_env.or(stated_ranks(&job)).or(named_tasks(&args, &words, job.context.nodes.len() as u32)?);
-    Ok(exit_code(Step { job, args: &args, spec, inherited }.run(words)?))
+    let inherited = from_env.or(stated_ranks(&job)).or(named_tasks(programs.as_ref(), job.context.nodes.len() as u32));
+    Ok(exit_code(Step { job, args: &args, spec, inherited, programs }.run(words)?))
 }
 
 fn enclosing_job(args: &Args) -> Result<Option<AttemptRef>> {
@@ -87,19 +89,18 @@ fn stated_ranks(job: &RunningJob) -> Option<u32> {
 }
 
 /// The tasks that `--multi-prog` names, if they are more than the default of one on each node.
-fn named_tasks(args: &Args, words: &[OsString], nodes: u32) -> Result<Option<u32>> {
-    let Some(path) = words.first().filter(|_| args.has("--multi-prog")) else { return Ok(None) };
-    Ok(programs::least_tasks(path)?.filter(|tasks| (nodes + 1..=peerq_model::limits::RANKS).contains(tasks)))
+fn named_tasks(programs: Option<&Programs>, nodes: u32) -> Option<u32> {
+    programs?.least_tasks().filter(|tasks| (nodes + 1..=peerq_model::limits::RANKS).contains(tasks))
 }
 
-fn run_alone(args: &Args, name: String, words: Vec<OsString>) -> Result<ExitCode> {
+fn run_alone(args: &Args, name: String, words: Vec<OsString>, programs: Option<Programs>) -> Result<ExitCode> {
     let read = || read(args, allocation::variables("SLURM").chain(SIZES.map(|(name, option)| (name.into(), option))));
     let (mut job, mut step) = (read()?, read()?);
     job.finish();
     step.finish();
     let shape = &mut job.spec.shape;
     if (shape.ranks, shape.ranks_per_node) == (None, None) {
-        shape.ranks = named_tasks(args, &words, shape.nodes.as_ref().map_or(1, |nodes| *nodes.start()))?;
+        shape.ranks = named_tasks(programs.as_ref(), shape.nodes.as_ref().map_or(1, |nodes| *nodes.start()));
     }
     job.spec.workdir = args.value("--chdir").map(Into::into);
     let limit = allocation::seconds(args, "--immediate", "1")?;
@@ -113,7 +114,7 @@ fn run_alone(args: &Args, name: String, words: Vec<OsString>) -> Result<ExitCode
     spec.shape.gpus.clear();
     let code = RunningJob::find(AttemptRef::Job(allocation.number, None), Some(Dialect::Slurm)).and_then(|job| {
         let inherited = stated_ranks(&job);
-        Step { job, args, spec, inherited }.run(words)
+        Step { job, args, spec, inherited, programs }.run(words)
     });
     allocation.release(code.unwrap_or_else(|error| {
         if is_closed_pipe(&error) {

@@ -10,22 +10,35 @@ use crate::compat::common::{invalid, reject};
 /// As in Slurm.
 const MAX_FILE_BYTES: u64 = 60_000;
 
-/// The command of each task. `words` are the file's name, and arguments that go after every command's own.
-pub fn read(words: &[OsString], tasks: u32) -> Result<Vec<Vec<ByteBuf>>> {
-    let Some((path, more)) = words.split_first() else { reject!("--multi-prog needs a file") };
-    let commands = parse(&text_of(path)?, tasks).map_err(|error| error.within(path.display()))?;
-    let more = || more.iter().map(|word| word.clone().into_vec());
-    Ok(commands
-        .into_iter()
-        .map(|own| own.into_iter().map(String::into_bytes).chain(more()).map(Into::into).collect())
-        .collect())
+pub struct Programs {
+    path: OsString,
+    /// The tasks of each line, and their command.
+    lines: Vec<(String, String)>,
+    /// These go after every command's own arguments.
+    more: Vec<OsString>,
 }
 
-/// How many tasks it takes to reach the last one that the file names.
-pub fn least_tasks(path: &OsString) -> Result<Option<u32>> {
-    let text = text_of(path)?;
-    let lists = text.lines().filter_map(|line| line.split_whitespace().next()).filter(|list| !list.starts_with('#'));
-    Ok(lists.flat_map(|list| list.split([',', '-'])).filter_map(|task| task.parse::<u32>().ok()?.checked_add(1)).max())
+impl Programs {
+    /// `words` are the file's name, and then arguments.
+    pub fn read(words: &[OsString]) -> Result<Self> {
+        let Some((path, more)) = words.split_first() else { reject!("--multi-prog needs a file") };
+        let lines = lines(&text_of(path)?).map_err(|error| error.within(path.display()))?;
+        Ok(Self { path: path.clone(), lines, more: more.into() })
+    }
+
+    /// How many tasks it takes to reach the last one that the file names.
+    pub fn least_tasks(&self) -> Option<u32> {
+        let named = self.lines.iter().flat_map(|(list, _)| list.split([',', '-']));
+        named.filter_map(|task| task.parse::<u32>().ok()?.checked_add(1)).max()
+    }
+
+    /// The command of each task.
+    pub fn commands(&self, tasks: u32) -> Result<Vec<Vec<ByteBuf>>> {
+        let commands = commands(&self.lines, tasks).map_err(|error| error.within(self.path.display()))?;
+        let more = || self.more.iter().map(|word| word.clone().into_vec());
+        let whole = |own: Vec<String>| own.into_iter().map(String::into_bytes).chain(more()).map(Into::into).collect();
+        Ok(commands.into_iter().map(whole).collect())
+    }
 }
 
 fn text_of(path: &OsString) -> Result<String> {
@@ -37,12 +50,19 @@ fn text_of(path: &OsString) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-fn parse(text: &str, tasks: u32) -> Result<Vec<Vec<String>>> {
-    let mut commands: Vec<Option<Vec<String>>> = vec![None; tasks as usize];
+fn lines(text: &str) -> Result<Vec<(String, String)>> {
     let text = text.replace("\r\n", "\n").replace("\\\n", "");
-    for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
+    let split = |line: &str| {
         let (list, command) = line.split_once([' ', '\t']).ok_or(invalid!("{line:?} has no command"))?;
-        let named: Vec<u32> = match list {
+        Ok((list.into(), command.into()))
+    };
+    text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')).map(split).collect()
+}
+
+fn commands(lines: &[(String, String)], tasks: u32) -> Result<Vec<Vec<String>>> {
+    let mut commands: Vec<Option<Vec<String>>> = vec![None; tasks as usize];
+    for (list, command) in lines {
+        let named: Vec<u32> = match &**list {
             "*" => (0..tasks).filter(|task| commands[*task as usize].is_none()).collect(),
             _ => numbers(list, tasks).ok_or(invalid!("{list:?} is not a list of tasks from 0 to {}", tasks - 1))?,
         };
@@ -103,6 +123,7 @@ mod tests {
 
     #[test]
     fn each_task_gets_one_command() {
+        let parse = |text, tasks| commands(&lines(text)?, tasks);
         let commands = parse("# A comment\r\n3,1 echo %t:%o \\\r\n'a %t' ''\r\n*\thostname\r\n", 4).unwrap();
         let expected = ["hostname", "echo|1:1|a %t|", "hostname", "echo|3:0|a %t|"];
         assert_eq!(Vec::from_iter(commands.iter().map(|it| it.join("|"))), expected);

@@ -16,7 +16,7 @@ use peerq_supervisor::{
 
 use super::{
     layout::StepLayout,
-    programs,
+    programs::Programs,
     streams::{Streams, TaskInfo},
 };
 use crate::{
@@ -36,6 +36,7 @@ pub struct Step<'a> {
     pub spec: JobSpec,
     /// The count of tasks where they state none.
     pub inherited: Option<u32>,
+    pub programs: Option<Programs>,
 }
 
 type Variables = Vec<(String, String)>;
@@ -45,7 +46,7 @@ impl Step<'_> {
     pub fn run(self, words: Vec<OsString>) -> Result<i32> {
         let (job, args) = (&self.job, self.args);
         let layout = StepLayout::of(job, &self.spec, args, self.inherited)?;
-        let programs = args.has("--multi-prog").then(|| programs::read(&words, layout.world_size())).transpose()?;
+        let programs = self.programs.as_ref().map(|programs| programs.commands(layout.world_size())).transpose()?;
         let (limit, linger) = (seconds(args, "--immediate", "1")?, seconds(args, "--wait", "")?);
         // A step inside a step would wait for its own parent.
         let overlaps = args.has("--overlap") || env::var_os("SLURM_STEP_ID").is_some();
