@@ -11,6 +11,7 @@ const FIELD_COUNTS: &[(&str, usize)] = &[
     ("Ending", 5),
     ("Identity", 9),
     ("Job", 25),
+    ("Layout", 4),
     ("LedgerState", 11),
     ("Machine", 7),
     ("Needs", 9),

@@ -57,7 +57,7 @@ pub const TASK_CHANGES: usize = 4096;
 /// The names and comments that the tasks of one array have of their own. Its summary carries them all.
 pub const TASK_LABEL_BYTES: usize = 256 << 10;
 /// The jobs of one request for an update. A client sends more in several.
-pub const UPDATED_JOBS: usize = 256;
+pub const UPDATED_JOBS: usize = 1000;
 /// Between TERM and KILL.
 pub const GRACE: Duration = Duration::from_secs(3600);
 /// A preempted job has at most this long between its warning and TERM.

@@ -14,6 +14,7 @@ use peerq_placement::{
     JobEdit, Peer, Queue,
     policy::{self, Action, Actor, authorize},
 };
+use tokio::task::yield_now;
 
 use super::{
     audit::JobActions,
@@ -43,6 +44,7 @@ pub async fn update(lookup: Lookup<'_>, UpdateJobs { jobs }: UpdateJobs) -> Resu
     let (Lookup { core, actor, .. }, mut audited, mut planned) = (lookup, JobActions::default(), Vec::new());
     for (job, requests) in jobs {
         planned.push(edits_for(lookup, job, requests, &mut audited).await.map_err(JobResult::Refused));
+        yield_now().await;
     }
     changes::write(core, &planned, audited.into_records(core, actor), async || {}).await?;
     Ok(core.read(|peer| planned.iter().map(|planned| changes::result_of(peer, planned)).collect()))
