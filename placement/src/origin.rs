@@ -287,7 +287,7 @@ impl Origin {
     fn is_ready_to_send(&self, place: usize) -> bool {
         let open = &self.open[place];
         let is_ahead = |(at, other): (usize, &OpenSubmit)| {
-            are_namesakes(&open.info, &other.info) && (at < place || other.sent_to.is_some())
+            policy::are_namesakes(&open.info, &other.info) && (at < place || other.sent_to.is_some())
         };
         open.sent_to.is_none() && !(open.info.request.singleton && self.open.iter().enumerate().any(is_ahead))
     }
@@ -394,10 +394,6 @@ fn add_singleton_dependencies(info: &mut JobInfo, ctx: &Context) {
     let new: Vec<Dependency> = all.filter(|dependency| !info.request.after.contains(dependency)).collect();
     info.request.after.extend(new);
     info.request.after.truncate(limits::DEPENDENCIES);
-}
-
-fn are_namesakes(one: &JobInfo, other: &JobInfo) -> bool {
-    one.user == other.user && one.request.name == other.request.name
 }
 
 /// A node that has left counts itself as failed, so no ledger that it opened would ever have a quorum.

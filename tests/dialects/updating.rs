@@ -232,6 +232,15 @@ fn a_task_gives_itself_a_name_and_a_comment() {
     assert_eq!(node.table("sacct -Xn -o JobID,JobName,Comment"), ["11_1 run1 seed1", "11_2 run2 seed2", "11_3 sweep"]);
     assert!(node.shell("scontrol show job 11_2").ok().contains("/sweep-2\n"));
     assert_eq!(node.run(&["logs", &format!("{id}_2")]).ok(), "said\n");
+    assert_eq!(
+        ["run2", "sweep"].map(|name| node.table(&format!("sacct -Xn -o JobID --name {name}"))),
+        [["11_2"], ["11_3"]]
+    );
+    assert!(node.run(&["history", "--name", "run1"]).ok().contains("11_1"));
+
+    node.queue("sbatch -H -a 1-2 -o %a.out --wrap 'echo $SLURM_JOB_NAME'");
+    node.shell("scontrol update JobId=21_2 Name=early && scontrol update JobName=early Comment=x && scontrol release Name=early").ok();
+    assert_eq!((cluster.await_line("2.out"), node.show("21_1")["state"].clone()), ("early".into(), json!("pending")));
 }
 
 #[test]
@@ -246,6 +255,11 @@ fn an_update_keeps_a_total_of_gpus_and_may_spread_a_job_anew() {
     assert_eq!(size("21"), json!([2, 0, 3]));
     node.shell("bsub -H -n 2 true && bmod -n 8 31 && qrls 21").ok();
     assert_eq!((size("31"), cluster.await_line("threads")), (json!([2, 0, 4]), "3".into()));
+    node.shell("bsub -H -n 4 true && bmod -R 'span[ptile=2]' 41").ok();
+    node.shell("sbatch -H -n1 -c4 --wrap true && scontrol update JobId=51 NumTasks=2").ok();
+    assert_eq!(["41", "51"].map(size), [json!([2, 0, 2]), json!([2, 0, 4])]);
+    node.queue("sbatch -H -N1 -n1 -c4 --wrap true");
+    node.shell("scontrol update JobId=61 NumTasks=2").refused("8 cores");
 }
 
 #[test]
@@ -289,6 +303,12 @@ fn an_exclusive_job_has_all_the_gpus_of_nodes_that_differ() {
     let node = &cluster[0];
     node.complete("sbatch -N2 --exclusive -o out --wrap 'srun printenv CUDA_VISIBLE_DEVICES | sort'");
     assert_eq!(cluster.read("out"), "0,1\n0,1,2\n");
+    let seen = "sh -c 'echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES' | sort";
+    let steps = ["--gres=gpu:1", "-N1 -n1 --gres=gpu:3", "-n5 --gpus-per-task=1"].map(|it| format!("srun {it} {seen}"));
+    cluster.write("steps", format!("#!/bin/sh\n{}\n", steps.join("\n")));
+    node.complete("sbatch -N2 --exclusive -o out steps");
+    assert_eq!(cluster.read("out"), "n1 0\nn2 0\nn2 0,1,2\nn1 0\nn1 1\nn2 0\nn2 1\nn2 2\n");
+    until_equal(|| node.table("sacct -XnP -j 21 -o AllocTRES"), ["cpu=8,gres/gpu=5,mem=8G,node=2"]);
     node.run(&["set", "user", "*", "max_gpus=4"]).ok();
     node.shell("sbatch -N2 --exclusive --wrap true").refused("it needs 5 GPUs");
 }
@@ -316,4 +336,37 @@ fn bsub_keeps_a_command_line_out_of_the_name_and_single_tasks_can_be_stopped() {
     node.shell("bsub -H -J 'a[1-2]' true && bresume '31[2]'").ok();
     node.run(&["wait", "31_2"]).ok();
     assert_eq!(node.show("31_1")["state"], "pending");
+}
+
+#[test]
+fn a_singleton_goes_by_the_names_that_jobs_have_now() {
+    let cluster = Cluster::of(1);
+    let node = &cluster[0];
+    let ids = ["-H", "-d singleton", ""].map(|it| node.queue(&format!("sbatch -J one {it} --wrap '{AWAIT_GO}'")));
+    node.await_state(&ids[2], "running");
+    node.run(&["cancel", &ids[0]]).ok();
+    assert_eq!(node.show(&ids[1])["reason"], "it is waiting for job 31 to end");
+    assert_eq!(node.table("squeue -h -j 21 -o %E"), ["singleton(unfulfilled)"]);
+    node.shell("scontrol update JobId=31 Name=other").ok();
+    node.await_state(&ids[1], "running");
+}
+
+#[test]
+fn an_attempt_keeps_its_own_figures_and_state_in_sacct() {
+    let cluster = Cluster::with_gpus(2);
+    let node = &cluster[0];
+    node.queue(&format!("sbatch -c1 --mem=100 --gres=gpu:1 -t 5 --wrap 'echo >>ran; {AWAIT_GO}'"));
+    cluster.await_line("ran");
+    node.shell("scontrol requeuehold State=SpecialExit 11").ok();
+    node.await_state("11", "pending");
+    node.shell("scontrol update JobId=11 NumNodes=2 TimeLimit=9").ok();
+    let row = "REQUEUED|cpu=1,gres/gpu=1,mem=100M,node=1|00:05:00";
+    until_equal(|| node.table("sacct -DXnP -s RQ -o State,AllocTRES,Timelimit"), [row]);
+    node.shell("sacct -S now -E now-1hour").refused("after the end time");
+
+    node.queue(&format!("sbatch -a 1-2 --wrap 'echo >>ran; {AWAIT_GO}'"));
+    cluster.await_lines("ran", 3);
+    node.shell("scontrol requeue 21_2").ok();
+    cluster.await_lines("ran", 4);
+    until_equal(|| node.table("sacct -Xn -j 21 -o Restarts"), ["0", "1"]);
 }

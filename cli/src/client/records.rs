@@ -43,6 +43,9 @@ pub struct LastAttempt {
     pub ended_ms: u64,
     pub cpus: u32,
     pub mem_mib: u64,
+    pub gpus: u32,
+    /// The cores, MiB and GPUs of all its nodes.
+    pub given: [u64; 3],
     pub suspended_ms: u64,
     /// On its first node.
     pub usage: Option<UsageView>,
@@ -220,6 +223,8 @@ impl LastAttempt {
             *self = Self { number: entry.attempt, started_ms, ended_ms, ..Self::default() };
         }
         self.steps.extend(entry.steps.into_iter().map(|part| (node.clone(), part)));
+        let here = [entry.cpus.into(), entry.mem_mib, entry.gpus.len() as u64];
+        self.given = [0, 1, 2].map(|part| self.given[part].saturating_add(here[part]));
         if entry.is_placeholder {
             let add = |sum: Option<u64>, more: Option<u64>| sum.into_iter().chain(more).reduce(u64::saturating_add);
             self.elsewhere.cpu_ms = add(self.elsewhere.cpu_ms, entry.cpu_ms);
@@ -232,6 +237,7 @@ impl LastAttempt {
         let read = entry.gpus.iter().filter_map(|(_, gpu)| Some((gpu.mean_use_percent? as u32, gpu.peak_mem_mib?)));
         self.gpu_use = read.reduce(|sum, gpu| (sum.0.saturating_add(gpu.0), sum.1.saturating_add(gpu.1)));
         self.nodes.insert(0, node);
+        self.gpus = entry.gpus.len() as u32;
         let Entry { state, exit_code, cpus, mem_mib, cpu_ms, peak_mem_mib, read_bytes, written_bytes, .. } = entry;
         (self.state, self.exit_code, self.cpus, self.mem_mib) = (state, exit_code, cpus, mem_mib);
         (self.started_ms, self.ended_ms, self.cancelled_by) = (entry.started.0, entry.ended.0, entry.cancelled_by);

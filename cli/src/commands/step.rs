@@ -54,29 +54,30 @@ impl Step {
         };
         let job = RunningJob::find(attempt, None)?;
         let mpi = if self.no_mpi { Mpi::None } else { Mpi::Offered };
-        let shares = self.shares(job.context.nodes.len() as u32, job.context.gpus)?;
+        let shares = self.shares(&job.context.gpus)?;
         let failures = job.launch(Plan { ends_on_failure: true, mpi, ..Plan::of(shares)? })?;
         let Some(first) = failures.first() else { return Ok(ExitCode::SUCCESS) };
         remark(first);
         Ok(exit_code(first.code()))
     }
 
-    /// The ranks of each node that has any.
-    fn shares(self, nodes: u32, gpus: u32) -> Result<Vec<(u32, Ranks)>> {
+    /// The ranks of each node that has any. `gpus` are what the job has on each.
+    fn shares(self, gpus: &[u32]) -> Result<Vec<(u32, Ranks)>> {
+        let nodes = gpus.len().max(1) as u32;
         let world_size = self.ranks.unwrap_or(self.ranks_per_node.unwrap_or(1) * nodes);
         if world_size > nodes * MAX_RANKS_PER_NODE {
             let error = Error::invalid(format!("a step has at most {MAX_RANKS_PER_NODE} ranks on a node"));
             bail!(error.remedy(format!("--ranks {} or fewer", nodes * MAX_RANKS_PER_NODE)));
         }
-        let wanted = self.gpus_per_rank.unwrap_or(0) * world_size.div_ceil(nodes);
-        if wanted > gpus {
+        let (each, extra) = (world_size / nodes, world_size % nodes);
+        let wanted = (0..nodes).map(|node| self.gpus_per_rank.unwrap_or(0) * (each + u32::from(node < extra)));
+        if let Some((wanted, gpus)) = wanted.zip(gpus).find(|(wanted, gpus)| wanted > gpus) {
             let cause = format!("the ranks of one node need {wanted} GPUs, and the job has {gpus} there");
             bail!(Error::invalid(cause).remedy("fewer ranks"));
         }
         let common = steps::ranks(self.words, env::vars_os(), &steps::current_dir()?);
         let common =
             Ranks { label: self.label, keeps_lines: world_size > 1, world_size, sets_plain_names: true, ..common };
-        let (each, extra) = (world_size / nodes, world_size % nodes);
         let share = |node_rank: u32| {
             let rank = |local: u32| {
                 let number = node_rank * each + node_rank.min(extra) + local;

@@ -34,6 +34,8 @@ pub struct Shape {
     pub mem_mib: Amounts,
     pub takes_all_memory: bool,
     pub threads: Option<Threads>,
+    /// `nodes` was worked out at an earlier submit, and not stated.
+    pub is_spread: bool,
 }
 
 impl Shape {
@@ -54,6 +56,7 @@ impl Shape {
             ranks_share_cores: true,
             gpus: total_gpus.or(needs.gpus.as_ref().map(|gpus| on_node(gpus.count))).into_iter().collect(),
             threads: layout.threads,
+            is_spread: layout.is_spread,
             gpu_needs: needs.gpus.clone().unwrap_or_default(),
             mem_mib: needs.mem_mib.map(|mib| (Per::Node, mib)).or(by_rate).into_iter().collect(),
             takes_all_memory: needs.mem_mib.is_none() && needs.mem_rate == Some(MemRate::WholeNode),
@@ -62,7 +65,7 @@ impl Shape {
     }
 
     pub fn set_nodes(&mut self, count: u32) {
-        self.nodes = Some(count..=count);
+        (self.nodes, self.is_spread) = (Some(count..=count), false);
     }
 
     /// Replaces whatever was said of memory.
@@ -159,6 +162,7 @@ impl Shape {
             gpus_per_rank: self.gpus_per(Per::Rank),
             total_gpus: self.gpus_per(Per::Job).filter(|_| self.gpus.len() == 1),
             threads: self.threads,
+            is_spread: self.is_spread || (self.nodes.is_none() && ranks.is_some()),
         }
     }
 }

@@ -62,7 +62,7 @@ pub struct Entry {
     /// The parts of steps that ran on this node, and how many more there were than are listed.
     pub steps: Vec<StepRecord>,
     pub more_steps: u32,
-    /// Of an array's task, which may have another than the rest.
+    /// `None` where the record does not say, and `Some(None)` for no limit.
     pub time_limit_s: Option<Option<u64>>,
 }
 
@@ -250,6 +250,7 @@ impl Filter {
     pub fn admits_job(&self, job: &Summary, state: JobState, node_name: impl Fn(NodeId) -> String) -> bool {
         let (info, class) = (&job.info, job.class());
         let runners = || job.nodes.iter().copied().chain(job.live.iter().map(|live| live.runner));
+        let mut task_names = job.groups.iter().flat_map(|groups| groups.labels.names.values());
         info.submitted < self.until
             && job.ended.is_none_or(|ended| ended >= self.since)
             && admits(&self.jobs, |(number, _)| *number == info.number)
@@ -257,7 +258,7 @@ impl Filter {
             && self.admits_state(state, false)
             && is_among(&self.partitions, class.partition.as_deref())
             && self.admits_folder(&info.request.workdir, info.request.submit_dir.as_ref())
-            && self.admits_name(&info.request.name)
+            && (self.admits_name(&info.request.name) || task_names.any(|name| self.admits_name(name)))
             && (self.nodes.is_empty() || runners().any(|runner| self.admits_node(&node_name(runner))))
     }
 

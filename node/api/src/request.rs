@@ -329,11 +329,18 @@ pub struct StepContext {
     pub info: Arc<JobInfo>,
     pub task: Option<u32>,
     pub nodes: Vec<String>,
-    /// `cpus` and `gpus` are what the job has on each node.
+    /// On each node.
     pub cpus: u32,
-    pub gpus: u32,
+    /// In the order of `nodes`.
+    pub gpus: Vec<u32>,
     /// The dialect's variables that are the same on every node. One without a value is not to be inherited.
     pub variables: Vec<(String, Option<ByteBuf>)>,
+}
+
+impl StepContext {
+    pub fn gpus_on(&self, node: u32) -> u32 {
+        self.gpus.get(node as usize).copied().unwrap_or(0)
+    }
 }
 
 /// A step's share of one of its job's nodes. Nodes and GPUs are named by their indexes in the job.

@@ -89,6 +89,8 @@ pub struct JobView {
     pub partitions: Vec<String>,
     /// What `%x` stands for in its files' names, if it was renamed after it had made some.
     pub name_in_files: Option<String>,
+    /// The cores, MiB and GPUs that a running job has on all its nodes, if it has several.
+    pub given_in_all: Option<[u64; 3]>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -151,9 +153,12 @@ pub struct ArrayView {
 pub struct TasksView {
     pub indices: Array,
     pub state: JobState,
-    /// These two are known only of a task that runs, which has a view of its own.
+    /// These are known only of a task that runs, which has a view of its own.
     pub nodes: Vec<String>,
     pub started_ms: Option<u64>,
+    pub attempt: Option<u32>,
+    /// Its cores and MiB on a node.
+    pub given: Option<(u32, u64)>,
     /// These tasks were held or updated apart from the others, so the view of one of them differs from the array's.
     pub differs: bool,
 }

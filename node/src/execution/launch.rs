@@ -10,6 +10,7 @@ use peerq_supervisor::protocol::{self, ByteBuf, Hook, Limits, Output};
 use super::{
     devices::{DeviceGrant, Devices},
     mpirun,
+    node_gpus::node_gpus,
     supervisor::grace_of,
     variables,
 };
@@ -167,7 +168,9 @@ impl Launcher {
             task: launch.task,
             nodes,
             cpus: launch.allocation.cpus,
-            gpus: launch.info.needs().gpus_on_each(),
+            gpus: self.core.read(|peer| {
+                peer.runner().running().find(|it| it.claim == launch.claim).map(|it| node_gpus(peer, it))
+            })?,
             variables: of_job.into_iter().map(|(name, value)| (name.into(), value.map(Into::into))).collect(),
         };
         Some(StepTarget { attempt: launch.attempt, peers: launch.peers, context })

@@ -5,6 +5,7 @@ mod devices;
 pub mod idle_gpus;
 mod launch;
 mod mpirun;
+mod node_gpus;
 pub mod ports;
 mod staging;
 mod step_slots;

@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::supervisor::Supervisor;
+use super::{node_gpus::node_gpus, supervisor::Supervisor};
 use crate::{
     cluster::rpc::Pipe,
     core::{Core, clock},
@@ -56,14 +56,14 @@ impl StepSlots {
             SlotRequest::New { among, needs, overlaps } => {
                 let mut has_told = false;
                 let slots = loop {
-                    let Some((each, started)) = self.size_of(claim) else {
+                    let Some((cpus, gpus, started)) = self.size_of(claim) else {
                         return write_frame(stream, &refusal("the job has ended")).await;
                     };
                     if started < self.since.1 && !overlaps {
                         sleep_until(self.since.0 + RETURN_TIME).await;
                     }
                     let taken = if overlaps { Vec::new() } else { self.taken_of(claim) };
-                    if let Some(slots) = choose(each, &taken, &among, &needs) {
+                    if let Some(slots) = choose((cpus, &gpus), &taken, &among, &needs) {
                         break slots;
                     } else if taken.is_empty() {
                         return write_frame(stream, &refusal("the job is too small for it")).await;
@@ -88,11 +88,11 @@ impl StepSlots {
         Ok(())
     }
 
-    /// The cores and GPUs that an attempt has here, and when it started.
-    fn size_of(&self, claim: ClaimId) -> Option<((u32, u32), WallTime)> {
+    /// The cores that an attempt has here, its GPUs on each node, and when it started.
+    fn size_of(&self, claim: ClaimId) -> Option<(u32, Vec<u32>, WallTime)> {
         self.core.read(|peer| {
             let attempt = peer.runner().running().find(|attempt| attempt.claim == claim)?;
-            Some(((attempt.allocation.cpus, attempt.info.needs().gpus_on_each()), attempt.started))
+            Some((attempt.allocation.cpus, node_gpus(peer, attempt), attempt.started))
         })
     }
 
@@ -115,13 +115,18 @@ impl Drop for Reservation<'_> {
 }
 
 /// Meets each need on the next node that has room for it.
-fn choose((cpus, gpus): (u32, u32), taken: &[StepSlot], among: &[u32], needs: &[(u32, u32)]) -> Option<Vec<StepSlot>> {
+fn choose(
+    (cpus, gpus): (u32, &[u32]),
+    taken: &[StepSlot],
+    among: &[u32],
+    needs: &[(u32, u32)],
+) -> Option<Vec<StepSlot>> {
     let mut nodes = among.iter();
     let slot = |&(wanted_cpus, wanted_gpus): &(u32, u32)| {
         nodes.find_map(|&node| {
             let there = || taken.iter().filter(move |slot| slot.node == node);
             let busy = there().fold(wanted_cpus, |sum, slot| sum.saturating_add(slot.cpus));
-            let free = (0..gpus).filter(|gpu| there().all(|slot| !slot.gpus.contains(gpu)));
+            let free = (0..*gpus.get(node as usize)?).filter(|gpu| there().all(|slot| !slot.gpus.contains(gpu)));
             let gpus: Vec<u32> = free.take(wanted_gpus as usize).collect();
             (busy <= cpus && gpus.len() == wanted_gpus as usize).then_some(StepSlot { node, cpus: wanted_cpus, gpus })
         })
@@ -142,7 +147,7 @@ mod tests {
         ) {
             let mut taken = Vec::new();
             for needs in &steps {
-                taken.extend(choose((4, 2), &taken, &[0, 1, 2], needs).unwrap_or_default());
+                taken.extend(choose((4, &[2; 3]), &taken, &[0, 1, 2], needs).unwrap_or_default());
             }
             prop_assert!(taken.len() >= steps[0].len());
             for node in 0..3 {

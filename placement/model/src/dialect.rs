@@ -41,6 +41,8 @@ pub struct Layout {
     pub total_gpus: Option<u32>,
     /// For a job of OpenPBS.
     pub threads: Option<Threads>,
+    /// Its count of nodes was not stated, so a change of its ranks may change it.
+    pub is_spread: bool,
 }
 
 /// How many OpenMP threads a job is told to start.

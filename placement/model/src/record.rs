@@ -80,9 +80,8 @@ pub struct AttemptDetails {
     pub cancelled_by: Option<String>,
     /// Its samples, merged into a few and encoded, so that it can be sized without its runner.
     pub samples: ByteBuf,
-    /// Where a task of an array ran, since the others may run elsewhere.
+    /// These two may differ between a job's tasks, and between their attempts. `Some(None)` is no limit.
     pub partition: Option<String>,
-    /// That task's limit, which may be its partition's. `Some(None)` is no limit.
     pub time_limit_s: Option<Option<u64>>,
     pub unknown: Unknown,
 }

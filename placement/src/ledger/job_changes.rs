@@ -43,7 +43,7 @@ pub fn job_changes(state: &LedgerState, ctx: &Context) -> Vec<Change> {
 
 fn openings(index: u16, job: &Job, ctx: &Context) -> Vec<Opening> {
     let (queue, request) = (&ctx.shared().queue, &job.info.request);
-    let mut gates = match policy::gate(request, queue, ctx.now.wall) {
+    let mut gates = match policy::gate(&job.info, queue, ctx.now.wall) {
         _ if Break::IgnoreDependencies.is_on() => vec![(ALL, None)],
         Gate::Open => vec![(ALL, None)],
         Gate::Never(reason) => vec![(ALL, Some(reason))],

@@ -282,7 +282,11 @@ impl LedgerState {
             let (place, peers) = (attempt.place, job.peers(attempt.place).into());
             let new = || GrantedJob { index, info: job.info_at(place), payload: payload.clone(), grants: Vec::new() };
             let grant = Grant { claim, place, attempt: attempt.number, pinned: attempt.pinned, peers };
-            granted.entry((index, job.granted(place))).or_insert_with(new).grants.push(grant);
+            granted
+                .entry((index, job.granted(place), job.own_name(job.info.task_at(place))))
+                .or_insert_with(new)
+                .grants
+                .push(grant);
         }
         answer.granted = granted.into_values().collect();
         answer

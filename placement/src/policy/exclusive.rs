@@ -19,7 +19,9 @@ pub fn with_all_gpus(class: Class, settings: &Settings, nodes: &[Node]) -> Resul
     if !class.needs.exclusive || asked.share_mib.is_some() {
         return Ok(vec![class]);
     }
-    let nodes: Vec<Node> = nodes.iter().copied().filter(|node| allows(settings, &class, *node)).collect();
+    let is_able =
+        |node: &Node| allows(settings, &class, *node) && Room::empty(node.0, node.1).fit(&class.needs).is_ok();
+    let nodes: Vec<Node> = nodes.iter().copied().filter(is_able).collect();
     let sizes_of = |(_, machine): &Node| {
         let suitable = || machine.gpus.iter().filter(|gpu| suits(&asked, gpu));
         // A GPU that is out of service now must not keep the job off its node.

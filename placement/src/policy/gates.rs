@@ -25,7 +25,8 @@ pub enum Gate {
 /// The states of another job's tasks in some places. Those that are left out are pending, or not known yet.
 type States<'a> = &'a dyn Fn(Range<u32>) -> Vec<(Range<u32>, JobState)>;
 
-pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
+pub fn gate(info: &JobInfo, queue: &Queue, now: WallTime) -> Gate {
+    let request = &info.request;
     if let Some(unmet) = request.unmet.as_ref().filter(|unmet| unmet.places.first() == Some(&ALL)) {
         return Gate::Never(unmet.reason.clone());
     }
@@ -33,7 +34,13 @@ pub fn gate(request: &Request, queue: &Queue, now: WallTime) -> Gate {
     let begin = request.begin.map(|at| Gate::Begins(at).at(now));
     let gate =
         if request.needs_one_dependency { each.min_by_key(Gate::distance) } else { each.max_by_key(Gate::distance) };
-    gate.into_iter().chain(begin).max_by_key(Gate::distance).unwrap_or(Gate::Open)
+    let gate = gate.into_iter().chain(begin).max_by_key(Gate::distance).unwrap_or(Gate::Open);
+    // A later job of its name may have started meanwhile. Only those that run count, as they cannot wait for it in turn.
+    let others = queue.running().filter(|job| job.info.number != info.number && are_namesakes(info, &job.info));
+    others
+        .take(usize::from(request.singleton && gate == Gate::Open))
+        .next()
+        .map_or(gate, |job| Gate::Awaits(on_namesake(job)))
 }
 
 /// What one of the request's dependencies comes to by itself.
@@ -113,11 +120,15 @@ pub fn check_dependencies(request: &Request, queue: &Queue) -> Result<(), Error>
 /// The other unfinished jobs of that user and name, for which a singleton waits.
 pub fn namesakes<'a>(info: &'a JobInfo, queue: &'a Queue) -> impl Iterator<Item = (WallTime, Dependency)> {
     let others = queue.unfinished().filter(|job| job.info.number != info.number);
-    let namesakes = others.filter(|job| job.info.user == info.user && job.info.request.name == info.request.name);
-    namesakes.map(|job| {
-        let dependency = Dependency::on(After::Any, job.info.number);
-        (job.info.submitted, Dependency { job: Some(job.key), is_namesake: true, ..dependency })
-    })
+    others.filter(|job| are_namesakes(info, &job.info)).map(|job| (job.info.submitted, on_namesake(job)))
+}
+
+pub fn are_namesakes(one: &JobInfo, other: &JobInfo) -> bool {
+    one.user == other.user && one.request.name == other.request.name
+}
+
+fn on_namesake(job: &Summary) -> Dependency {
+    Dependency { job: Some(job.key), is_namesake: true, ..Dependency::on(After::Any, job.info.number) }
 }
 
 impl Gate {
@@ -171,6 +182,7 @@ fn judge(request: &Request, dependency: Dependency, other: &Summary, states: Sta
     let has_failure = is_whole && other.finished.keys().any(|state| *state != JobState::Completed);
     let never = |reason: String| Gate::Never(format!("it waited for {} to {reason}", dependency.subject()));
     match dependency.after {
+        _ if dependency.is_namesake && other.info.request.name != request.name => Gate::Open,
         After::EachOk if is_whole && arrays(request, other).is_some() => Gate::TaskByTask(dependency),
         After::Start if has_started => Gate::Open,
         After::StartOrEnd if state.is_final() || (has_started && (!is_whole || other.waiting == 0)) => {

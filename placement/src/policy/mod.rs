@@ -19,7 +19,7 @@ pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit_terms};
 pub use caps::{Cap, Caps};
 pub use fair_share::Meter;
-pub use gates::{Gate, check_dependencies, gate, gate_of, namesakes, settle_dependencies, task_gates};
+pub use gates::{Gate, are_namesakes, check_dependencies, gate, gate_of, namesakes, settle_dependencies, task_gates};
 pub use nodes::allows;
 pub use order::{Order, Precedence, SortKey, usage};
 pub use plan::{EndEstimate, Planner, Start, TargetNode, is_grantable, open_targets};

@@ -109,16 +109,16 @@ impl<'a> Room<'a> {
 
     /// Whether a task that is to take all of a node's GPUs would leave some of this one's idle.
     fn has_gpus_left_over(&self, needs: &Needs) -> bool {
-        needs.all_gpus.is_some() && needs.most_gpus.is_none() && self.in_service(needs) > needs.gpus_on_each()
+        needs.all_gpus.is_some() && needs.most_gpus.is_none() && self.gpus_in_service(needs) > needs.gpus_on_each()
     }
 
-    fn in_service(&self, needs: &Needs) -> u32 {
+    pub fn gpus_in_service(&self, needs: &Needs) -> u32 {
         let wanted = needs.gpus.clone().unwrap_or_default();
         self.machine.gpus.iter().filter(|gpu| gpu.trouble.is_none() && gpus::suits(&wanted, gpu)).count() as u32
     }
 
     fn wanted_gpus<'n>(&self, needs: &'n Needs) -> Option<Cow<'n, GpuNeeds>> {
-        match needs.most_gpus.map(|_| self.in_service(needs)).filter(|all| *all > needs.gpus_on_each()) {
+        match needs.most_gpus.map(|_| self.gpus_in_service(needs)).filter(|all| *all > needs.gpus_on_each()) {
             Some(count) => Some(Cow::Owned(GpuNeeds { count, ..needs.gpus.clone().unwrap_or_default() })),
             None => needs.gpus.as_ref().map(Cow::Borrowed),
         }

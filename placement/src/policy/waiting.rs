@@ -204,7 +204,7 @@ pub fn own_obstacle(job: &Summary, queue: &Queue, now: WallTime) -> Option<Obsta
     match job.held {
         Some(held) => Some(Obstacle::Held(held)),
         None if job.claimable > 0 => None,
-        None if job.gated > 0 => Some(Obstacle::Gate(gate(&job.info.request, queue, now))),
+        None if job.gated > 0 => Some(Obstacle::Gate(gate(&job.info, queue, now))),
         None => Some(Obstacle::OwnTasks),
     }
 }

@@ -79,8 +79,8 @@ impl Attempt {
                 written_bytes: usage.and_then(|it| it.written_bytes).or(sampled.written_bytes),
             },
             is_placeholder: self.is_placeholder,
-            partition: self.task.and(self.info.request.class.partition.clone()),
-            time_limit_s: self.task.map(|_| self.info.request.class.time_limit.map(|limit| limit.as_secs())),
+            partition: self.info.request.class.partition.clone(),
+            time_limit_s: Some(self.info.request.class.time_limit.map(|limit| limit.as_secs())),
             ..observed
         }
     }

@@ -57,9 +57,14 @@ pub fn expand_arrays(daemon: &Daemon, jobs: impl IntoIterator<Item = JobView>) -
             continue;
         }
         let runs = daemon.call(&request::ListTasks { job: whole.number() })?;
-        for TasksView { indices, state, nodes, started_ms, differs } in runs {
+        for TasksView { indices, state, nodes, started_ms, attempt, given, differs } in runs {
             let own = differs.then(|| daemon.show(JobRef(whole.number(), indices.index_at(0)))).transpose()?;
-            let job = own.map_or(whole.job.clone(), |own| with_terms_of(own, &whole.job).into());
+            let mut job = own.map_or(whole.job.clone(), |own| with_terms_of(own, &whole.job).into());
+            if let Some(attempt) = attempt {
+                let job = Rc::make_mut(&mut job);
+                job.attempt = attempt;
+                (job.given_cpus, job.given_mem_mib) = given.or(job.given_cpus.zip(job.given_mem_mib)).unzip();
+            }
             rows.push(JobRow { tasks: Some(indices), state, nodes, started_ms, ..JobRow::bare(job) });
         }
     }
@@ -264,7 +269,13 @@ impl JobRow {
     }
 
     pub fn all_cpus(&self) -> u64 {
-        self.cpus() * u64::from(self.job.node_count)
+        self.given_in_all().map_or(self.cpus() * u64::from(self.job.node_count), |[cpus, ..]| cpus)
+    }
+
+    /// The cores, MiB and GPUs of all its nodes, where each node has said what it gave.
+    pub fn given_in_all(&self) -> Option<[u64; 3]> {
+        let whole = self.attempt.as_ref().filter(|last| last.nodes.len() == self.job.node_count as usize);
+        whole.map(|last| last.given).or(self.job.given_in_all.filter(|_| self.is_live()))
     }
 
     /// The job, unless it is an array, whose ending says nothing of any one task.

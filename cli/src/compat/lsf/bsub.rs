@@ -156,13 +156,16 @@ impl Bsub {
     pub fn modify(spec: JobSpec, options: &[(&str, &str)]) -> Result<JobSpec> {
         let (array, has) = (spec.request.array.clone(), |name| options.iter().any(|(it, _)| *it == name));
         let most = options.iter().find_map(|(name, value)| value.strip_prefix('%').filter(|_| *name == "-J"));
+        let tile = spec.shape.ranks_per_node;
         let mut bsub = Self { spec, ..Self::default() };
         let stated = options.iter().copied().filter(|(name, _)| most.is_none() || *name != "-J");
         bsub.restate(&SYNTAX, stated, |Self { spec, mem_limit, .. }| {
-            if has("-n") {
-                spec.shape.cpus.entry(Per::Rank).or_insert(1);
+            if has("-n") || spec.shape.ranks_per_node != tile {
+                spec.shape.cpus.entry(Per::Rank).or_insert(spec.request.layout.cpus_per_rank.unwrap_or(1).into());
                 spec.shape.ranks_share_cores = false;
-                spec.shape.nodes = None;
+                spec.shape.nodes.take_if(|_| {
+                    spec.shape.is_spread || spec.request.layout.ranks.is_none() || spec.shape.ranks_per_node != tile
+                });
             }
             limit_memory(spec, mem_limit.take())
         })?;

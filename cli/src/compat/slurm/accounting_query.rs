@@ -12,7 +12,7 @@ use peerq_model::{ErrorKind, JobState};
 use super::{
     filter::Filter,
     job_lookups::running_attempts,
-    steps::Named,
+    steps::{Line, Named},
     values::{self, parse_time},
 };
 use crate::{
@@ -102,6 +102,9 @@ impl<'a> Query<'a> {
         };
         let (start, end) = (bound("--starttime")?, bound("--endtime")?);
         let first = start.or(wall_time(&midnight).filter(|_| ids.is_empty()).map(|time| time.0)).unwrap_or(0);
+        if start.zip(end).is_some_and(|(start, end)| start > end) {
+            reject!("the start time is after the end time", remedy = "an earlier --starttime");
+        }
         // As in Slurm, a state and a start without an end ask about that one moment.
         let state_period = end.or(start).map(|end| first..=end);
         let period = first..=end.unwrap_or(u64::MAX);
@@ -114,7 +117,8 @@ impl<'a> Query<'a> {
         if self.ids.is_empty() && !self.args.has("--allusers") && !self.args.has("--user") && !geteuid().is_root() {
             filter.users = vec![USER_NAME.clone()];
         }
-        if self.state_period.is_some() && self.filter.states.iter().flatten().any(|state| !state.is_final()) {
+        let is_past = self.state_period.is_some() && self.filter.states.iter().flatten().any(|state| !state.is_final());
+        if is_past || self.args.has("--duplicates") {
             filter.states.clear();
         }
         filter
@@ -164,11 +168,20 @@ impl<'a> Query<'a> {
             let ended_ms = row.ended_ms().or(row.job.ended_ms).unwrap_or(u64::MAX);
             overlaps(&self.period, row.job.submitted_ms, ended_ms)
                 && self.filter.admits_in_any_state(row)
-                && self.filter.states.as_ref().is_none_or(|all| all.iter().any(|it| self.was_in(row, *it, ended_ms)))
                 && cpus.contains(&row.all_cpus())
                 && nodes.contains(&row.job.node_count.into())
                 && limits.contains(&row.job.time_limit_s.unwrap_or(u64::MAX))
         })
+    }
+
+    /// With `--duplicates`, each attempt goes by its own state.
+    pub fn admits_state(&self, Line { row, is_requeued, .. }: &Line) -> bool {
+        let Some(states) = &self.filter.states else { return true };
+        if *is_requeued {
+            let is_meant = |word: &&str| ["ALL", "RQ", "REQUEUED"].iter().any(|it| word.eq_ignore_ascii_case(it));
+            return self.args.list("--states").iter().any(is_meant);
+        }
+        states.iter().any(|state| self.was_in(row, *state, row.ended_ms().or(row.job.ended_ms).unwrap_or(u64::MAX)))
     }
 
     fn was_in(&self, row: &JobRow, state: JobState, ended_ms: u64) -> bool {

@@ -126,7 +126,12 @@ pub fn is_batch(row: &JobRow) -> bool {
 pub fn restarts(row: &JobRow) -> u32 {
     let attempt = row.attempt.as_ref().map_or(row.job.attempt, |last| last.number);
     // A job that waits again has been restarted, although it has yet to run again.
-    if row.state == JobState::Pending && row.tasks.is_none() { attempt } else { attempt.saturating_sub(1) }
+    match (row.state, &row.tasks) {
+        (JobState::Pending, None) => attempt,
+        // An array's count is that of the task that has run most often.
+        (JobState::Pending, Some(_)) => 0,
+        _ => attempt.saturating_sub(1),
+    }
 }
 
 pub fn features(row: &JobRow) -> String {
@@ -199,7 +204,9 @@ pub fn tres_per_task(row: &JobRow) -> Option<String> {
 /// `None` until it has started.
 pub fn given_tres(row: &JobRow) -> Option<Tres> {
     let mem_mib = row.given().map(|(_, mib)| mib).or(asked_mem_mib(row));
-    row.started_ms.map(|_| on_each_node(row, row.cpus(), mem_mib))
+    let exact =
+        |[cpus, mem_mib, gpus]: [u64; 3]| Tres { cpus, mem_mib: Some(mem_mib), nodes: row.job.node_count.into(), gpus };
+    row.started_ms.map(|_| row.given_in_all().map_or_else(|| on_each_node(row, row.cpus(), mem_mib), exact))
 }
 
 /// As in Slurm, a job that left its memory to the default is said to have asked for that.

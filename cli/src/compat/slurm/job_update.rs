@@ -66,6 +66,10 @@ fn set(job: &mut Sbatch, key: &str, value: &str, layout: Layout) -> Result<()> {
     if let Some(each) = layout.gpus_per_rank.filter(|_| ["numtasks", "taskspernode", "numnodes"].contains(&key)) {
         spec.shape.gpus = [(Per::Rank, each.into())].into();
     }
+    spec.shape.is_spread &= key != "numnodes";
+    if spec.shape.is_spread && ["cpuspertask", "numtasks", "taskspernode"].contains(&key) {
+        spec.shape.nodes = None;
+    }
     if ["gres", "trespernode"].contains(&key) {
         spec.shape.gpus.remove(&Per::Job);
     }

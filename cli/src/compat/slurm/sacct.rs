@@ -75,7 +75,8 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
     let has_steps = !args.has("--allocations");
     let of_all = has_steps || is_json || args.has("--duplicates") || table.shows(FROM_ATTEMPTS);
     let is_plain = table.columns.iter().all(|field| WITHOUT_ATTEMPTS.split(' ').any(|it| it == field.0));
-    let is_needed = |row: &&JobRow| of_all || (row.tasks.is_some() && (!is_plain || query.turns_on_tasks(row)));
+    let has_parts = |row: &JobRow| row.tasks.is_some() || row.job.node_count > 1;
+    let is_needed = |row: &&JobRow| of_all || (has_parts(row) && (!is_plain || query.turns_on_tasks(row)));
     let (admits, has_commands) = (query.admitter()?, is_json || table.shows("SubmitLine"));
     let window = args.has("--truncate").then(|| query.period.clone().into_inner());
     let steps = |line: &Line| if has_steps { line.steps() } else { Vec::new() };
@@ -94,6 +95,7 @@ pub fn main(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         if args.has("--duplicates") {
             lines = with_earlier_attempts(&daemon, lines, gaps)?;
         }
+        lines.retain(|line| query.admits_state(line));
         if is_json {
             for_json.append(&mut lines);
         } else if !lines.is_empty() && !std::mem::replace(&mut is_begun, true) {

@@ -4,13 +4,15 @@ use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, process::ExitCode};
 
 use anyhow::Context;
 use nix::unistd::geteuid;
-use peerq_api::{DrainChange, DrainTarget, JobChange, JobResult, JobView, RerunTasks, request};
-use peerq_model::{Array, JobNumber, Result};
+use peerq_api::{DrainChange, DrainTarget, JobChange, JobResult, RerunTasks, request};
+use peerq_model::{Array, JobState, Result};
 
 use super::{job_update, show::show};
 use crate::{
     client::{Daemon, is_own},
-    compat::common::{self, Args, JobControl, OptionsOf, Stdout, Style, Syntax, parse_ids, reject, rows_of},
+    compat::common::{
+        self, Args, JobControl, JobRow, OptionsOf, Stdout, Style, Syntax, parse_ids, reject, rows_of, unfinished_rows,
+    },
     output::{print_bytes, say},
     session,
     spec::{JobSpec, Selection, parse_selection},
@@ -49,7 +51,7 @@ pub fn main(args: &Args, out: &mut Stdout) -> anyhow::Result<ExitCode> {
         _ => reject!("invalid keyword: {verb}", remedy = "{VERBS}"),
     };
     let (control, mut changes) = (JobControl::new()?, Vec::new());
-    for word in rest {
+    for word in rest.iter().filter(|word| !word.eq_ignore_ascii_case("State=SpecialExit")) {
         changes.extend(jobs_of(&control.daemon, word)?.into_iter().map(|id| (id, change)));
     }
     match change {
@@ -65,11 +67,21 @@ fn jobs_of(daemon: &Daemon, word: &str) -> Result<Vec<Selection>> {
     if !["name", "jobname"].contains(&&*key.to_lowercase()) {
         return parse_ids(&[value]);
     }
-    let is_meant = |job: &JobView| job.name == value && job.awaits.is_some() && (is_own(job) || geteuid().is_root());
-    let jobs = daemon.unfinished_jobs()?.into_iter().filter(is_meant);
-    let ids = Vec::from_iter(jobs.map(|job| Selection(JobNumber(job.id), None)));
+    named_jobs(daemon, value, |state| state == JobState::Pending)
+}
+
+fn named_jobs(daemon: &Daemon, name: &str, is_open: fn(JobState) -> bool) -> Result<Vec<Selection>> {
+    let is_meant =
+        |row: &&JobRow| row.job.name == name && is_open(row.state) && (is_own(&row.job) || geteuid().is_root());
+    let (rows, mut ids) = (unfinished_rows(daemon)?, Vec::new());
+    for rows in rows.chunk_by(|one, next| one.job.id == next.job.id) {
+        match rows.iter().all(|row| row.state.is_final() || is_meant(&row)) {
+            true => ids.push(Selection(rows[0].number(), None)),
+            false => ids.extend(rows.iter().filter(is_meant).map(JobRow::selection)),
+        }
+    }
     if ids.is_empty() {
-        reject!("none of your jobs that wait is named {value:?}", remedy = "`squeue --me`");
+        reject!("you have no job named {name:?} that this applies to", remedy = "`squeue --me`");
     }
     Ok(ids)
 }
@@ -141,16 +153,17 @@ fn update(words: &[String]) -> anyhow::Result<ExitCode> {
     }
     let mut take =
         |names: &[&str]| pairs.iter().position(|(key, _)| names.contains(&&**key)).map(|at| pairs.remove(at).1);
-    match (take(&["jobid", "job"]), take(&["nodename", "node"])) {
-        (Some(jobs), None) if !pairs.is_empty() => update_jobs(jobs, &pairs),
-        (None, Some(nodes)) => Ok(update_nodes(nodes, &pairs)?),
+    let (jobs, nodes) = (take(&["jobid", "job"]), take(&["nodename", "node"]));
+    // Beside an id, a name is the job's new one.
+    let name = (jobs, nodes).eq(&(None, None)).then(|| take(&["jobname"])).flatten();
+    let ids = match (jobs, name, nodes) {
+        (None, None, Some(nodes)) => return Ok(update_nodes(nodes, &pairs)?),
+        (Some(jobs), None, None) if !pairs.is_empty() => parse_ids(&[jobs])?,
+        (None, Some(name), None) if !pairs.is_empty() => named_jobs(&Daemon::find()?, name, |state| !state.is_final())?,
         _ => reject!("there is nothing to update", remedy = "JobId=11 TimeLimit=2:00:00, or NodeName=a State=RESUME"),
-    }
-}
-
-fn update_jobs(jobs: &str, pairs: &[(String, &str)]) -> anyhow::Result<ExitCode> {
-    let (mut control, ids) = (JobControl::new()?, parse_ids(&[jobs])?);
-    control.update(&ids, OptionsOf::Scontrol, |spec| Ok(job_update::apply(spec, pairs)?))?;
+    };
+    let mut control = JobControl::new()?;
+    control.update(&ids, OptionsOf::Scontrol, |spec| Ok(job_update::apply(spec, &pairs)?))?;
     Ok(control.status(1))
 }
 

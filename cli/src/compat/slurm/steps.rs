@@ -124,8 +124,11 @@ pub const READ_BYTES: Reading = |used| used.read_bytes;
 pub const WRITTEN_BYTES: Reading = |used| used.written_bytes;
 
 impl Line {
-    pub fn of(row: JobRow, attempts: &LastAttempts) -> Self {
+    pub fn of(mut row: JobRow, attempts: &LastAttempts) -> Self {
         let attempt = attempts.get(&(row.job.id, row.task())).filter(|_| row.state != JobState::Pending).cloned();
+        if row.job.node_count > 1 && row.state.is_final() {
+            row.attempt = attempt.clone();
+        }
         Self { row, attempt, step: None, window: None, is_requeued: false }
     }
 
@@ -134,6 +137,9 @@ impl Line {
         let LastAttempt { number, state, is_requeued, exit_code, signal, ref nodes, started_ms, ended_ms, .. } =
             **attempt;
         let (ended_ms, job) = (Some(ended_ms), JobView::clone(&self.row.job));
+        // The job may have been updated since.
+        let (node_count, time_limit_s) = (nodes.len() as u32, attempt.time_limit_s.unwrap_or(job.time_limit_s));
+        let job = JobView { node_count, time_limit_s, gpus: attempt.gpus, given_in_all: None, ..job };
         let job = JobView { state, exit_code, signal, ended_ms, attempt: number, ..job }.into();
         let (nodes, started_ms, attempt) = (nodes.clone(), Some(started_ms), Some(attempt.clone()));
         let row = JobRow { job, state, nodes, started_ms, attempt: attempt.clone(), ..self.row.clone() };
@@ -170,7 +176,10 @@ impl Line {
     fn batch_step(&self) -> Option<Step> {
         let (row, attempt) = (&self.row, self.attempt.as_deref());
         let started_ms = row.started_ms.filter(|_| fields::is_batch(row))?;
-        let node = attempt.and_then(|it| it.nodes.first()).or(row.nodes.first())?;
+        // Only the node that ran the script gives a usage.
+        let first = attempt.filter(|it| it.usage.is_some());
+        let (node, gpus) =
+            (first.and_then(|it| it.nodes.first()).or(row.nodes.first())?, first.map_or(row.job.gpus, |it| it.gpus));
         let beside = attempt.iter().flat_map(|it| &it.steps).filter(|(other, _)| other == node);
         let others_ms = beside.filter_map(|(_, part)| part.used.cpu_ms).fold(0, u64::saturating_add);
         let whole = self.first_node();
@@ -184,7 +193,7 @@ impl Line {
             ending: fields::ending(row),
             started_ms,
             ended_ms: row.ended_ms().filter(|_| row.state.is_final()),
-            parts: vec![Part { node: node.clone(), ranks: 1, cpus: row.cpus() as u32, gpus: row.job.gpus, used }],
+            parts: vec![Part { node: node.clone(), ranks: 1, cpus: row.cpus() as u32, gpus, used }],
         })
     }
 

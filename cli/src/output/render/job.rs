@@ -95,7 +95,11 @@ fn fields(JobDetails { job, command, has_script, .. }: &JobDetails) -> String {
     let given = job.given_cpus.zip(job.given_mem_mib).map(|(cpus, mib)| {
         let gpus = (job.gpus > 0).then(|| counted(job.gpus, "GPU"));
         let all = listed([counted(cpus, "core"), size_text(mib) + " of memory"].into_iter().chain(gpus));
-        if job.node_count > 1 { all + " on its first node" } else { all }
+        match job.node_count {
+            ..2 => all,
+            count if job.exclusive => format!("every core and GPU of {}", counted(count, "node")),
+            _ => all + " on its first node",
+        }
     });
     table.optional_field("Given", given);
     table.field("Submitted", format_args!("{} on {}", local_time(job.submitted_ms), job.origin));

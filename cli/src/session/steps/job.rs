@@ -129,7 +129,7 @@ impl RunningJob {
             ranks.variables.extend(plan.address_variable.map(|name| (name.into(), master.to_string())));
             let (channel, node) = (Arc::new(Channel::default()), self.context.nodes[node_index as usize].clone());
             let reads = ranks.each.iter().any(|rank| rank.terminal.is_some() || rank.routes[0] == Route::Client);
-            let (cpus, gpus) = self.size_of(&ranks, slots.iter().find(|slot| slot.node == node_index));
+            let (cpus, gpus) = self.size_of(node_index, &ranks, slots.iter().find(|slot| slot.node == node_index));
             let name = plan.name.clone().unwrap_or_else(|| program_name(&ranks));
             if mpi.is_some() && !ranks.env.iter().any(|(name, _)| name == b"SLURM_STEP_ID") {
                 // Open MPI 4 looks for a PMIx server only under a launcher that it knows. Fewer programs heed this
@@ -153,9 +153,10 @@ impl RunningJob {
     }
 
     /// The cores and GPUs that a step has on one node. Ranks that are not narrowed to some GPUs see all of the job's.
-    fn size_of(&self, ranks: &Ranks, slot: Option<&StepSlot>) -> (u32, u32) {
+    fn size_of(&self, node: u32, ranks: &Ranks, slot: Option<&StepSlot>) -> (u32, u32) {
         let narrowed: Option<Vec<_>> = ranks.each.iter().map(|rank| rank.gpus.as_ref()).collect();
-        let gpus = narrowed.map_or(self.context.gpus, |each| each.into_iter().flatten().unique().count() as u32);
+        let gpus =
+            narrowed.map_or(self.context.gpus_on(node), |each| each.into_iter().flatten().unique().count() as u32);
         (slot.map_or(self.context.cpus, |slot| slot.cpus), gpus)
     }
 }

@@ -184,7 +184,11 @@ fn require_tasks(job: &Summary, (first, last): (u32, u32)) -> Result<()> {
     if first <= last && !array.places(first, last).is_empty() {
         return Ok(());
     }
-    Err(Error::invalid(format!("job {} has no such task: its tasks are {array}", job.info.number)))
+    Err(Error::invalid(format!(
+        "job {} has no such {}: its tasks are {array}",
+        job.info.number,
+        describe_tasks((first, last))
+    )))
 }
 
 /// Whether these tasks can be held, released or updated apart from the others.

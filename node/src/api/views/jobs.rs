@@ -12,7 +12,7 @@ use peerq_gossip::NodeId;
 use peerq_model::{Array, Cause, Class, Dependency, Held, JobInfo, JobState, Outcome, Summary, Tenancy, Topic};
 use peerq_placement::{
     Peer,
-    policy::{Gate, Obstacle, WaitAnalysis, gate_of, own_obstacle},
+    policy::{Gate, Obstacle, WaitAnalysis, gate, gate_of, own_obstacle},
 };
 
 use super::reasons::{self, Audience, tenants};
@@ -148,7 +148,7 @@ impl<'a> JobViewer<'a> {
             cancelled_by: job.cancelled_by(None),
             retries: request.retries,
             rerun_of: request.rerun_of.map(|number| number.0),
-            dependencies: request.after.iter().map(|it| dependency(self.peer, job, *it)).collect(),
+            dependencies: dependencies(self.peer, job),
             needs_one_dependency: request.needs_one_dependency,
             partitions: match job.waiting > 0 && !request.alternatives.is_empty() {
                 true => Some(request.partitions())
@@ -162,6 +162,7 @@ impl<'a> JobViewer<'a> {
             attached: request.attached,
             features: needs.features.clone(),
             name_in_files: request.name_in_files.clone(),
+            given_in_all: (class.is_gang() && request.array.is_none()).then(|| given_in_all(self.peer, job)).flatten(),
         }
     }
 
@@ -237,6 +238,22 @@ pub fn task(
         cancelled_by: job.cancelled_by(Some(task)).filter(|_| state == JobState::Cancelled),
         ..whole
     }
+}
+
+fn given_in_all(peer: &Peer, job: &Summary) -> Option<[u64; 3]> {
+    let each = Vec::from_iter(tenants(peer.gossip(), job).map(|it| [it.cpus.into(), it.mem_mib, it.gpus.len() as u64]));
+    let sum = |part: usize| each.iter().map(|given| given[part]).fold(0, u64::saturating_add);
+    (job.running > 0 && each.len() == job.class().nodes as usize && each[0][0] > 0).then(|| [0, 1, 2].map(sum))
+}
+
+/// With the job that a singleton has come to wait for since its submit.
+fn dependencies(peer: &Peer, job: &Summary) -> Vec<DependencyView> {
+    let request = &job.info.request;
+    let gate =
+        (request.singleton && job.gated > 0).then(|| gate(&job.info, &peer.gossip().state().queue, clock::wall()));
+    let later = gate.and_then(|gate| if let Gate::Awaits(it) = gate { Some(it) } else { None });
+    let all = request.after.iter().copied().chain(later.filter(|it| !request.after.contains(it)));
+    all.map(|it| dependency(peer, job, it)).collect()
 }
 
 fn dependency(peer: &Peer, job: &Summary, dependency: Dependency) -> DependencyView {
@@ -322,15 +339,21 @@ fn array_view(job: &Summary) -> Option<ArrayView> {
 pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) -> Vec<TasksView> {
     let Some(array) = &job.info.request.array else { return Vec::new() };
     let (gossip, whole) = (peer.gossip(), job_state(peer, job));
-    let mut running: BTreeMap<Option<u32>, (Vec<String>, u64)> = BTreeMap::new();
+    let mut running = BTreeMap::new();
     for &node in &job.nodes {
         let tenants = gossip.state().load(node).into_iter().flat_map(|load| &load.tenants);
         for tenant in tenants.filter(|tenant| tenant.job == Some(job.key)) {
-            running.entry(tenant.task).or_insert((Vec::new(), tenant.since.0)).0.push(gossip.members().name(node));
+            let given =
+                (tenant.count == 1 && tenant.tenancy == Tenancy::Running).then_some((tenant.cpus, tenant.mem_mib));
+            running
+                .entry(tenant.task)
+                .or_insert((Vec::new(), tenant.since.0, tenant.attempt, given))
+                .0
+                .push(gossip.members().name(node));
         }
     }
     for live in &job.live {
-        let known = || (vec![gossip.members().name(live.runner)], live.since.0);
+        let known = || (vec![gossip.members().name(live.runner)], live.since.0, live.number, None);
         running.entry(job.info.task_at(live.place)).or_insert_with(known);
     }
 
@@ -350,6 +373,8 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
         state,
         nodes: Vec::new(),
         started_ms: None,
+        attempt: None,
+        given: None,
     };
     let (count, mut views, mut next) = (job.info.task_count(), Vec::new(), 0);
     let default_state = if whole.is_final() { whole } else { JobState::Pending };
@@ -359,9 +384,9 @@ pub fn tasks(peer: &Peer, job: &Summary, states: Vec<(Range<u32>, JobState)>) ->
         match state {
             _ if places.is_empty() => {}
             JobState::Running if !whole.is_final() => views.extend(places.map(|place| {
-                let (nodes, since) = running.remove(&array.index_at(place)).unzip();
-                let state = if whole == JobState::Suspended { whole } else { state };
-                TasksView { nodes: nodes.unwrap_or_default(), started_ms: since, ..view(place..place + 1, state) }
+                let bare = view(place..place + 1, if whole == JobState::Suspended { whole } else { state });
+                let Some((nodes, since, attempt, given)) = running.remove(&array.index_at(place)) else { return bare };
+                TasksView { nodes, started_ms: Some(since), attempt: Some(attempt), given, ..bare }
             })),
             _ if state.is_final() => views.extend(cut(places, &edges).map(|places| view(places, state))),
             _ => views.extend(cut(places, &edges).map(|places| view(places, default_state))),

@@ -34,7 +34,15 @@ impl Job {
 
     pub fn info_at(&self, place: u32) -> Arc<JobInfo> {
         let own = self.granted(place).map(|(class, layout)| self.info.with_class(class.clone(), *layout));
-        own.map_or_else(|| self.info.clone(), Arc::new)
+        let mut info = own.map_or_else(|| self.info.clone(), Arc::new);
+        if self.own_name(self.info.task_at(place)).is_some() {
+            self.task_labels.apply(self.info.task_at(place), &mut Arc::make_mut(&mut info).request);
+        }
+        info
+    }
+
+    pub fn own_name(&self, task: Option<u32>) -> Option<&String> {
+        self.task_labels.names.get(&task?)
     }
 
     /// The waiting places that are neither gated nor held.

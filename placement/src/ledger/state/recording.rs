@@ -145,6 +145,7 @@ impl LedgerState {
             &Pending::Attempt(_, (runner, claim), ref ending) => Record::Attempt(Box::new(AttemptRecord {
                 job: key,
                 label: JobLabel {
+                    name: job.own_name(ending.1.task).unwrap_or(&job.info.request.name).clone(),
                     partition: ending.1.partition.clone().or(job.info.request.class.partition.clone()),
                     ..JobLabel::of(&job.info)
                 },

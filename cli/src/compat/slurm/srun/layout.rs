@@ -52,13 +52,13 @@ impl StepLayout {
             "arbitrary" => as_listed(job, spec, args)?,
             _ => {
                 let among = allowed(job, spec, args)?;
-                let counts = Self::spread(context, shape, among.len(), inherited)?;
+                let counts = Self::spread(context, shape, &among, inherited)?;
                 (among, deal(&counts, method)?)
             }
         };
         let ranks: Vec<u32> = numbers.iter().map(|own| own.len() as u32).collect();
         let cpus_per_rank = cpus_per_rank(context, shape, ranks.iter().copied().max().unwrap_or(1))?;
-        let (gpus, binding) = gpus(context, shape, args, &ranks)?;
+        let (gpus, binding) = gpus(context, shape, args, &ranks, &among)?;
         let distribution = match method {
             "arbitrary" => "arbitrary",
             _ if method.starts_with("plane") => "plane",
@@ -69,8 +69,8 @@ impl StepLayout {
     }
 
     /// How many ranks each node gets, of so many that the step may use. Earlier nodes have the remainder.
-    fn spread(context: &StepContext, shape: &Shape, among: usize, inherited: Option<u32>) -> Result<Vec<u32>> {
-        let of_job = context.info.request.layout;
+    fn spread(context: &StepContext, shape: &Shape, allowed: &[u32], inherited: Option<u32>) -> Result<Vec<u32>> {
+        let (of_job, among) = (context.info.request.layout, allowed.len());
         let stated_nodes = shape.nodes.as_ref().map(|range| (*range.end()).min(among as u32).max(*range.start()));
         let by_ranks = shape.ranks.zip(shape.ranks_per_node).map(|(all, each)| all.div_ceil(each));
         let nodes = stated_nodes.or(by_ranks).unwrap_or(among as u32);
@@ -88,7 +88,9 @@ impl StepLayout {
         if world.div_ceil(nodes) > MAX_RANKS_PER_NODE {
             reject!("a step has at most {MAX_RANKS_PER_NODE} tasks on a node", remedy = "fewer tasks");
         }
-        Ok((0..nodes).map(|node| world / nodes + u32::from(node < world % nodes)).collect())
+        let gpus_per_rank = shape.gpus.get(&Per::Rank).map_or(0, |each| *each as u32);
+        let room = allowed.iter().filter_map(|&node| context.gpus_on(node).checked_div(gpus_per_rank));
+        Ok(share_out(world, nodes as usize, room.filter(|ranks| *ranks > 0).collect()))
     }
 
     pub fn slot_request(&self, context: &StepContext, overlaps: bool) -> SlotRequest {
@@ -116,6 +118,23 @@ impl StepLayout {
         };
         all.iter().cycle().skip(first as usize % all.len().max(1)).take(each.min(count) as usize).copied().collect()
     }
+}
+
+/// Shares an amount out as evenly as it can. `room` counts where it is known for every node, and is enough in all.
+fn share_out(amount: u32, nodes: usize, mut room: Vec<u32>) -> Vec<u32> {
+    if room.len() != nodes || room.iter().sum::<u32>() < amount {
+        room = vec![amount; nodes];
+    }
+    let (mut shares, mut left) = (vec![0; nodes], amount);
+    while left > 0 {
+        let open = Vec::from_iter((0..nodes).filter(|&node| shares[node] < room[node]));
+        let each = (left / open.len() as u32).max(1);
+        for node in open {
+            let more = each.min(room[node] - shares[node]).min(left);
+            (shares[node], left) = (shares[node] + more, left - more);
+        }
+    }
+    shares
 }
 
 /// Numbers the ranks, where each node has this many, by handing them out some at a time.
@@ -195,28 +214,39 @@ fn cpus_per_rank(context: &StepContext, shape: &Shape, ranks: u32) -> Result<u32
     Ok(each)
 }
 
-fn gpus(context: &StepContext, shape: &Shape, args: &Args, ranks: &[u32]) -> Result<(Option<Vec<u32>>, Binding)> {
+fn gpus(
+    context: &StepContext,
+    shape: &Shape,
+    args: &Args,
+    ranks: &[u32],
+    among: &[u32],
+) -> Result<(Option<Vec<u32>>, Binding)> {
+    let room = Vec::from_iter(among.iter().map(|&node| context.gpus_on(node)));
+    let most = room.iter().copied().max().unwrap_or(0);
     let (of_job, mut amounts) = (context.info.request.layout, shape.gpus.clone());
     // An MPI launcher starts one daemon on each node, whose children need all that the job has there.
     let is_regrouped = shape.ranks_per_node.is_some_and(|each| Some(each) != of_job.ranks_per_node);
     if args.value("--gres").is_some_and(|list| list.eq_ignore_ascii_case("none")) {
         amounts.insert(Per::Node, 0);
     } else if amounts.is_empty() && !is_regrouped {
-        let inherited = of_job.gpus_per_rank.filter(|each| each * ranks[0] <= context.gpus);
+        let inherited = of_job.gpus_per_rank.filter(|each| each * ranks[0] <= most);
         amounts.extend(inherited.map(|each| (Per::Rank, each.into())));
     }
+    let total = amounts.get(&Per::Job).map_or(0, |total| u32::try_from(*total).unwrap_or(u32::MAX));
+    let of_total = share_out(total, ranks.len(), room.clone());
     let on_node = |(node, count): (usize, &u32)| {
-        let nodes = ranks.len() as u64;
         let scaled = amounts.iter().map(|(per, amount)| match per {
-            Per::Job => amount / nodes + u64::from((node as u64) < amount % nodes),
+            Per::Job => of_total[node].into(),
             Per::Rank => amount.saturating_mul((*count).into()),
             _ => *amount,
         });
         scaled.max().map(|gpus| u32::try_from(gpus).unwrap_or(u32::MAX))
     };
     let counts: Option<Vec<u32>> = ranks.iter().enumerate().map(on_node).collect();
-    if let Some(max) = counts.iter().flatten().max().filter(|max| **max > context.gpus) {
-        let (needed, has) = (counted(*max, "GPU"), context.gpus);
+    let mut nodes = room.iter();
+    if let Some(wanted) = counts.iter().flatten().find(|wanted| !nodes.any(|has| has >= wanted)) {
+        let (needed, has) =
+            (counted(*wanted, "GPU"), if *wanted > most { most } else { room.iter().copied().min().unwrap_or(0) });
         reject!("the step needs {needed} on a node, and the job has {has}", remedy = "fewer GPUs, or a larger job");
     }
     let per_rank = amounts.get(&Per::Rank).map(|each| Binding::PerRank(*each as u32));

@@ -120,14 +120,15 @@ impl Step<'_> {
     /// The tasks of the step's `node`th node.
     fn tasks(&self, layout: &StepLayout, node: usize, slot: &StepSlot, streams: &mut Streams, common: &Ranks) -> Ranks {
         let context = &self.job.context;
-        let gpus = if layout.gpus.is_some() { slot.gpus.clone() } else { (0..context.gpus).collect() };
+        let all_gpus = context.gpus_on(slot.node);
+        let gpus = if layout.gpus.is_some() { slot.gpus.clone() } else { (0..all_gpus).collect() };
         let has_terminal = self.args.has("--pty") && std::io::stdin().is_terminal();
         let rank = |(local, number): (u32, u32)| {
             let task_info = TaskInfo { rank: number, node_rank: node as u32, node: &context.nodes[slot.node as usize] };
             Rank {
                 number,
                 variables: owned([("SLURM_PROCID", number.to_string()), ("SLURM_LOCALID", local.to_string())]),
-                gpus: Some(layout.gpus_of(node, local, &gpus)).filter(|own| !own.iter().copied().eq(0..context.gpus)),
+                gpus: Some(layout.gpus_of(node, local, &gpus)).filter(|own| !own.iter().copied().eq(0..all_gpus)),
                 routes: if has_terminal { [const { Route::Nowhere }; 3] } else { streams.routes(task_info) },
                 terminal: (has_terminal && number == 0).then(|| terminal::size_of(std::io::stdin())),
                 argv: None,
@@ -135,9 +136,8 @@ impl Step<'_> {
         };
         let numbers = layout.numbers[node].iter().map(|number| number.to_string()).collect::<Vec<_>>().join(",");
         let mut variables = vec![("SLURM_NODEID", node.to_string()), ("SLURM_GTIDS", numbers)];
-        variables.extend(
-            (layout.gpus.is_some() && context.gpus > 0).then(|| ("SLURM_GPUS_ON_NODE", gpus.len().to_string())),
-        );
+        variables
+            .extend((layout.gpus.is_some() && all_gpus > 0).then(|| ("SLURM_GPUS_ON_NODE", gpus.len().to_string())));
         let is_exact = ["--exact", "--exclusive", "--cpus-per-task"].iter().any(|option| self.args.has(option))
             || context.info.request.layout.cpus_per_rank.is_some();
         variables.extend(is_exact.then(|| ("SLURM_CPUS_ON_NODE", slot.cpus.to_string())));
