@@ -21,7 +21,7 @@ pub fn rerun(
 ) -> Result<SubmittedJob> {
     let earlier = *daemon.call_cluster(&request::GetRerun { job, tasks })?;
     let mut spec = change(JobSpec::again(earlier.clone()))?;
-    spec.place_again(&earlier, *spec.shape.node_counts()?.start());
+    spec.place_again(&earlier, |spec| Ok(*spec.shape.node_counts()?.start()))?;
     print_warnings(&spec.diagnostics);
     // The present environment is the last resort, and goes whole, whatever the job first took of it.
     let inherited = inherited(&JobSpec::of(spec.request.dialect)).into();

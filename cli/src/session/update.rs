@@ -47,7 +47,7 @@ fn changed(
         let mut spec = change(JobSpec::again(group.request.clone()))?;
         spec.diagnostics.require_no_refusal()?;
         look_up_names(&mut spec)?;
-        spec.place_again(&group.request, choose_node_count(&spec, spec.shape.node_counts()?)?);
+        spec.place_again(&group.request, |spec| choose_node_count(spec, spec.shape.node_counts()?))?;
         if let Some(dir) = spec.workdir.take() {
             spec.move_to(env::current_dir().context("the current folder is gone")?.join(dir));
         }

@@ -65,11 +65,16 @@ impl JobSpec {
         }
     }
 
-    /// As [`Self::place`], for the spec that [`Self::again`] made of `earlier`.
-    pub fn place_again(&mut self, earlier: &Request, nodes: u32) {
-        self.place(nodes);
+    /// As [`Self::place`], for the spec that [`Self::again`] made of `earlier`. `choose` gives its count of nodes.
+    pub fn place_again(&mut self, earlier: &Request, choose: impl FnOnce(&Self) -> Result<u32>) -> Result<()> {
+        self.request.name = self.name.take().unwrap_or_else(|| earlier.name.clone());
+        // A shape does not hold all that was stated, so a size that nobody changed is not worked out again.
+        if self.shape == Shape::of(&earlier.class, earlier.layout) {
+            self.request.set_partitions(self.partitions.clone());
+            return Ok(());
+        }
+        self.place(choose(self)?);
         let (request, before) = (&mut self.request, &earlier.class);
-        request.name = self.name.take().unwrap_or_else(|| earlier.name.clone());
         // Each rank keeps its share of whatever has not changed.
         let is_regrouped = (request.layout.ranks, request.layout.ranks_per_node)
             != (earlier.layout.ranks, earlier.layout.ranks_per_node);
@@ -79,6 +84,7 @@ impl JobSpec {
         if (request.class.nodes, request.class.gpu_count()) == (before.nodes, before.gpu_count()) && !is_regrouped {
             request.layout.gpus_per_rank = earlier.layout.gpus_per_rank;
         }
+        Ok(())
     }
 
     /// Gives a job that was submitted another folder to run in.

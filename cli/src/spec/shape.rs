@@ -18,7 +18,7 @@ pub enum Per {
 /// Several ways of stating one resource describe the same hardware, so the largest counts and they never add up.
 pub type Amounts = BTreeMap<Per, u64>;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
     pub nodes: Option<RangeInclusive<u32>>,
     pub chunks: Option<u32>,
