@@ -51,6 +51,7 @@ add_field("node/api/src/views.rs", "JobView", "pub planted: Option<String>")
 replace("node/src/api/views/jobs.rs", r"\n        JobView \{", r"\g<0> planted: request.planted.clone(),")
 
 add_field("placement/model/src/summary.rs", "Summary", "pub planted: bool")
+replace("placement/model/src/summary.rs", r"fn of_new_job.*?\n +Self \{", r"\g<0> planted: false,")
 replace("placement/src/ledger/job/summary.rs", r"\n +Summary \{", r"\g<0> planted: true,")
 replace("node/src/history/migrated.rs", r"= Summary \{", r"\g<0> planted: false,")
 
