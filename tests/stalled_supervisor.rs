@@ -185,3 +185,18 @@ fn a_suspension_that_it_never_carried_out_stops_no_charge() {
     let seconds = eventually("its record", || node.json(&["history"])["attempts"][0]["seconds"].as_f64());
     assert!(seconds >= ran_on, "it ran on for {ran_on} s, and is charged for {seconds} s");
 }
+
+#[test]
+fn a_job_that_keeps_its_gpu_while_suspended_still_reaches_its_time_limit() {
+    let mut cluster = Cluster::empty();
+    let config = cluster.write("node.toml", "[[gpu]]\ntype = \"a100\"\nmemory = \"40G\"\n");
+    cluster.add("a", &["--config", &config]);
+    let node = &cluster[0];
+    let id = node.submit(&["--gpus", "1", "--mem", "1G", "--time", "15s"], &noting("pid", "exit 0"));
+    cluster.await_line("pid");
+    node.run(&["suspend", &id]).ok();
+    // The supervisor reads its commands in order, so it then knows that the clock runs.
+    node.run(&["run", "--mem", "1G", "--", "true"]).ok();
+    let _stopped = Stopped::supervisor_of(node);
+    assert_eq!(node.finished(&id)["state"], "timeout");
+}

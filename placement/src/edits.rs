@@ -40,7 +40,9 @@ pub fn sort_edits(edits: &mut [(JobKey, JobEdit)], queue: &Queue) {
 impl JobEdit {
     fn group(&self, job: &Summary, queue: &Queue) -> u8 {
         let (has_waiting, has_running) = match *self {
-            Self::Cancel | Self::Amend(Amendment::Suspend(true)) => (job.waiting > 0, job.running > 0),
+            Self::Cancel | Self::Amend(Amendment::Suspend(true) | Amendment::AdminSuspend(true)) => {
+                (job.waiting > 0, job.running > 0)
+            }
             Self::Amend(Amendment::CancelTasks(first, last)) => {
                 let places = job.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
                 let mut states = queue.task_states(job.key, places.clone());

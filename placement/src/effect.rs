@@ -37,6 +37,8 @@ pub enum Effect {
         lends: bool,
     },
     Resume(ClaimId),
+    /// Whether the suspended attempt's clock runs, from now until it is resumed.
+    Park(ClaimId, bool),
     /// The attempt has no right to run: KILL at once.
     Kill(ClaimId),
     /// The attempt's ending is on disk.

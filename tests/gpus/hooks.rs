@@ -1,30 +1,13 @@
 //! A site's prolog and epilog, and what becomes of a node whose launches fail.
 
-use std::process::Command;
-
 use super::*;
-
-/// Writes each hook as a script, and returns the config file's path.
-fn config_with(cluster: &Cluster, timeout: &str, hooks: &[(&str, &str)]) -> String {
-    let mut config = format!("hook_timeout = {timeout:?}\n");
-    for (kind, shell) in hooks {
-        let path = cluster.work.join(kind);
-        let script = format!("#!/bin/sh\ncd {}\n{shell}\n", cluster.work.display());
-        // Were this process to write it, another test's fork could hold it open, and it could not be executed.
-        let write =
-            Command::new("sh").args(["-c", "printf %s \"$1\" >$0; chmod +x $0"]).arg(&path).arg(script).status();
-        assert!(write.unwrap().success());
-        config += &format!("{kind} = {path:?}\n");
-    }
-    cluster.write("node.toml", config)
-}
 
 #[test]
 fn hooks_run_around_each_job_and_the_gpu_is_held_until_the_epilog_ends() {
     let (machine, mut cluster) = (StandIn::new(a100s(1)), Cluster::empty());
     let note = |what: &str| format!("echo {what} $PEERQ_JOB_ID $PEERQ_GPU_UUIDS >>order");
     let hooks = [("prolog", &note("prolog")[..]), ("epilog", &format!("sleep 0.3; {}", note("epilog")))];
-    let config = config_with(&cluster, "1m", &hooks);
+    let config = cluster.config_with("", &hooks);
     add_machine(&mut cluster, "a", &["--config", &config], &machine);
     let ids = [(); 2].map(|()| cluster[0].submit(&["--gpus", "1"], &note("job")));
     let lines = ids.iter().flat_map(|id| ["prolog", "job", "epilog"].map(|what| format!("{what} {id} GPU-0\n")));
@@ -35,7 +18,7 @@ fn hooks_run_around_each_job_and_the_gpu_is_held_until_the_epilog_ends() {
 fn hooks_that_hang_are_ended_at_their_timeout_and_reported() {
     let mut cluster = Cluster::empty();
     let hooks = [("prolog", "test -e mended || sleep 600"), ("epilog", "sleep 600")];
-    let config = config_with(&cluster, "2s", &hooks);
+    let config = cluster.config_with("hook_timeout = \"2s\"\n", &hooks);
     cluster.add("a", &["--cpus", "1", "--config", &config]);
     let job = cluster[0].finished(&cluster[0].submit(&[], "echo >ran"));
     assert_eq!(job["state"], "failed");
@@ -53,7 +36,7 @@ fn a_failed_prolog_sends_the_job_elsewhere_and_three_set_the_node_aside() {
     let mut cluster = Cluster::empty();
     cluster.add("good", &["--cpus", "1"]);
     let prolog = "test -e mended && exit; echo $PEERQ_JOB_ID >>tried; echo no scratch disk >&2; exit 1";
-    let config = config_with(&cluster, "1m", &[("prolog", prolog)]);
+    let config = cluster.config_with("", &[("prolog", prolog)]);
     cluster.add("broken", &["--cpus", "1", "--config", &config]);
     // With the good node full, the broken one looks idle and is offered every job.
     let (node, filler) = (&cluster[0], hold(&cluster, &["--on", "good"]));

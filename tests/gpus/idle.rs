@@ -80,3 +80,17 @@ fn a_multi_node_job_is_idle_only_when_all_its_nodes_are() {
     let gpus = cluster[0].report(&gang.id)["gpus"].clone();
     assert_eq!(json!([gpus[0]["idle"], gpus[1]["idle"], gpus[1]["node_rank"]]), json!([true, false, 1]));
 }
+
+#[test]
+fn suspending_a_job_that_keeps_its_gpu_does_not_hide_that_it_is_idle() {
+    let (machine, mut cluster) = (StandIn::new(a100s(1)), Cluster::empty());
+    let mut node = cluster.prepare("a", &[]);
+    node.env.extend(machine.env().map(|(name, value)| (name.into(), value)));
+    // So that it finds no cuda-checkpoint.
+    node.env.push(("PATH".into(), machine.root().into()));
+    cluster.admit(node);
+    let (node, job) = (&cluster[0], hold(&cluster, &["--gpus", "1"]));
+    assert_has(&node.run(&["suspend", &job.id]).err, "its GPUs stay held");
+    node.run(&["set", "idle-gpus", "--warn", "1s", "--end", "2s"]).ok();
+    assert_has(node.finished(&job.id)["reason"].as_str().unwrap(), "sat idle for 2s");
+}

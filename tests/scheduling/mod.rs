@@ -5,6 +5,7 @@ mod backfill;
 mod checkpoints;
 mod dependencies;
 mod gangs;
+mod loopholes;
 mod preemption;
 mod priority;
 mod retries;

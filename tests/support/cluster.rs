@@ -133,6 +133,21 @@ impl Cluster {
         self.work.join(name).display().to_string()
     }
 
+    /// Writes each hook as a script, and returns the path of a config file that has them after `settings`.
+    pub fn config_with(&self, settings: &str, hooks: &[(&str, &str)]) -> String {
+        let mut config = settings.to_string();
+        for (kind, shell) in hooks {
+            let path = self.work.join(kind);
+            let script = format!("#!/bin/sh\ncd {}\n{shell}\n", self.work.display());
+            // Were this process to write it, another test's fork could hold it open, and it could not be executed.
+            let write =
+                Command::new("sh").args(["-c", "printf %s \"$1\" >$0; chmod +x $0"]).arg(&path).arg(script).status();
+            assert!(write.unwrap().success());
+            config += &format!("{kind} = {path:?}\n");
+        }
+        self.write("node.toml", config)
+    }
+
     /// Empty if there is no such file.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.work.join(name)).unwrap_or_default()

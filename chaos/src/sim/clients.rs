@@ -214,7 +214,9 @@ impl World {
         let mut edits = Vec::new();
         for &job in jobs {
             let Some(key) = self.jobs[job].latest_key().filter(|_| self.peer(host).is_some()) else { continue };
-            let Some(edit) = self.authorized((host, role), job, JobEdit::Cancel) else { continue };
+            if self.authorized((host, role), job, JobEdit::Cancel).is_none() {
+                continue;
+            }
             tell!(self, host, "is asked to cancel {}", self.jobs[job].work.name);
             self.jobs[job].is_cancelled = true;
             edits.extend((role == Role::Admin).then(|| {
@@ -223,7 +225,7 @@ impl World {
                     JobEdit::Amend(Amendment::CancelledBy(peerq_model::Canceller { user: "root".into(), tasks: None })),
                 )
             }));
-            edits.push((key, edit));
+            edits.push((key, JobEdit::Cancel));
         }
         if let Some(peer) = self.peer(host).filter(|_| !edits.is_empty()) {
             sort_edits(&mut edits, &peer.gossip().state().queue);

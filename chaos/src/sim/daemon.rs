@@ -239,6 +239,7 @@ impl World {
                 Effect::Limit(claim, limit) => self.set_limit(host, claim, limit),
                 Effect::Suspend { claim, lends } => self.suspend(host, claim, lends),
                 Effect::Resume(claim) => self.resume(host, claim),
+                Effect::Park(claim, is_parked) => self.park(host, claim, is_parked),
                 Effect::Kill(claim) => self.kill(host, claim),
                 Effect::Forget(claim) => self.forget_result(host, claim),
                 Effect::Submitted(token, result) => self.hear_submitted(token, result),

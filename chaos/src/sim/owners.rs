@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
-use peerq_gossip::WallTime;
-use peerq_model::{Amendment, AuditRecord, Eviction, Rule, RuleKind, Setting, SettingKey, TaskChange, User};
+use peerq_gossip::{Gossip, WallTime};
+use peerq_model::{
+    ALL_TASKS, Amendment, AuditRecord, Eviction, Rule, RuleKind, Setting, SettingKey, Summary, TaskChange, User,
+};
 use peerq_placement::{
-    Input, JobEdit,
-    policy::{Action, Actor, authorize},
+    Input, JobEdit, Shared,
+    policy::{Action, Actor, authorize, check_extension},
 };
 
 use super::{
@@ -40,13 +42,14 @@ pub struct Asked {
 }
 
 impl World {
-    /// Decides as the daemon does, and returns the edit as it is to be written, if it is allowed.
-    pub fn authorized(&mut self, (by, role): (HostId, Role), job: usize, mut edit: JobEdit) -> Option<JobEdit> {
-        let shared = self.peer(by)?.gossip().state();
+    /// Decides as the daemon does, and returns the edits that are to be written, if it is allowed.
+    pub fn authorized(&mut self, (by, role): (HostId, Role), job: usize, mut edit: JobEdit) -> Option<Vec<JobEdit>> {
+        let gossip = self.peer(by)?.gossip();
+        let shared = gossip.state();
         let known = self.jobs[job].latest_key().and_then(|key| shared.queue.get(key));
         let Some(summary) = known.filter(|it| self.job_of(&it.info.request) == Some(job)).cloned() else {
             // The host cannot tell whose job it is. An admin's edit goes ahead, so that some overtake their jobs.
-            return (role == Role::Admin).then_some(edit);
+            return (role == Role::Admin).then_some(vec![edit]);
         };
         let user = match role {
             Role::Owner => self.jobs[job].work.owner(),
@@ -58,28 +61,34 @@ impl World {
             JobEdit::Cancel | JobEdit::Amend(Amendment::CancelTasks(..)) => Action::Cancel,
             JobEdit::Amend(Amendment::Hold(held)) => {
                 *held = held.map(|_| actor.hold_on(&summary.info));
-                Action::ChangeHold(summary.key, peerq_model::ALL_TASKS)
+                Action::ChangeHold(summary.key, ALL_TASKS)
             }
             JobEdit::Amend(Amendment::OfTasks(tasks, TaskChange::Hold(_))) => Action::ChangeHold(summary.key, *tasks),
-            JobEdit::Amend(Amendment::Priority { priority, is_raised }) => {
-                *is_raised = actor.raises(*priority, &shared.settings);
-                Action::Change
+            JobEdit::Amend(Amendment::Priority { .. }) => Action::SetPriority(summary.key, ALL_TASKS),
+            JobEdit::Amend(Amendment::OfTasks(tasks, TaskChange::Priority { .. })) => {
+                Action::SetPriority(summary.key, *tasks)
             }
+            JobEdit::Amend(Amendment::Suspend(_) | Amendment::Evict(_)) => Action::Interrupt(summary.key),
             JobEdit::Amend(Amendment::TimeLimit(limit)) => Action::SetTimeLimit(*limit),
             JobEdit::Amend(_) => Action::Change,
         };
         let is_allowed = authorize(&actor, action, &summary.info, shared).is_ok();
-        self.check_access((by, role), &summary, &edit, is_allowed);
-        is_allowed.then_some(edit)
+        let now = self.hosts[by].clock.read(self.now).wall;
+        let written = match &edit {
+            JobEdit::Cancel => None,
+            JobEdit::Amend(amendment) => Some(as_written(&actor, &summary, amendment, gossip, now)),
+        };
+        let written = written.map_or(vec![edit.clone()], |all| all.into_iter().map(JobEdit::Amend).collect());
+        self.check_access((by, role), &summary, (&edit, &written), is_allowed);
+        is_allowed.then_some(written)
     }
 
     /// Like the daemon, it changes only a job that the host knows as unfinished.
     pub fn amend(&mut self, (by, role): (HostId, Role), job: usize, amendment: Amendment) {
         let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some(key) = known.filter(|it| !it.state().is_final()).map(|it| it.key) else { return };
-        let Some(JobEdit::Amend(amendment)) = self.authorized((by, role), job, JobEdit::Amend(amendment)) else {
-            return;
-        };
+        let written = self.authorized((by, role), job, JobEdit::Amend(amendment.clone()));
+        let Some(written) = written.filter(|edits| !edits.is_empty()) else { return };
         tell!(self, by, "is asked to change {}: {amendment:?}", self.jobs[job].work.name);
         let asked = &mut self.jobs[job].asked;
         match amendment {
@@ -94,7 +103,7 @@ impl World {
             Amendment::Evict(Eviction { task, attempt, .. }) => _ = asked.requeues.insert((task, attempt)),
             _ => {}
         }
-        self.input(by, Input::Edit(vec![(key, JobEdit::Amend(amendment))]));
+        self.input(by, Input::Edit(written.into_iter().map(|edit| (key, edit)).collect()));
     }
 
     /// Takes the first attempt that the host shows as running.
@@ -102,8 +111,7 @@ impl World {
         let known = self.jobs[job].latest_key().and_then(|key| self.peer(by)?.gossip().state().queue.get(key));
         let Some((info, live)) = known.and_then(|it| Some((&it.info, it.live.first()?))) else { return };
         if info.may_rerun() {
-            let eviction =
-                Eviction { task: info.task_at(live.place), attempt: live.number, preemptor: None, suspends: false };
+            let eviction = Eviction::requeue(info.task_at(live.place), live.number);
             self.amend((by, role), job, Amendment::Evict(eviction));
         }
     }
@@ -144,4 +152,29 @@ impl World {
         self.referee.rules.doubt();
         self.input(by, Input::Set(Setting::Window(self.hosts[host].id, begins)));
     }
+}
+
+/// An extension that would be in another's way comes to nothing.
+fn as_written(
+    actor: &Actor,
+    job: &Summary,
+    asked: &Amendment,
+    gossip: &Gossip<Shared>,
+    now: WallTime,
+) -> Vec<Amendment> {
+    let shared = gossip.state();
+    let (tasks, change) = match (asked, asked.task_change()) {
+        (&Amendment::Suspend(suspends), _) => return actor.suspension(job, suspends, shared),
+        (_, Some((tasks, TaskChange::Priority { priority, .. }))) => {
+            (tasks, actor.priority_change(job, tasks, priority, &shared.settings))
+        }
+        (_, Some((tasks, TaskChange::TimeLimit(limit)))) => {
+            if !actor.is_admin(&shared.settings) && check_extension(gossip, job, &[tasks], limit, &[], now).is_err() {
+                return Vec::new();
+            }
+            (tasks, actor.time_limit_change(job, limit, &shared.settings))
+        }
+        _ => return vec![asked.clone()],
+    };
+    vec![Amendment::of_tasks(Some(tasks).filter(|it| *it != ALL_TASKS), change)]
 }

@@ -25,6 +25,8 @@ pub struct Run {
     /// For want of a lease.
     pub is_frozen: bool,
     pub suspension: Option<Suspension>,
+    /// Its clock runs, though it is suspended.
+    pub is_parked: bool,
     pub time_limit: Option<Duration>,
     pub warning: Option<Warning>,
     /// Its start, moved on by the time that it has spent suspended. `None` until its prolog has ended.
@@ -95,6 +97,7 @@ impl Run {
             phase: Phase::Still,
             is_frozen: false,
             suspension: None,
+            is_parked: false,
             time_limit: launch.info.request.class.time_limit,
             warning: launch.info.request.warning,
             clock_start: None,
@@ -154,6 +157,14 @@ impl Run {
         }
     }
 
+    /// Moves its start on by the time for which its clock has stood still.
+    pub fn settle_clock(&mut self, now: Micros) {
+        if let Some(Suspension::Suspended { since, .. } | Suspension::Restoring { since, .. }) = &mut self.suspension {
+            let paused = now - std::mem::replace(since, now);
+            self.clock_start = self.clock_start.map(|start| if self.is_parked { start } else { start + paused });
+        }
+    }
+
     pub fn done_at(&self) -> Option<Micros> {
         let Phase::Executing { since } = self.phase else { return None };
         (!self.is_placeholder).then_some(since + self.work_left)
@@ -187,7 +198,9 @@ impl Run {
     }
 
     fn when_it_has_run(&self, span: Micros) -> Option<Micros> {
-        self.clock_start.filter(|_| self.stopped_for.is_none() && !self.is_suspended()).map(|start| start + span)
+        self.clock_start
+            .filter(|_| self.stopped_for.is_none() && (self.is_parked || !self.is_suspended()))
+            .map(|start| start + span)
     }
 }
 

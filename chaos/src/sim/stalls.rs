@@ -81,7 +81,7 @@ impl World {
                 self.note(Rare::Withdrawn);
                 self.input(host, Input::Ended(launch.claim, Cause::Unstarted.into(), Some(Hold::Cleaning)));
             }
-            Effect::Suspend { .. } | Effect::Resume(_) | Effect::Forget(_) if stall.is_noticed => {}
+            Effect::Suspend { .. } | Effect::Resume(_) | Effect::Park(..) | Effect::Forget(_) if stall.is_noticed => {}
             Effect::Launch(_)
             | Effect::Extend(..)
             | Effect::Stop(..)
@@ -90,6 +90,7 @@ impl World {
             | Effect::Limit(..)
             | Effect::Suspend { .. }
             | Effect::Resume(_)
+            | Effect::Park(..)
             | Effect::Forget(_)
                 if !stall.is_noticed =>
             {

@@ -46,6 +46,13 @@ impl World {
         }
     }
 
+    pub fn park(&mut self, host: HostId, claim: ClaimId, is_parked: bool) {
+        let Some(place) = self.commanded(host, claim).filter(|&run| self.runs[run].is_suspended()) else { return };
+        self.runs[place].settle_clock(self.now);
+        self.runs[place].is_parked = is_parked;
+        self.tend_run(place);
+    }
+
     /// The checkpoint or the restore is over.
     pub fn move_suspension(&mut self, place: usize) {
         let (now, run) = (self.now, &mut self.runs[place]);
@@ -71,8 +78,9 @@ impl World {
                     self.note(Rare::FailedCheckpoint);
                 }
             }
-            Some(Suspension::Restoring { since, .. }) => {
-                (run.suspension, run.clock_start) = (None, run.clock_start.map(|start| start + (now - since)));
+            Some(Suspension::Restoring { .. }) => {
+                run.settle_clock(now);
+                (run.suspension, run.is_parked) = (None, false);
                 tell!(self, host, "{} is resumed", self.label(place));
                 self.note(Rare::Resumed);
                 self.execute_if_free(place);

@@ -109,7 +109,7 @@ enum Command {
     Release(change::Tasks),
     /// Change what a waiting job asks for, or any job's time limit or name
     Update(Box<update::Update>),
-    /// Freeze running jobs, stop their clocks, and let other jobs use their cores and, where possible, their GPUs
+    /// Freeze running jobs, and let other jobs use their cores and, where possible, their GPUs
     Suspend(change::Jobs),
     /// Resume suspended jobs
     Resume(change::Jobs),

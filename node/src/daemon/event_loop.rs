@@ -145,6 +145,7 @@ impl EventLoop {
             Effect::Limit(claim, time_limit) => queue(Command::Limit { run: claim.0, time_limit }),
             Effect::Suspend { claim, lends } => self.suspensions.suspend(claim, lends),
             Effect::Resume(claim) => self.suspensions.resume(claim),
+            Effect::Park(claim, is_parked) => queue(Command::Park { run: claim.0, is_parked }),
             Effect::Kill(claim) => queue(Command::Kill { run: claim.0, cause: Cause::LeaseLost }),
             Effect::Forget(claim) => queue(Command::Forget { run: claim.0 }),
             Effect::Submitted(token, result) => self.driver.answer_submit(token, &result),

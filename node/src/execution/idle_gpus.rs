@@ -50,8 +50,10 @@ pub async fn enforce(core: Core, supervisor: Rc<Supervisor>, devices: Rc<Devices
         let Some(policy) = policy else { continue };
         core.read(|peer| {
             // The first node judges a multi-node job, since only it has an output to warn in.
-            let judged =
-                peer.runner().running().filter(|it| it.pause.is_none() && !it.is_frozen && !it.is_placeholder());
+            let judged = peer
+                .runner()
+                .running()
+                .filter(|it| (it.pause.is_none() || it.is_parked()) && !it.is_frozen && !it.is_placeholder());
             supervisor.send(judged.filter_map(|attempt| {
                 let (claim, own) = (attempt.claim, devices.latest_of(attempt).into_iter().map(|gpu| gpu.peak_percent));
                 let watch = watches.entry(claim).or_insert(earlier.remove(&claim).unwrap_or_default());

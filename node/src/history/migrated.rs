@@ -73,6 +73,8 @@ pub fn job_record(mut attempts: Vec<AttemptRecord>) -> Option<JobRecord> {
         given: Some((latest.details.cpus, latest.details.mem_mib)),
         cancellers: Vec::new(),
         groups: None,
+        declines: 0,
+        spared: Default::default(),
         records: 0,
         unknown: Unknown::NONE,
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, stream};
 use peerq_api::history::{Entry, Filter, UsageTotals};
 use peerq_gossip::NodeId;
-use peerq_model::{JobKey, JobLabel, Result, Tenancy, Tenant};
+use peerq_model::{JobKey, JobLabel, Result, Tenant};
 use peerq_placement::{Attempt, Peer, Shared, estimate_tenant};
 
 use super::{History, entries, hours};
@@ -95,7 +95,7 @@ fn busy_nodes(peer: &Peer) -> BTreeSet<NodeId> {
 /// What a silent node was last known to run, without what has been recorded as lost since.
 fn estimates(shared: &Shared, runner: NodeId) -> Vec<Entry> {
     let estimate = |tenant: &Tenant| {
-        let job = shared.queue.get(tenant.job?).filter(|_| tenant.tenancy == Tenancy::Running)?;
+        let job = shared.queue.get(tenant.job?).filter(|_| tenant.is_charged())?;
         let may_be_unlisted = job.running as usize > job.live.len() && !job.info.freezes();
         let live = job.live.iter().find(|live| live.runner == runner);
         (live.is_some() || may_be_unlisted).then(|| {

@@ -160,6 +160,8 @@ pub enum Command {
     Shutdown,
     /// As `Extend`, and answered by `Unpinned` with the same token, if the run is held.
     Unpin { run: RunId, deadline: Micros, token: [u64; 2] },
+    /// Says whether a suspended run's clock goes on, until it is resumed. One that is not suspended ignores it.
+    Park { run: RunId, is_parked: bool },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,7 +211,7 @@ pub struct Launch {
     /// stopped, it ends as soon as its ranks have. If attached, it also ends at its first byte of input, which is its
     /// exit status.
     pub is_placeholder: bool,
-    /// Counted from `Started`. Time spent frozen counts, and time spent suspended does not.
+    /// Counted from `Started`. Time spent frozen counts, and time spent suspended does not, unless it is parked.
     pub time_limit: Option<Duration>,
     pub warning: Option<Warning>,
     /// When the lease runs out. Past it, the run does not start, or is frozen.

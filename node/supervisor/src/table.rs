@@ -57,7 +57,8 @@ pub struct Slot {
     renewal: AtomicU64,
     /// Because its lease has run out.
     pub is_frozen: AtomicBool,
-    /// The time spent in earlier suspensions, or the largest number during one.
+    pub is_suspended: AtomicBool,
+    /// The time for which its clock has stood still, or the largest number while it does.
     paused: AtomicU64,
     pub has_warned: AtomicBool,
     stop_cause: AtomicU32,
@@ -198,7 +199,9 @@ impl Slot {
         let numbers = [&self.cgroup, &self.started_at, &self.deadline, &self.renewal, &self.paused, &self.kill_at];
         numbers.into_iter().for_each(|number| number.store(0, SeqCst));
         [&self.pid, &self.status, &self.step_runners[0]].into_iter().for_each(|number| number.store(0, SeqCst));
-        [&self.is_frozen, &self.has_warned, &self.has_ended].into_iter().for_each(|flag| flag.store(false, SeqCst));
+        [&self.is_frozen, &self.is_suspended, &self.has_warned, &self.has_ended]
+            .into_iter()
+            .for_each(|flag| flag.store(false, SeqCst));
         self.stop_cause.store(0, SeqCst);
         self.run.store(run, SeqCst);
         self.state.store(WAITING, SeqCst);
@@ -234,12 +237,12 @@ impl Slot {
         self.renewal().or_else(|| deadline_of(self.deadline.load(SeqCst)))?
     }
 
-    /// `None` says that it is suspended now.
+    /// `None` says that its clock stands still now.
     pub fn set_paused(&self, paused: Option<Duration>) {
         self.paused.store(paused.map_or(u64::MAX, |time| sys::after(0, time)), SeqCst);
     }
 
-    /// For how long it has run. `None` while it is suspended.
+    /// For how long it has run. `None` while its clock stands still.
     pub fn run_time(&self) -> Option<Duration> {
         let paused = Some(self.paused.load(SeqCst)).filter(|&paused| paused != u64::MAX)?;
         Some(Duration::from_micros(sys::now().saturating_sub(self.started_at.load(SeqCst)).saturating_sub(paused)))

@@ -34,6 +34,8 @@ pub enum Amendment {
     OfTasks((u32, u32), TaskChange),
     /// It is void once a task has started.
     Paths(Box<Paths>),
+    /// Apart from the owner's `Suspend`, so that no write of the owner's can replace it, however late it arrives.
+    AdminSuspend(bool),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +51,14 @@ pub enum TaskChange {
     /// These two are for one task, and stand in for its array's.
     Name(String),
     Comment(Option<String>),
+    /// No `Priority` or `Terms` changes it afterwards. Zero gives the choice back to the owner.
+    AdminPriority(i16),
+    /// An owner's time limit, which was checked against this version of the job. An attempt that was granted after that
+    /// may have been backfilled for its shorter limit, and so keeps it.
+    CheckedTimeLimit {
+        limit: Option<Duration>,
+        version: u64,
+    },
 }
 
 /// These fields of a [`Request`], which change together.
@@ -104,6 +114,14 @@ pub struct Eviction {
     pub preemptor: Option<JobKey>,
     /// It is only suspended, for as long as the preemptor waits.
     pub suspends: bool,
+    /// The preemptor's [`crate::Summary::declines`] at the time.
+    pub declines: u32,
+}
+
+impl Eviction {
+    pub fn requeue(task: Option<u32>, attempt: u32) -> Self {
+        Self { task, attempt, preemptor: None, suspends: false, declines: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -122,6 +140,7 @@ pub enum Topic {
     Dependencies,
     Begin,
     Paths,
+    AdminSuspend,
     OfTasks(TaskTopic, (u32, u32)),
 }
 
@@ -129,6 +148,7 @@ pub enum Topic {
 pub enum TaskTopic {
     Hold,
     Priority,
+    AdminPriority,
     TimeLimit,
     Terms,
     Name,
@@ -157,8 +177,9 @@ impl Amendment {
         match *self {
             Self::Hold(_) => Topic::Hold,
             Self::Priority { .. } => Topic::Priority,
-            Self::TimeLimit(_) => Topic::TimeLimit,
+            Self::TimeLimit(_) | Self::OfTasks(ALL_TASKS, TaskChange::CheckedTimeLimit { .. }) => Topic::TimeLimit,
             Self::Suspend(_) => Topic::Suspend,
+            Self::AdminSuspend(_) => Topic::AdminSuspend,
             Self::CancelTasks(first, last) => Topic::CancelTasks(first, last),
             Self::Evict(eviction) => Topic::Evict(eviction.task),
             Self::Retry(_) => Topic::Retry,
@@ -170,7 +191,10 @@ impl Amendment {
             Self::Begin(_) => Topic::Begin,
             Self::OfTasks(tasks, TaskChange::Hold(_)) => Topic::OfTasks(TaskTopic::Hold, tasks),
             Self::OfTasks(tasks, TaskChange::Priority { .. }) => Topic::OfTasks(TaskTopic::Priority, tasks),
-            Self::OfTasks(tasks, TaskChange::TimeLimit(_)) => Topic::OfTasks(TaskTopic::TimeLimit, tasks),
+            Self::OfTasks(tasks, TaskChange::AdminPriority(_)) => Topic::OfTasks(TaskTopic::AdminPriority, tasks),
+            Self::OfTasks(tasks, TaskChange::TimeLimit(_) | TaskChange::CheckedTimeLimit { .. }) => {
+                Topic::OfTasks(TaskTopic::TimeLimit, tasks)
+            }
             Self::OfTasks(tasks, TaskChange::Terms(_)) => Topic::OfTasks(TaskTopic::Terms, tasks),
             Self::OfTasks(tasks, TaskChange::Name(_)) => Topic::OfTasks(TaskTopic::Name, tasks),
             Self::OfTasks(tasks, TaskChange::Comment(_)) => Topic::OfTasks(TaskTopic::Comment, tasks),

@@ -78,6 +78,8 @@ pub struct Class {
     pub qos: Option<String>,
     pub preemptible: bool,
     pub node_set: Option<Box<NodeSet>>,
+    /// An admin set the priority, so only an admin changes it.
+    pub has_fixed_priority: bool,
     pub unknown: Unknown,
 }
 
@@ -263,6 +265,7 @@ impl Default for Class {
             qos: None,
             preemptible: false,
             node_set: None,
+            has_fixed_priority: false,
             unknown: Unknown::NONE,
         }
     }
@@ -309,6 +312,21 @@ impl Class {
             class.needs.gpus = class.needs.gpus.filter(|_| count > 0).map(|gpus| GpuNeeds { count, ..gpus });
         }
         class
+    }
+
+    /// Whether its tasks could run for longer under this time limit than under their own.
+    pub fn is_extended_by(&self, limit: Option<Duration>) -> bool {
+        self.time_limit.is_some_and(|own| limit.is_none_or(|limit| limit > own))
+    }
+
+    /// As an admin sets it.
+    pub fn fix_priority(&mut self, priority: i16) {
+        (self.priority, self.is_raised, self.has_fixed_priority) = (priority, priority > 0, priority != 0);
+    }
+
+    pub fn copy_priority(&mut self, other: &Self) {
+        Self { priority: self.priority, is_raised: self.is_raised, has_fixed_priority: self.has_fixed_priority, .. } =
+            *other;
     }
 
     pub fn is_gang(&self) -> bool {

@@ -40,6 +40,9 @@ pub const FAIL_DECLINED_WITHIN: Duration = Duration::from_secs(5);
 /// A job is held once every node has been declining it for this long.
 pub const HOLD_DECLINED_AFTER: Duration = Duration::from_secs(3600);
 
+/// A job preempts nothing on a node that has declined it for this long, or for as long as that has been declining it.
+pub const SPARE_AFTER_DECLINE: Duration = Duration::from_secs(600);
+
 /// A task that is requeued this many times ends: its checkpoints may be getting it nowhere.
 pub const REQUEUES: u32 = 1000;
 pub const RETRIES: u32 = 100;

@@ -30,6 +30,8 @@ pub struct Tenant {
     /// When its time limit is up.
     pub ends: Option<WallTime>,
     pub tenancy: Tenancy,
+    /// Its owner has suspended it, and it keeps what others wait for. So it is charged, and its clock runs.
+    pub is_parked: bool,
     pub unknown: Unknown,
 }
 
@@ -85,6 +87,10 @@ impl Tenant {
         let Allocation { cpus, mem_mib, tmp_mib, share_mib, .. } = *allocation;
         let (gpus, ends) = (allocation.gpus.clone(), class.time_limit.map(|limit| since + limit));
         Self { count: 1, cpus, mem_mib, tmp_mib, gpus, share_mib, since, ends, ..Self::default() }
+    }
+
+    pub fn is_charged(&self) -> bool {
+        self.tenancy == Tenancy::Running || self.is_parked
     }
 
     pub fn quarantine(&self) -> Option<&str> {

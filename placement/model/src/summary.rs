@@ -51,6 +51,10 @@ pub struct Summary {
     /// All its records so far have lower numbers than this, in its ledger's stream.
     pub records: u64,
     pub groups: Option<Box<TaskGroups>>,
+    /// How often it has been declined.
+    pub declines: u32,
+    /// Nodes that have declined it, and until when it preempts nothing there. A retry does not clear them.
+    pub spared: BTreeMap<NodeId, WallTime>,
     pub unknown: Unknown,
 }
 
@@ -65,6 +69,8 @@ pub struct LiveAttempt {
     /// Under `race`: its runner fell silent, and the task was put back in line.
     pub overtaken: bool,
     pub since: WallTime,
+    /// The first version of its job that had it.
+    pub version: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -116,6 +122,8 @@ impl Summary {
             cancellers: Vec::new(),
             records: 0,
             groups: None,
+            declines: 0,
+            spared: BTreeMap::new(),
             unknown: Unknown::NONE,
         }
     }
@@ -140,6 +148,15 @@ impl Summary {
 
     pub fn cancelled_by(&self, task: Option<u32>) -> Option<String> {
         Canceller::find(&self.cancellers, task).map(Into::into)
+    }
+
+    /// Whether it may lack a place where another job of its class has one.
+    pub fn avoids_nodes(&self) -> bool {
+        !self.declined_by.is_empty() || !self.spared.is_empty()
+    }
+
+    pub fn spares(&self, node: NodeId, now: WallTime) -> bool {
+        self.spared.get(&node).is_some_and(|until| now < *until)
     }
 
     pub fn is_declined_and_idle(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What a task needs. An array's tasks all need the same, until some of them are updated.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
@@ -131,6 +131,25 @@ impl Summary {
     pub fn own_terms(&self, task: Option<u32>) -> Option<&Terms> {
         let (groups, place) = self.groups_with(task)?;
         groups.terms.iter().find(|(_, places)| has_place(places, place)).map(|(terms, _)| terms)
+    }
+
+    /// Whether this time limit is longer than that of any task that runs.
+    pub fn is_extended_by(&self, limit: Option<Duration>) -> bool {
+        self.running_classes().any(|(class, _)| class.is_extended_by(limit))
+    }
+
+    /// Whether an admin has set the priority of any of these tasks.
+    pub fn has_fixed_priority(&self, tasks: (u32, u32)) -> bool {
+        let named = self.info.places(tasks);
+        let mut rest = named.len();
+        for (terms, places) in self.groups.iter().flat_map(|groups| &groups.terms) {
+            let count: usize = places.iter().map(|it| (it.start.max(named.start)..it.end.min(named.end)).len()).sum();
+            if count > 0 && terms.class.has_fixed_priority {
+                return true;
+            }
+            rest = rest.saturating_sub(count);
+        }
+        rest > 0 && self.class().has_fixed_priority
     }
 
     pub fn hold_of(&self, task: Option<u32>) -> Option<Held> {

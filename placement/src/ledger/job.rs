@@ -90,6 +90,10 @@ pub struct Job<P = PayloadRef> {
     /// How often its dependencies or its begin time have changed.
     pub gate_revision: u32,
     task_labels: TaskLabels,
+    is_suspended_by_admin: bool,
+    declines: u32,
+    /// When each node first and last declined it, since a task last ran there or the job was released.
+    declined_between: BTreeMap<NodeId, (WallTime, WallTime)>,
     #[serde(skip)]
     changed_pages: BTreeSet<u16>,
 }
@@ -149,6 +153,9 @@ impl Job {
             gated_again: BTreeMap::new(),
             gate_revision: 0,
             task_labels: TaskLabels::default(),
+            is_suspended_by_admin: false,
+            declines: 0,
+            declined_between: BTreeMap::new(),
             changed_pages: BTreeSet::new(),
             payload: None,
             version: 0,
@@ -183,7 +190,7 @@ impl Job {
 
     pub fn claimable(&self) -> u32 {
         let limit = self.info.request.array.as_ref().and_then(|array| array.max_running);
-        let limit = if self.is_suspended { Some(0) } else { limit };
+        let limit = if self.is_suspended || self.is_suspended_by_admin { Some(0) } else { limit };
         let unheld = match self.held {
             _ if !self.task_holds.is_empty() => self.open_places().count(),
             Some(_) => 0,
@@ -287,6 +294,8 @@ impl Job {
         if let Cause::Declined(reason) | Cause::NodeFault(reason) = &outcome.cause {
             self.declined_by.insert(attempt.runner);
             self.last_decline = Some((attempt.runner, reason.clone()));
+            self.declines = self.declines.wrapping_add(1);
+            self.declined_between.entry(attempt.runner).or_insert((at, at)).1 = at;
         }
         let ran_script = self.peers(attempt.place).first().is_none_or(|first| *first == key);
         self.has_run |= ran_script && outcome.exit_code.is_some();
@@ -342,6 +351,7 @@ impl Job {
         let mut nodes = mem::take(&mut self.nodes);
         self.add_nodes(&mut nodes, attempt);
         self.nodes = nodes;
+        self.declined_between.remove(&attempt.runner);
         self.highest_attempt = self.highest_attempt.max(attempt.number);
         // A single task is timed by its latest attempt, and an array from its first.
         let earlier = self.started.filter(|_| self.info.request.array.is_some());
@@ -376,9 +386,9 @@ impl Job {
     }
 
     fn add_attempt(&mut self, (runner, claim): AttemptKey, (place, number): (u32, u32), pinned: bool, since: WallTime) {
-        let pinned = pinned && self.info.freezes();
-        self.attempts
-            .insert((runner, claim), LiveAttempt { runner, claim, place, number, pinned, overtaken: false, since });
+        let (pinned, version) = (pinned && self.info.freezes(), self.version);
+        let attempt = LiveAttempt { runner, claim, place, number, pinned, overtaken: false, since, version };
+        self.attempts.insert((runner, claim), attempt);
         self.changed_pages.insert(TaskPage::of(place));
     }
 

@@ -441,8 +441,8 @@ impl LedgerState {
         // Only a race ends attempts other than the one that an entry names.
         let racing: Vec<AttemptKey> = job.racing_attempts().collect();
         let before = job.claimable_classes();
-        change(job);
         job.version = self.applied;
+        change(job);
         self.index.touched.insert(index);
         for class in before {
             if self.index.claimable.get_mut(&class).is_some_and(|line| line.remove(&index) && line.is_empty()) {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use peerq_model::{Error, ErrorKind, Held, JobInfo, JobKey, Result, User};
+use peerq_model::{Amendment, Class, Error, ErrorKind, Held, JobInfo, JobKey, Result, Summary, TaskChange, User};
 
-use super::check_time_limit;
+use super::{check_time_limit, removed_rule};
 use crate::{Settings, Shared, breaks::Break};
 
 /// Whoever makes a request.
@@ -21,8 +21,12 @@ pub struct Actor {
 pub enum Action {
     /// The whole job, or some of its tasks.
     Cancel,
-    /// Any change that has no action of its own: suspend, resume, requeue, or set a priority.
+    /// Any change that has no action of its own.
     Change,
+    /// Suspends, resumes or requeues the job with this key.
+    Interrupt(JobKey),
+    /// Of these tasks of the job with this key.
+    SetPriority(JobKey, (u32, u32)),
     /// Holds or releases these tasks of the job with this key.
     ChangeHold(JobKey, (u32, u32)),
     SetTimeLimit(Option<Duration>),
@@ -66,6 +70,16 @@ pub fn authorize(actor: &Actor, action: Action, job: &JobInfo, shared: &Shared) 
             let cause = format!("job {number} is held by an admin, and only an admin may change that");
             Err(Error::denied(cause).remedy("ask an admin"))
         }
+        Action::Interrupt(key) if shared.queue.is_suspended_by_admin(key) && !is_admin() => {
+            let cause = format!("job {number} is suspended by an admin, and only an admin may change that");
+            Err(Error::denied(cause).remedy("ask an admin"))
+        }
+        Action::SetPriority(key, tasks)
+            if shared.queue.get(key).is_some_and(|it| it.has_fixed_priority(tasks)) && !is_admin() =>
+        {
+            let cause = format!("the priority of job {number} was set by an admin, and only an admin may change it");
+            Err(Error::denied(cause).remedy("ask an admin, whose priority of 0 gives the choice back"))
+        }
         Action::SetTimeLimit(limit) if !is_admin() => {
             let of_tasks = shared.queue.numbered(number).flat_map(|job| &job.groups).flat_map(|groups| {
                 groups
@@ -75,10 +89,20 @@ pub fn authorize(actor: &Actor, action: Action, job: &JobInfo, shared: &Shared) 
                     .chain(groups.classes.iter().map(|it| &it.class))
             });
             let checked =
-                job.request.classes().chain(of_tasks).try_for_each(|it| check_time_limit(it, limit, &shared.settings));
+                job.request.classes().chain(of_tasks).try_for_each(|it| check_new_limit(it, limit, &shared.settings));
             checked.map_err(|error| Error { kind: ErrorKind::Denied, ..error })
         }
         _ => Ok(()),
+    }
+}
+
+fn check_new_limit(class: &Class, limit: Option<Duration>, settings: &Settings) -> Result<()> {
+    match removed_rule(settings, class).filter(|_| class.is_extended_by(limit)) {
+        Some((kind, name)) => {
+            let cause = format!("{} {name} was removed, so only an admin may give its jobs more time", kind.word());
+            Err(Error::denied(cause).remedy("ask an admin"))
+        }
+        None => check_time_limit(class, limit, settings),
     }
 }
 
@@ -115,13 +139,40 @@ impl Actor {
     pub fn hold_on(&self, job: &JobInfo) -> Held {
         if job.user == self.user { Held::ByOwner } else { Held::ByAdmin }
     }
+
+    /// What this actor writes to suspend or resume a job, once it is authorized to. An admin's resume ends both kinds.
+    pub fn suspension(&self, job: &Summary, suspends: bool, shared: &Shared) -> Vec<Amendment> {
+        let is_of_admin = job.info.user != self.user || shared.queue.is_suspended_by_admin(job.key);
+        let own = (!is_of_admin || !suspends).then_some(Amendment::Suspend(suspends));
+        own.into_iter().chain(is_of_admin.then_some(Amendment::AdminSuspend(suspends))).collect()
+    }
+
+    /// The change by which this actor sets a priority, once it is authorized to.
+    pub fn priority_change(&self, job: &Summary, tasks: (u32, u32), priority: i16, settings: &Settings) -> TaskChange {
+        match job.info.user != self.user || job.has_fixed_priority(tasks) {
+            true => TaskChange::AdminPriority(priority),
+            false => TaskChange::Priority { priority, is_raised: self.raises(priority, settings) },
+        }
+    }
+
+    /// As [`Self::priority_change`], for a time limit. An owner's must pass [`super::check_extension`] too.
+    pub fn time_limit_change(&self, job: &Summary, limit: Option<Duration>, settings: &Settings) -> TaskChange {
+        match self.is_admin(settings) {
+            true => TaskChange::TimeLimit(limit),
+            false => TaskChange::CheckedTimeLimit { limit, version: job.version },
+        }
+    }
 }
 
 impl Action {
     fn description(self) -> &'static str {
         match self {
             Self::Cancel => "cancel it",
-            Self::Change | Self::ChangeHold(..) | Self::SetTimeLimit(_) => "change it",
+            Self::Change
+            | Self::Interrupt(_)
+            | Self::SetPriority(..)
+            | Self::ChangeHold(..)
+            | Self::SetTimeLimit(_) => "change it",
             Self::Signal => "signal it",
             Self::ReadOutput => "read its output",
             Self::ReadCommand => "read its command and script",

@@ -8,10 +8,24 @@ use crate::{
 /// A node's name and hardware.
 pub type Node<'a> = (&'a str, &'a Machine);
 
+/// A partition, QOS or account that the class names, and that is no longer there. Its limits have gone with it, so the
+/// class may not start.
+pub fn removed_rule<'a>(settings: &Settings, class: &'a Class) -> Option<(RuleKind, &'a str)> {
+    let named = [
+        (RuleKind::Partition, &class.partition),
+        (RuleKind::Qos, &class.qos),
+        (RuleKind::Account, &class.payer.account),
+    ];
+    let mut named = named.into_iter().filter_map(|(kind, name)| Some((kind, name.as_deref()?)));
+    named.find(|&(kind, name)| settings.rule(kind, Some(name)).is_none())
+}
+
 /// Whether the rules let a class use a node.
 pub fn allows(settings: &Settings, class: &Class, node: Node) -> bool {
     let (partition, features) = (settings.rule(RuleKind::Partition, class.partition.as_deref()), &class.needs.features);
-    partition.is_none_or(|rule| rule.has_node(node.0)) && (features.is_empty() || meets(settings, features, node))
+    removed_rule(settings, class).is_none()
+        && partition.is_none_or(|rule| rule.has_node(node.0))
+        && (features.is_empty() || meets(settings, features, node))
 }
 
 /// Whether the node has every feature of one of the lists. The type of each of its GPUs is a feature too.

@@ -12,7 +12,7 @@ use peerq_gossip::WallTime;
 use super::Meter;
 use crate::{
     Settings, Shared,
-    model::{Class, JobKey, Payer, RuleKind, Summary, Tenancy},
+    model::{Class, JobKey, Payer, RuleKind, Summary},
 };
 
 /// Jobs with no GPU go after those with one, until they have waited this long.
@@ -139,7 +139,7 @@ pub fn usage(shared: &Shared, now: WallTime) -> BTreeMap<&Payer, f64> {
     let mut usage: BTreeMap<&Payer, f64> = ended.collect();
     for (machine, load) in shared.inventories() {
         let tariff = LazyCell::new(|| meter.tariff(machine));
-        for tenant in load.tenants.iter().filter(|tenant| tenant.tenancy == Tenancy::Running) {
+        for tenant in load.tenants.iter().filter(|tenant| tenant.is_charged()) {
             // A dead node's last load would otherwise be charged for ever.
             let Some(job) = tenant.job.and_then(|job| shared.queue.get(job)).filter(|job| job.running > 0) else {
                 continue;

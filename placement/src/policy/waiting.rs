@@ -10,11 +10,11 @@ use peerq_gossip::{Gossip, NodeId, WallTime};
 
 use super::{
     Cap, EndEstimate, Gate, Order, Planner, Shortage, TargetNode, able_nodes, gate, gpus::suits, is_grantable,
-    open_targets,
+    open_targets, removed_rule,
 };
 use crate::{
     Queue, Shared,
-    model::{Class, Held, JobKey, Summary, Tenant},
+    model::{Class, Held, JobKey, RuleKind, Summary, Tenant},
 };
 
 /// Tasks ahead times nodes. A forecast that would take more work than this is not made.
@@ -27,6 +27,8 @@ pub enum Obstacle {
     /// The array's `%N`, or its suspension.
     OwnTasks,
     Cap(Cap),
+    /// Its partition, QOS or account is no longer there.
+    Removed(RuleKind, String),
     /// The nodes that could have run it have left, or shrunk.
     NoAbleNode,
     /// The nodes that could run it have declined it, and are asked again later.
@@ -88,12 +90,15 @@ impl<'a> WaitAnalysis<'a> {
         } else if starts.iter().any(|start| start.job.key == job.key) {
             return (Obstacle::None, job);
         }
-        let of_class =
-            |job: &'j Summary| (caps.check(job.class()).map_or_else(Obstacle::Cap, |()| self.lack_of_room(job)), job);
+        let of_class = |job: &'j Summary| match removed_rule(&shared.settings, job.class()) {
+            Some((kind, name)) => (Obstacle::Removed(kind, name.into()), job),
+            None => (caps.check(job.class()).map_or_else(Obstacle::Cap, |()| self.lack_of_room(job)), job),
+        };
         let each = shared.queue.in_each_class(job.key).iter().filter(|_| job.groups.is_some()).map(|job| of_class(job));
         let rank = |(obstacle, _): &(Obstacle, _)| match obstacle {
             Obstacle::None => 0,
             Obstacle::NoAbleNode | Obstacle::Unavailable(_) => 2,
+            Obstacle::Removed(..) => 3,
             _ => 1,
         };
         each.min_by_key(rank).unwrap_or_else(|| of_class(job))

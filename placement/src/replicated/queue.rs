@@ -229,17 +229,28 @@ impl Queue {
     }
 
     pub fn is_suspend_requested(&self, job: JobKey) -> bool {
-        self.amendment(job, Topic::Suspend).is_some_and(|it| it.val == Amendment::Suspend(true))
+        self.is_suspended_by_admin(job) || self.is_suspended_by_owner(job)
     }
 
-    /// The eviction that this attempt is under. One that only suspends it lapses when its preemptor stops waiting.
+    pub fn is_suspended_by_admin(&self, job: JobKey) -> bool {
+        self.amendment(job, Topic::AdminSuspend).is_some_and(|it| it.val == Amendment::AdminSuspend(true))
+    }
+
+    /// An admin's suspension takes the place of the owner's.
+    pub fn is_suspended_by_owner(&self, job: JobKey) -> bool {
+        self.amendment(job, Topic::Suspend).is_some_and(|it| it.val == Amendment::Suspend(true))
+            && !self.is_suspended_by_admin(job)
+    }
+
+    /// The eviction that this attempt is under. One that only suspends it lapses when its preemptor stops waiting, or
+    /// has had its chance and was declined.
     pub fn eviction(&self, job: JobKey, task: Option<u32>, attempt: u32) -> Option<Eviction> {
         let Amendment::Evict(eviction) = self.amendment(job, Topic::Evict(task))?.val else { return None };
         let preemptor_waits = || {
             eviction
                 .preemptor
                 .and_then(|preemptor| self.get(preemptor))
-                .is_some_and(|preemptor| preemptor.claimable > 0)
+                .is_some_and(|preemptor| preemptor.claimable > 0 && preemptor.declines == eviction.declines)
         };
         (eviction.attempt == attempt && (!eviction.suspends || preemptor_waits())).then_some(eviction)
     }

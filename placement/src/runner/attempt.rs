@@ -79,6 +79,8 @@ pub struct Attempt {
 pub struct Pause {
     pub since: WallTime,
     pub stage: Stage,
+    /// As in [`crate::model::Tenant`].
+    pub is_parked: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use crate::{
     Effect,
     breaks::Break,
     context::Context,
-    model::{Cause, ClaimId, JobKey, JobState, Outcome, Summary, TaskTopic, Topic, Trouble, limits},
+    model::{Cause, ClaimId, Eviction, JobKey, JobState, Outcome, Summary, TaskTopic, Topic, Trouble, limits},
     policy::duration_text,
 };
 
@@ -61,6 +61,7 @@ impl Runner {
             if ctx.shared().queue.task_changes(attempt.job).any(|it| is_time_limit(it.val.topic())) {
                 ctx.effects.push(Effect::Limit(attempt.claim, attempt.info.request.class.time_limit));
             }
+            ctx.effects.extend(attempt.pause.as_ref().map(|pause| Effect::Park(attempt.claim, pause.is_parked)));
             match attempt.pause.as_ref().map(|pause| &pause.stage) {
                 _ if ctx.disk_failure.is_some() => {}
                 Some(Stage::Suspending) => ctx.effects.push(attempt.suspension()),
@@ -94,13 +95,8 @@ impl Runner {
     pub(crate) fn on_suspended(&mut self, claim: ClaimId, held: Option<String>, ctx: &mut Context) {
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_none()) else { return };
         let Some(pause) = attempt.pause.as_mut().filter(|pause| pause.stage == Stage::Suspending) else { return };
-        *pause = Pause { since: ctx.now.wall, stage: Stage::Suspended(held) };
+        *pause = Pause { since: ctx.now.wall, stage: Stage::Suspended(held), is_parked: false };
         attempt.save(ctx);
-        // A checkpoint that failed has made no room, so the preemption falls back to a requeue.
-        let eviction = ctx.shared().queue.eviction(attempt.job, attempt.task, attempt.number);
-        if let Some(eviction) = eviction.filter(|_| attempt.vacancy() == Some(false)) {
-            attempt.mark_for_requeue(eviction.preemptor, ctx);
-        }
         self.follow(claim, ctx);
         self.refresh();
     }
@@ -108,7 +104,9 @@ impl Runner {
     pub(crate) fn on_resumed(&mut self, claim: ClaimId, ctx: &mut Context) {
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_none()) else { return };
         let Some(pause) = attempt.pause.take_if(|pause| pause.stage == Stage::Resuming) else { return };
-        attempt.paused_for += ctx.now.wall.since(pause.since);
+        if !pause.is_parked {
+            attempt.paused_for += ctx.now.wall.since(pause.since);
+        }
         attempt.save(ctx);
         self.follow(claim, ctx);
         self.refresh();
@@ -133,7 +131,10 @@ impl Runner {
         if let Some(job) = summary.filter(|job| job.version > attempt.version) {
             self.inventory.is_stale |= attempt.take_amendments(&job, ctx);
         }
-        if let Some(eviction) = eviction.filter(|eviction| !eviction.suspends && !attempt.is_placeholder()) {
+        self.inventory.is_stale |= attempt.follow_parking(ctx);
+        // A suspension that has kept the GPUs has made no room, so the preemption falls back to a requeue.
+        let requeues = |eviction: &Eviction| !eviction.suspends || attempt.vacancy() == Some(false);
+        if let Some(eviction) = eviction.filter(|eviction| requeues(eviction) && !attempt.is_placeholder()) {
             attempt.mark_for_requeue(eviction.preemptor, ctx);
             if !attempt.is_launched {
                 self.scan.leave_to_steward(attempt.job.ledger, attempt.info.request.class.clone(), ctx.now.time);
@@ -208,11 +209,33 @@ impl Attempt {
 
     /// A restart must never find it running while its record says that it has lent its resources.
     fn enter(&mut self, stage: Stage, ctx: &mut Context) {
-        self.pause = Some(Pause { since: self.pause.as_ref().map_or(ctx.now.wall, |pause| pause.since), stage });
+        let (since, is_parked) = self.pause.as_ref().map_or((ctx.now.wall, false), |it| (it.since, it.is_parked));
+        self.pause = Some(Pause { since, stage, is_parked });
         self.save(ctx);
         // Nor may it find the order forgotten, and undo it.
         ctx.gossip.save(&mut ctx.journal);
         ctx.journal.require_sync();
+    }
+
+    /// An owner's suspension stops no clock while the attempt keeps GPUs, or the cores of several nodes. It lasts beyond
+    /// the resume, for as long as the attempt waits for what it did lend. Returns whether that has changed.
+    fn follow_parking(&mut self, ctx: &mut Context) -> bool {
+        let (queue, lends_all) = (&ctx.shared().queue, self.vacancy() == Some(true));
+        let Some(pause) = self.pause.as_mut().filter(|it| matches!(it.stage, Stage::Suspended(_))) else {
+            return false;
+        };
+        let is_owners =
+            queue.is_suspended_by_owner(self.job) || (pause.is_parked && !queue.is_suspended_by_admin(self.job));
+        let is_parked = is_owners && !lends_all;
+        if pause.is_parked == is_parked {
+            return false;
+        } else if is_parked {
+            self.paused_for += ctx.now.wall.since(pause.since);
+        }
+        (pause.since, pause.is_parked) = (ctx.now.wall, is_parked);
+        self.save(ctx);
+        ctx.effects.push(Effect::Park(self.claim, is_parked));
+        true
     }
 
     fn mark_for_requeue(&mut self, preemptor: Option<JobKey>, ctx: &mut Context) {

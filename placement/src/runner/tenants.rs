@@ -37,9 +37,17 @@ impl Attempt {
         self.started + self.paused_for + self.suspended_since().map_or_else(Default::default, |since| now.since(since))
     }
 
-    /// A suspension that was only ordered stops no clock, since the attempt may run on for long.
+    pub fn is_parked(&self) -> bool {
+        self.outcome.is_none() && self.pause.as_ref().is_some_and(|pause| pause.is_parked)
+    }
+
+    /// Since when its clock has stood still. A suspension that was only ordered stops no clock, since the attempt may
+    /// run on for long.
     pub(super) fn suspended_since(&self) -> Option<WallTime> {
-        self.pause.as_ref().filter(|pause| pause.stage != Stage::Suspending).map(|pause| pause.since)
+        self.pause
+            .as_ref()
+            .filter(|pause| pause.stage != Stage::Suspending && !pause.is_parked)
+            .map(|pause| pause.since)
     }
 
     fn tenant(&self) -> Tenant {
@@ -50,8 +58,9 @@ impl Attempt {
             (None, _) => Tenancy::Running,
         };
         let held = Tenant::reserving(&self.withholding(), &self.info.request.class, self.started + self.paused_for);
-        let ends = held.ends.filter(|_| tenancy == Tenancy::Running);
-        Tenant { job: Some(self.job), task: self.task, attempt: self.number, ends, tenancy, ..held }
+        let is_parked = self.is_parked();
+        let ends = held.ends.filter(|_| tenancy == Tenancy::Running || is_parked);
+        Tenant { job: Some(self.job), task: self.task, attempt: self.number, ends, tenancy, is_parked, ..held }
     }
 }
 

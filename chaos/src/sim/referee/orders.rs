@@ -4,7 +4,7 @@ use peerq_model::{Amendment, Cause, JobState, Topic};
 
 use crate::sim::{
     Check, Rare, Violation,
-    run::Run,
+    run::{Run, Suspension},
     world::{SECOND, World},
 };
 
@@ -34,7 +34,8 @@ impl World {
         self.check_preemption(place, Rare::PreemptionNotice, "signalled");
     }
 
-    /// Every attempt comes to be suspended if its job is, and to have its job's time limit.
+    /// Every attempt comes to be suspended if its job is, to have its job's time limit, and to have a running
+    /// clock if it keeps GPUs through its owner's suspension.
     pub fn check_orders(&mut self) -> Result<(), Violation> {
         self.pass_until(10 * SECOND, |world| world.disagreement().is_none())?;
         self.pass_until(10 * SECOND, |world| world.disobedient().is_none())?;
@@ -70,11 +71,17 @@ impl World {
     fn disobedient(&self) -> Option<usize> {
         let is_disobedient = |run: &Run| {
             let queue = &self.peer(run.host)?.gossip().state().queue;
-            let has_limit = queue
-                .amendment(run.key, Topic::TimeLimit)
-                .is_none_or(|asked| asked.val == Amendment::TimeLimit(run.time_limit));
+            let has_limit = match queue.amendment(run.key, Topic::TimeLimit).map(|asked| &asked.val) {
+                None => true,
+                Some(Amendment::TimeLimit(limit)) => *limit == run.time_limit,
+                // An owner's gives no time to an attempt that started after its check.
+                Some(_) => queue.get(run.key)?.class_of(run.task).time_limit == run.time_limit,
+            };
             let is_as_asked = run.is_suspended() || !queue.is_suspend_requested(run.key);
-            Some(run.outcome().is_none() && run.stopped_for.is_none() && !(has_limit && is_as_asked))
+            let holds_gpus =
+                matches!(run.suspension, Some(Suspension::Suspended { .. })) && !run.occupying().gpus.is_empty();
+            let has_clock = run.is_parked || !(holds_gpus && queue.is_suspended_by_owner(run.key));
+            Some(run.outcome().is_none() && run.stopped_for.is_none() && !(has_limit && is_as_asked && has_clock))
         };
         let mut held = self.members().flat_map(|host| self.hosts[host].supervisor.held.values().copied());
         held.find(|&run| is_disobedient(&self.runs[run]) == Some(true))

@@ -67,6 +67,14 @@ impl World {
                 let key = self.jobs[self.job_called(subject)?].key;
                 listed(views.filter_map(|view| Some(view.state().queue.get(key?)?.held.is_some())).map(yes_or_no))
             }
+            (_, "priority" | "time") => {
+                let job = self.jobs[self.job_called(subject)?].key;
+                let classes = views.filter_map(|view| Some(view.state().queue.get(job?)?.class()));
+                listed(classes.filter_map(|class| match key {
+                    "priority" => Some(class.priority.to_string()),
+                    _ => class.time_limit.map(|limit| format!("{}s", limit.as_secs())),
+                }))
+            }
             (_, "shown") => {
                 let key = self.jobs[self.job_called(subject)?].key;
                 let states = views.map(|view| Some(view.state().queue.get(key?)?.state().to_string()));

@@ -43,7 +43,10 @@ pub async fn change(lookup: Lookup<'_>, request: ChangeJobs, client: &mut Client
         let job = job?;
         let edits = core.read(|peer| edits_for(peer, actor, &job, change)).map_err(JobResult::Refused)?;
         if core.read(|peer| needs_admin(peer, actor, &job, change, &edits)) {
-            edits.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, &job.info, value));
+            let mut deeds = Vec::from_iter(edits.iter().filter_map(describe));
+            // An admin's resume ends two kinds of suspension.
+            deeds.dedup();
+            deeds.into_iter().for_each(|(verb, value)| audited.add(verb, &job.info, value));
         }
         Ok((job, edits))
     };
@@ -71,7 +74,9 @@ pub async fn write(
         core.write_all(records.drain(..).chain([Input::Edit(commit.into())])).await?;
         after_commit().await;
     }
-    let suspends = edits.iter().any(|(_, edit)| *edit == JobEdit::Amend(Amendment::Suspend(true)));
+    let suspends = edits
+        .iter()
+        .any(|(_, edit)| matches!(edit, JobEdit::Amend(Amendment::Suspend(true) | Amendment::AdminSuspend(true))));
     let are_confirmed = || {
         while edits.pop_if(|(job, edit)| core.read(|peer| has_taken_effect(peer, *job, edit))).is_some() {}
         edits.is_empty()
@@ -86,12 +91,26 @@ pub fn result_of(peer: &Peer, planned: &Planned) -> JobResult {
         Err(result) => return result.clone(),
     };
     let job = peer.gossip().state().queue.get(job.key).unwrap_or(job);
+    if edits.iter().any(|edit| came_too_late(job, edit)) {
+        let cause = format!("job {} started just now, and so has kept its time limit", job.info.number);
+        return JobResult::Refused(Error::failed(cause).remedy("the same command again"));
+    }
     let is_suspended = !edits.contains(&JobEdit::Cancel) && views::job_state(peer, job) == JobState::Suspended;
     match is_suspended.then(|| views::job(peer, job).reason).flatten() {
         Some(reason) => JobResult::Suspended(reason),
         None if edits.iter().all(|edit| has_taken_effect(peer, job.key, edit)) => JobResult::Done,
         None => JobResult::Recorded,
     }
+}
+
+/// Whether the edit gives more time to a job that started after that was checked.
+fn came_too_late(job: &Summary, edit: &JobEdit) -> bool {
+    let &JobEdit::Amend(Amendment::OfTasks(_, TaskChange::CheckedTimeLimit { limit, version })) = edit else {
+        return false;
+    };
+    job.info.request.array.is_none()
+        && job.class().is_extended_by(limit)
+        && job.live.iter().any(|it| it.version > version)
 }
 
 fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Result<Vec<JobEdit>> {
@@ -141,6 +160,9 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
         }
         JobChange::Top => {
             require(job.waiting > 0, "has started, so its priority no longer matters")?;
+            authorize(actor, Action::SetPriority(job.key, ALL_TASKS), &job.info, shared)?;
+            require(!job.has_fixed_priority(ALL_TASKS), "has a priority that an admin set")
+                .map_err(|error| error.remedy(format!("`peerq update {number} --priority N`")))?;
             let others = shared.queue.unfinished().filter(|it| it.info.user == job.info.user && it.key != job.key);
             let highest = others.filter(|it| it.waiting > 0).map(|it| it.class().priority).max();
             let Class { priority, is_raised, .. } = **job.class();
@@ -155,17 +177,19 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
             let hold = JobEdit::Amend(Amendment::of_tasks(tasks, TaskChange::Hold(Some(actor.hold_on(&job.info)))));
             return Ok([vec![hold], edits_for(peer, actor, job, JobChange::Requeue(task))?].concat());
         }
-        JobChange::Suspend => {
-            require(job.running > 0, "is not running").map_err(|error| error.remedy("`peerq hold`"))?;
-            Amendment::Suspend(true)
+        JobChange::Suspend | JobChange::Resume => {
+            let suspends = matches!(change, JobChange::Suspend);
+            authorize(actor, Action::Interrupt(job.key), &job.info, shared)?;
+            require(!suspends || job.running > 0, "is not running").map_err(|error| error.remedy("`peerq hold`"))?;
+            return Ok(actor.suspension(job, suspends, shared).into_iter().map(JobEdit::Amend).collect());
         }
-        JobChange::Resume => Amendment::Suspend(false),
         JobChange::CancelTasks(first, last) => {
             require_tasks(job, (first, last))?;
             let cancel = JobEdit::Amend(Amendment::CancelTasks(first, last));
             return Ok(signed_cancel(peer, actor, job.key, &job.info, cancel));
         }
         JobChange::Requeue(task) => {
+            authorize(actor, Action::Interrupt(job.key), &job.info, shared)?;
             require(job.info.may_rerun(), "may not run again, as it is attached or says --no-requeue")?;
             let is_array = job.info.request.array.is_some();
             require(task.is_some() == is_array, "is requeued as ID, or an array's task as ID_INDEX")?;
@@ -173,7 +197,7 @@ fn edits_for(peer: &Peer, actor: &Actor, job: &Summary, change: JobChange) -> Re
                 Error::invalid(format!("that task of job {number} is not running"))
                     .remedy(format!("`peerq show {number}`"))
             })?;
-            Amendment::Evict(Eviction { task, attempt, preemptor: None, suspends: false })
+            Amendment::Evict(Eviction::requeue(task, attempt))
         }
     };
     Ok(vec![JobEdit::Amend(amendment)])
@@ -232,9 +256,12 @@ pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
             let (tasks, change) = amendment.task_change()?;
             let (verb, value) = match change {
                 TaskChange::Hold(held) => (if held.is_some() { "hold" } else { "release" }, None),
-                TaskChange::Priority { priority, .. } => update(format!("priority {priority}")),
-                TaskChange::TimeLimit(None) => update("no time limit".into()),
-                TaskChange::TimeLimit(Some(limit)) => update(format!("time limit {}", duration_text(limit.as_secs()))),
+                TaskChange::Priority { priority, .. } | TaskChange::AdminPriority(priority) => {
+                    update(format!("priority {priority}"))
+                }
+                TaskChange::TimeLimit(limit) | TaskChange::CheckedTimeLimit { limit, .. } => update(
+                    limit.map_or("no time limit".into(), |it| format!("time limit {}", duration_text(it.as_secs()))),
+                ),
                 TaskChange::Terms(terms) => update(describe_class(&terms.class)),
                 TaskChange::Name(name) => update(format!("name {name:?}")),
                 TaskChange::Comment(_) => update("comment".into()),
@@ -250,8 +277,9 @@ pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
         Amendment::Dependencies(_) => update("dependencies".into()),
         Amendment::Begin(_) => update("begin time".into()),
         Amendment::Paths(_) => update("paths".into()),
-        Amendment::Suspend(true) => ("suspend", None),
-        Amendment::Suspend(false) => ("resume", None),
+        Amendment::Suspend(suspends) | Amendment::AdminSuspend(suspends) => {
+            (if suspends { "suspend" } else { "resume" }, None)
+        }
         Amendment::CancelTasks(first, last) => ("cancel", Some(describe_tasks((first, last)))),
         Amendment::Evict(eviction) => ("requeue", eviction.task.map(|task| format!("task {task}"))),
         Amendment::Retry(_) | Amendment::CancelledBy(_) => return None,
@@ -302,8 +330,11 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
                 TaskChange::Hold(held) => job.hold_of(task) == *held,
                 TaskChange::Name(name) => views::as_task(job, task).info.request.name == *name,
                 TaskChange::Comment(comment) => views::as_task(job, task).info.request.comment == *comment,
-                TaskChange::Priority { priority, .. } => job.class_of(task).priority == *priority,
+                TaskChange::Priority { priority, .. } | TaskChange::AdminPriority(priority) => {
+                    job.class_of(task).priority == *priority
+                }
                 TaskChange::TimeLimit(limit) => job.class_of(task).time_limit == *limit,
+                TaskChange::CheckedTimeLimit { limit, .. } => terms().class.time_limit == *limit,
                 // One that has started since has the class that it was granted first.
                 TaskChange::Terms(new) => {
                     let now = if is_whole { request.terms() } else { terms() };
@@ -318,7 +349,9 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
         }
         Amendment::Priority { priority, .. } => job.class().priority == priority,
         Amendment::TimeLimit(limit) => job.class().time_limit == limit,
-        Amendment::Suspend(wanted) => (views::job_state(peer, job) == JobState::Suspended) == wanted,
+        Amendment::Suspend(wanted) | Amendment::AdminSuspend(wanted) => {
+            (views::job_state(peer, job) == JobState::Suspended) == wanted
+        }
         Amendment::CancelTasks(first, last) => {
             let places = job.info.request.array.as_ref().map_or(0..0, |array| array.places(first, last));
             !queue.has_pending_task(job.key, places)

@@ -186,7 +186,7 @@ fn cancels_of_running(peer: &Peer, actor: &Actor) -> (Vec<(JobKey, JobEdit)>, Jo
         let is_superseded = queue.get(job).is_some_and(|job| {
             job.live.iter().any(|live| job.info.task_at(live.place) == task && live.number > number)
         });
-        let eviction = Eviction { task, attempt: number, preemptor: None, suspends: false };
+        let eviction = Eviction::requeue(task, number);
         let cancel = task.map_or(JobEdit::Cancel, |task| JobEdit::Amend(Amendment::CancelTasks(task, task)));
         let changes = match is_superseded {
             true => vec![JobEdit::Amend(Amendment::Evict(eviction))],

@@ -62,6 +62,7 @@ pub async fn rerun(submitter: &Submitter<'_>, rerun: Rerun, client: &mut Client<
     let class = Arc::make_mut(&mut request.class);
     class.is_raised = class.priority != template.class.priority
         && core.read(|peer| actor.raises(class.priority, &peer.gossip().state().settings));
+    class.has_fixed_priority = !is_owner && class.priority != template.class.priority && class.priority != 0;
     let raised = class.is_raised.then(|| format!(", with priority {}", class.priority));
 
     let mut remarks = remarks_on_options(&job, &template, &request);
@@ -112,6 +113,7 @@ fn template(peer: &Peer, job: &Summary, tasks: Option<&Array>) -> Request {
     (request.needs_one_dependency, request.name_in_files) = (false, None);
     (request.attached, request.terminal, request.keep, request.rerun_of) = (false, None, None, Some(job.info.number));
     let class = Arc::make_mut(&mut request.class);
+    class.has_fixed_priority = false;
     if std::mem::take(&mut class.is_raised) {
         class.priority = 0;
     }

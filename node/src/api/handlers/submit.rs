@@ -31,6 +31,7 @@ impl Submitter<'_> {
         submission.request.rerun_of = None;
         let class = Arc::make_mut(&mut submission.request.class);
         class.is_raised = core.read(|peer| actor.raises(class.priority, &peer.gossip().state().settings));
+        class.has_fixed_priority = false;
         let raised = class.is_raised.then_some(class.priority);
         let submitted = self.submit_as(actor.user.clone(), submission, mail, client).await?;
         if let (Some(priority), Submitted::Accepted { number, .. } | Submitted::Unconfirmed(number)) =

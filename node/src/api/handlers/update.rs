@@ -1,14 +1,19 @@
 //! Changes to what a job asks for. The client fetches its request, changes what it likes, and sends it back.
 
-use std::{collections::BTreeSet, mem::replace, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::replace,
+    sync::Arc,
+    time::Duration,
+};
 
 use peerq_api::{
     JobResult, TaskRequest,
     request::{GetUpdates, UpdateJobs},
 };
 use peerq_model::{
-    ALL_TASKS, Amendment, Array, Class, Dependencies, Error, JobInfo, JobNumber, Request, Result, RuleKind, Summary,
-    TaskChange, Terms, limits,
+    ALL_TASKS, Amendment, Array, Class, Dependencies, Error, JobInfo, JobKey, JobNumber, Request, Result, RuleKind,
+    Summary, TaskChange, Terms, limits,
 };
 use peerq_placement::{
     JobEdit, Peer, Queue,
@@ -23,9 +28,14 @@ use super::{
     lookup::{Job, Lookup},
     submit::resolve_dependencies,
 };
-use crate::api::views;
+use crate::{api::views, core::clock};
 
 type Tasks = Option<(u32, u32)>;
+
+/// How long an extension waits for a node's word of an attempt that has just been granted.
+const LOAD_WAIT: Duration = Duration::from_secs(1);
+/// In an update, it takes a partition, QOS or account away from a job, unless a rule has this name.
+const NO_RULE: &str = "none";
 
 pub async fn requests(
     lookup: Lookup<'_>,
@@ -42,8 +52,9 @@ pub async fn requests(
 pub async fn update(lookup: Lookup<'_>, UpdateJobs { jobs }: UpdateJobs) -> Result<Vec<JobResult>> {
     check_count(jobs.len())?;
     let (Lookup { core, actor, .. }, mut audited, mut planned) = (lookup, JobActions::default(), Vec::new());
+    let mut extended = Vec::new();
     for (job, requests) in jobs {
-        planned.push(edits_for(lookup, job, requests, &mut audited).await.map_err(JobResult::Refused));
+        planned.push(edits_for(lookup, job, requests, &mut extended, &mut audited).await.map_err(JobResult::Refused));
         yield_now().await;
     }
     changes::write(core, &planned, audited.into_records(core, actor), async || {}).await?;
@@ -86,13 +97,23 @@ async fn requests_of(lookup: Lookup<'_>, job: JobNumber, tasks: Tasks) -> Result
     Ok(requests)
 }
 
+/// `extended` has the jobs that this request has given more time so far.
 async fn edits_for(
     lookup: Lookup<'_>,
     job: JobNumber,
     mut requests: Vec<TaskRequest>,
+    extended: &mut Vec<JobKey>,
     audited: &mut JobActions,
 ) -> Result<(Arc<Summary>, Vec<JobEdit>)> {
-    let (Lookup { core, actor, .. }, job) = (lookup, unfinished(lookup, job).await?);
+    let (Lookup { core, actor, .. }, mut job) = (lookup, unfinished(lookup, job).await?);
+    let extends = requests.iter().any(|it| job.is_extended_by(it.request.class.time_limit));
+    if extends {
+        let is_known = || {
+            job = core.job(job.key).unwrap_or_else(|| job.clone());
+            core.read(|peer| policy::is_accounted_for(peer.gossip().state(), &job))
+        };
+        core.wait_until(LOAD_WAIT, is_known).await;
+    }
     let ranges = requests.iter().map(|it| it.tasks.as_ref().map_or(1, Vec::len)).sum::<usize>();
     if requests.len() > limits::TASK_TERMS + 1 || ranges > limits::TASK_CHANGES {
         return Err(Error::invalid("the update names too many ranges of tasks"));
@@ -111,16 +132,31 @@ async fn edits_for(
         }
         amendments.extend(own.into_iter().flatten());
     }
-    let of_tasks = core.read(|peer| of_tasks(peer, actor, &job, &requests))?;
+    let changes_by = |actor: &Actor| {
+        let changes = core.read(|peer| of_tasks(peer, actor, &job, &requests))?;
+        core.read(|peer| check_extensions(peer, &job, &changes, extended)).map(|()| changes)
+    };
+    let of_tasks = changes_by(actor)?;
     // A guest is never an admin.
     let ordinary = Actor { is_guest: true, ..actor.clone() };
-    let needs_admin = core.read(|peer| self::of_tasks(peer, &ordinary, &job, &requests)).as_ref() != Ok(&of_tasks);
+    let is_alike = |theirs: Vec<Amendment>| theirs.iter().map(unchecked).eq(of_tasks.iter().map(unchecked));
+    let is_admin = core.read(|peer| actor.is_admin(&peer.gossip().state().settings));
+    let is_audited = job.info.user != actor.user || (is_admin && !changes_by(&ordinary).is_ok_and(is_alike));
+    extended.extend(extends.then_some(job.key));
     // A job must not start on the strength of a dependency that has gone, with terms that are about to change.
     let edits: Vec<JobEdit> = of_tasks.into_iter().chain(amendments).map(JobEdit::Amend).collect();
-    if needs_admin || job.info.user != actor.user {
+    if is_audited {
         edits.iter().filter_map(describe).for_each(|(verb, value)| audited.add(verb, &job.info, value));
     }
     Ok((job, edits))
+}
+
+/// An owner's time limit as an admin would write it.
+fn unchecked(amendment: &Amendment) -> Option<((u32, u32), TaskChange)> {
+    match amendment.task_change()? {
+        (tasks, TaskChange::CheckedTimeLimit { limit, .. }) => Some((tasks, TaskChange::TimeLimit(limit))),
+        other => Some(other),
+    }
 }
 
 fn only_task(tasks: Tasks) -> Option<u32> {
@@ -260,22 +296,31 @@ fn of_tasks(peer: &Peer, actor: &Actor, job: &Summary, requests: &[TaskRequest])
                 .remedy("the same command again"));
         }
         let Class { priority, time_limit, .. } = *new.class;
-        let is_raised =
-            if priority == old.class.priority { old.class.is_raised } else { actor.raises(priority, &shared.settings) };
-        let mut changes = Vec::new();
+        let ranges: Vec<Tasks> = tasks.as_ref().map_or(vec![None], |tasks| tasks.iter().copied().map(Some).collect());
+        let (mut changes, mut ranked) = (Vec::new(), Class::clone(&old.class));
         changes.extend(new.held.then(|| TaskChange::Hold(Some(actor.hold_on(&job.info)))));
-        changes.extend(has_new_priority.then_some(TaskChange::Priority { priority, is_raised }));
+        if has_new_priority {
+            for tasks in &ranges {
+                authorize(actor, Action::SetPriority(job.key, tasks.unwrap_or(ALL_TASKS)), &job.info, shared)?;
+            }
+            let first = ranges.first().copied().flatten().unwrap_or(ALL_TASKS);
+            let change = actor.priority_change(job, first, priority, &shared.settings);
+            match change {
+                TaskChange::Priority { is_raised, .. } => (ranked.priority, ranked.is_raised) = (priority, is_raised),
+                _ => ranked.fix_priority(priority),
+            }
+            changes.push(change);
+        }
         if has_new_time {
             // New terms are checked against their own partition, but tasks that run stay in the old one.
             if time_limit != old.class.time_limit && (!is_resized || job.running > 0) {
                 authorize(actor, Action::SetTimeLimit(time_limit), &job.info, shared)?;
             }
-            changes.push(TaskChange::TimeLimit(time_limit));
+            changes.push(actor.time_limit_change(job, time_limit, &shared.settings));
         }
         if is_resized {
-            changes.push(TaskChange::Terms(admitted(peer, job, (new, old), tasks.is_none(), is_raised)?.into()));
+            changes.push(TaskChange::Terms(admitted(peer, job, (new, old), tasks.is_none(), &ranked)?.into()));
         }
-        let ranges: Vec<Tasks> = tasks.as_ref().map_or(vec![None], |tasks| tasks.iter().copied().map(Some).collect());
         for tasks in ranges {
             tasks.map_or(Ok(()), |tasks| check_tasks(peer, job, tasks))?;
             if new.held {
@@ -297,11 +342,26 @@ fn of_tasks(peer: &Peer, actor: &Actor, job: &Summary, requests: &[TaskRequest])
     Ok(amendments)
 }
 
+/// The tasks of each limit are checked together, since a booked job may have room beside any one of them.
+fn check_extensions(peer: &Peer, job: &Summary, amendments: &[Amendment], extended: &[JobKey]) -> Result<()> {
+    let mut by_limit = BTreeMap::<_, Vec<(u32, u32)>>::new();
+    for amendment in amendments {
+        if let Amendment::OfTasks(tasks, TaskChange::CheckedTimeLimit { limit, .. }) = *amendment {
+            by_limit.entry(limit).or_default().push(tasks);
+        }
+    }
+    by_limit.into_iter().try_for_each(|(limit, tasks)| {
+        policy::check_extension(peer.gossip(), job, &tasks, limit, extended, clock::wall())
+    })
+}
+
 /// What only new terms can change.
 fn size_of(request: &Request) -> Terms {
     let mut request = request.clone();
     request.set_partitions(Vec::from_iter(request.partitions().into_iter().map(String::from)));
-    request.terms().edited(|class| (class.priority, class.is_raised, class.time_limit) = Default::default())
+    request.terms().edited(|class| {
+        (class.priority, class.is_raised, class.has_fixed_priority, class.time_limit) = Default::default()
+    })
 }
 
 fn admitted(
@@ -309,14 +369,23 @@ fn admitted(
     job: &Summary,
     (new, old): (&Request, &Request),
     is_whole: bool,
-    is_raised: bool,
+    ranked: &Class,
 ) -> Result<Terms> {
     if job.waiting == 0 {
         return Err(has_started(job, "its size and its place"));
     }
     let (mut request, settings, number) = (new.clone(), &peer.gossip().state().settings, job.info.number);
     let class = Arc::make_mut(&mut request.class);
-    (class.payer.user, class.is_raised) = (job.info.user.name.clone(), is_raised);
+    class.payer.user = job.info.user.name.clone();
+    class.copy_priority(ranked);
+    let named = [
+        (RuleKind::Partition, &mut class.partition),
+        (RuleKind::Qos, &mut class.qos),
+        (RuleKind::Account, &mut class.payer.account),
+    ];
+    for (kind, name) in named {
+        name.take_if(|name| name == NO_RULE && settings.rule(kind, Some(NO_RULE)).is_none());
+    }
     if (class.nodes, &class.payer.account) != (old.class.nodes, &old.class.payer.account)
         && (!is_whole || job.running > 0)
     {

@@ -187,7 +187,10 @@ impl<'a> JobViewer<'a> {
 pub fn job_state(peer: &Peer, job: &Summary) -> JobState {
     let gossip = peer.gossip();
     let is_preemptible = job.running_classes().any(|(class, _)| class.preemptible);
-    let may_be_suspended = is_preemptible || gossip.state().queue.amendment(job.key, Topic::Suspend).is_some();
+    let may_be_suspended = is_preemptible
+        || [Topic::Suspend, Topic::AdminSuspend]
+            .into_iter()
+            .any(|it| gossip.state().queue.amendment(job.key, it).is_some());
     let mut tenants = tenants(gossip, job).filter(|_| may_be_suspended).peekable();
     let is_suspended = tenants.peek().is_some() && tenants.all(|it| matches!(it.tenancy, Tenancy::Suspended(_)));
     if is_suspended { JobState::Suspended } else { job.state() }
@@ -294,9 +297,11 @@ fn pending_reason(obstacle: &Obstacle) -> PendingReason {
         Obstacle::Gate(_) => PendingReason::Dependency,
         Obstacle::OwnTasks => PendingReason::OwnTasks,
         Obstacle::Cap(_) => PendingReason::Cap,
-        Obstacle::NoAbleNode | Obstacle::Declined | Obstacle::Unavailable(_) | Obstacle::Window(..) => {
-            PendingReason::Nodes
-        }
+        Obstacle::NoAbleNode
+        | Obstacle::Removed(..)
+        | Obstacle::Declined
+        | Obstacle::Unavailable(_)
+        | Obstacle::Window(..) => PendingReason::Nodes,
         Obstacle::Short(..) | Obstacle::MixedGpus => PendingReason::Room,
         Obstacle::Booked(..) => PendingReason::Turn,
     }

@@ -11,7 +11,7 @@ use peerq_model::{
 use peerq_placement::{
     Peer, Shared,
     health::{self, Degradation, LedgerHealth},
-    policy::willing_nodes,
+    policy::{removed_rule, willing_nodes},
 };
 
 use super::nodes::{gpus, name_in_full};
@@ -29,6 +29,7 @@ pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem
         .chain(down_nodes(nodes, &outdated, health::full_voters(gossip) > 1))
         .chain(records_out_of_reach(peer))
         .chain(nodes.iter().filter_map(unhealthy_node))
+        .chain(jobs_of_removed_rules(gossip))
         .chain(declined_jobs(gossip))
         .chain(gpus(peer).into_iter().filter_map(faulty_gpu))
         .chain(machine_problems(gossip))
@@ -231,6 +232,21 @@ fn unhealthy_node(node: &NodeView) -> Option<Problem> {
         ),
         _ => return None,
     })
+}
+
+fn jobs_of_removed_rules(gossip: &Gossip<Shared>) -> Option<Problem> {
+    let Shared { queue, settings, .. } = gossip.state();
+    let lines = queue.claimable().filter(|(class, _)| removed_rule(settings, class).is_some());
+    let keys: BTreeSet<_> = lines.flat_map(|(_, line)| line).map(|&(_, key, _)| key).collect();
+    let is_stuck = |&key: &_| queue.in_each_class(key).iter().all(|job| removed_rule(settings, job.class()).is_some());
+    let ids = Vec::from_iter(
+        keys.into_iter().filter(is_stuck).filter_map(|key| Some(queue.get(key)?.info.number.to_string())),
+    );
+    Some(Problem::new(
+        format!("The partition, QOS or account of {} was removed: {}", counted(ids.len(), "job"), listed(&ids)),
+        "these jobs wait, since the limits that they were accepted under have gone",
+        format!("set the rule again, or move them as `peerq why {}` says", ids.first()?),
+    ))
 }
 
 /// A node's reason quotes a job's paths and command, and so is left to `why`.

@@ -41,7 +41,12 @@ pub fn pending(
 ) -> String {
     let text = obstacle_text(gossip, job, obstacle, now);
     let Some((node, reason)) = &job.last_decline else { return text };
-    format!("{text}; {} declined it: {}", gossip.members().name(*node), audience.quote(job, reason))
+    let may_preempt = matches!(obstacle, Obstacle::Short(..)) && gossip.state().queue.has_preemptible_running();
+    let spared = job.spared.get(node).filter(|until| may_preempt && now < **until);
+    let spared =
+        spared.map(|until| format!(", so it preempts nothing there for {}", duration_text(until.since(now).as_secs())));
+    let (node, spared) = (gossip.members().name(*node), spared.unwrap_or_default());
+    format!("{text}; {node} declined it{spared}: {}", audience.quote(job, reason))
 }
 
 fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, now: WallTime) -> String {
@@ -76,9 +81,17 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
             _ if job.groups.as_ref().is_some_and(|groups| !groups.holds.is_empty()) => {
                 "its waiting tasks are held".into()
             }
+            _ if gossip.state().queue.is_suspended_by_admin(job.key) => {
+                "it is suspended until an admin resumes it".into()
+            }
             _ => format!("it is suspended until you run `peerq resume {}`", job.info.number),
         },
         Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.used),
+        Obstacle::Removed(kind, name) => format!(
+            "its {0} {name} was removed, so it waits until that is back, or until `peerq update` gives it \
+             `--{0} NAME` or `--{0} none`",
+            kind.word()
+        ),
         Obstacle::NoAbleNode if class.is_gang() => {
             format!("the cluster no longer has {} that could run it", counted(class.nodes, "node"))
         }
@@ -188,12 +201,14 @@ pub fn tenants<'a>(gossip: &'a Gossip<Shared>, job: &'a Summary) -> impl Iterato
 pub fn suspended(gossip: &Gossip<Shared>, job: &Summary) -> Option<String> {
     let (queue, tenant) = (&gossip.state().queue, tenants(gossip, job).next()?);
     let cause = match queue.eviction(job.key, tenant.task, tenant.attempt).and_then(|it| queue.get(it.preemptor?)) {
+        _ if queue.is_suspended_by_admin(job.key) => "it continues when an admin resumes it".into(),
         _ if queue.is_suspend_requested(job.key) => {
             format!("it continues when you run `peerq resume {}`", job.info.number)
         }
         Some(preemptor) => format!("it was suspended to make way for job {}", preemptor.info.number),
         None => "it continues once the resources that it gave up are free again".into(),
     };
+    let cause = if tenant.is_parked { format!("it is still charged, and its clock runs; {cause}") } else { cause };
     Some(match &tenant.tenancy {
         Tenancy::Suspended(Some(reason)) => format!("its GPUs stay held, as {reason}; {cause}"),
         _ => cause,

@@ -54,7 +54,7 @@ pub fn why(peer: &Peer, job: &Summary, task: Option<u32>) -> WhyView {
     .map(|at| at.0);
     why.remedy = match obstacle {
         _ if is_in_trouble => None,
-        Obstacle::None | Obstacle::Declined => None,
+        Obstacle::None | Obstacle::Declined | Obstacle::Removed(..) => None,
         Obstacle::Held(_) => Some(format!("`peerq release {id}`")),
         Obstacle::Gate(Gate::Never(_)) => Some("--no-dependencies".into()),
         _ => analysis.remedy(job).map(|remedy| options_for(job, remedy)),
@@ -98,7 +98,10 @@ fn holder(gossip: &Gossip<Shared>, tenant: &Tenant, now: WallTime) -> String {
     let task = tenant.task.filter(|_| tenant.count == 1).map(|task| format!(", task {task}")).unwrap_or_default();
     let until = match (&tenant.tenancy, tenant.ends) {
         (Tenancy::Quarantined(reason), _) => reason.clone(),
-        (Tenancy::Suspended(_), _) => "suspended".into(),
+        (Tenancy::Suspended(_), Some(ends)) => {
+            format!("suspended, with at most {} left", duration_text(ends.since(now).as_secs()))
+        }
+        (Tenancy::Suspended(_), None) => "suspended".into(),
         (Tenancy::Cleaning, _) => "ending".into(),
         (_, Some(ends)) => format!("at most {} left", duration_text(ends.since(now).as_secs())),
         (_, None) => {

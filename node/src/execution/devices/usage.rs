@@ -58,8 +58,8 @@ impl GpuUsageTracker {
             let holders =
                 runner.running().filter(|it| it.allocation.gpus.contains(&id) && handles.contains_key(&it.claim));
             let holders: Vec<&Attempt> = holders.collect();
-            // What is read while a job is suspended may be a borrower's.
-            let awake = holders.iter().filter(|attempt| attempt.pause.is_none());
+            // What is read while a job is suspended may be a borrower's, unless it is parked, and so has lent no GPU.
+            let awake = holders.iter().filter(|attempt| attempt.pause.is_none() || attempt.is_parked());
             commands.extend(awake.filter_map(|attempt| self.record(gpu, attempt)));
             // Where the driver does not say, what was last known stands.
             let Some(processes) = &gpu.reading.processes else { continue };

@@ -185,7 +185,7 @@ fn is_in_grace(slot: &Slot) -> bool {
 
 fn set_frozen(processes: &mut Processes, frozen: bool) -> io::Result<()> {
     let slot = processes.slot;
-    let is_suspended = || slot.run_time().is_none();
+    let is_suspended = || slot.is_suspended.load(SeqCst);
     processes.set_frozen(frozen || is_suspended())?;
     slot.is_frozen.store(frozen, SeqCst);
     // The supervisor may have woken just now, and suspended it.
@@ -196,7 +196,7 @@ fn set_frozen(processes: &mut Processes, frozen: bool) -> io::Result<()> {
 fn enforce(processes: &mut Processes, launched: &LaunchedRun, requests: &mut Requests) {
     let (slot, now) = (processes.slot, sys::now());
     let has_run_for = |time: Option<Duration>| time.zip(slot.run_time()).is_some_and(|(time, ran)| ran >= time);
-    let may_run = slot.run_time().is_some() && !slot.is_frozen.load(SeqCst);
+    let may_run = !slot.is_suspended.load(SeqCst) && !slot.is_frozen.load(SeqCst);
     let cause = requests.stop.clone().or_else(|| has_run_for(launched.time_limit).then_some(Cause::TimeLimit));
     if let Some(cause) = cause {
         let has_work = !launched.is_placeholder || slot.step_runners().next().is_some();

@@ -1,6 +1,6 @@
 //! A run's own time: its limit, the warning before it, and the suspension that stops it.
 
-use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{mem, sync::atomic::Ordering::SeqCst, time::Duration};
 
 use super::{
     context::Context,
@@ -19,13 +19,9 @@ pub fn time_before_warning(time_limit: Option<Duration>, warning: Option<Warning
 }
 
 impl Run {
-    pub fn is_suspended(&self) -> bool {
-        self.suspended_since.is_some()
-    }
-
-    /// When a run that started at `since` will have run for `time`. A suspended or stopping run never will.
+    /// When a run that started at `since` will have run for `time`. A paused or stopping run never will.
     fn when_it_has_run(&self, since: Micros, time: Duration) -> Option<Micros> {
-        (self.cause.is_none() && !self.is_suspended()).then(|| sys::after(sys::after(since, self.paused), time))
+        (self.cause.is_none() && self.paused_since.is_none()).then(|| sys::after(sys::after(since, self.paused), time))
     }
 
     pub fn time_is_up_at(&self, since: Micros) -> Option<Micros> {
@@ -51,7 +47,7 @@ impl Run {
     pub fn set_limit(&mut self, time_limit: Option<Duration>) {
         self.launch.time_limit = time_limit;
         if let Phase::Running { since, .. } = self.phase {
-            let until = self.suspended_since.unwrap_or_else(sys::now);
+            let until = self.paused_since.unwrap_or_else(sys::now);
             let has_run = Duration::from_micros(until.saturating_sub(since)).saturating_sub(self.paused);
             self.has_warned &= self.time_before_warning().is_some_and(|time| time <= has_run);
             self.update_slot(|slot| slot.has_warned.store(self.has_warned, SeqCst));
@@ -62,7 +58,9 @@ impl Run {
         if !self.is_live() || self.cause.is_some() {
             return;
         }
-        self.suspended_since.get_or_insert_with(sys::now);
+        if !mem::replace(&mut self.is_suspended, true) && self.started {
+            self.paused_since = Some(sys::now());
+        }
         if self.started && self.apply_freeze(ctx) {
             ctx.emit(&Event::Suspended { run: self.id });
         }
@@ -72,13 +70,32 @@ impl Run {
         if !self.is_live() {
             return;
         }
-        if let Some(since) = self.suspended_since.take().filter(|_| self.started) {
-            self.paused += Duration::from_micros(sys::now() - since);
+        if mem::take(&mut self.is_suspended) && self.started {
+            self.restart_clock();
             if !self.apply_freeze(ctx) {
                 return;
             }
             self.deliver_signals();
         }
         ctx.emit(&Event::Resumed { run: self.id });
+    }
+
+    pub fn park(&mut self, is_parked: bool) {
+        if !self.is_suspended || !self.started {
+            return;
+        }
+        self.restart_clock();
+        self.paused_since = (!is_parked).then(sys::now);
+        self.share_clock();
+    }
+
+    fn restart_clock(&mut self) {
+        self.paused +=
+            self.paused_since.take().map_or(Duration::ZERO, |since| Duration::from_micros(sys::now() - since));
+    }
+
+    /// So that the daemon can enforce the time limit if this supervisor stalls.
+    pub fn share_clock(&self) {
+        self.update_slot(|slot| slot.set_paused(self.paused_since.is_none().then_some(self.paused)));
     }
 }

@@ -210,6 +210,7 @@ impl Server {
                 }),
                 Command::Limit { run, time_limit } => self.with_run(run, |run, _| run.set_limit(time_limit)),
                 Command::Suspend { run } => self.with_run(run, Run::suspend),
+                Command::Park { run, is_parked } => self.with_run(run, |run, _| run.park(is_parked)),
                 Command::Resume { run } => self.with_run(run, Run::resume),
                 Command::MeasureMemory { run } => self.with_run(run, Run::report_memory),
                 Command::Stop { run, cause, line } => {

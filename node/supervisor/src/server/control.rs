@@ -51,14 +51,15 @@ impl Run {
 
     /// Whether its lease and its suspension both let it run.
     pub fn may_run(&self) -> bool {
-        !self.frozen && !self.lease_is_over() && !self.is_suspended()
+        !self.frozen && !self.lease_is_over() && !self.is_suspended
     }
 
     /// Freezes or thaws the fence to match. Returns false if the run had to be killed instead.
     pub fn apply_freeze(&mut self, ctx: &mut Context) -> bool {
         let frozen = !self.may_run();
+        self.share_clock();
         self.update_slot(|slot| {
-            slot.set_paused((!self.is_suspended()).then_some(self.paused));
+            slot.is_suspended.store(self.is_suspended, SeqCst);
             slot.is_frozen.store(self.frozen || self.lease_is_over(), SeqCst);
         });
         ctx.steps.restart_wait(self.id);

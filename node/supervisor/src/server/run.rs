@@ -75,8 +75,10 @@ pub struct Run {
     pub started: bool,
     /// Because its lease has run out.
     pub frozen: bool,
-    pub suspended_since: Option<Micros>,
-    /// The time spent in earlier suspensions.
+    pub is_suspended: bool,
+    /// Since when a suspension has stopped its clock.
+    pub paused_since: Option<Micros>,
+    /// The time for which its clock has stood still before.
     pub paused: Duration,
     pub has_warned: bool,
     pub cause: Option<Cause>,
@@ -108,7 +110,7 @@ impl Run {
         match (&self.ending, self.handle()) {
             (Some(ending), _) => State::Ended(ending.clone()),
             (None, Some(handle)) if self.started => {
-                State::Live { handle, frozen: self.frozen, suspended: self.is_suspended() }
+                State::Live { handle, frozen: self.frozen, suspended: self.is_suspended }
             }
             (None, _) => State::Starting,
         }
@@ -258,7 +260,7 @@ impl Run {
         }
         ctx.readers.run_started(self.id);
         // A `Suspend` that came before the start is carried out now.
-        if self.suspended_since.take().is_some() {
+        if std::mem::take(&mut self.is_suspended) {
             self.suspend(ctx);
         }
         self.deliver_signals();

@@ -73,6 +73,16 @@ fn a_suspended_job_is_ended_without_running_again() {
 }
 
 #[test]
+fn a_parked_run_reaches_its_time_limit_without_running_again() {
+    let mut node = Node::start();
+    let (run, ticks) = suspended_job(&mut node, TICKING);
+    node.send(Command::Park { run, is_parked: true });
+    node.send(Command::Limit { run, time_limit: Some(Duration::from_secs(3)) });
+    assert_eq!(node.ending(run).outcome, stopped(9, Cause::TimeLimit));
+    assert_eq!(node.await_stillness(), ticks);
+}
+
+#[test]
 fn the_clock_stops_while_a_run_is_suspended_even_from_before_its_start() {
     let mut node = Node::start();
     let gate = node.work.join("gate");

@@ -31,6 +31,7 @@ impl Job {
                 self.change_tasks(&amended.val);
             }
             Amendment::Suspend(is_suspended) => self.is_suspended = is_suspended,
+            Amendment::AdminSuspend(is_suspended) => self.is_suspended_by_admin = is_suspended,
             Amendment::Name(ref name) => {
                 let has_files = self.has_ever_run() || !self.attempts.is_empty();
                 let request = self.request_mut();
@@ -83,6 +84,9 @@ impl Job {
                 if amendment.topic() == Topic::Hold {
                     self.held = held;
                 }
+                if held.is_none() {
+                    self.declined_between.clear();
+                }
                 // Runners read the holds from gossip, so here too the later write wins, whichever came first.
                 let since = self.amendments.get(&Topic::Hold).map(|whole| whole.marker);
                 let later = self.amendments.range(Topic::FIRST_OF_TASKS..).map(|(_, it)| it);
@@ -92,8 +96,14 @@ impl Job {
             }
             _ if places.is_empty() => {}
             TaskChange::Priority { priority, is_raised } => {
-                self.edit_classes(places, |class| (class.priority, class.is_raised) = (priority, is_raised));
+                self.edit_classes(places, |class| {
+                    if !class.has_fixed_priority {
+                        (class.priority, class.is_raised) = (priority, is_raised);
+                    }
+                });
             }
+            TaskChange::AdminPriority(priority) => self.edit_classes(places, |class| class.fix_priority(priority)),
+            TaskChange::CheckedTimeLimit { limit, version } => self.set_checked_limit(places, limit, version),
             TaskChange::TimeLimit(limit) => self.edit_classes(places, |class| class.time_limit = limit),
             TaskChange::Terms(terms) => self.replace_terms(places, &terms),
             // The node that took the update has checked this, unless others raced it.

@@ -1,6 +1,6 @@
 //! A job whose tasks are not all alike: they may run in one of several classes, or some were updated or held.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{Job, task_set::TaskSet};
 use crate::model::{Class, ClassGroup, Held, JobInfo, Layout, TaskGroups, Terms, limits};
@@ -82,12 +82,29 @@ impl Job {
         self.drop_plain_grants();
     }
 
+    /// An attempt that is newer than this version of the job gains no time.
+    pub(super) fn set_checked_limit(&mut self, places: Range<u32>, limit: Option<Duration>, version: u64) {
+        let common = (self.info.request.class.clone(), self.info.request.layout);
+        let unchecked = self.attempts.values().filter(|it| it.version > version && places.contains(&it.place));
+        let grants = unchecked.map(|it| (it.place, self.granted(it.place).unwrap_or(&common).clone()));
+        let kept = Vec::from_iter(grants.filter(|(_, (class, _))| class.is_extended_by(limit)));
+        if kept.is_empty() || self.info.request.array.is_some() {
+            self.edit_classes(places, |class| class.time_limit = limit);
+            self.granted.extend(kept);
+            self.drop_plain_grants();
+        }
+    }
+
     /// Tasks that run keep what they have. All tasks have one count of nodes, which changes only while none runs.
     pub(super) fn replace_terms(&mut self, places: Range<u32>, terms: &Terms) {
         let (request, is_idle) = (&self.info.request, self.attempts.is_empty());
         let may_resize = is_idle && places == (0..self.info.task_count());
         if (is_idle || request.array.is_some()) && (may_resize || terms.class.nodes == request.class.nodes) {
-            self.edit_terms(places, |_| terms.clone());
+            // The terms may have been worked out before an admin fixed the priority, or gave it back.
+            self.edit_terms(places, |old| match old.class.has_fixed_priority || terms.class.has_fixed_priority {
+                true => terms.edited(|class| class.copy_priority(&old.class)),
+                false => terms.clone(),
+            });
             self.drop_plain_grants();
         }
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use super::Job;
-use crate::model::{JobKey, JobState, PAGE_TASKS, Summary, TaskPage};
+use crate::model::{JobKey, JobState, PAGE_TASKS, Summary, TaskPage, limits};
 
 /// A summary lists this many attempts and failed ranges, so that its size does not grow with the array.
 const LISTED: usize = 16;
@@ -15,6 +15,9 @@ impl Job {
         live().for_each(|attempt| self.add_nodes(&mut nodes, attempt));
         let unsuccessful = self.finished.iter().filter(|(_, state)| **state != JobState::Completed);
         let halting = self.attempts.iter().filter(|(_, attempt)| self.is_halting(attempt.place));
+        // The wait doubles with each preemption that ends in a decline, so a long outage costs others little work.
+        let spared = (self.declined_between.iter())
+            .map(|(&node, &(first, last))| (node, last + last.since(first).max(limits::SPARE_AFTER_DECLINE)));
         Summary {
             key,
             version: self.version,
@@ -45,6 +48,8 @@ impl Job {
             cancellers: self.cancellers.clone(),
             records: self.records,
             groups: self.groups(),
+            declines: self.declines,
+            spared: spared.collect(),
             unknown: Default::default(),
         }
     }

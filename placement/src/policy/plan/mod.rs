@@ -22,7 +22,7 @@ use self::{
     blocked::Blocked,
     preempt::{Cost, Victim},
 };
-use super::{Caps, Order, Room, Shortage, allows, gpus::suits, nodes::choose_nodes};
+use super::{Caps, Order, Room, Shortage, allows, gpus::suits, nodes::choose_nodes, removed_rule};
 use crate::{
     Shared,
     breaks::Break,
@@ -139,7 +139,7 @@ impl<'a> Planner<'a> {
         let (mut order, mut blocked) = (Order::new(self.shared, self.now), 0);
         while let Some(job) = order.next().filter(|job| goes_on(self, job)) {
             // The next job of the class may still have a node that this one was declined by.
-            if is_open(job) && !self.place(job) && job.declined_by.is_empty() {
+            if is_open(job) && !self.place(job) && !job.avoids_nodes() {
                 order.skip_class();
                 blocked += 1;
             }
@@ -197,6 +197,10 @@ impl<'a> Planner<'a> {
     /// Returns how many of them found a place.
     fn place_tasks(&mut self, job: &'a Summary, tasks: u32) -> u32 {
         let class = &**job.class();
+        // It must not pass for blocked, since classes that differ only in their account stand for each other there.
+        if removed_rule(&self.shared.settings, class).is_some() {
+            return 0;
+        }
         let in_flight = self.in_flight.iter_mut().find(|(of, known, _)| *of == job.key.ledger && *known == class);
         let covered = in_flight.map_or(0, |(.., count)| {
             let covered = tasks.min(*count);
@@ -224,7 +228,7 @@ impl<'a> Planner<'a> {
 
     fn note_blocked(&mut self, job: &Summary) {
         // Nodes that declined this job may still take others of its class.
-        if job.declined_by.is_empty() {
+        if !job.avoids_nodes() {
             let mut blocked = std::mem::take(&mut self.blocked);
             blocked.note(job.class(), |form| self.fit_now(job, form).is_some() || self.victims(job, form).is_some());
             self.blocked = blocked;
@@ -247,6 +251,7 @@ impl<'a> Planner<'a> {
         let (shared, now) = (self.shared, self.now);
         let victims_on = |target: &TargetNode, kind: Option<&str>| {
             if !target.ends_before_window(class, now)
+                || job.spares(target.node, now)
                 || target.booking_against(class, kind, now).is_some_and(|it| it.at > now)
             {
                 return None;
@@ -268,7 +273,13 @@ impl<'a> Planner<'a> {
             let target = &mut self.targets[place];
             for victim in victims.iter().filter(|victim| !victim.is_leaving) {
                 let Tenant { job: key, task, attempt, .. } = *target.tenants[victim.place];
-                let eviction = Eviction { task, attempt, preemptor: Some(job.key), suspends: victim.suspends };
+                let eviction = Eviction {
+                    task,
+                    attempt,
+                    preemptor: Some(job.key),
+                    suspends: victim.suspends,
+                    declines: job.declines,
+                };
                 self.evictions.extend(key.map(|key| (key, eviction)));
             }
             let mut tenants = preempt::remaining(target, &victims);

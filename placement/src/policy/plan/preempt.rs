@@ -32,12 +32,16 @@ pub fn victims(
 ) -> Option<(Cost, Vec<Victim>)> {
     let precedence = Precedence::of(class, &shared.settings);
     let candidate = |(place, tenant): (usize, &std::borrow::Cow<Tenant>)| {
-        let job = shared.queue.get(tenant.job?).filter(|_| tenant.tenancy == Tenancy::Running)?;
+        let (job, is_suspended) = (shared.queue.get(tenant.job?)?, matches!(tenant.tenancy, Tenancy::Suspended(_)));
+        // An owner must not be able to shield a job by suspending it, even if it holds only memory.
+        if !(tenant.is_charged() || (is_suspended && shared.queue.is_suspended_by_owner(job.key))) {
+            return None;
+        }
         if let Some(eviction) = shared.queue.eviction(job.key, tenant.task, tenant.attempt) {
             return Some(Victim { place, suspends: eviction.suspends, is_leaving: true });
         }
         let frees_its_gpus = tenant.gpus.is_empty() || (target.machine.can_lend_gpus && tenant.share_mib.is_none());
-        let suspends = frees_its_gpus && job.info.may_rerun() && !job.class().is_gang();
+        let suspends = !is_suspended && frees_its_gpus && job.info.may_rerun() && !job.class().is_gang();
         let own = job.class_of(tenant.task);
         let is_lower = own.preemptible && Precedence::of(own, &shared.settings) < precedence;
         is_lower.then_some(Victim { place, suspends, is_leaving: false })
@@ -87,6 +91,7 @@ pub fn remaining(target: &TargetNode, victims: &[Victim]) -> Vec<Tenant> {
             cpus: 0,
             gpus: Vec::new(),
             tenancy: Tenancy::Suspended(None),
+            is_parked: false,
             ..Tenant::clone(tenant)
         }),
     };

@@ -67,8 +67,8 @@ impl EndEstimate {
         let age = self.now.since(tenant.since);
         match tenant.tenancy {
             Tenancy::Cleaning => Some(self.now),
-            Tenancy::Suspended(_) | Tenancy::Quarantined(_) => None,
-            Tenancy::Reserved | Tenancy::Running => tenant
+            Tenancy::Suspended(_) | Tenancy::Quarantined(_) if !tenant.is_parked => None,
+            _ => tenant
                 .ends
                 .map(|ends| ends.max(self.now))
                 .or((age < self.waited / 2).then(|| self.now + age * REMAINING_AGES)),
