@@ -24,7 +24,8 @@ fn ask(dir: &Path, request: &AnyRequest) -> Result<(), ClientError> {
         GetStatus, ListNodes, ListGpus, ListShares, GetSettings, Doctor, ListJobs, Show, ShowDetails, GetScript, Wait, Why,
         ListTasks, Submit, GetRerun, Rerun, ChangeJobs, SignalJobs, Logs, Attach, Fetch, GetStepContext, TakeSlots,
         OpenStep, ConnectStep, Forward, GetReport, GetHistory, GetUsage, GetAudit, Invite, Down, Leave, RemoveNode, Drain,
-        Set, EditRules, CheckLogin, Upload, Backup, GetUpdates, UpdateJobs, TestJob, ListCommands, ListRunning, ListTurns
+        Set, EditRules, CheckLogin, Upload, Backup, GetUpdates, UpdateJobs, TestJob, ListCommands, ListRunning, ListTurns,
+        AwaitDrained
     }
 }
 

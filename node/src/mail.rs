@@ -10,23 +10,24 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    fcntl::{OFlag, open},
-    sys::stat::Mode,
-    unistd::{geteuid, write},
-};
+use nix::unistd::geteuid;
 use peerq_api::{JobView, Mail, text::printable};
 use peerq_model::{Error, ErrorKind, JobKey, JobNumber, JobState, Result, Summary, Token, text::duration_text};
 use peerq_placement::Peer;
 use tokio::{
     io::AsyncWriteExt,
-    process::Command,
     sync::Semaphore,
     task::spawn_local,
     time::{sleep, timeout},
 };
 
-use crate::{config::Config, core::Core, history::History, store::Store, system::users};
+use crate::{
+    config::Config,
+    core::Core,
+    history::History,
+    store::Store,
+    system::{programs::site_program, users},
+};
 
 const PREFIX: &str = "mail-";
 /// Names the note of a submit whose job is not known yet.
@@ -187,21 +188,14 @@ fn note_name(number: JobNumber) -> String {
 /// It is called as Slurm calls its `MailProg`, but as the job's user.
 async fn run_mailer(program: &Path, job: &JobView, mail: &Mail, event: &str) -> io::Result<()> {
     let subject = format!("Peerq job {} ({}): {event}", job.id, printable(&job.name));
-    let mut command = Command::new(program);
+    let mut command = site_program(program, "/usr/local/bin:/usr/bin:/bin");
     command.args(["-s", &subject]).args(if mail.to.is_empty() { std::slice::from_ref(&job.user) } else { &mail.to });
-    command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").env("USER", &job.user).current_dir("/");
-    command.env("PEERQ_JOB_ID", job.id.to_string()).env("PEERQ_EVENT", event);
-    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+    command.env("USER", &job.user).env("PEERQ_JOB_ID", job.id.to_string()).env("PEERQ_EVENT", event);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
     if job.uid != geteuid().as_raw() {
         command.uid(job.uid).gid(users::gid_of(job.uid).await.map_err(io::Error::other)?);
     }
-    let reset_oom_score = || {
-        let file = open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
-        let _refused = file.and_then(|file| write(file, b"0"));
-        Ok(())
-    };
-    // SAFETY: it allocates nothing. The mailer must not inherit the daemon's exemption from the OOM killer.
-    let mut child = unsafe { command.pre_exec(reset_oom_score) }.spawn()?;
+    let mut child = command.spawn()?;
     if let Some(mut input) = child.stdin.take() {
         // A hook need not read the text.
         drop(input.write_all(text(job).as_bytes()).await);

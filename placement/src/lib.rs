@@ -50,5 +50,5 @@ pub use ledger::{
 pub use peer::{Batch, HighWater, Input, Peer};
 use peerq_model::{self as model, Setting, SettingKey, Submission, Submitted};
 pub use replicated::{queue::Queue, settings::Settings, shared::Shared};
-pub use runner::{Attempt, Hold, Observation, Runner, Stage};
+pub use runner::{Attempt, Fitness, Hold, Observation, Runner, Stage};
 pub use wire::Epoch;

@@ -22,7 +22,7 @@ use rand::{Rng, SeedableRng};
 
 pub use self::high_water::HighWater;
 use crate::{
-    Effect, Epoch, Hold, Launch, Ledgers, Observation, Runner, Setting, Shared, Submission, Submitted,
+    Effect, Epoch, Fitness, Hold, Launch, Ledgers, Observation, Runner, Setting, Shared, Submission, Submitted,
     absence::Absence,
     archive::Archive,
     archive_tasks::ArchiveEvent,
@@ -60,6 +60,9 @@ pub enum Input {
     CatchUp(NodeId),
     Hardware(Hardware),
     Readings(Vec<GpuReading>),
+    Fitness(Fitness),
+    /// The node takes no job until an admin undrains it. It comes before the news that frees the job's resources.
+    EpilogFailed(String),
     /// A supervisor has connected, and holds these runs. It must be sent no effect of an earlier commit: a launch that
     /// is not listed here counts as lost, and its task may start again.
     Supervised(BTreeSet<ClaimId>),
@@ -283,6 +286,8 @@ impl Peer {
             Input::CatchUp(node) => ctx.gossip.catch_up_from(node, now.time),
             Input::Hardware(hardware) => runner.on_hardware(hardware, ctx),
             Input::Readings(readings) => runner.on_readings(readings, ctx),
+            Input::Fitness(fitness) => runner.on_fitness(fitness),
+            Input::EpilogFailed(reason) => runner.on_epilog_failed(reason, ctx),
             Input::Supervised(held) => runner.on_supervised(&held, ctx),
             Input::LastSeen(when) => {
                 (runner.last_seen, ctx.absence) = (Some(when), Absence::new(when, &ctx.gossip, now.time));

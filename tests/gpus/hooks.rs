@@ -25,10 +25,12 @@ fn hooks_that_hang_are_ended_at_their_timeout_and_reported() {
     assert_has(job["reason"].as_str().unwrap(), "prolog did not finish in 2s");
     assert_eq!(cluster.read("ran"), "");
     cluster.write("mended", "");
-    assert_eq!(output(&cluster[0], &[], "echo ran"), "ran");
+    cluster[0].await_node("a", "set_aside");
     for verb in ["status", "doctor"] {
         assert_has(&screen(&cluster[0], &[verb]), "epilog did not finish in 2s");
     }
+    cluster[0].run(&["undrain"]).ok();
+    assert_eq!(output(&cluster[0], &[], "echo ran"), "ran");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod checkpoints;
 mod dependencies;
 mod gangs;
 mod loopholes;
+mod maintenance;
 mod preemption;
 mod priority;
 mod retries;

@@ -2,7 +2,7 @@
 
 use peerq_gossip::{MemberFact, Removal};
 use peerq_model::{ClaimId, Setting};
-use peerq_placement::{ArchiveEvent, Input};
+use peerq_placement::{ArchiveEvent, Fitness, Input};
 
 use super::{
     Rare,
@@ -57,6 +57,9 @@ pub enum Action {
         job: usize,
     },
     BreakLaunches(HostId, bool),
+    /// What its health check says, until its daemon restarts.
+    FailHealthCheck(HostId, bool),
+    FailEpilog(HostId),
     Outage(HostId, Option<Micros>),
     Drain {
         by: HostId,
@@ -130,6 +133,13 @@ impl World {
             Action::DamageRecord(host) => self.damage_record(host),
             Action::Staged { host, claim, job } => self.end_staging(host, claim, job),
             Action::BreakLaunches(host, is_faulty) => self.hosts[host].is_faulty = is_faulty,
+            Action::FailHealthCheck(host, fails) => {
+                self.input(
+                    host,
+                    Input::Fitness(if fails { Fitness::Failing("it is sick".into()) } else { Fitness::Passing }),
+                );
+            }
+            Action::FailEpilog(host) => self.input(host, Input::EpilogFailed("the epilog failed".into())),
             Action::Outage(host, outage) => self.hosts[host].outage = outage,
             Action::Drain { by, host, is_drained } => {
                 tell!(self, by, "is asked to {}drain {}", if is_drained { "" } else { "un" }, self.name(host));

@@ -46,7 +46,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("why", &["11"]),
     ("update", &["11 --time 24h", "21 --priority 10"]),
     ("audit", &["--since 7d", "--job 11", "--user ada --action 'set*' --json"]),
-    ("drain", &["gpu3", "--at 2027-01-05T08:00 --all"]),
+    ("drain", &["gpu3", "'gpu[01-08]' --wait", "--at 2027-01-05T08:00 --all"]),
     ("set", &["partition short nodes='gpu[1-4]' max_time=4h", "user '*' max_gpus=16", "file rules.toml"]),
     ("links", &["~/.local/peerq"]),
     ("completions", &["bash > ~/.local/share/bash-completion/completions/peerq", "fish | source"]),

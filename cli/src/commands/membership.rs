@@ -4,9 +4,12 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::Args;
-use peerq_api::{DrainChange, DrainTarget, request, units::parse_duration};
+use peerq_api::{
+    DrainChange, DrainTarget, request,
+    units::{expand_hosts, parse_duration},
+};
 use peerq_gossip::{Removal, WallTime};
-use peerq_model::text::duration_text;
+use peerq_model::{Error, text::duration_text};
 
 use crate::{
     client::Daemon,
@@ -74,13 +77,16 @@ pub struct Drain {
     /// Drain at this time, and until then start only jobs that end before it: +2h, 22:00 or 2027-01-05T08:00
     #[arg(long, value_name = "WHEN", value_parser = parse_moment, conflicts_with_all = ["gpu", "reason"])]
     at: Option<WallTime>,
+    /// Return only once no job is left there
+    #[arg(long)]
+    wait: bool,
 }
 
 #[derive(Args)]
 pub struct Target {
-    /// [default: this node]
-    #[arg(value_name = "NODE")]
-    nodes: Vec<String>,
+    /// Names, or ranges such as 'gpu[01-08]' [default: this node]
+    #[arg(value_name = "NODE", value_parser = parse_nodes)]
+    nodes: Vec<Names>,
     /// Only this GPU: its index in `peerq gpus`, or its UUID
     #[arg(long)]
     gpu: Option<String>,
@@ -89,17 +95,40 @@ pub struct Target {
     all: bool,
 }
 
+#[derive(Clone)]
+struct Names(Vec<String>);
+
+/// An empty word, as from an unset variable, must not come to mean this node.
+fn parse_nodes(text: &str) -> Result<Names, Error> {
+    let names = expand_hosts(text)?;
+    if names.is_empty() {
+        Err(Error::invalid("give a node's name, or a range such as gpu[01-08]"))
+    } else {
+        Ok(Names(names))
+    }
+}
+
 impl Drain {
     pub fn run(self) -> Result<ExitCode> {
         let (is_default, reason) = (self.reason.is_none(), self.reason.unwrap_or("drained by an admin".into()));
-        self.target.send(self.at.map_or(DrainChange::Drain { reason, is_default }, DrainChange::Window))
+        self.target.send(self.at.map_or(DrainChange::Drain { reason, is_default }, DrainChange::Window))?;
+        if self.wait {
+            Daemon::find()?
+                .send(&request::AwaitDrained { target: self.target.expanded() })?
+                .receive_each(None, remark)?;
+        }
+        Ok(ExitCode::SUCCESS)
     }
 }
 
 impl Target {
-    pub fn send(self, change: DrainChange) -> Result<ExitCode> {
-        let target = if self.all { DrainTarget::All } else { DrainTarget::Named { nodes: self.nodes, gpu: self.gpu } };
-        Daemon::find()?.call(&request::Drain { target, change })?.into_iter().for_each(remark);
+    pub fn send(&self, change: DrainChange) -> Result<ExitCode> {
+        Daemon::find()?.call(&request::Drain { target: self.expanded(), change })?.into_iter().for_each(remark);
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn expanded(&self) -> DrainTarget {
+        let nodes = self.nodes.iter().flat_map(|names| names.0.clone()).collect();
+        if self.all { DrainTarget::All } else { DrainTarget::Named { nodes, gpu: self.gpu.clone() } }
     }
 }

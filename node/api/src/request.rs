@@ -144,6 +144,8 @@ requests! {
     ListRunning { jobs: Vec<JobNumber> } streams Vec<RunningView> => Vec<String>;
     /// The jobs that wait only for their turn or for resources, in the order of their turns.
     ListTurns { with_starts: bool } => Vec<TurnView>;
+    /// Answered once these drained nodes, or that GPU of each, have no job left.
+    AwaitDrained { target: DrainTarget } streams String => ();
 }
 
 impl HandsOver for Logs {}

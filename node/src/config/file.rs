@@ -40,6 +40,9 @@ pub struct Config {
     pub epilog: Option<PathBuf>,
     pub mailer: Option<PathBuf>,
     pub hook_timeout: Duration,
+    pub health_check: Option<PathBuf>,
+    /// From the end of one run of the health check to the start of the next.
+    pub health_interval: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +98,8 @@ impl Config {
             "epilog",
             "mailer",
             "hook_timeout",
+            "health_check",
+            "health_interval",
         ];
         let top = Table::new(document.get_ref(), 0, &keys)?;
         Ok(Self {
@@ -108,6 +113,8 @@ impl Config {
             epilog: top.read("epilog", program)?,
             mailer: top.read("mailer", program)?,
             hook_timeout: top.read("hook_timeout", parse_duration)?.unwrap_or(Duration::from_secs(60)),
+            health_check: top.read("health_check", program)?,
+            health_interval: top.read("health_interval", interval)?.unwrap_or(Duration::from_secs(60)),
         })
     }
 }
@@ -185,6 +192,11 @@ pub fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
 
+fn interval(text: &str) -> Result<Duration> {
+    let interval = parse_duration(text)?;
+    require(limits::HEALTH_INTERVAL.contains(&interval), "give a time from 1s to 24h".into()).map(|()| interval)
+}
+
 fn number(text: &str, least: u32, most: u32) -> Result<u32> {
     let number = text.parse().ok().filter(|it| (least..=most).contains(it));
     number.ok_or_else(|| Error::invalid(format!("give a whole number from {least} to {most}")))
@@ -239,6 +251,7 @@ mod tests {
         check(&GPU.replace("40G", "40X"), "line 3: \"X\" is not a unit of size");
         check(&format!("{GPU}Type = \"t4\"\n"), "\"type\" is given twice");
         check("\nprolog = \n", "line 2");
+        check("health_interval = \"2d\"\n", "line 1: give a time from 1s to 24h");
     }
 
     proptest! {

@@ -29,7 +29,8 @@ use crate::{
     config::{Config, Options},
     core::Driver,
     execution::{
-        Capacity, CudaCheckpoint, Devices, Launcher, Stager, StepSlots, Supervision, Supervisor, Suspensions, idle_gpus,
+        Capacity, CudaCheckpoint, Devices, Launcher, Stager, StepSlots, Supervision, Supervisor, Suspensions,
+        health_check, idle_gpus,
     },
     history::{self, History, Recorder},
     mail::Mailer,
@@ -117,6 +118,7 @@ async fn serve(options: Options) -> Result<()> {
     let core = driver.core().clone();
     last_seen.into_iter().for_each(|when| core.send(Input::LastSeen(when)));
     recorder.restore(&core);
+    health_check::start(core.clone(), &config);
 
     let local_node = Rc::new(LocalNode::new(core.clone(), store.clone(), dir.path.clone(), identity));
     let guests = Rc::new(Guests::new(core.clone(), net.caller(), users.clone(), local_node.clone()));

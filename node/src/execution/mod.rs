@@ -2,6 +2,7 @@
 
 mod cuda_checkpoint;
 mod devices;
+pub mod health_check;
 pub mod idle_gpus;
 mod launch;
 mod mpirun;

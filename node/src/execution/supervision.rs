@@ -206,7 +206,8 @@ impl Supervision {
                 self.core.notify_change();
             }
             Event::Ended { run, ending } => self.on_ended(ClaimId(run), ending),
-            Event::Released { run, trouble } => {
+            Event::Released { run, trouble, epilog_failure } => {
+                epilog_failure.into_iter().for_each(|failure| self.on_epilog_failed(failure));
                 trouble.iter().for_each(|trouble| tracing::warn!("after a job: {trouble}"));
                 self.supervisor.set_trouble(trouble.map(|trouble| format!("after its last job, {trouble}")));
                 self.devices.publish_hardware();
@@ -224,7 +225,13 @@ impl Supervision {
         }
     }
 
+    fn on_epilog_failed(&self, failure: String) {
+        tracing::error!("{failure}; taking no jobs until `peerq undrain {}`", self.core.name());
+        self.core.send(Input::EpilogFailed(failure));
+    }
+
     fn on_ended(&self, claim: ClaimId, ending: Ending) {
+        ending.epilog_failure.iter().for_each(|failure| self.on_epilog_failed(failure.clone()));
         self.supervisor.remove_handle(claim);
         let mut outcome = outcome_of(&ending);
         let is_gang = || self.core.read(|peer| peer.runner().attempt(claim).is_some_and(|it| !it.peers.is_empty()));

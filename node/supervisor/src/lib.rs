@@ -41,7 +41,7 @@ mod sys;
 mod table;
 pub mod terminal;
 
-pub use child::{limits::resource, output::open_with_folder};
+pub use child::{STANDARD_PATH, limits::resource, output::open_with_folder};
 pub use client::{PumpResult, Session};
 pub use fallback::{Fallback, LaunchedRun};
 pub use fence::{LoginFence, UsageSample, UsageSampler, activity, freeze, run_of};

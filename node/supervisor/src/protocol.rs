@@ -300,8 +300,8 @@ pub enum Event {
     /// The result, which is kept until `Forget`.
     Ended { run: RunId, ending: Ending },
     /// Frees the resources of a run that ended with [`Ending::withheld`]. It comes even after `Forget`. `trouble` says
-    /// why the epilog failed, or the scratch folder could not be removed.
-    Released { run: RunId, trouble: Option<String> },
+    /// why the scratch folder could not be removed.
+    Released { run: RunId, trouble: Option<String>, epilog_failure: Option<String> },
     /// Answers `Unpin`.
     Unpinned { run: RunId, token: [u64; 2] },
 }
@@ -390,13 +390,25 @@ pub struct Ending {
     /// Its steps on this node, by number, and how many more there were.
     pub steps: Vec<StepRecord>,
     pub more_steps: u32,
+    /// As `trouble`.
+    pub epilog_failure: Option<String>,
 }
 
 impl Ending {
     /// With nothing measured, and nothing withheld.
     pub fn of(outcome: Outcome) -> Self {
         let (usage, tail, steps) = Default::default();
-        Self { outcome, usage, was_warned: false, withheld: None, trouble: None, tail, steps, more_steps: 0 }
+        Self {
+            outcome,
+            usage,
+            was_warned: false,
+            withheld: None,
+            trouble: None,
+            tail,
+            steps,
+            more_steps: 0,
+            epilog_failure: None,
+        }
     }
 }
 

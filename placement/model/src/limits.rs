@@ -42,6 +42,7 @@ pub const HOLD_DECLINED_AFTER: Duration = Duration::from_secs(3600);
 
 /// A job preempts nothing on a node that has declined it for this long, or for as long as that has been declining it.
 pub const SPARE_AFTER_DECLINE: Duration = Duration::from_secs(600);
+pub const HEALTH_INTERVAL: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(86_400);
 
 /// A task that is requeued this many times ends: its checkpoints may be getting it nowhere.
 pub const REQUEUES: u32 = 1000;

@@ -59,6 +59,10 @@ pub enum Closed {
     DiskFailing(String),
     /// Its supervisor does not answer.
     Stalled,
+    /// The site's health check fails.
+    Unhealthy(String),
+    /// An epilog has failed since the node was last undrained.
+    EpilogFailed(String),
 }
 
 /// What one user, under one account, has used on one node: weighted core-seconds, decayed up to `as_of`.

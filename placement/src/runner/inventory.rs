@@ -2,12 +2,16 @@
 
 use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
-use peerq_gossip::Time;
+use peerq_gossip::{
+    Time,
+    codec::DecodeError,
+    journal::{self, Records},
+};
 
 use super::{Attempt, Runner};
 use crate::{
     context::Context,
-    model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, JobKey, Machine, Spent, Trouble},
+    model::{Allocation, Cause, Closed, Core, GpuReading, Hardware, JobKey, Machine, SettingKey, Spent, Trouble},
     policy::Meter,
     replicated::{
         settings::Stamp,
@@ -19,6 +23,18 @@ use crate::{
 const FAULTS_TO_SET_ASIDE: usize = 3;
 /// After this long it gets one more try, since the cause may have passed.
 const SET_ASIDE_FOR: Duration = Duration::from_secs(600);
+
+const FAILED_EPILOG: u8 = b'E';
+
+/// What the site's health check says of this node. One that has no check passes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Fitness {
+    #[default]
+    Passing,
+    /// Its first check has yet to end.
+    Unknown,
+    Failing(String),
+}
 
 #[derive(Default)]
 pub struct Inventory {
@@ -35,10 +51,18 @@ pub struct Inventory {
     faults: BTreeSet<(JobKey, Option<u32>)>,
     set_aside: Option<(String, Time)>,
     drain_stamp: Option<Stamp>,
+    fitness: Fitness,
+    /// With the stamp that the node's own drain had then. It is stored, since a restart cleans up after no job.
+    failed_epilog: Option<(String, Option<Stamp>)>,
     writes: u64,
 }
 
 impl Inventory {
+    pub fn recover(records: &Records) -> Result<Self, DecodeError> {
+        let failed_epilog = journal::read_all(records, &[FAILED_EPILOG])?.into_iter().next();
+        Ok(Self { failed_epilog, ..Self::default() })
+    }
+
     pub fn advance(&mut self, ctx: &Context) {
         self.is_stale |= self.set_aside.take_if(|(_, until)| ctx.now.time >= *until).is_some();
     }
@@ -80,9 +104,14 @@ impl Inventory {
         }
         let drained = || ctx.shared().settings.drain_reason(ctx.me, None).map(|reason| Closed::Drained(reason.into()));
         let set_aside = || self.set_aside.as_ref().map(|(reason, _)| Closed::SetAside(reason.clone()));
-        let starting = || (!self.is_supervised || self.found.is_none()).then_some(Closed::Starting);
+        let is_starting = !self.is_supervised || self.found.is_none() || self.fitness == Fitness::Unknown;
+        let unfit = || match &self.fitness {
+            Fitness::Failing(reason) => Some(Closed::Unhealthy(reason.clone())),
+            _ => self.failed_epilog.as_ref().map(|(reason, _)| Closed::EpilogFailed(reason.clone())),
+        };
         let failing = ctx.disk_failure.clone().map(Closed::DiskFailing);
-        failing.or(self.is_stalled.then_some(Closed::Stalled)).or_else(drained).or_else(set_aside).or_else(starting)
+        let broken = failing.or(self.is_stalled.then_some(Closed::Stalled)).or_else(unfit);
+        broken.or_else(drained).or_else(set_aside).or(is_starting.then_some(Closed::Starting))
     }
 
     fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> SingleWriter<T> {
@@ -104,7 +133,13 @@ impl Runner {
     }
 
     pub(crate) fn on_settings_changed(&mut self, ctx: &mut Context) {
-        let (inventory, settings) = (&mut self.inventory, &ctx.shared().settings);
+        let (inventory, settings) = (&mut self.inventory, &ctx.gossip.state().settings);
+        // Only an undrain by name says that somebody has looked at this node.
+        let own_stamp = settings.stamp(&SettingKey::Drain(ctx.me, None));
+        let is_undrained = |stamp| own_stamp != stamp && settings.own_drain_reason(ctx.me, None).is_none();
+        if inventory.failed_epilog.take_if(|(_, stamp)| is_undrained(*stamp)).is_some() {
+            ctx.journal.delete(journal::key(FAILED_EPILOG, &[]));
+        }
         let stamp = settings.drain_stamp(ctx.me);
         // An admin's `undrain` also says that a node that was set aside is mended.
         if mem::replace(&mut inventory.drain_stamp, stamp) != stamp {
@@ -119,6 +154,20 @@ impl Runner {
         if ctx.shared().machine(ctx.me) != Some(&inventory.machine) {
             ctx.gossip.write(Fact::Machine(ctx.me, inventory.own(inventory.machine.clone(), ctx)));
         }
+        self.refresh();
+    }
+
+    pub(crate) fn on_fitness(&mut self, fitness: Fitness) {
+        if mem::replace(&mut self.inventory.fitness, fitness) != self.inventory.fitness {
+            self.refresh();
+        }
+    }
+
+    pub(crate) fn on_epilog_failed(&mut self, reason: String, ctx: &mut Context) {
+        let failure = (reason, ctx.shared().settings.stamp(&SettingKey::Drain(ctx.me, None)));
+        ctx.journal.put(journal::key(FAILED_EPILOG, &[]), &failure);
+        ctx.journal.require_sync();
+        self.inventory.failed_epilog = Some(failure);
         self.refresh();
     }
 

@@ -18,5 +18,6 @@ mod tenants;
 pub use self::{
     attempt::{Attempt, Hold, Stage},
     details::Observation,
+    inventory::Fitness,
     state::Runner,
 };

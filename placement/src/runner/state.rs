@@ -62,8 +62,8 @@ pub struct Runner {
 
 impl Runner {
     pub(crate) fn recover(generation: u32, records: &Records) -> Result<Self, DecodeError> {
-        let (inventory, claims, attempts, links, scan, hangs, unsaved, last_seen) = Default::default();
-        let next_claim = ClaimId::first_of(generation);
+        let (claims, attempts, links, scan, hangs, unsaved, last_seen) = Default::default();
+        let (inventory, next_claim) = (Inventory::recover(records)?, ClaimId::first_of(generation));
         let mut runner = Self { inventory, claims, attempts, links, next_claim, scan, hangs, unsaved, last_seen };
         for attempt in journal::read_all::<Attempt>(records, &[ATTEMPTS])? {
             let link = runner.links.entry(attempt.job.ledger).or_default();

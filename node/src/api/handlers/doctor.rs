@@ -10,7 +10,7 @@ use futures::future::join_all;
 use peerq_api::Check;
 use peerq_gossip::NodeId;
 use peerq_model::{
-    Trouble, User,
+    Closed, Trouble, User,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::Peer;
@@ -74,7 +74,14 @@ pub async fn check(
         }
     };
     let network = vec![port(core, listen, &reports), peers, clocks(&reports)];
-    [core.read(|peer| gpus(peer, devices)), fence(supervisor), network, user_ids(&users, &reports)].concat()
+    [
+        core.read(|peer| gpus(peer, devices)),
+        fence(supervisor),
+        Vec::from_iter(hooks(core)),
+        network,
+        user_ids(&users, &reports),
+    ]
+    .concat()
 }
 
 /// The user who asks and the owners of unfinished jobs, the peers to ask, and the names of the others that are down.
@@ -131,6 +138,16 @@ fn fence(supervisor: &Supervisor) -> Vec<Check> {
     let remedy = "fix what it names; this warning clears once a later job has been cleaned up";
     checks.extend(supervisor.trouble.iter().map(|trouble| Check::warning("jobs", trouble, remedy)));
     checks
+}
+
+fn hooks(core: &Core) -> Option<Check> {
+    core.read(|peer| match peer.gossip().state().load(core.id())?.closed.as_ref()? {
+        Closed::Unhealthy(cause) => {
+            Some(Check::fault("jobs", cause, "fix what it names, and the node returns by itself"))
+        }
+        Closed::EpilogFailed(cause) => Some(Check::fault("jobs", cause, "fix what it names, then `peerq undrain`")),
+        _ => None,
+    })
 }
 
 fn port(core: &Core, listen: SocketAddr, reports: &[PeerHealth]) -> Check {

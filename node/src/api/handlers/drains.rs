@@ -1,20 +1,26 @@
 //! Admins' drains and maintenance windows, of named nodes or of all at once.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
-use peerq_api::{DrainChange, DrainTarget, request::Drain};
+use peerq_api::{
+    DrainChange, DrainTarget,
+    request::{AwaitDrained, Drain},
+};
 use peerq_gossip::{Member, NodeId, WallTime};
 use peerq_model::{
-    Error, GpuId, Maintenance, Result, Setting, limits,
-    text::{counted, duration_text},
+    Closed, Error, GpuId, Maintenance, Result, Setting, Trouble, limits,
+    text::{counted, duration_text, listed},
 };
 use peerq_placement::{Input, Peer};
 
-use super::{admin::Admin, membership::member_named};
-use crate::core::clock;
+use super::{admin::Admin, client::Client, membership::member_named};
+use crate::core::{Core, clock};
 
 const DRAINED: &str = "takes no new job; what runs there goes on";
 const UNDRAINED: &str = "is back in service";
+
+/// Nothing announces that a window has begun, so a wait looks again after this long.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The settings to write in one commit, and what to tell the admin.
 #[derive(Default)]
@@ -28,21 +34,91 @@ pub async fn drain(admin: &Admin<'_>, Drain { target, change }: Drain) -> Result
         return Err(Error::invalid(format!("a reason takes at most {} bytes; shorten it", limits::NAME_BYTES)));
     }
     let (core, mut plan) = (admin.core, Plan::default());
-    core.read(|peer| match target {
-        DrainTarget::All => {
-            let mut members: Vec<&Member> = peer.gossip().members().current().collect();
-            members.sort_by_key(|member| &member.profile.name);
-            members.into_iter().for_each(|member| plan_maintenance(peer, member.id(), &change, &mut plan));
-            Ok(())
-        }
-        DrainTarget::Named { nodes, gpu } => {
-            let named = nodes.iter().map(|name| member_named(peer, name, false));
-            let nodes = named.chain(nodes.is_empty().then_some(Ok(core.id()))).collect::<Result<BTreeSet<NodeId>>>()?;
-            nodes.into_iter().try_for_each(|node| plan_named(peer, node, gpu.as_deref(), &change, &mut plan))
-        }
+    core.read(|peer| {
+        nodes_of(peer, &target)?.into_iter().try_for_each(|node| match &target {
+            DrainTarget::All => {
+                plan_maintenance(peer, node, &change, &mut plan);
+                Ok(())
+            }
+            DrainTarget::Named { gpu, .. } => plan_named(peer, node, gpu.as_deref(), &change, &mut plan),
+        })
     })?;
     admin.write(plan.settings.into_iter().map(Input::Set)).await?;
     Ok(plan.lines)
+}
+
+/// Goes on for as long as any of them may still become empty, and then fails if one of them cannot.
+pub async fn await_drained(
+    core: &Core,
+    AwaitDrained { target }: AwaitDrained,
+    client: &mut Client<AwaitDrained>,
+) -> Result<()> {
+    let gpu = if let DrainTarget::Named { gpu, .. } = &target { gpu.as_deref() } else { None };
+    let awaited = core.read(|peer| {
+        let with_gpu = |node| Ok((node, gpu.map(|gpu| gpu_named(peer, node, gpu)).transpose()?));
+        nodes_of(peer, &target)?.into_iter().map(with_gpu).collect::<Result<Vec<_>>>()
+    })?;
+    let states = || core.read(|peer| Vec::from_iter(awaited.iter().map(|&(node, gpu)| is_drained(peer, node, gpu))));
+    let (mut told, is_over) = (String::new(), || !states().contains(&Ok(false)));
+    while !client.while_connected(core.wait_until(LOOK_INTERVAL, is_over)).await? {
+        let busy = awaited.iter().zip(states()).filter(|(_, state)| *state == Ok(false));
+        let names = listed(busy.map(|(&(node, _), _)| core.name_of(node)));
+        if !names.is_empty() && std::mem::replace(&mut told, names) != told {
+            client.send(format!("waiting for {told}")).await?;
+        }
+    }
+    states().into_iter().try_for_each(|state| state.map(drop))
+}
+
+/// Whether nothing is left there, and the node itself has said that nothing more will start.
+fn is_drained(peer: &Peer, node: NodeId, gpu: Option<GpuId>) -> Result<bool> {
+    let (gossip, shared) = (peer.gossip(), peer.gossip().state());
+    let (name, window) = (|| gossip.members().name(node), shared.settings.window(node).filter(|_| gpu.is_none()));
+    let Some(load) = shared.load(node).filter(|_| gossip.members().is_current(node)) else { return Ok(true) };
+    let is_ordered = shared.settings.drain_reason(node, gpu).is_some();
+    let is_done = match gpu {
+        None if is_ordered => load.closed.is_some() && load.tenants.is_empty(),
+        None => window.is_some_and(|begins| begins <= clock::wall()) && load.tenants.is_empty(),
+        Some(gpu) => {
+            let found = shared.machine(node).and_then(|machine| machine.gpus.iter().find(|it| it.id() == gpu));
+            let is_closed = found.is_none_or(|it| !matches!(it.trouble, None | Some(Trouble::Foreign(_))));
+            (is_closed || load.closed.is_some()) && load.holders(gpu).next().is_none()
+        }
+    };
+    if !is_ordered && window.is_none() {
+        Err(Error::failed(format!("{} was put back in service meanwhile", name())).remedy("`peerq audit`"))
+    } else if !is_done && !gossip.is_up(node) {
+        let cause = format!("{} is down, so it is not known whether jobs still run there", name());
+        Err(Error::unavailable(cause).remedy("the same command once it is back"))
+    } else {
+        Ok(is_done)
+    }
+}
+
+/// In the order of their names.
+fn nodes_of(peer: &Peer, target: &DrainTarget) -> Result<Vec<NodeId>> {
+    let members = peer.gossip().members();
+    let nodes: BTreeSet<NodeId> = match target {
+        DrainTarget::All => members.current().map(Member::id).collect(),
+        DrainTarget::Named { nodes, .. } if nodes.is_empty() => [peer.gossip().me().id()].into(),
+        DrainTarget::Named { nodes, .. } => {
+            nodes.iter().map(|name| member_named(peer, name, false)).collect::<Result<_>>()?
+        }
+    };
+    let mut nodes = Vec::from_iter(nodes);
+    nodes.sort_by_cached_key(|&node| members.name(node));
+    Ok(nodes)
+}
+
+/// What an undrain leaves the node as.
+fn undrained(peer: &Peer, node: NodeId, is_by_name: bool) -> String {
+    match peer.gossip().state().load(node).and_then(|load| load.closed.as_ref()) {
+        Some(Closed::Unhealthy(cause)) => format!("stays set aside for as long as its health check fails ({cause})"),
+        Some(Closed::EpilogFailed(cause)) if !is_by_name => {
+            format!("stays set aside ({cause}), until `peerq undrain {}`", peer.gossip().members().name(node))
+        }
+        _ => UNDRAINED.into(),
+    }
 }
 
 fn plan_named(peer: &Peer, node: NodeId, gpu: Option<&str>, change: &DrainChange, plan: &mut Plan) -> Result<()> {
@@ -68,7 +144,7 @@ fn plan_named(peer: &Peer, node: NodeId, gpu: Option<&str>, change: &DrainChange
             if gpu.is_none() {
                 plan.settings.extend([Setting::Window(node, None), Setting::Maintenance(node, Box::default())]);
             }
-            UNDRAINED.into()
+            if gpu.is_none() { undrained(peer, node, true) } else { UNDRAINED.into() }
         }
     };
     plan.lines.push(format!("{subject} {done}"));
@@ -95,9 +171,10 @@ fn plan_maintenance(peer: &Peer, node: NodeId, change: &DrainChange, plan: &mut 
                 && own_window.is_none()
                 && shared.load(node).is_some_and(|load| load.closed.is_none());
             plan.settings.extend(own_window.filter(|begins| *begins <= now).map(|_| Setting::Window(node, None)));
-            own_window
-                .filter(|begins| *begins > now)
-                .map_or(if was_open { "was already in service" } else { UNDRAINED }.into(), window_text)
+            own_window.filter(|begins| *begins > now).map_or(
+                if was_open { "was already in service".into() } else { undrained(peer, node, false) },
+                window_text,
+            )
         }
     };
     plan.settings.push(Setting::Maintenance(node, maintenance.into()));

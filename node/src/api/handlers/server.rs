@@ -151,6 +151,7 @@ impl Server {
             ListCommands => details::commands(lookup, payloads, it, client).await,
             ListRunning => running::list(lookup, it, client).await,
             ListTurns => Ok(core.read(|peer| views::turns(peer, it.with_starts))),
+            AwaitDrained => drains::await_drained(core, it, client).await,
             Wait => jobs::wait(lookup, it, client).await,
             Why => jobs::why(lookup, it).await,
             ListTasks => jobs::tasks(lookup, it).await,

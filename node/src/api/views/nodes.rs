@@ -41,6 +41,7 @@ pub fn node_state(gossip: &Gossip<Shared>, node: NodeId) -> (NodeState, Option<S
             (NodeState::Draining, Some("its maintenance has begun".into()))
         }
         Some(Closed::SetAside(cause)) => (NodeState::SetAside, Some(format!("jobs keep failing there: {cause}"))),
+        Some(Closed::Unhealthy(cause) | Closed::EpilogFailed(cause)) => (NodeState::SetAside, Some(cause.clone())),
         Some(Closed::Starting) => (NodeState::Starting, None),
         Some(Closed::Drained(_)) | None => (NodeState::Up, None),
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use peerq_api::{GpuState, GpuView, NodeState, NodeView, Problem};
 use peerq_gossip::{Gossip, Member, NodeId, Profile};
 use peerq_model::{
-    CAPABILITIES, Error, Held, JobNumber, Machine, Summary, limits,
+    CAPABILITIES, Closed, Error, Held, JobNumber, Machine, Summary, limits,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::{
@@ -28,7 +28,7 @@ pub fn problems(peer: &Peer, nodes: &[NodeView]) -> impl Iterator<Item = Problem
         .chain(peer.degradations().into_iter().map(|it| degradation(gossip, it)))
         .chain(down_nodes(nodes, &outdated, health::full_voters(gossip) > 1))
         .chain(records_out_of_reach(peer))
-        .chain(nodes.iter().filter_map(unhealthy_node))
+        .chain(nodes.iter().filter_map(|node| unhealthy_node(gossip, node)))
         .chain(jobs_of_removed_rules(gossip))
         .chain(declined_jobs(gossip))
         .chain(gpus(peer).into_iter().filter_map(faulty_gpu))
@@ -208,7 +208,7 @@ fn down_nodes(nodes: &[NodeView], outdated: &[&Profile], has_failover: bool) -> 
     Some(Problem::new(what, risk, remedy))
 }
 
-fn unhealthy_node(node: &NodeView) -> Option<Problem> {
+fn unhealthy_node(gossip: &Gossip<Shared>, node: &NodeView) -> Option<Problem> {
     let (name, reason) = (&node.name, node.reason.as_ref()?);
     let what = format!("Node {name} is {}, because {reason}", node.state);
     Some(match node.state {
@@ -217,11 +217,23 @@ fn unhealthy_node(node: &NodeView) -> Option<Problem> {
             "it cannot start, accept or store any more jobs, though its running jobs continue",
             "make room on the disk of its state folder, or repair it; the node then recovers by itself",
         ),
-        NodeState::SetAside => Problem::new(
-            what,
-            "it starts no job for ten minutes",
-            format!("fix the cause, then run `peerq undrain {name}`"),
-        ),
+        NodeState::SetAside => {
+            let member = gossip.members().current().find(|member| member.id().to_string() == node.id)?;
+            let undrain = format!("fix the cause, then run `peerq undrain {name}`");
+            match gossip.state().load(member.id())?.closed.as_ref()? {
+                Closed::Unhealthy(_) => Problem::new(
+                    what,
+                    "it starts no job, though its running jobs continue",
+                    "fix the cause, and the node returns by itself once the check passes",
+                ),
+                Closed::EpilogFailed(_) => Problem::new(
+                    what,
+                    "it starts no job, since the next one might find what the last left behind",
+                    undrain,
+                ),
+                _ => Problem::new(what, "it starts no job for ten minutes", undrain),
+            }
+        }
         NodeState::Stalled => Problem::new(
             format!("The supervisor of {name} does not answer"),
             "the node starts no job and serves no logs, though its running jobs continue within their time limits",

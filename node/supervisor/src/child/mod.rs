@@ -19,3 +19,5 @@ mod step_runner;
 pub mod subprocess;
 pub mod tail;
 pub mod unpacker;
+
+pub use program::STANDARD_PATH;

@@ -157,8 +157,9 @@ impl Run {
     pub fn clean(&mut self, ctx: &mut Context, last: Result<(), Error>) {
         self.phase = Phase::Idle;
         let Some(ending) = &mut self.ending else { return };
+        let was_epilog = mem::replace(&mut self.is_in_epilog, self.launch.epilog.is_some());
         if let Err(failure) = last.map_err(one_line) {
-            ending.trouble = Some(ending.trouble.take().map_or(failure.clone(), |first| format!("{first}; {failure}")));
+            *(if was_epilog { &mut ending.epilog_failure } else { &mut ending.trouble }) = Some(failure);
         }
         let next = if let Some(epilog) = self.launch.epilog.take() {
             ctx.start_subprocess(self.id, Work::Hook("epilog", epilog))
@@ -169,9 +170,10 @@ impl Run {
                 ctx.state_dir.remove(SCRATCH, self.id);
             }
             ending.withheld = None;
-            ctx.emit(&Event::Released { run: self.id, trouble: ending.trouble.clone() });
+            let (trouble, epilog_failure) = (ending.trouble.clone(), ending.epilog_failure.clone());
             // A daemon that was away has yet to hear of the trouble.
-            self.forgotten &= ctx.control.is_some() || ending.trouble.is_none();
+            self.forgotten &= ctx.control.is_some() || (trouble.is_none() && epilog_failure.is_none());
+            ctx.emit(&Event::Released { run: self.id, trouble, epilog_failure });
             return self.save(ctx);
         };
         match next {

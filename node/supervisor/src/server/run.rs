@@ -96,6 +96,8 @@ pub struct Run {
     /// An outcome that is settled whatever the first process returns.
     pub forced_outcome: Option<Outcome>,
     pub ending: Option<Ending>,
+    /// Whether the step of the cleanup that is under way is the epilog.
+    pub is_in_epilog: bool,
     /// Whether the ending is in the supervisor's folder.
     pub saved: bool,
     pub forgotten: bool,

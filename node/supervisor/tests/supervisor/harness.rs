@@ -215,7 +215,9 @@ impl Node {
 
     pub fn released(&mut self, id: RunId) -> Option<String> {
         self.expect(|event| match event {
-            Event::Released { run, trouble } if *run == id => Some(trouble.clone()),
+            Event::Released { run, trouble, epilog_failure } if *run == id => {
+                Some(epilog_failure.clone().or(trouble.clone()))
+            }
             _ => None,
         })
     }
