@@ -7,6 +7,7 @@ pub mod fairness;
 mod idle_archive;
 pub mod model;
 pub mod real;
+pub mod replay;
 pub mod scale;
 pub mod sim;
 pub mod slurm;

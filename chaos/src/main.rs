@@ -1,5 +1,5 @@
 use clap::Parser;
-use peerq_chaos::{bench, fairness, model, real, scale, sim};
+use peerq_chaos::{bench, fairness, model, real, replay, scale, sim};
 
 /// Tests Peerq's promises under faults.
 #[derive(Parser)]
@@ -23,6 +23,8 @@ enum Command {
     BenchSend(real::sending::Args),
     /// Compares Peerq's scheduling with an ideal central scheduler's
     Fairness(fairness::Args),
+    /// Plays traces of real clusters through real peers, and says how long their jobs waited
+    Replay(replay::Args),
     /// Measures gossip and starts in simulated clusters of 100 and 1,000 nodes
     Scale(scale::Args),
     /// Measures what is left in one simulated node after very many tasks have finished
@@ -48,6 +50,7 @@ fn main() -> anyhow::Result<()> {
         Command::BenchRecords(args) => bench::records::main(args),
         Command::BenchSend(args) => real::sending::main(args),
         Command::Fairness(args) => fairness::main(args),
+        Command::Replay(args) => replay::main(args),
         Command::Scale(args) => scale::main(args),
         Command::Finished(args) => scale::finished::main(args),
         Command::BenchNodes(args) => bench::nodes::main(args),

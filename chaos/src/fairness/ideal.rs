@@ -11,7 +11,8 @@ use peerq_placement::{
     policy::{Meter, SortKey},
 };
 
-use super::workload::{GPUS_PER_NODE, Job};
+use super::workload::GPUS_PER_NODE;
+use crate::replay::trace::Job;
 
 /// EASY needs an end for every job.
 const NO_LIMIT: Duration = Duration::from_secs(365 * 86_400);

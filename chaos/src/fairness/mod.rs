@@ -1,7 +1,6 @@
 //! Replays one workload through real peers and through an ideal central scheduler, and compares them.
 
 mod ideal;
-mod peers;
 mod plot;
 mod score;
 mod workload;
@@ -13,6 +12,10 @@ use anyhow::{Context, Result, ensure};
 pub use self::{
     score::{Comparison, Score},
     workload::Recipe,
+};
+use crate::replay::{
+    peers,
+    trace::{Trace, machine},
 };
 
 #[derive(clap::Args)]
@@ -48,9 +51,11 @@ pub fn main(args: Args) -> Result<()> {
 }
 
 pub fn compare(seed: u64, recipe: Recipe) -> Result<Comparison> {
-    let jobs = workload::generate(seed, recipe);
-    let peerq = Score::of(&jobs, &peers::schedule(&jobs, recipe.nodes, seed)?, recipe.nodes);
-    let ideal = Score::of(&jobs, &ideal::schedule(&jobs, recipe.nodes), recipe.nodes);
+    let machines = (0..recipe.nodes).map(|node| machine(node, workload::GPUS_PER_NODE, "a100")).collect();
+    let trace = Trace { machines, jobs: workload::generate(seed, recipe) };
+    let starts = Vec::from_iter(peers::schedule(&trace, seed)?.iter().map(|run| run.start));
+    let peerq = Score::of(&trace.jobs, &starts, recipe.nodes);
+    let ideal = Score::of(&trace.jobs, &ideal::schedule(&trace.jobs, recipe.nodes), recipe.nodes);
     Ok(Comparison { share_gap: peerq.share_gap(&ideal), peerq, ideal })
 }
 

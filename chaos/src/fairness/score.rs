@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use peerq_gossip::WallTime;
 
-use super::workload::{DAWN, GPUS_PER_NODE, Job, USERS};
+use super::workload::{GPUS_PER_NODE, USERS};
+use crate::replay::trace::{DAWN, Job};
 
 /// The sum of any number of runs.
 #[derive(Clone, Default)]

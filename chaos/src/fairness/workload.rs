@@ -1,14 +1,15 @@
 //! The seeded jobs that both schedulers are given.
 
-use std::{f64::consts::TAU, sync::Arc, time::Duration};
+use std::{f64::consts::TAU, time::Duration};
 
-use peerq_gossip::{Random, WallTime};
+use peerq_gossip::Random;
 use peerq_model::{Class, GpuNeeds, Needs, Payer};
 use rand::{Rng, SeedableRng, seq::IndexedRandom};
 
+use crate::replay::trace::{DAWN, Job};
+
 pub const GPUS_PER_NODE: u32 = 8;
 pub const USERS: usize = 20;
-pub const DAWN: WallTime = WallTime(1_800_000_000_000);
 const LOAD: f64 = 0.9;
 
 /// Nodes, GPUs on each, and how many jobs in a hundred.
@@ -26,13 +27,6 @@ pub struct Recipe {
     pub jobs: usize,
     /// The share of jobs that have no time limit.
     pub unlimited: f64,
-}
-
-pub struct Job {
-    pub user: usize,
-    pub class: Arc<Class>,
-    pub submitted: WallTime,
-    pub run_time: Duration,
 }
 
 impl Job {

@@ -10,10 +10,10 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use peerq_gossip::{Member, NodeId, NodeKey, Now, Profile, Random, Time, WallTime, journal::Records};
 use peerq_model::{
-    Cause, ClaimId, Command, Gpu, Hardware, Machine, Outcome, Payload, Request, Submission, Submitted, Token, User,
+    Cause, ClaimId, Command, Hardware, Machine, Outcome, Payload, Request, Submission, Submitted, Token, User,
 };
 use peerq_placement::{
     Effect, Input, Launch, Peer,
@@ -21,7 +21,7 @@ use peerq_placement::{
 };
 use rand::{Rng, SeedableRng};
 
-use super::workload::{DAWN, GPUS_PER_NODE, Job};
+use super::trace::{DAWN, Job, Trace};
 use crate::idle_archive;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -30,6 +30,18 @@ const QUIET: Duration = Duration::from_millis(25);
 const WARM_UP: Duration = Duration::from_secs(2);
 /// Longer than any of the protocol's timers. A job that could start for this long and has not never will.
 const STUCK: Duration = Duration::from_secs(60);
+/// What a preempted job spends on its checkpoint and on loading it again.
+const PREEMPTION_COST: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+pub struct Run {
+    /// Of its last attempt.
+    pub start: WallTime,
+    pub end: WallTime,
+    pub preemptions: u32,
+    /// The work that it has left, or had at its last start.
+    left: Duration,
+}
 
 struct Host {
     peer: Peer,
@@ -44,13 +56,14 @@ struct Cluster<'a> {
     by_id: BTreeMap<NodeId, usize>,
     last_news: Time,
     submitted: usize,
-    starts: Vec<Option<WallTime>>,
+    runs: Vec<Run>,
+    /// The job of each script that runs, by host and claim.
+    scripts: BTreeMap<(usize, ClaimId), usize>,
     endings: BTreeSet<(WallTime, usize, ClaimId)>,
 }
 
-/// When each job starts.
-pub fn schedule(jobs: &[Job], nodes: usize, seed: u64) -> Result<Vec<WallTime>> {
-    let mut cluster = Cluster::new(jobs, nodes, seed)?;
+pub fn schedule(trace: &Trace, seed: u64) -> Result<Vec<Run>> {
+    let mut cluster = Cluster::new(trace, seed)?;
     while cluster.now.time < Time::default() + WARM_UP {
         cluster.tick()?;
     }
@@ -58,11 +71,12 @@ pub fn schedule(jobs: &[Job], nodes: usize, seed: u64) -> Result<Vec<WallTime>> 
         cluster.now.wall = cluster.now.wall.max(next);
         cluster.settle()?;
     }
-    cluster.starts.into_iter().collect::<Option<_>>().context("a job never started")
+    ensure!(cluster.runs.iter().all(|run| run.end > WallTime(0)), "a job never ended");
+    Ok(cluster.runs)
 }
 
 impl<'a> Cluster<'a> {
-    fn new(jobs: &'a [Job], nodes: usize, seed: u64) -> Result<Self> {
+    fn new(Trace { machines, jobs }: &'a Trace, seed: u64) -> Result<Self> {
         let mut random = Random::seed_from_u64(seed);
         let now = Now { time: Time(1), wall: WallTime(DAWN.0 - 2 * WARM_UP.as_millis() as u64) };
         let member = |number| {
@@ -70,21 +84,22 @@ impl<'a> Cluster<'a> {
             let profile = Profile::new(key, name, String::new());
             Member::admitted(profile, number, now.wall)
         };
-        let members: Vec<Member> = (1..).take(nodes).map(member).collect();
-        let host = |member: &Member| {
+        let members: Vec<Member> = (1..).take(machines.len()).map(member).collect();
+        let host = |(member, machine): (&Member, &Machine)| {
             let peer = Peer::recover(now, random.random(), member.profile.clone(), members.clone(), &Records::new())?;
-            let hardware = Input::Hardware(hardware(&member.profile.name));
+            let hardware = Input::Hardware(Hardware { machine: machine.clone(), cores: Vec::new() });
             let inbox = vec![hardware, Input::Supervised(BTreeSet::new()), idle_archive::loaded()];
             Ok(Host { peer, inbox, due: now.time })
         };
         Ok(Self {
             jobs,
             now,
-            hosts: members.iter().map(host).collect::<Result<_>>()?,
+            hosts: members.iter().zip(machines).map(host).collect::<Result<_>>()?,
             by_id: members.iter().map(Member::id).zip(0..).collect(),
             last_news: now.time,
             submitted: 0,
-            starts: vec![None; jobs.len()],
+            runs: jobs.iter().map(|job| Run { left: job.run_time, ..Run::default() }).collect(),
+            scripts: BTreeMap::new(),
             endings: BTreeSet::new(),
         })
     }
@@ -105,7 +120,7 @@ impl<'a> Cluster<'a> {
             let gossip = self.hosts[0].peer.gossip();
             let mut planner = Planner::new(gossip.state(), self.now.wall, open_targets(gossip).collect(), None);
             planner.run(|_| true);
-            if planner.starts.is_empty() {
+            if planner.starts.is_empty() && planner.evictions.is_empty() {
                 return Ok(());
             }
         }
@@ -118,6 +133,7 @@ impl<'a> Cluster<'a> {
             match self.endings.first().copied().filter(|ending| ending.0 <= self.now.wall) {
                 Some((_, host, claim)) => {
                     self.endings.pop_first();
+                    self.scripts.remove(&(host, claim)).into_iter().for_each(|job| self.runs[job].end = self.now.wall);
                     let outcome = Outcome { exit_code: Some(0), ..Cause::Exited.into() };
                     self.hosts[host].inbox.push(Input::Ended(claim, outcome, None));
                 }
@@ -162,10 +178,7 @@ impl<'a> Cluster<'a> {
                 idle_archive::perform(from, task).for_each(|(to, input)| self.hosts[self.by_id[&to]].inbox.push(input));
             }
             Effect::Launch(launch) => self.launch(host, &launch)?,
-            // Only the other nodes of a multi-node job are ever stopped, once its script has ended.
-            Effect::Stop(claim, _) | Effect::Kill(claim) => {
-                self.hosts[host].inbox.push(Input::Ended(claim, Cause::Cancelled.into(), None));
-            }
+            Effect::Stop(claim, _) | Effect::Kill(claim) => self.stop(host, claim),
             Effect::Submitted(_, Submitted::Accepted { .. }) => {}
             Effect::Submitted(_, other) => bail!("a submit was not accepted: {other:?}"),
             _ => {}
@@ -177,15 +190,23 @@ impl<'a> Cluster<'a> {
         self.hosts[host].inbox.push(Input::Started(launch.claim));
         if !launch.is_placeholder {
             let index: usize = launch.info.request.name.parse()?;
-            ensure!(self.starts[index].replace(self.now.wall).is_none(), "job {index} started twice");
-            self.endings.insert((self.now.wall + self.jobs[index].run_time, host, launch.claim));
+            let run = &mut self.runs[index];
+            ensure!(mem::replace(&mut run.start, self.now.wall) == WallTime(0), "job {index} started twice");
+            self.scripts.insert((host, launch.claim), index);
+            self.endings.insert((run.start + run.left, host, launch.claim));
         }
         Ok(())
     }
-}
 
-fn hardware(node: &str) -> Hardware {
-    let gpu = |place| Gpu { uuid: format!("{node}-{place}"), kind: "a100".into(), mem_mib: 40 << 10, ..Gpu::default() };
-    let gpus = (0..GPUS_PER_NODE).map(gpu).collect();
-    Hardware { machine: Machine { cpus: 64, mem_mib: 512 << 10, gpus, ..Machine::default() }, cores: Vec::new() }
+    /// A script is stopped by a preemption, and the other nodes of a multi-node job once its script has ended.
+    fn stop(&mut self, host: usize, claim: ClaimId) {
+        let script = self.scripts.remove(&(host, claim));
+        if let Some(run) = script.map(|job| &mut self.runs[job]) {
+            let due = mem::take(&mut run.start) + run.left;
+            self.endings.remove(&(due, host, claim));
+            (run.left, run.preemptions) = (due.since(self.now.wall) + PREEMPTION_COST, run.preemptions + 1);
+        }
+        let outcome = Outcome { exit_code: script.map(|_| 143), ..Cause::Cancelled.into() };
+        self.hosts[host].inbox.push(Input::Ended(claim, outcome, None));
+    }
 }
