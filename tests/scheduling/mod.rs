@@ -11,6 +11,7 @@ mod preemption;
 mod priority;
 mod retries;
 mod rules;
+mod settings_file;
 mod why;
 
 use crate::support::{AWAIT_GO, Cluster, Node, until_equal};

@@ -47,7 +47,15 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("update", &["11 --time 24h", "21 --priority 10"]),
     ("audit", &["--since 7d", "--job 11", "--user ada --action 'set*' --json"]),
     ("drain", &["gpu3", "'gpu[01-08]' --wait", "--at 2027-01-05T08:00 --all"]),
-    ("set", &["partition short nodes='gpu[1-4]' max_time=4h", "user '*' max_gpus=16", "file rules.toml"]),
+    (
+        "set",
+        &[
+            "partition short nodes='gpu[1-4]' max_time=4h",
+            "user '*' max_gpus=16",
+            "export > rules.toml",
+            "file rules.toml --prune --dry-run",
+        ],
+    ),
     ("links", &["~/.local/peerq"]),
     ("completions", &["bash > ~/.local/share/bash-completion/completions/peerq", "fish | source"]),
     ("man", &["~/.local/share/man/man1"]),

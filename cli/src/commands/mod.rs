@@ -18,6 +18,7 @@ mod report;
 mod rules;
 mod search;
 mod set;
+mod settings_file;
 mod shell;
 mod step;
 mod submit;

@@ -1,6 +1,6 @@
 //! `peerq set`
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -10,6 +10,7 @@ use peerq_model::{EVERY, Error, IdlePolicy, RuleKind, Setting};
 use super::{
     job_options::LostMode,
     rules::{self, Edit, Named},
+    settings_file::SettingsFile,
 };
 use crate::{
     client::Daemon,
@@ -21,11 +22,12 @@ use crate::{
 pub struct Set {
     #[command(subcommand)]
     change: Option<Change>,
-    /// Go ahead with a setting that deletes records
+    /// Go ahead with a setting that deletes records, or with --prune and an empty file
     #[arg(long, short, global = true)]
     yes: bool,
-    #[command(flatten)]
-    format: Format,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    json: bool,
 }
 
 #[derive(Subcommand)]
@@ -90,8 +92,10 @@ enum Change {
     Gpu(Named),
     /// How past usage affects priority: half_life, head_start
     FairShare(Edit),
-    /// Read any of the seven kinds of rule above from the tables of a TOML file. A bad file changes nothing
-    File { path: PathBuf },
+    /// Take settings and rules from a TOML file, and show what changed. A bad file changes nothing
+    File(SettingsFile),
+    /// Print every setting and rule, as a file that `peerq set file` takes
+    Export,
 }
 
 #[derive(Clone)]
@@ -99,15 +103,18 @@ struct Lease(Option<Duration>);
 
 impl Set {
     pub fn run(self) -> Result<ExitCode> {
-        let daemon = Daemon::find()?;
-        self.change.map(|change| change.apply(&daemon, self.yes)).transpose()?;
-        self.format.print(&daemon.settings()?, render::settings)
+        let (daemon, format) = (Daemon::find()?, Format { json: self.json });
+        match self.change {
+            Some(change) => change.run(&daemon, self.yes, format),
+            None => format.print(&daemon.settings()?, render::settings),
+        }
     }
 }
 
 impl Change {
-    fn apply(self, daemon: &Daemon, is_confirmed: bool) -> Result<()> {
-        let edit = |edits| Ok(daemon.call(&request::EditRules { edits })?);
+    fn run(self, daemon: &Daemon, is_confirmed: bool, format: Format) -> Result<ExitCode> {
+        let show = || format.print(&daemon.settings()?, render::settings);
+        let edit = |edits| rules::send(daemon, edits).and_then(|()| show());
         let counts_records = matches!(self, Self::Retention { .. });
         let setting = match self {
             Self::Lease { lease } => Setting::DefaultLease(lease.0),
@@ -126,12 +133,13 @@ impl Change {
             Self::Node(named) => return edit(named.edits(RuleKind::Node)?),
             Self::Gpu(named) => return edit(named.edits(RuleKind::Gpu)?),
             Self::FairShare(pairs) => return edit(pairs.of(RuleKind::FairShare, EVERY)?),
-            Self::File { path } => return edit(rules::read_file(&path)?),
+            Self::File(file) => return file.run(daemon, is_confirmed, format),
+            Self::Export => return format.print(&daemon.settings()?, render::settings_file),
         };
         let request = request::Set { setting, is_confirmed };
         let lines = if counts_records { daemon.call_cluster(&request) } else { daemon.call(&request) }?;
         lines.into_iter().for_each(remark);
-        Ok(())
+        show()
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 use peerq_gossip::{Removal, WallTime};
 use peerq_model::{
     Array, AuditRecord, Bundle, ClaimId, Dialect, Error, Inherited, JobInfo, JobNumber, JobState, Reach,
-    Request as JobRequest, RuleKind, Setting, Submission, Submitted, Token,
+    Request as JobRequest, Rule, RuleKind, Setting, Submission, Submitted, Token,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -15,6 +15,7 @@ use crate::{
     history::{Cursor, Filter, HistoryPage, Page, ReportData, UsageTotals},
     mail::Mail,
     protocol::{HandsOver, requests},
+    rules,
     views::{Check, GpuView, JobView, NodeView, SettingsView, ShareView, StatusView, TasksView, TurnView, WhyView},
 };
 
@@ -125,7 +126,8 @@ requests! {
     Drain { target: DrainTarget, change: DrainChange } => Vec<String>;
     /// A setting that would delete records is refused unless it is confirmed.
     Set { setting: Setting, is_confirmed: bool } => Vec<String>;
-    EditRules { edits: Vec<RuleEdit> } => ();
+    /// Changes rules and, as [`Set`] does, other settings: all of them or none. A dry run only checks them.
+    EditRules { edits: Vec<RuleEdit>, settings: Vec<Setting>, is_confirmed: bool, is_dry_run: bool } => Vec<String>;
     /// Answered with the devices that this user's login may not open, or `None` for an admin.
     CheckLogin { user: String } => Option<Vec<PathBuf>>;
     /// The stream takes the files of `--send`, as [`crate::upload`] describes.
@@ -315,6 +317,14 @@ pub struct RuleEdit {
     pub pairs: Option<Vec<(String, String)>>,
     /// Whether the keys that are left out stay as they are.
     pub keeps_rest: bool,
+}
+
+impl RuleEdit {
+    /// Replaces or removes the whole rule.
+    pub fn whole(kind: RuleKind, name: &str, rule: Option<&Rule>) -> Self {
+        let pairs = rule.map(|rule| rules::fields(rule).into_iter().collect());
+        Self { kind, name: name.into(), pairs, keeps_rest: false }
+    }
 }
 
 /// Names the running attempt that a step belongs to.

@@ -45,13 +45,18 @@ pub fn names(kind: RuleKind, name: &str) -> Result<Vec<String>> {
     names.iter().try_for_each(|name| check_name(kind, name)).map(|()| names)
 }
 
-/// An empty value, or `none`, clears the key.
+/// The value `none` clears the key.
 pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()> {
     let (key, value) = (key.trim().to_lowercase().replace('-', "_"), value.trim());
     if !keys(kind).contains(&key.as_str()) {
         return Err(Error::invalid(format!("{} has no key {key:?}; its keys are {}", kind.word(), listed(keys(kind)))));
     }
-    let given = Some(value).filter(|value| !value.is_empty() && !value.eq_ignore_ascii_case("none"));
+    // A variable that is not set, or a lookup that failed, must not lift a limit or open a rule to every user and node.
+    if value.chars().all(|letter| letter.is_whitespace() || ",[]\"'".contains(letter)) {
+        let remedy = format!("{key}=none if you mean to clear it, or leave the key out of a file");
+        return Err(Error::invalid(format!("{key} has no value")).remedy(remedy));
+    }
+    let given = Some(value).filter(|value| !value.eq_ignore_ascii_case("none"));
     let mut assign = || -> Result<()> {
         let words = || {
             given.unwrap_or_default().split(',').map(str::trim).filter(|it| !it.is_empty()).map(Into::into).collect()
@@ -82,9 +87,15 @@ pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()
     assign().map_err(|error| error.within(format_args!("{key} cannot be {value:?}")))
 }
 
+/// A list as [`set`] reads it. The comma keeps a lone name of `none` from clearing the key.
+pub fn list_text(names: &[String]) -> String {
+    let text = names.join(",");
+    if text.trim().eq_ignore_ascii_case("none") { text + "," } else { text }
+}
+
 /// The keys that are set, with values that [`set`] reads back.
 pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
-    let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
+    let list = |names: &[String]| (!names.is_empty()).then(|| list_text(names));
     let time = |time: Option<Duration>| time.map(|time| exact_time(time.as_secs()));
     let number = |number: Option<u32>| number.map(|number| number.to_string());
     let all = [
@@ -109,7 +120,10 @@ pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
 }
 
 /// Unlike `duration_text`, this does not round.
-fn exact_time(seconds: u64) -> String {
+pub fn exact_time(seconds: u64) -> String {
+    if seconds == 0 {
+        return "0s".into();
+    }
     let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
     parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect()
 }
@@ -171,9 +185,17 @@ mod tests {
 
     proptest! {
         #[test]
+        fn only_none_opens_a_rule(key in "users|nodes", value in "[\\[\\], \"'\u{a0}a]{0,4}") {
+            let mut rule = Rule { users: vec!["ada".into()], nodes: vec!["a".into()], ..Rule::default() };
+            let result = set(&mut rule, RuleKind::Partition, &key, &value);
+            prop_assert!(!rule.users.is_empty() && !rule.nodes.is_empty());
+            prop_assert!(value.contains('a') || result.is_err());
+        }
+
+        #[test]
         fn a_bad_value_changes_nothing_and_a_good_one_reads_back(
             kind in prop::sample::select(&RuleKind::ALL[..]),
-            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,4}[hG]?|true|none|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
+            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,4}[hG]?|true|none,?|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
         ) {
             let mut rule = Rule::default();
             for (key, value) in pairs {

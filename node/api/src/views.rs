@@ -301,7 +301,7 @@ pub struct Problem {
     pub remedy: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SettingsView {
     pub lease_s: Option<u64>,
     pub on_lost: String,

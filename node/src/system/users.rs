@@ -1,8 +1,12 @@
 //! Users' names and ids. A lookup can hang on a directory server, so it never runs on the daemon's own thread.
 
-use std::{cell::RefCell, collections::HashMap, time::Duration};
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
-use nix::unistd::{Uid, User as Account};
+use nix::unistd::{Group, Uid, User as Account};
 use peerq_model::{Error, Result, User};
 use tokio::{
     task::spawn_blocking,
@@ -10,6 +14,8 @@ use tokio::{
 };
 
 const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
+/// For a lookup that a command can do without.
+const CHECK_LIMIT: Duration = Duration::from_secs(3);
 const CACHE_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_CACHED: usize = 4096;
 
@@ -57,10 +63,44 @@ pub async fn gid_of(uid: u32) -> Result<u32> {
     account.map(|it| it.gid.as_raw()).ok_or_else(|| Error::not_found(format!("this machine has no user {uid}")))
 }
 
+/// Those of these users, and of these groups written as `@name`, that this machine does not know.
+pub async fn unknown_among(names: BTreeSet<String>) -> Result<Vec<String>> {
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let deadline = std::time::Instant::now() + CHECK_LIMIT;
+    let query = move || {
+        let mut unknown = Vec::new();
+        for name in names {
+            let is_known = match name.strip_prefix('@') {
+                // Nobody waits for the answer any more.
+                _ if std::time::Instant::now() > deadline => return Err(nix::Error::ETIMEDOUT),
+                Some(group) => found(Group::from_name(group))?.is_some(),
+                // A user who has no name goes by number.
+                None => name.parse::<u32>().is_ok() || found(Account::from_name(&name))?.is_some(),
+            };
+            unknown.extend((!is_known).then_some(name));
+        }
+        Ok(unknown)
+    };
+    within(CHECK_LIMIT, query).await
+}
+
 async fn look_up(query: impl FnOnce() -> nix::Result<Option<Account>> + Send + 'static) -> Result<Option<Account>> {
-    match timeout(LOOKUP_LIMIT, spawn_blocking(query)).await {
-        Ok(Ok(Ok(account))) => Ok(account),
-        Ok(Ok(Err(nix::Error::ENOENT | nix::Error::ESRCH))) => Ok(None),
+    within(LOOKUP_LIMIT, || found(query())).await
+}
+
+/// Some sources give an error for a name that they lack.
+fn found<T>(result: nix::Result<Option<T>>) -> nix::Result<Option<T>> {
+    if let Err(nix::Error::ENOENT | nix::Error::ESRCH) = result { Ok(None) } else { result }
+}
+
+async fn within<T: Send + 'static>(
+    limit: Duration,
+    query: impl FnOnce() -> nix::Result<T> + Send + 'static,
+) -> Result<T> {
+    match timeout(limit, spawn_blocking(query)).await {
+        Ok(Ok(Ok(answer))) => Ok(answer),
         _ => Err(Error::failed("the node's user database does not answer")
             .remedy("`id`, and ask an admin if that hangs too")),
     }

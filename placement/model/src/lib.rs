@@ -43,8 +43,10 @@ pub use record::{
     AttemptDetails, AttemptRecord, AuditRecord, GpuUse, IDLE_PERCENT, JobLabel, JobRecord, Record, RecordBatch,
     StepRecord, Used,
 };
-pub use rule::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Rule, RuleKind};
-pub use setting::{Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey};
+pub use rule::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Rule, RuleKind, node_matches};
+pub use setting::{
+    DEFAULT_GRACE, DEFAULT_RETENTION, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey,
+};
 pub use submission::{Submission, Submitted};
 pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};
 pub use tasks::{PAGE_TASKS, TaskPage};

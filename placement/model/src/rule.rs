@@ -58,11 +58,14 @@ impl Rule {
     }
 
     pub fn has_node(&self, name: &str) -> bool {
-        let is_match = |pattern: &String| match pattern.strip_suffix('*') {
-            Some(stem) => name.get(..stem.len()).is_some_and(|start| start.eq_ignore_ascii_case(stem)),
-            None => pattern.eq_ignore_ascii_case(name),
-        };
-        self.nodes.is_empty() || self.nodes.iter().any(is_match)
+        self.nodes.is_empty() || self.nodes.iter().any(|pattern| node_matches(pattern, name))
+    }
+}
+
+pub fn node_matches(pattern: &str, name: &str) -> bool {
+    match pattern.strip_suffix('*') {
+        Some(stem) => name.get(..stem.len()).is_some_and(|start| start.eq_ignore_ascii_case(stem)),
+        None => pattern.eq_ignore_ascii_case(name),
     }
 }
 

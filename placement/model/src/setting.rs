@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{GpuId, OnLost, Rule, RuleKind, User};
 
+/// Long enough to report on a whole year after it has ended.
+pub const DEFAULT_RETENTION: Duration = Duration::from_secs(400 * 86_400);
+/// As in Slurm.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Setting {
     DefaultLease(Option<Duration>),

@@ -6,13 +6,9 @@ use crdts::{CvRDT, LWWReg};
 use peerq_gossip::{NodeId, TicketHash, WallTime};
 
 use crate::model::{
-    EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost, Rule, RuleKind, Setting, SettingKey, User,
+    DEFAULT_GRACE, DEFAULT_RETENTION, EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost, Rule,
+    RuleKind, Setting, SettingKey, User,
 };
-
-/// Long enough to report on a whole year after it has ended.
-const DEFAULT_RETENTION: Duration = Duration::from_secs(400 * 86_400);
-/// As in Slurm.
-const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
 pub type Stamp = (WallTime, NodeId);

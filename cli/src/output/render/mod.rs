@@ -7,6 +7,7 @@ pub mod history;
 mod job;
 mod jobs;
 mod report;
+mod settings_file;
 
 pub use self::{
     cluster::{checks, nodes, overview, settings, shares, status},
@@ -14,4 +15,5 @@ pub use self::{
     job::{command_line, job},
     jobs::{add_jobs, dry_run, jobs, why},
     report::report,
+    settings_file::{cluster_fields, rule_tables, settings_file},
 };

@@ -128,50 +128,64 @@ impl AdminRequest for Set {
     const DEED: &str = "change a setting";
 
     fn audit_entry(&self, _: &str) -> Option<Entry> {
-        let span = |span: &std::time::Duration| duration_text(span.as_secs());
-        let (name, value) = match &self.setting {
-            Setting::DefaultLease(lease) => ("lease", lease.as_ref().map_or("the default".into(), span)),
-            Setting::DefaultOnLost(mode) => ("on-lost", mode.to_string()),
-            Setting::Admin { user, is_admin: true } => ("admin", user.clone()),
-            Setting::Admin { user, is_admin: false } => ("admin", format!("{user} is no longer one")),
-            Setting::Retention(retention) => ("retention", span(retention)),
-            Setting::Grace(grace) => ("grace", span(grace)),
-            Setting::IdleGpus(None) => ("idle-gpus", "off".into()),
-            Setting::IdleGpus(Some(policy)) => {
-                let end = policy.end_after.as_ref().map(|end| format!(", end after {}", span(end)));
-                ("idle-gpus", format!("warn after {}{}", span(&policy.warn_after), end.unwrap_or_default()))
-            }
-            Setting::RootJobs(are_allowed) => ("root-jobs", if *are_allowed { "allow" } else { "deny" }.into()),
-            // The handler refuses these. Each is named, so that a new setting cannot be left out unnoticed.
-            Setting::Drain { .. }
-            | Setting::Window(..)
-            | Setting::Maintenance(..)
-            | Setting::Rule(..)
-            | Setting::ExpiredBefore(_)
-            | Setting::Guest(..) => return None,
-        };
-        Some((format!("set {name}"), value))
+        setting_entry(&self.setting)
     }
+}
+
+fn setting_entry(setting: &Setting) -> Option<Entry> {
+    let span = |span: &std::time::Duration| duration_text(span.as_secs());
+    let (name, value) = match setting {
+        Setting::DefaultLease(lease) => ("lease", lease.as_ref().map_or("the default".into(), span)),
+        Setting::DefaultOnLost(mode) => ("on-lost", mode.to_string()),
+        Setting::Admin { user, is_admin: true } => ("admin", user.clone()),
+        Setting::Admin { user, is_admin: false } => ("admin", format!("{user} is no longer one")),
+        Setting::Retention(retention) => ("retention", span(retention)),
+        Setting::Grace(grace) => ("grace", span(grace)),
+        Setting::IdleGpus(None) => ("idle-gpus", "off".into()),
+        Setting::IdleGpus(Some(policy)) => {
+            let end = policy.end_after.as_ref().map(|end| format!(", end after {}", span(end)));
+            ("idle-gpus", format!("warn after {}{}", span(&policy.warn_after), end.unwrap_or_default()))
+        }
+        Setting::RootJobs(are_allowed) => ("root-jobs", if *are_allowed { "allow" } else { "deny" }.into()),
+        // The handler refuses these. Each is named, so that a new setting cannot be left out unnoticed.
+        Setting::Drain { .. }
+        | Setting::Window(..)
+        | Setting::Maintenance(..)
+        | Setting::Rule(..)
+        | Setting::ExpiredBefore(_)
+        | Setting::Guest(..) => return None,
+    };
+    Some((format!("set {name}"), value))
 }
 
 impl AdminRequest for EditRules {
     const DEED: &str = "change a setting";
 
     fn audit_entry(&self, _: &str) -> Option<Entry> {
-        let kind = self.edits.first()?.kind;
-        let is_one_kind = self.edits.iter().all(|edit| edit.kind == kind);
-        let describe = |RuleEdit { kind, name, pairs, keeps_rest }: &RuleEdit| {
-            let kind = if is_one_kind { String::new() } else { format!("{} ", kind.word()) };
-            let Some(pairs) = pairs else { return format!("{kind}{name} is removed") };
-            let pairs: String = pairs.iter().map(|(key, value)| format!(" {key}={value}")).collect();
-            format!("{kind}{name}{pairs}{}", if *keeps_rest { "" } else { " (and nothing else)" })
-        };
-        let mut details = self.edits.iter().take(MAX_RULES_LISTED).map(describe).collect::<Vec<_>>().join("; ");
-        if self.edits.len() > 1 {
-            details = format!("{}: {details}", counted(self.edits.len(), "rule"));
+        let settings = self.settings.iter().filter_map(setting_entry).take(MAX_RULES_LISTED);
+        let mut entries = Vec::from_iter(settings.chain(rules_entry(&self.edits)).filter(|_| !self.is_dry_run));
+        if entries.len() < 2 {
+            return entries.pop();
         }
-        Some((format!("set {}", if is_one_kind { kind.word() } else { "rules" }), details))
+        let details = entries.iter().map(|(action, details)| format!("{action}: {details}"));
+        Some(("set file".into(), Vec::from_iter(details).join("; ")))
     }
+}
+
+fn rules_entry(edits: &[RuleEdit]) -> Option<Entry> {
+    let kind = edits.first()?.kind;
+    let is_one_kind = edits.iter().all(|edit| edit.kind == kind);
+    let describe = |RuleEdit { kind, name, pairs, keeps_rest }: &RuleEdit| {
+        let kind = if is_one_kind { String::new() } else { format!("{} ", kind.word()) };
+        let Some(pairs) = pairs else { return format!("{kind}{name} is removed") };
+        let pairs: String = pairs.iter().map(|(key, value)| format!(" {key}={value}")).collect();
+        format!("{kind}{name}{pairs}{}", if *keeps_rest { "" } else { " (and nothing else)" })
+    };
+    let mut details = edits.iter().take(MAX_RULES_LISTED).map(describe).collect::<Vec<_>>().join("; ");
+    if edits.len() > 1 {
+        details = format!("{}: {details}", counted(edits.len(), "rule"));
+    }
+    Some((format!("set {}", if is_one_kind { kind.word() } else { "rules" }), details))
 }
 
 impl AdminRequest for Backup {

@@ -16,6 +16,7 @@ mod logins;
 mod lookup;
 mod membership;
 mod rerun;
+mod rule_warnings;
 mod running;
 mod server;
 mod settings;

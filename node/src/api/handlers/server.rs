@@ -188,7 +188,7 @@ impl Server {
             RemoveNode => membership::remove(admin, rpc, it).await,
             Drain => drains::drain(admin, it).await,
             Set => settings::set(admin, history, it).await,
-            EditRules => settings::edit_rules(admin, it.edits).await,
+            EditRules => settings::edit(admin, history, it).await,
             CheckLogin => logins::check(core, users, devices, it.user).await,
             Backup => backup::run(backups, client),
         });

@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use peerq_api::{RuleEdit, history::Incomplete, request::Set, rules};
+use peerq_api::{
+    RuleEdit,
+    history::Incomplete,
+    request::{EditRules, Set},
+    rules,
+};
 use peerq_gossip::WallTime;
 use peerq_model::{
     Error, Result, Rule, RuleKind, Setting, limits,
@@ -10,7 +15,10 @@ use peerq_model::{
 };
 use peerq_placement::{Input, Settings};
 
-use super::admin::Admin;
+use super::{
+    admin::Admin,
+    rule_warnings::{self, EditedRules},
+};
 use crate::history::History;
 
 /// A record that a new retention would delete within this time counts as deleted by it. Otherwise a retention of a
@@ -18,18 +26,42 @@ use crate::history::History;
 const DELETION_HORIZON: Duration = Duration::from_secs(600);
 const CATCH_UP_LIMIT: Duration = Duration::from_secs(5);
 
-pub async fn set(admin: &Admin<'_>, history: &History, request: Set) -> Result<Vec<String>> {
-    check(&request.setting)?;
-    let (mut remark, mut expiry) = (None, None);
-    if let Setting::Retention(span) = request.setting {
-        if span < admin.core.read(|peer| peer.gossip().state().settings.retention()) {
-            remark = confirm_deletion(history, span, request.is_confirmed).await?;
-        } else {
-            expiry = Some(Setting::ExpiredBefore(expired_so_far(admin, history).await?));
+pub async fn set(admin: &Admin<'_>, history: &History, Set { setting, is_confirmed }: Set) -> Result<Vec<String>> {
+    edit(admin, history, EditRules { edits: Vec::new(), settings: vec![setting], is_confirmed, is_dry_run: false })
+        .await
+}
+
+/// All is checked before anything is written, and all is written in one commit.
+pub async fn edit(admin: &Admin<'_>, history: &History, request: EditRules) -> Result<Vec<String>> {
+    let EditRules { edits, mut settings, is_confirmed, is_dry_run } = request;
+    settings.iter().try_for_each(check)?;
+    let edited = || admin.core.read(|peer| apply_all(&peer.gossip().state().settings, &edits));
+    let mut remarks = rule_warnings::find(admin.core, &edited()?, &settings).await;
+    let retention =
+        settings.iter().rev().find_map(|it| if let Setting::Retention(span) = it { Some(*span) } else { None });
+    if let Some(span) = retention {
+        if span >= admin.core.read(|peer| peer.gossip().state().settings.retention()) {
+            settings.insert(0, Setting::ExpiredBefore(expired_so_far(admin, history).await?));
+        } else if let Some(records) = deleted_by(history, span).await {
+            let span = duration_text(span.as_secs());
+            if !is_confirmed && !is_dry_run {
+                let remedy =
+                    "a longer one (m is minutes, and a month is 30d), or again with --yes to delete them for good";
+                let cause = format!("a retention of {span} would delete {records}; nothing was changed");
+                return Err(Error::invalid(cause).remedy(remedy));
+            }
+            remarks.push(format!(
+                "a retention of {span} {} {records}",
+                if is_dry_run { "would delete" } else { "deletes" }
+            ));
         }
     }
-    admin.write(expiry.into_iter().chain([request.setting]).map(Input::Set)).await?;
-    Ok(remark.into_iter().collect())
+    // Another admin may have changed other keys of these rules during the waits above.
+    settings.extend(edited()?.into_iter().map(|((kind, name), rule)| Setting::Rule(kind, name, rule.map(Into::into))));
+    if !is_dry_run {
+        admin.write(settings.into_iter().map(Input::Set)).await?;
+    }
+    Ok(remarks)
 }
 
 /// Every node deletes by this time, so it must not come from one wrong clock.
@@ -68,8 +100,8 @@ fn check(setting: &Setting) -> Result<()> {
     })
 }
 
-/// Says what a shorter retention deletes, if anything. Unless that is confirmed, it is a refusal.
-async fn confirm_deletion(history: &History, span: Duration, is_confirmed: bool) -> Result<Option<String>> {
+/// The records that a shorter retention deletes, if there may be any.
+async fn deleted_by(history: &History, span: Duration) -> Option<String> {
     let (count, incomplete) = history.count_older(span.saturating_sub(DELETION_HORIZON)).await;
     let mut records = format!("{} of ended jobs", counted(count, "record"));
     match &incomplete {
@@ -79,37 +111,23 @@ async fn confirm_deletion(history: &History, span: Duration, is_confirmed: bool)
         Some(Incomplete { reason, .. }) => records += &format!(", and perhaps more ({})", reason.cause),
         None => {}
     }
-    let span = duration_text(span.as_secs());
-    match (count > 0 || incomplete.is_some(), is_confirmed) {
-        (false, _) => Ok(None),
-        (true, true) => Ok(Some(format!("a retention of {span} deletes {records}"))),
-        (true, false) => {
-            Err(Error::invalid(format!("a retention of {span} would delete {records}; nothing was changed"))
-                .remedy("a longer one (m is minutes, and a month is 30d), or again with --yes to delete them for good"))
-        }
-    }
+    (count > 0 || incomplete.is_some()).then_some(records)
 }
 
-/// All are checked before any is written, and all are written in one commit.
-pub async fn edit_rules(admin: &Admin<'_>, edits: Vec<RuleEdit>) -> Result<()> {
-    let edited = admin.core.read(|peer| apply_all(&peer.gossip().state().settings, edits))?;
-    let settings = edited.into_iter().map(|((kind, name), rule)| Setting::Rule(kind, name, rule.map(Into::into)));
-    admin.write(settings.map(Input::Set)).await
-}
-
-fn apply_all(settings: &Settings, edits: Vec<RuleEdit>) -> Result<BTreeMap<(RuleKind, String), Option<Rule>>> {
+fn apply_all(settings: &Settings, edits: &[RuleEdit]) -> Result<EditedRules> {
     let mut edited = BTreeMap::new();
     for edit in edits {
-        let rule = apply(settings, &edit).map_err(|error| Error {
+        let rule = apply(settings, edit).map_err(|error| Error {
             cause: format!("{} {}: {}. Nothing was changed", edit.kind.word(), edit.name, error.cause),
             ..error
         })?;
-        edited.insert((edit.kind, edit.name), rule);
+        edited.insert((edit.kind, edit.name.clone()), rule);
     }
     for kind in RuleKind::ALL {
         let held = settings.rules(kind);
-        let new = edited.keys().filter(|(of, name)| *of == kind && !held.contains_key(name)).count();
-        if new > 0 && held.len() + new > limits::RULES {
+        let of_kind = || edited.iter().filter(|((of, _), _)| *of == kind);
+        let new = of_kind().filter(|((_, name), _)| !held.contains_key(name)).count();
+        if new > 0 && held.len() + new - of_kind().filter(|(_, rule)| rule.is_none()).count() > limits::RULES {
             return Err(Error::invalid(format!("a cluster takes at most {} {} rules", limits::RULES, kind.word())));
         }
     }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use peerq_api::{RuleEdit, rules, units::fold_hosts};
+use peerq_api::{RuleEdit, rules};
 use peerq_model::{Error, Result, Rule, RuleKind, limits};
 
 use super::source::{Location, Pair};
-use crate::compat::common::invalid;
+use crate::{compat::common::invalid, output::render};
 
 pub const NO_SUCH_SETTING: &str = "Peerq has no such setting";
 
@@ -61,50 +61,10 @@ impl ImportPlan {
     }
 
     pub fn edits(&self) -> Vec<RuleEdit> {
-        let edit = |((kind, name), rule): (&(RuleKind, String), &Rule)| RuleEdit {
-            kind: *kind,
-            name: name.clone(),
-            pairs: Some(rules::fields(rule).into_iter().collect()),
-            keeps_rest: false,
-        };
-        self.rules.iter().map(edit).collect()
+        self.rules.iter().map(|((kind, name), rule)| RuleEdit::whole(*kind, name, Some(rule))).collect()
     }
 
-    /// As `peerq set file` reads it, with nodes folded into ranges.
     pub fn to_toml(&self) -> String {
-        let (rules, mut text): (Vec<_>, _) = (self.rules.iter().collect(), String::new());
-        let alike =
-            rules.chunk_by(|one, next| (one.0.0, next.0.0) == (RuleKind::Node, RuleKind::Node) && one.1 == next.1);
-        for group in alike.flat_map(|group| group.chunks(limits::RULE_NAMES)) {
-            let (&(kind, _), rule) = group[0];
-            let names: Vec<_> = group.iter().map(|((_, name), _)| name).collect();
-            let name = if names.len() > 1 { fold_hosts(&names) } else { names[0].clone() };
-            let is_bare = name.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
-            text += &match kind {
-                RuleKind::FairShare => format!("[{}]\n", kind.word()),
-                _ => format!("[{}.{}]\n", kind.word(), if is_bare { name } else { quoted(&name) }),
-            };
-            for (key, value) in rules::fields(rule) {
-                let value = match &*key {
-                    "nodes" => quoted(&fold_hosts(&rule.nodes)),
-                    "users" | "features" => quoted(&value),
-                    _ if value == "true" || value.parse::<i64>().is_ok() => value,
-                    _ => quoted(&value),
-                };
-                text += &format!("{key} = {value}\n");
-            }
-            text.push('\n');
-        }
-        text
+        render::rule_tables(self.rules.iter().map(|((kind, name), rule)| (*kind, name, rule)))
     }
-}
-
-/// Control characters are escaped, so that the text is safe for a terminal.
-fn quoted(text: &str) -> String {
-    let spell = |letter: char| match letter {
-        '"' | '\\' => format!("\\{letter}"),
-        _ if letter.is_ascii_graphic() || letter == ' ' || letter.is_alphanumeric() => letter.into(),
-        _ => format!("\\U{:08X}", u32::from(letter)),
-    };
-    format!("\"{}\"", text.chars().map(spell).collect::<String>())
 }
