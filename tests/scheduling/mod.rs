@@ -5,6 +5,7 @@ mod backfill;
 mod checkpoints;
 mod dependencies;
 mod gangs;
+mod groups;
 mod loopholes;
 mod maintenance;
 mod preemption;

@@ -40,7 +40,8 @@ fn unknown_names_are_taken_with_a_warning() {
     assert_eq!(warnings("set user no-one max_jobs=1"), ["a knows no user named no-one"]);
     assert_eq!(warnings("set admin no-one"), ["a knows no user named no-one"]);
     assert_eq!(warnings("set node n[1-2] features=ib"), ["the cluster has no node named n1, n2"]);
-    assert!(warnings("set partition q default=true")[0].contains("more than one partition is the default (p, q)"));
+    assert_eq!(warnings("set qos one default=true"), [""; 0]);
+    assert!(warnings("set qos two default=true")[0].contains("more than one qos is the default (one, two)"));
     assert_eq!(cluster[0].json(&["set"])["rules"]["partition"]["p"]["users"], "root,no-one,@no-team");
 }
 

@@ -29,7 +29,7 @@ impl Daemon {
     }
 
     pub fn queues(&self) -> Result<Vec<Queue>> {
-        let rules = self.settings()?.rules.remove(&RuleKind::Partition).unwrap_or_default();
+        let rules = self.settings()?.with_members().rules.remove(&RuleKind::Partition).unwrap_or_default();
         if rules.is_empty() {
             let (name, rule) = (ONLY_QUEUE.into(), Rule::default());
             return Ok(vec![Queue { name, is_default: true, rule, is_partition: false }]);

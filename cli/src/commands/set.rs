@@ -47,7 +47,7 @@ enum Change {
         #[arg(value_name = "TIME", value_parser = parse_grace, allow_hyphen_values = true)]
         span: Duration,
     },
-    /// Make a user an admin on every node, as root always is
+    /// Make a user, or the members of a @group, admins on every node, as root always is
     Admin {
         user: String,
         /// Make the user an ordinary user again
@@ -84,7 +84,7 @@ enum Change {
     Qos(Named),
     /// A group that shares its usage: users, default, shares, max_gpus, max_jobs
     Account(Named),
-    /// Limits for one user, or with '*' for every user: shares, max_gpus, max_jobs
+    /// Limits for one user, for each member of a @group, or with '*' for every user: shares, max_gpus, max_jobs
     User(Named),
     /// What --constraint can match on a node, or on a range such as 'gpu[1-4]': features
     Node(Named),

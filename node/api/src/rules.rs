@@ -138,6 +138,8 @@ pub fn check(kind: RuleKind, name: &str, rule: &Rule) -> Result<()> {
     let names = || rule.nodes.iter().chain(&rule.users).chain(&rule.features);
     let cause = if names().count() > limits::RULE_NAMES || names().any(|name| name.len() > limits::NODE_NAME_BYTES) {
         format!("a rule lists at most {} names, of {} bytes each", limits::RULE_NAMES, limits::NODE_NAME_BYTES)
+    } else if name == "@" || rule.users.iter().any(|user| user == "@") {
+        "@ must be followed by the name of a group".into()
     } else if rule.features.iter().any(|feature| feature.contains(['&', '|'])) {
         "a feature's name cannot contain & or |".into()
     } else if rule.default_time.zip(rule.max_time).is_some_and(|(default, max)| default > max) {

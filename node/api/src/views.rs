@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use peerq_model::{After, Array, Dialect, GpuUsage, JobState, Layout, MemRate, Rule, RuleKind};
+use peerq_model::{After, Array, Dialect, GpuUsage, JobState, Layout, MemRate, Rule, RuleKind, group_name};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::rules;
@@ -315,6 +315,33 @@ pub struct SettingsView {
     /// Each guest's name, and its user's.
     pub guests: BTreeMap<String, String>,
     pub grace_s: u64,
+    /// The groups that rules and admins name, without their `@`.
+    pub groups: BTreeMap<String, GroupView>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GroupView {
+    pub members: Vec<String>,
+    /// The node that looks it up. `None` if no node has found it.
+    pub source: Option<String>,
+    /// The members are those of an earlier lookup, since the last one failed.
+    pub stale: bool,
+}
+
+impl SettingsView {
+    /// Replaces groups by their members, among admins and in lists of users. A group without any stays, so that its
+    /// list does not become an empty one, which admits everyone.
+    pub fn with_members(mut self) -> Self {
+        for names in self.rules.values_mut().flatten().map(|(_, rule)| &mut rule.users).chain([&mut self.admins]) {
+            let members = |name: String| {
+                let group =
+                    group_name(&name).and_then(|group| self.groups.get(group)).filter(|it| !it.members.is_empty());
+                group.map_or(vec![name], |group| group.members.clone())
+            };
+            *names = names.drain(..).flat_map(members).collect();
+        }
+        self
+    }
 }
 
 pub type NamedRules = BTreeMap<String, Rule>;

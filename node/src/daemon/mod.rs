@@ -25,7 +25,7 @@ use self::{
 use crate::{
     api,
     backup::{Backups, Fence},
-    cluster::{self, Admission, DataLoss, Identity, LocalNode, MemberWatcher, Start, guests::Guests, rpc::Rpc},
+    cluster::{self, Admission, DataLoss, Groups, Identity, LocalNode, MemberWatcher, Start, guests::Guests, rpc::Rpc},
     config::{Config, Options},
     core::Driver,
     execution::{
@@ -127,6 +127,8 @@ async fn serve(options: Options) -> Result<()> {
     let (rpc, data_loss) = (Rc::new(rpc), DataLoss::load(&store));
     spawn_local(local_node.clone().announce_location(location));
     spawn_local(guests.clone().keep_transport_updated());
+    let groups = Rc::new(Groups::new(core.clone()));
+    spawn_local(groups.clone().keep_fresh());
 
     let (supervisor, tool) = (Rc::new(Supervisor::new(dir.supervisor_dir(id))), CudaCheckpoint::find());
     let hardware = (capacity, config.clone());
@@ -170,6 +172,7 @@ async fn serve(options: Options) -> Result<()> {
         is_private: options.private,
         data_loss,
         users,
+        groups,
         local_node: local_node.clone(),
         admission: admission.clone(),
         rpc,

@@ -1,6 +1,7 @@
-//! This machine's users, local clients, state folder and service manager.
+//! This machine's users and groups, local clients, state folder and service manager.
 
 pub mod clients;
+pub mod groups;
 pub mod programs;
 mod state_dir;
 pub mod systemd;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use nix::unistd::{Group, Uid, User as Account};
-use peerq_model::{Error, Result, User};
+use peerq_model::{Error, Result, User, group_name};
 use tokio::{
     task::spawn_blocking,
     time::{Instant, timeout},
@@ -15,7 +15,7 @@ use tokio::{
 
 const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 /// For a lookup that a command can do without.
-const CHECK_LIMIT: Duration = Duration::from_secs(3);
+pub const CHECK_LIMIT: Duration = Duration::from_secs(3);
 const CACHE_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_CACHED: usize = 4096;
 
@@ -72,7 +72,7 @@ pub async fn unknown_among(names: BTreeSet<String>) -> Result<Vec<String>> {
     let query = move || {
         let mut unknown = Vec::new();
         for name in names {
-            let is_known = match name.strip_prefix('@') {
+            let is_known = match group_name(&name) {
                 // Nobody waits for the answer any more.
                 _ if std::time::Instant::now() > deadline => return Err(nix::Error::ETIMEDOUT),
                 Some(group) => found(Group::from_name(group))?.is_some(),

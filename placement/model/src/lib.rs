@@ -45,7 +45,8 @@ pub use record::{
 };
 pub use rule::{DEFAULT_GPU_WEIGHT, DEFAULT_HALF_LIFE, DEFAULT_HEAD_START, EVERY, Rule, RuleKind, node_matches};
 pub use setting::{
-    DEFAULT_GRACE, DEFAULT_RETENTION, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey,
+    DEFAULT_GRACE, DEFAULT_RETENTION, Guest, GuestMachine, IdlePolicy, Maintenance, Setting, SettingKey, UserGroup,
+    group_name,
 };
 pub use submission::{Submission, Submitted};
 pub use summary::{Keepers, LedgerFact, LiveAttempt, Summary};

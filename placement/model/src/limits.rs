@@ -69,6 +69,9 @@ pub const PREEMPTION_NOTICE: Duration = Duration::from_secs(300);
 /// Rules of each kind, and names in one rule.
 pub const RULES: usize = 4096;
 pub const RULE_NAMES: usize = 2048;
+/// The groups that rules and admins name, and the members of one.
+pub const GROUPS: usize = 1024;
+pub const GROUP_MEMBERS: usize = 16_384;
 
 /// The end of its output that the record of a failed attempt keeps.
 pub const TAIL_BYTES: usize = 2048;

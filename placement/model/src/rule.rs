@@ -30,7 +30,7 @@ pub const DEFAULT_GPU_WEIGHT: u32 = 16;
 pub struct Rule {
     /// Empty is every node. A name may end in `*`.
     pub nodes: Vec<String>,
-    /// Who may use it; empty is everyone.
+    /// Who may use it, as users and as groups such as `@vision`. Empty is everyone.
     pub users: Vec<String>,
     pub features: Vec<String>,
     pub is_default: bool,
@@ -53,6 +53,7 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Only for a rule in which groups have been replaced by their members.
     pub fn admits(&self, user: &str) -> bool {
         self.users.is_empty() || self.users.iter().any(|it| it == user)
     }

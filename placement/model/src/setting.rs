@@ -1,6 +1,6 @@
 //! What admins decide for the whole cluster, one setting at a time.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use peerq_gossip::{NodeId, NodeKey, TicketHash, WallTime, codec::Unknown};
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,33 @@ pub enum Setting {
     ExpiredBefore(WallTime),
     /// The time between TERM and KILL.
     Grace(Duration),
+    /// By its name without the `@`. It is `None` once nothing names the group.
+    Group(String, Option<Box<UserGroup>>),
+}
+
+/// The members of a Unix or LDAP group, as they were last looked up.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserGroup {
+    /// Those whom the group's own entry lists.
+    pub listed: BTreeSet<String>,
+    /// Those who were found by their own entries, as when it is their primary group.
+    pub unlisted: BTreeSet<String>,
+    /// The node that keeps this up to date. With several, nodes whose databases differ would overwrite each other.
+    pub source: NodeId,
+    /// The source's last lookup failed.
+    pub is_stale: bool,
+    pub unknown: Unknown,
+}
+
+impl UserGroup {
+    pub fn contains(&self, user: &str) -> bool {
+        self.listed.contains(user) || self.unlisted.contains(user)
+    }
+}
+
+/// The group that a name such as `@vision` stands for.
+pub fn group_name(name: &str) -> Option<&str> {
+    name.strip_prefix('@')
 }
 
 /// What `drain --all` asks of one node. It is kept apart from the node's own drain and window, so that neither
@@ -93,6 +120,7 @@ pub enum SettingKey {
     Maintenance(NodeId),
     ExpiredBefore,
     Grace,
+    Group(String),
 }
 
 impl Setting {
@@ -111,6 +139,7 @@ impl Setting {
             Self::Maintenance(node, _) => SettingKey::Maintenance(*node),
             Self::ExpiredBefore(_) => SettingKey::ExpiredBefore,
             Self::Grace(_) => SettingKey::Grace,
+            Self::Group(name, _) => SettingKey::Group(name.clone()),
         }
     }
 }

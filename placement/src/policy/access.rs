@@ -117,7 +117,7 @@ pub fn authorize_submit(owner: &User, settings: &Settings) -> Result<()> {
 
 impl Actor {
     pub fn is_admin(&self, settings: &Settings) -> bool {
-        !self.is_guest && (self.is_operator || settings.admins().any(|name| name == self.user.name))
+        !self.is_guest && (self.is_operator || settings.is_admin(&self.user.name))
     }
 
     /// For what concerns the cluster and no single job. `deed` completes "only an admin may".

@@ -63,13 +63,16 @@ fn choose<'a>(
     settings: &'a Settings,
 ) -> Result<Option<&'a str>, Error> {
     let (rules, word) = (settings.rules(kind), kind.word());
-    let open = || rules.iter().filter(|(_, rule)| rule.admits(user)).map(|(name, _)| name.as_str());
+    let open = || rules.iter().filter(|(_, rule)| settings.admits(rule, user)).map(|(name, _)| name.as_str());
     let remedy = || {
         if open().next().is_some() { format!("--{word} with one of {}", listed(open())) } else { "ask an admin".into() }
     };
     let Some(name) = name.filter(|_| !rules.is_empty()) else {
         let own = || {
-            rules.iter().find(|(_, rule)| !rule.users.is_empty() && rule.admits(user)).map(|(name, _)| name.as_str())
+            rules
+                .iter()
+                .find(|(_, rule)| !rule.users.is_empty() && settings.admits(rule, user))
+                .map(|(name, _)| name.as_str())
         };
         return match kind {
             RuleKind::Account => Ok(own().or(settings.default_rule(kind, user))),
@@ -83,7 +86,7 @@ fn choose<'a>(
         };
     };
     match rules.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
-        Some((name, rule)) if rule.admits(user) => Ok(Some(name)),
+        Some((name, rule)) if settings.admits(rule, user) => Ok(Some(name)),
         Some(_) => Err(Error::denied(format!("{user} may not use {word} {name}")).remedy(remedy())),
         None => Err(Error::not_found(format!("there is no {word} {name:?}")).remedy(remedy())),
     }

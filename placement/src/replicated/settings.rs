@@ -1,13 +1,17 @@
 //! What admins decide for the whole cluster. The last writer of each setting wins.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    time::Duration,
+};
 
 use crdts::{CvRDT, LWWReg};
 use peerq_gossip::{NodeId, TicketHash, WallTime};
 
 use crate::model::{
     DEFAULT_GRACE, DEFAULT_RETENTION, EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost, Rule,
-    RuleKind, Setting, SettingKey, User,
+    RuleKind, Setting, SettingKey, User, UserGroup, group_name,
 };
 
 /// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
@@ -19,6 +23,7 @@ pub type Register = LWWReg<Setting, Stamp>;
 pub struct Settings {
     registers: BTreeMap<SettingKey, Register>,
     rules: [BTreeMap<String, Rule>; RuleKind::ALL.len()],
+    groups: BTreeMap<String, UserGroup>,
 }
 
 impl Settings {
@@ -60,6 +65,30 @@ impl Settings {
             Setting::Admin { user, is_admin: true } => Some(user.as_str()),
             _ => None,
         })
+    }
+
+    pub fn is_admin(&self, user: &str) -> bool {
+        self.admins().any(|name| self.stands_for(name, user))
+    }
+
+    pub fn admits(&self, rule: &Rule, user: &str) -> bool {
+        rule.users.is_empty() || rule.users.iter().any(|name| self.stands_for(name, user))
+    }
+
+    /// A group that has never been looked up stands for nobody.
+    fn stands_for(&self, name: &str, user: &str) -> bool {
+        group_name(name).map_or(name == user, |group| self.groups.get(group).is_some_and(|it| it.contains(user)))
+    }
+
+    pub fn groups(&self) -> &BTreeMap<String, UserGroup> {
+        &self.groups
+    }
+
+    /// The groups that are admins, or that rules name.
+    pub fn named_groups(&self) -> BTreeSet<&str> {
+        let listed = self.rules.iter().flat_map(BTreeMap::values).flat_map(|rule| &rule.users);
+        let in_rules = listed.chain(self.rules(RuleKind::User).keys()).map(String::as_str);
+        in_rules.chain(self.admins()).filter_map(group_name).collect()
     }
 
     pub fn allows_root_jobs(&self) -> bool {
@@ -122,14 +151,22 @@ impl Settings {
         self.rules(kind).get(name?)
     }
 
-    /// A field of the rule of this name, or else of the rule for everyone.
+    /// A field of the rule of this name, or else of a user's first group that has it, or else of the rule for everyone.
     pub fn field<T>(&self, kind: RuleKind, name: &str, field: impl Fn(&Rule) -> Option<T>) -> Option<T> {
-        [name, EVERY].into_iter().find_map(|name| field(self.rules(kind).get(name)?))
+        let rules = self.rules(kind);
+        let of_group = || {
+            // Every name that starts with `@` sorts before `A`.
+            let groups = rules.range::<str, _>((Bound::Included("@"), Bound::Excluded("A")));
+            groups
+                .filter(|(group, _)| kind == RuleKind::User && self.stands_for(group, name))
+                .find_map(|it| field(it.1))
+        };
+        rules.get(name).and_then(&field).or_else(of_group).or_else(|| field(rules.get(EVERY)?))
     }
 
     /// Of several that say they are the default, the one written last.
     pub fn default_rule(&self, kind: RuleKind, user: &str) -> Option<&str> {
-        let defaults = self.rules(kind).iter().filter(|(_, rule)| rule.is_default && rule.admits(user));
+        let defaults = self.rules(kind).iter().filter(|(_, rule)| rule.is_default && self.admits(rule, user));
         defaults.map(|(name, _)| name.as_str()).max_by_key(|name| self.stamp(&SettingKey::Rule(kind, name.to_string())))
     }
 
@@ -153,6 +190,12 @@ impl Settings {
             match rule {
                 Some(rule) => self.rules[*kind as usize].insert(name.clone(), Rule::clone(rule)),
                 None => self.rules[*kind as usize].remove(name),
+            };
+        }
+        if changes && let Setting::Group(name, group) = &register.val {
+            match group {
+                Some(group) => self.groups.insert(name.clone(), UserGroup::clone(group)),
+                None => self.groups.remove(name),
             };
         }
         self.registers.entry(key).or_insert_with(|| register.clone()).merge(register);

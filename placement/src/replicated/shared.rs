@@ -311,7 +311,7 @@ mod tests {
     use crate::{
         Setting,
         ledger::job::Job,
-        model::{Amendment, JobState, OnLost, Rule, RuleKind},
+        model::{Amendment, JobState, OnLost, Rule, RuleKind, UserGroup},
         policy::is_grantable,
         testing,
     };
@@ -369,6 +369,16 @@ mod tests {
                     unknown: Default::default(),
                 })
             }
+            9 => {
+                let (listed, source) = ([version.to_string()].into(), NodeId(1));
+                let (unlisted, is_stale, unknown) = Default::default();
+                let group =
+                    (version % 2 == 0).then(|| UserGroup { listed, unlisted, source, is_stale, unknown }.into());
+                Fact::Setting(Register {
+                    val: Setting::Group(subject.to_string(), group),
+                    marker: (WallTime(version), source),
+                })
+            }
             _ => {
                 let mode = [OnLost::Retry, OnLost::Wait, OnLost::Race][usize::from(subject)];
                 let marker = (WallTime(version), NodeId(subject.into()));
@@ -383,7 +393,7 @@ mod tests {
         let facts: Vec<_> = keys.iter().map(|key| shared.fact(key)).collect();
         assert!(keys.iter().zip(&facts).all(|(key, fact)| fact.is_some() != shared.cover(key).is_some()));
         (
-            codec::encode(&(facts, shared.settings.rules(RuleKind::Account))),
+            codec::encode(&(facts, shared.settings.rules(RuleKind::Account), shared.settings.groups())),
             shared.queue.claimable().map(|(_, line)| line.clone()).collect(),
         )
     }
@@ -404,7 +414,7 @@ mod tests {
     proptest! {
         #[test]
         fn order_and_repeats_change_neither_the_facts_nor_the_index(
-            (recipes, shuffled) in prop::collection::vec((0..9u8, 0..3u16, 0..5u64), 0..30)
+            (recipes, shuffled) in prop::collection::vec((0..10u8, 0..3u16, 0..5u64), 0..30)
                 .prop_flat_map(|recipes| (Just(recipes.clone()), Just(recipes.repeat(2)).prop_shuffle())),
         ) {
             let keys: Vec<_> = recipes.iter().map(|&recipe| Shared::key(&fact(recipe))).collect();

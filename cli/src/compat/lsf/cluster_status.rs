@@ -68,7 +68,7 @@ pub fn queues(args: &Args, out: &mut Stdout) -> Result<ExitCode> {
         queues.retain(|queue| nodes.iter().any(|node| node.name.eq_ignore_ascii_case(host) && queue.has(node)));
     }
     if let Some(user) = args.value("-u").filter(|user| *user != "all") {
-        queues.retain(|queue| queue.rule.users.is_empty() || queue.rule.users.iter().any(|it| it == user));
+        queues.retain(|queue| queue.rule.admits(user));
     }
     let rows = unfinished_rows(&daemon)?;
     let lines = queues.iter().map(|queue| {

@@ -5,14 +5,15 @@ use std::{
     rc::Rc,
 };
 
-use peerq_api::{SettingsView, ShareView, request};
-use peerq_model::{EVERY, Result, Rule, RuleKind};
+use peerq_api::{GroupView, SettingsView, ShareView, request};
+use peerq_model::{EVERY, Result, Rule, RuleKind, group_name};
 
 use crate::client::{Daemon, USER_NAME};
 
 /// Stands in for Slurm's accounting database.
 pub struct AccountDatabase {
     rules: BTreeMap<RuleKind, BTreeMap<String, Rule>>,
+    groups: BTreeMap<String, GroupView>,
     pub admins: Vec<String>,
     pub usage: Vec<ShareView>,
     /// Peerq keeps no list of users, so these are the ones that a rule, a job or the command names.
@@ -29,13 +30,15 @@ pub struct Association {
 impl AccountDatabase {
     pub fn fetch(named_users: &[&str]) -> Result<Rc<Self>> {
         let daemon = Daemon::find()?;
-        let (SettingsView { rules, admins, .. }, usage) = (daemon.settings()?, daemon.call(&request::ListShares)?);
+        let (SettingsView { rules, admins, groups, .. }, usage) =
+            (daemon.settings()?.with_members(), daemon.call(&request::ListShares)?);
         let mut users: BTreeSet<String> = named_users.iter().map(|name| name.to_string()).collect();
         users.extend(usage.iter().map(|it| &it.user).chain(&admins).chain([&*USER_NAME]).cloned());
         users.extend(rules.values().flat_map(BTreeMap::values).flat_map(|rule| rule.users.clone()));
         let with_rule = rules.get(&RuleKind::User).into_iter().flat_map(BTreeMap::keys);
         users.extend(with_rule.filter(|name| *name != EVERY).cloned());
-        Ok(Rc::new(Self { rules, admins, usage, users }))
+        users.retain(|name| group_name(name).is_none());
+        Ok(Rc::new(Self { rules, groups, admins, usage, users }))
     }
 
     pub fn rules(&self, kind: RuleKind) -> impl Iterator<Item = (&String, &Rule)> {
@@ -58,8 +61,11 @@ impl AccountDatabase {
         };
         let mut all = Vec::new();
         for (account, rule) in self.rules(RuleKind::Account) {
-            let members: BTreeSet<&String> =
-                if rule.users.is_empty() { self.users.iter().collect() } else { rule.users.iter().collect() };
+            let members: BTreeSet<&String> = if rule.users.is_empty() {
+                self.users.iter().collect()
+            } else {
+                rule.users.iter().filter(|name| self.users.contains(*name)).collect()
+            };
             all.push(one(Some(account), None));
             all.extend(members.into_iter().map(|user| one(Some(account), Some(user))));
         }
@@ -69,11 +75,18 @@ impl AccountDatabase {
 }
 
 impl Association {
-    /// A field of the user's rule, or on an account's own row of the account's; or else of the rule for everyone.
+    /// A field of the user's rule, or on an account's own row of the account's; or else of a group's or everyone's.
     pub fn field(&self, field: fn(&Rule) -> Option<u32>) -> Option<u32> {
         let kind = if self.user.is_some() { RuleKind::User } else { RuleKind::Account };
         let (rules, name) = (self.database.rules.get(&kind)?, self.user.as_deref().or(self.account.as_deref())?);
-        [name, EVERY].into_iter().find_map(|name| field(rules.get(name)?))
+        let groups = self
+            .database
+            .groups
+            .iter()
+            .filter(|(_, it)| self.user.as_ref().is_some_and(|user| it.members.contains(user)));
+        let mut names =
+            [name.into()].into_iter().chain(groups.map(|(group, _)| format!("@{group}"))).chain([EVERY.into()]);
+        names.find_map(|name| field(rules.get(&name)?))
     }
 
     pub fn shares(&self) -> u32 {

@@ -53,6 +53,15 @@ pub fn settings(settings: &SettingsView) -> String {
     for (name, user) in &settings.guests {
         table.field(&format!("guest {name}"), user);
     }
+    for (name, group) in &settings.groups {
+        let members = if group.members.is_empty() { "no known member".into() } else { listed(&group.members) };
+        let text = match &group.source {
+            None => "nobody, as no node has found this group".into(),
+            Some(node) if group.stale => format!("{members} (as last found; {node} cannot look the group up now)"),
+            Some(node) => format!("{members} (from {node})"),
+        };
+        table.field(&format!("group @{name}"), text);
+    }
     for (kind, named) in &settings.rules {
         for (name, rule) in named {
             let pairs = rules::fields(rule).iter().map(|(key, value)| format!("{key}={value}")).join(" ");

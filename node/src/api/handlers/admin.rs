@@ -153,6 +153,7 @@ fn setting_entry(setting: &Setting) -> Option<Entry> {
         | Setting::Maintenance(..)
         | Setting::Rule(..)
         | Setting::ExpiredBefore(_)
+        | Setting::Group(..)
         | Setting::Guest(..) => return None,
     };
     Some((format!("set {name}"), value))

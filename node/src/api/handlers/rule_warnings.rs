@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use peerq_model::{EVERY, Rule, RuleKind, Setting, node_matches, text::listed};
+use peerq_model::{Rule, RuleKind, group_name, node_matches, text::listed};
 use peerq_placement::{Peer, Settings};
 
 use crate::{core::Core, system::users};
@@ -10,16 +10,10 @@ use crate::{core::Core, system::users};
 /// `None` removes the rule.
 pub type EditedRules = BTreeMap<(RuleKind, String), Option<Rule>>;
 
-pub async fn find(core: &Core, edited: &EditedRules, settings: &[Setting]) -> Vec<String> {
-    let (mut people, mut nodes) = (BTreeSet::new(), BTreeSet::new());
+pub async fn find(core: &Core, edited: &EditedRules, people: BTreeSet<String>) -> Vec<String> {
+    let mut nodes = BTreeSet::new();
     for ((kind, name), rule) in edited.iter().filter_map(|(key, rule)| Some((key, rule.as_ref()?))) {
-        people.extend(rule.users.iter().chain((*kind == RuleKind::User && name != EVERY).then_some(name)).cloned());
         nodes.extend(rule.nodes.iter().chain((*kind == RuleKind::Node).then_some(name)));
-    }
-    for setting in settings {
-        if let Setting::Admin { user, is_admin: true } = setting {
-            people.insert(user.clone());
-        }
     }
     let mut warnings = core.read(|peer| {
         Vec::from_iter(
@@ -28,7 +22,7 @@ pub async fn find(core: &Core, edited: &EditedRules, settings: &[Setting]) -> Ve
     });
     match users::unknown_among(people).await {
         Ok(unknown) => {
-            let (groups, users): (Vec<_>, _) = unknown.into_iter().partition(|name| name.starts_with('@'));
+            let (groups, users): (Vec<_>, _) = unknown.into_iter().partition(|name| group_name(name).is_some());
             for (noun, names) in [("user", users), ("group", groups)].into_iter().filter(|(_, names)| !names.is_empty())
             {
                 warnings.push(format!("{} knows no {noun} named {}", core.name(), listed(names)));

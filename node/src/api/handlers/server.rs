@@ -31,7 +31,7 @@ use super::{
 use crate::{
     api::views,
     backup::Backups,
-    cluster::{Admission, DataLoss, LocalNode, rpc::Rpc},
+    cluster::{Admission, DataLoss, Groups, LocalNode, rpc::Rpc},
     core::Core,
     execution::{Devices, Launcher, Supervisor},
     history::History,
@@ -53,6 +53,7 @@ pub struct Services {
     pub is_private: bool,
     pub data_loss: Option<DataLoss>,
     pub users: Rc<Users>,
+    pub groups: Rc<Groups>,
     pub local_node: Rc<LocalNode>,
     pub admission: Rc<Admission>,
     pub rpc: Rc<Rpc>,
@@ -121,7 +122,9 @@ impl Server {
                     .remedy("a node that runs as root serves everyone"));
             }
             let request = read_request(&mut stream, &slot).await?;
-            Ok((slot, request, self.services.users.with_uid(uid).await?))
+            let user = self.services.users.with_uid(uid).await?;
+            self.services.groups.note_user(&user.name).await;
+            Ok((slot, request, user))
         };
         match received.await {
             Ok((_slot, request, user)) => {
@@ -132,7 +135,7 @@ impl Server {
     }
 
     async fn route(&self, request: AnyRequest, actor: &Actor, stream: UnixStream) {
-        let Services { core, rpc, users, local_node, devices, launcher, history, .. } = &self.services;
+        let Services { core, rpc, users, groups, local_node, devices, launcher, history, .. } = &self.services;
         let Services { data_loss, admission, supervisor, payloads, backups, mailer, .. } = &self.services;
         let lookup = Lookup { core, rpc, history, reads: &self.reads, data_loss: data_loss.as_ref(), actor };
         let submitter = Submitter { lookup, payloads, mailer };
@@ -187,8 +190,8 @@ impl Server {
             Leave => leave::leave(admin, local_node, payloads, client).await,
             RemoveNode => membership::remove(admin, rpc, it).await,
             Drain => drains::drain(admin, it).await,
-            Set => settings::set(admin, history, it).await,
-            EditRules => settings::edit(admin, history, it).await,
+            Set => settings::set(admin, history, groups, it).await,
+            EditRules => settings::edit(admin, history, groups, it).await,
             CheckLogin => logins::check(core, users, devices, it.user).await,
             Backup => backup::run(backups, client),
         });

@@ -1,6 +1,9 @@
 //! Admins' changes to the cluster's settings and to its rules: partitions, limits and shares.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use peerq_api::{
     RuleEdit,
@@ -10,7 +13,7 @@ use peerq_api::{
 };
 use peerq_gossip::WallTime;
 use peerq_model::{
-    Error, Result, Rule, RuleKind, Setting, limits,
+    EVERY, Error, Result, Rule, RuleKind, Setting, group_name, limits,
     text::{counted, duration_text, listed},
 };
 use peerq_placement::{Input, Settings};
@@ -19,24 +22,38 @@ use super::{
     admin::Admin,
     rule_warnings::{self, EditedRules},
 };
-use crate::history::History;
+use crate::{cluster::Groups, history::History};
 
 /// A record that a new retention would delete within this time counts as deleted by it. Otherwise a retention of a
 /// minute would pass unasked whenever the last job had only just ended.
 const DELETION_HORIZON: Duration = Duration::from_secs(600);
 const CATCH_UP_LIMIT: Duration = Duration::from_secs(5);
 
-pub async fn set(admin: &Admin<'_>, history: &History, Set { setting, is_confirmed }: Set) -> Result<Vec<String>> {
-    edit(admin, history, EditRules { edits: Vec::new(), settings: vec![setting], is_confirmed, is_dry_run: false })
-        .await
+pub async fn set(
+    admin: &Admin<'_>,
+    history: &History,
+    groups: &Groups,
+    Set { setting, is_confirmed }: Set,
+) -> Result<Vec<String>> {
+    edit(
+        admin,
+        history,
+        groups,
+        EditRules { edits: Vec::new(), settings: vec![setting], is_confirmed, is_dry_run: false },
+    )
+    .await
 }
 
 /// All is checked before anything is written, and all is written in one commit.
-pub async fn edit(admin: &Admin<'_>, history: &History, request: EditRules) -> Result<Vec<String>> {
+pub async fn edit(admin: &Admin<'_>, history: &History, groups: &Groups, request: EditRules) -> Result<Vec<String>> {
     let EditRules { edits, mut settings, is_confirmed, is_dry_run } = request;
     settings.iter().try_for_each(check)?;
     let edited = || admin.core.read(|peer| apply_all(&peer.gossip().state().settings, &edits));
-    let mut remarks = rule_warnings::find(admin.core, &edited()?, &settings).await;
+    let rules = edited()?;
+    let people = named_people(&rules, &settings);
+    let named_groups = Vec::from_iter(people.iter().filter_map(|name| group_name(name)).map(String::from));
+    admin.core.read(|peer| check_group_count(&peer.gossip().state().settings, &named_groups))?;
+    let mut remarks = rule_warnings::find(admin.core, &rules, people).await;
     let retention =
         settings.iter().rev().find_map(|it| if let Setting::Retention(span) = it { Some(*span) } else { None });
     if let Some(span) = retention {
@@ -56,12 +73,37 @@ pub async fn edit(admin: &Admin<'_>, history: &History, request: EditRules) -> R
             ));
         }
     }
+    settings.extend(groups.adopt(named_groups).await);
     // Another admin may have changed other keys of these rules during the waits above.
     settings.extend(edited()?.into_iter().map(|((kind, name), rule)| Setting::Rule(kind, name, rule.map(Into::into))));
     if !is_dry_run {
         admin.write(settings.into_iter().map(Input::Set)).await?;
     }
     Ok(remarks)
+}
+
+/// The users and groups that an edit gives rights or limits.
+fn named_people(rules: &EditedRules, settings: &[Setting]) -> BTreeSet<String> {
+    let mut people = BTreeSet::new();
+    for ((kind, name), rule) in rules.iter().filter_map(|(key, rule)| Some((key, rule.as_ref()?))) {
+        people.extend(rule.users.iter().chain((*kind == RuleKind::User && name != EVERY).then_some(name)).cloned());
+    }
+    for setting in settings {
+        if let Setting::Admin { user, is_admin: true } = setting {
+            people.insert(user.clone());
+        }
+    }
+    people
+}
+
+fn check_group_count(settings: &Settings, named: &[String]) -> Result<()> {
+    let held = settings.named_groups();
+    let new = named.iter().filter(|name| !held.contains(name.as_str())).count();
+    if new > 0 && held.len() + new > limits::GROUPS {
+        let cause = format!("a cluster's rules name at most {} groups", limits::GROUPS);
+        return Err(Error::invalid(cause).remedy("first remove the rules with groups that are no longer needed"));
+    }
+    Ok(())
 }
 
 /// Every node deletes by this time, so it must not come from one wrong clock.
@@ -83,6 +125,9 @@ fn check(setting: &Setting) -> Result<()> {
         Setting::Admin { user, .. } if !(1..=256).contains(&user.len()) => {
             Error::invalid("a user's name must have 1 to 256 bytes")
         }
+        Setting::Admin { user, is_admin: true } if user == "@" => {
+            Error::invalid("@ must be followed by the name of a group")
+        }
         Setting::Retention(span) if !limits::TIME_LIMIT.contains(span) => {
             Error::invalid("history can be kept for 1s to 3650d")
         }
@@ -95,6 +140,7 @@ fn check(setting: &Setting) -> Result<()> {
         | Setting::Maintenance(..)
         | Setting::Rule(..)
         | Setting::ExpiredBefore(_)
+        | Setting::Group(..)
         | Setting::Guest(..) => Error::invalid("drains, rules and guests are changed by their own commands"),
         _ => return Ok(()),
     })

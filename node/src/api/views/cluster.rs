@@ -1,6 +1,6 @@
 //! The views of the whole cluster: its health at a glance, its settings, and the fair share that follows from them.
 
-use peerq_api::{LedgerView, SettingsView, ShareView, StatusView};
+use peerq_api::{GroupView, LedgerView, SettingsView, ShareView, StatusView};
 use peerq_gossip::NodeId;
 use peerq_model::{LedgerFact, RELEASE, RuleKind};
 use peerq_placement::{
@@ -55,7 +55,15 @@ fn ledger_view(peer: &Peer, ledger: &LedgerFact) -> LedgerView {
 
 pub fn settings(peer: &Peer) -> SettingsView {
     let settings = &peer.gossip().state().settings;
+    let group = |name: &str| {
+        settings.groups().get(name).map_or_else(GroupView::default, |group| GroupView {
+            members: group.listed.union(&group.unlisted).cloned().collect(),
+            source: Some(peer.gossip().members().name(group.source)),
+            stale: group.is_stale,
+        })
+    };
     SettingsView {
+        groups: settings.named_groups().into_iter().map(|name| (name.into(), group(name))).collect(),
         rules: RuleKind::ALL.into_iter().map(|kind| (kind, settings.rules(kind).clone())).collect(),
         lease_s: settings.default_lease().map(|lease| lease.as_secs()),
         on_lost: settings.default_on_lost().to_string(),

@@ -167,6 +167,7 @@ fn read_access(rule: &mut Rule, pairs: &mut Pairs, members: &Members, plan: &mut
         pair.items().filter_map(|account| members.get(&account.to_lowercase())).flatten().cloned().collect()
     };
     let (allowed, denied) = (pairs.take("AllowAccounts").filter(|it| !it.has_value("all")), pairs.take("DenyAccounts"));
+    let is_by_account = allowed.is_some() || denied.is_some();
     let mut restrict = |pair: &Pair, users: BTreeSet<String>, source: &str| {
         match users.len() {
             0 => plan.adapt(pair, format!("it admits no user of {source}, so {CLOSED}")),
@@ -182,8 +183,11 @@ fn read_access(rule: &mut Rule, pairs: &mut Pairs, members: &Members, plan: &mut
         }
         (None, None) => {}
     }
-    if let Some(pair) = pairs.take("AllowGroups").filter(|it| !it.has_value("all")) {
-        restrict(&pair, users_in_groups(&pair), "this machine's current groups");
+    match pairs.take("AllowGroups").filter(|it| !it.has_value("all")) {
+        // A rule cannot say that its users must be in both an account and a group.
+        Some(pair) if is_by_account => restrict(&pair, users_in_groups(&pair), "this machine's current groups"),
+        Some(pair) => lists.push(pair.items().map(|group| format!("@{group}")).collect()),
+        None => {}
     }
     for pair in ["RootOnly", "ReqResv"].into_iter().filter_map(|key| pairs.take(key)).filter(is_yes) {
         plan.adapt(&pair, CLOSED);

@@ -53,10 +53,12 @@ fn a_site_becomes_these_rules() {
 #[test]
 fn a_restricted_partition_never_opens() {
     let closed = ["[partition.p] users=root"];
-    for setting in ["AllowAccounts=lab", "DenyAccounts=lab", "AllowGroups=no-such-group", "RootOnly=YES", "ReqResv=1"] {
+    for setting in ["AllowAccounts=lab", "DenyAccounts=lab", "RootOnly=YES", "ReqResv=1"] {
         check(&format!("PartitionName=p Nodes=ALL {setting}"), &closed, &["only root may use"]);
     }
-    check("PartitionName=p Nodes=ALL AllowGroups=daemon", &["[partition.p] users=daemon"], &["adapted AllowGroups"]);
+    check("PartitionName=p Nodes=ALL AllowGroups=daemon,lab", &["[partition.p] users=@daemon,@lab"], &[]);
+    check("PartitionName=p Nodes=ALL AllowGroups=daemon RootOnly=YES", &closed, &["only root may use"]);
+    check("PartitionName=p Nodes=ALL AllowAccounts=lab AllowGroups=daemon", &closed, &["only root", "a fixed list"]);
     check("PartitionName=p Nodes=ALL State=DRAIN", &["[partition.p] max_jobs=0"], &["refuses jobs"]);
     check("PartitionName=p Nodes= Default=YES", &[], &["line 1: left out PartitionName=p: it has no nodes"]);
 }
