@@ -41,6 +41,7 @@ names! {
     LeaveWithRecords: "leave-with-records",
     RetryForEver: "retry-for-ever",
     IgnoreAdminHold: "ignore-admin-hold",
+    IgnoreOtherTallies: "ignore-other-tallies",
 }
 
 pub fn named(text: &str) -> Result<Break> {

@@ -9,7 +9,7 @@ use peerq_chaos::{
 };
 
 /// A break, the check that it offends, and a scenario that trips that.
-const CATCHES: [(Break, Check, &str); 23] = [
+const CATCHES: [(Break, Check, &str); 24] = [
     (Break::AcknowledgeBeforeSync, Check::Durable, "blackout_loses_no_job"),
     (Break::SkipFreeze, Check::NoOverlap, "cut_off_runner_freezes_before_the_retry"),
     (Break::RenewWithoutQuorum, Check::NoOverlap, "deposed_steward_renews_nothing"),
@@ -33,6 +33,7 @@ const CATCHES: [(Break, Check, &str); 23] = [
     (Break::LeaveWithRecords, Check::RecordCopies, "leaver_hands_its_records_over"),
     (Break::RetryForEver, Check::Retries, "failed_task_runs_again"),
     (Break::IgnoreAdminHold, Check::Access, "only_an_admin_lifts_an_admins_hold"),
+    (Break::IgnoreOtherTallies, Check::Rules, "cap_holds_across_origins"),
 ];
 
 fn trips(report: &SimReport, check: Check) -> bool {

@@ -57,6 +57,8 @@ pub enum Break {
     RetryForEver,
     /// An owner may release a job that an admin holds.
     IgnoreAdminHold,
+    /// The arbiter of caps counts no other steward's tally.
+    IgnoreOtherTallies,
 }
 
 #[cfg(feature = "chaos")]

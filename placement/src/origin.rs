@@ -280,7 +280,9 @@ impl Origin {
             let cause = format!("a singleton can wait for at most {} jobs", limits::DEPENDENCIES);
             return Err(Error::invalid(cause).remedy("an array with %1"));
         }
-        policy::admit_terms(request, &ctx.gossip)
+        let terms = policy::admit_terms(request, &ctx.gossip)?;
+        policy::check_backlog((&terms, request.task_count()), None, self.open.iter().map(|open| &open.info), shared)?;
+        Ok(terms)
     }
 
     /// A singleton waits here while a namesake has no summary yet, which is what makes it exact within this origin.

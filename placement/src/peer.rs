@@ -373,7 +373,8 @@ impl Peer {
             }
             // A store that was rolled back would deny what it has forgotten.
             _ if !ctx.gossip.is_vouched() => {}
-            Message::Keeper(..) | Message::Ask { .. } if ctx.disk_failure.is_some() => {}
+            Message::Keeper(..) | Message::Ask { .. } | Message::Tally(..) | Message::Permits(..)
+                if ctx.disk_failure.is_some() => {}
             Message::Keeper(ledger, KeeperMessage::Survey { sent, gone }) => {
                 // Until this node has stopped hearing them too, its answer could go stale.
                 if gone.iter().all(|&node| ctx.gossip.members().removal(node).is_some()) {
@@ -383,6 +384,8 @@ impl Peer {
             }
             Message::Keeper(ledger, message) => self.ledgers.on_message(from, ledger, message, ctx),
             Message::Ask { ledger, asker, ask } => self.ledgers.on_ask(from, ledger, asker, ask, ctx),
+            Message::Tally(ledger, tally) => self.ledgers.on_tally(from, ledger, tally, ctx),
+            Message::Permits(ledger, stamp, granted) => self.ledgers.on_permits(ledger, stamp, &granted, ctx),
             Message::Tell { asker, .. } if asker != ctx.me => ctx.send(asker, message),
             Message::Tell { ledger, tell, .. } => {
                 ctx.note_relay(ledger, from);

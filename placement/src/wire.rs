@@ -36,6 +36,20 @@ pub enum Message {
         to: NodeId,
         message: ByteBuf,
     },
+    /// From a ledger's steward, for the arbiter of caps.
+    Tally(LedgerId, Tally),
+    /// The answer to the tally with this stamp: how many of each class that it wanted may start.
+    Permits(LedgerId, (u64, u64), Vec<u32>),
+}
+
+/// The tasks of one ledger that caps count, by class.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tally {
+    /// The steward's term, and a count of its tallies.
+    pub stamp: (u64, u64),
+    /// Those that run, or whose claims are in the log.
+    pub held: BTreeMap<Arc<Class>, u32>,
+    pub wanted: Vec<(Arc<Class>, u32)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,7 +118,7 @@ pub struct Sent {
 }
 
 /// A runner's endings and claims travel together, and are committed as one entry.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunnerUpdate {
     pub endings: Vec<(ClaimId, Outcome)>,
     pub claims: Vec<(ClaimId, Arc<Class>)>,

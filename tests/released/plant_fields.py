@@ -25,8 +25,7 @@ def add_field(path: str, struct: str, field: str) -> None:
 
 replace("Cargo.toml", r'\nversion = "([^"]*)"', r'\nversion = "\1-later"')
 
-# `Request` and `Summary` are listed already.
-replace("node/src/migration/decode.rs", r"(const FIELD_COUNTS: [^=]*=\s*&\[)", r'\1("Rule", 16), ')
+# `Request`, `Rule` and `Summary` are in `FIELD_COUNTS` already.
 
 add_field("placement/model/src/job.rs", "Request", "pub planted: Option<String>")
 replace("placement/model/src/lib.rs", r"(CAPABILITIES: &\[&str\] = &\[)", r'\1"planted", ')

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod backfill;
+mod caps;
 mod checkpoints;
 mod dependencies;
 mod gangs;

@@ -166,6 +166,7 @@ fn describe(message: &Message, raft: Option<&raft_messages::Message>) -> String 
         (Message::Keeper(ledger, message), _) => format!("{ledger:?} {message:?}"),
         (Message::Ask { ledger, ask, .. }, _) => format!("{ledger:?} {ask:?}"),
         (Message::Tell { ledger, tell, .. }, _) => format!("{ledger:?} {tell:?}"),
+        (Message::Tally(..) | Message::Permits(..), _) => format!("{message:?}"),
         (Message::Relay { from, to, message }, _) => {
             let inner = codec::decode(message).map_or_else(|error| error.to_string(), |inner| describe(&inner, None));
             format!("from {from} for {to}: {inner}")

@@ -144,6 +144,8 @@ pub struct Agreed {
     pub first_job: usize,
     pub rules: BTreeMap<RuleName, Rule>,
     pub windows: BTreeMap<HostId, WallTime>,
+    /// The scenario keeps the cluster connected, so caps hold across ledgers.
+    pub is_connected: bool,
 }
 
 impl Rules {

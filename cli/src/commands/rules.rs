@@ -4,10 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use clap::Args;
 use peerq_api::{RuleEdit, request, rules};
-use peerq_model::{
-    Error, Result, RuleKind,
-    text::{counted, listed},
-};
+use peerq_model::{Error, Result, RuleKind, text::counted};
 
 use crate::{
     client::Daemon,
@@ -41,7 +38,7 @@ impl Named {
 impl Edit {
     pub fn of(self, kind: RuleKind, name: &str) -> Result<Vec<RuleEdit>> {
         let split = |pair: &String| {
-            let cause = || format!("{pair:?} is not KEY=VALUE; the keys are {}", listed(rules::keys(kind)));
+            let cause = || format!("{pair:?} is not KEY=VALUE; the keys are {}", rules::keys(kind).join(", "));
             let (key, value) = pair.split_once('=').ok_or_else(|| Error::invalid(cause()))?;
             Ok((key.to_string(), value.to_string()))
         };

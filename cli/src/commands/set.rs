@@ -77,14 +77,15 @@ enum Change {
         off: bool,
     },
     /// A named set of nodes: nodes, users, default, priority, preemptible, max_time, default_time, default_cpus,
-    /// default_mem, max_gpus, max_jobs
+    /// default_mem, max_gpus, max_jobs, max_cpus, max_mem, max_waiting
     Partition(Named),
     /// A named set of limits and priority: users, default, priority, preemptible, max_time, default_time, max_gpus,
-    /// max_jobs
+    /// max_jobs, max_cpus, max_mem, max_waiting
     Qos(Named),
-    /// A group that shares its usage: users, default, shares, max_gpus, max_jobs
+    /// A group that shares its usage: users, default, shares, max_gpus, max_jobs, max_cpus, max_mem, max_waiting
     Account(Named),
-    /// Limits for one user, for each member of a @group, or with '*' for every user: shares, max_gpus, max_jobs
+    /// Limits for one user, for each member of a @group, or with '*' for every user: shares, max_gpus, max_jobs,
+    /// max_cpus, max_mem, max_waiting
     User(Named),
     /// What --constraint can match on a node, or on a range such as 'gpu[1-4]': features
     Node(Named),

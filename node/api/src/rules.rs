@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use peerq_model::{
-    EVERY, Error, Result, Rule, RuleKind, limits,
-    text::{listed, size_text},
-};
+use peerq_model::{EVERY, Error, Result, Rule, RuleKind, limits, text::size_text};
 
 use crate::units::{expand_hosts, parse_size_mib, parse_time_limit};
 
@@ -23,12 +20,27 @@ pub fn keys(kind: RuleKind) -> &'static [&'static str] {
             "default_mem",
             "max_gpus",
             "max_jobs",
+            "max_cpus",
+            "max_mem",
+            "max_waiting",
         ],
-        RuleKind::Qos => {
-            &["users", "default", "priority", "preemptible", "max_time", "default_time", "max_gpus", "max_jobs"]
+        RuleKind::Qos => &[
+            "users",
+            "default",
+            "priority",
+            "preemptible",
+            "max_time",
+            "default_time",
+            "max_gpus",
+            "max_jobs",
+            "max_cpus",
+            "max_mem",
+            "max_waiting",
+        ],
+        RuleKind::Account => {
+            &["users", "default", "shares", "max_gpus", "max_jobs", "max_cpus", "max_mem", "max_waiting"]
         }
-        RuleKind::Account => &["users", "default", "shares", "max_gpus", "max_jobs"],
-        RuleKind::User => &["shares", "max_gpus", "max_jobs"],
+        RuleKind::User => &["shares", "max_gpus", "max_jobs", "max_cpus", "max_mem", "max_waiting"],
         RuleKind::Node => &["features"],
         RuleKind::Gpu => &["weight"],
         RuleKind::FairShare => &["half_life", "head_start"],
@@ -49,7 +61,11 @@ pub fn names(kind: RuleKind, name: &str) -> Result<Vec<String>> {
 pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()> {
     let (key, value) = (key.trim().to_lowercase().replace('-', "_"), value.trim());
     if !keys(kind).contains(&key.as_str()) {
-        return Err(Error::invalid(format!("{} has no key {key:?}; its keys are {}", kind.word(), listed(keys(kind)))));
+        return Err(Error::invalid(format!(
+            "{} has no key {key:?}; its keys are {}",
+            kind.word(),
+            keys(kind).join(", ")
+        )));
     }
     // A variable that is not set, or a lookup that failed, must not lift a limit or open a rule to every user and node.
     if value.chars().all(|letter| letter.is_whitespace() || ",[]\"'".contains(letter)) {
@@ -79,6 +95,9 @@ pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()
             "default_mem" => rule.default_mem_mib = given.map(parse_size_mib).transpose()?,
             "max_gpus" => rule.max_gpus = count(0)?,
             "max_jobs" => rule.max_jobs = count(0)?,
+            "max_cpus" => rule.max_cpus = count(0)?,
+            "max_mem" => rule.max_mem_mib = given.map(parse_size_mib).transpose()?,
+            "max_waiting" => rule.max_waiting = count(0)?,
             "shares" => rule.shares = count(1)?,
             _ => rule.weight = count(0)?,
         }
@@ -113,6 +132,9 @@ pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
         ("default_mem", rule.default_mem_mib.map(exact_size)),
         ("max_gpus", number(rule.max_gpus)),
         ("max_jobs", number(rule.max_jobs)),
+        ("max_cpus", number(rule.max_cpus)),
+        ("max_mem", rule.max_mem_mib.map(exact_size)),
+        ("max_waiting", number(rule.max_waiting)),
         ("shares", number(rule.shares)),
         ("weight", number(rule.weight)),
     ];

@@ -21,6 +21,7 @@ const FIELD_COUNTS: &[(&str, usize)] = &[
     ("Pause", 2),
     ("Profile", 6),
     ("Request", 26),
+    ("Rule", 16),
     ("Submit", 2),
     ("Summary", 22),
     ("Tenant", 12),

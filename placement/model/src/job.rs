@@ -36,6 +36,9 @@ pub struct Needs {
     pub all_gpus: Option<u32>,
     /// Its nodes differ in size, so `gpus` is only the least that one has. Together they have at most this many.
     pub most_gpus: Option<u32>,
+    /// Under a cap on them, the cores and MiB of memory that it counts as on each node. A node that would give it more
+    /// will not do.
+    pub most_size: Option<(u32, u64)>,
     pub unknown: Unknown,
 }
 
@@ -304,10 +307,10 @@ impl Dependency {
 }
 
 impl Class {
-    /// Without the GPUs that it gets only for being exclusive.
+    /// Without the GPUs that it gets only for being exclusive, and the size that caps count it as.
     pub fn as_asked(&self) -> Self {
         let mut class = self.clone();
-        class.needs.most_gpus = None;
+        (class.needs.most_gpus, class.needs.most_size) = (None, None);
         if let Some(count) = class.needs.all_gpus.take() {
             class.needs.gpus = class.needs.gpus.filter(|_| count > 0).map(|gpus| GpuNeeds { count, ..gpus });
         }
@@ -354,7 +357,7 @@ impl JobInfo {
     }
 
     pub fn task_count(&self) -> u32 {
-        self.request.array.as_ref().map_or(1, |array| array.count().min(limits::ARRAY_TASKS) as u32)
+        self.request.task_count()
     }
 
     /// The places of the tasks whose indices lie between these two. A job that is no array has one place.
@@ -375,6 +378,10 @@ impl JobInfo {
 }
 
 impl Request {
+    pub fn task_count(&self) -> u32 {
+        self.array.as_ref().map_or(1, |array| array.count().min(limits::ARRAY_TASKS) as u32)
+    }
+
     pub fn submit_dir(&self) -> &[u8] {
         self.submit_dir.as_ref().unwrap_or(&self.workdir)
     }

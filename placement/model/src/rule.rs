@@ -49,10 +49,20 @@ pub struct Rule {
     pub half_life: Option<Duration>,
     /// How much longer a user who has used nothing counts as having waited.
     pub head_start: Option<Duration>,
+    /// These two count as `max_gpus` does.
+    pub max_cpus: Option<u32>,
+    pub max_mem_mib: Option<u64>,
+    /// A submit that would leave more tasks waiting is refused.
+    pub max_waiting: Option<u32>,
     pub unknown: Unknown,
 }
 
 impl Rule {
+    /// Whether it limits what runs at once.
+    pub fn has_caps(&self) -> bool {
+        self.max_gpus.or(self.max_jobs).or(self.max_cpus).is_some() || self.max_mem_mib.is_some()
+    }
+
     /// Only for a rule in which groups have been replaced by their members.
     pub fn admits(&self, user: &str) -> bool {
         self.users.is_empty() || self.users.iter().any(|it| it == user)

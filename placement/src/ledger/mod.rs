@@ -3,6 +3,7 @@
 //! A ledger is a Raft group that holds up to 1,024 jobs of one origin. It alone decides who may run a task, and how
 //! the task ended.
 
+mod arbiter;
 pub(crate) mod consensus;
 mod declines;
 pub(crate) mod estimate;
@@ -12,6 +13,7 @@ mod job_changes;
 mod keeper_pool;
 mod nudges;
 mod pending_gangs;
+mod permits;
 pub(crate) mod pins;
 pub(crate) mod rebuild;
 pub(crate) mod state;
@@ -26,7 +28,8 @@ use peerq_gossip::{NodeId, State, Time, codec::DecodeError, journal::Records};
 
 pub use self::job::EXPIRY_MARGIN;
 use self::{
-    consensus::log::Log, group::Group, keeper_pool::KeeperPool, nudges::Nudges, rebuild::Rebuilds, state::LedgerState,
+    arbiter::Arbiter, consensus::log::Log, group::Group, keeper_pool::KeeperPool, nudges::Nudges, rebuild::Rebuilds,
+    state::LedgerState,
 };
 use crate::{
     breaks::Break,
@@ -35,7 +38,7 @@ use crate::{
     policy::keepers::{self, Availability, MAX_VOTERS},
     pruner::Pruner,
     replicated::shared::Fact,
-    wire::{Ask, HeldAttempt, KeeperMessage, Message, SurveyReply},
+    wire::{Ask, HeldAttempt, KeeperMessage, Message, SurveyReply, Tally},
 };
 
 /// How often a ledger that has something unsettled is looked at. A settled one waits for the next round of pings.
@@ -46,6 +49,7 @@ pub struct Ledgers {
     groups: BTreeMap<LedgerId, Group>,
     keeper_pool: KeeperPool,
     nudges: Nudges,
+    arbiter: Arbiter,
     rebuilds: Rebuilds,
     next_upkeep: Time,
     /// Whether tasks or room may have appeared since the last nudges.
@@ -215,9 +219,6 @@ impl Ledgers {
     }
 
     pub(crate) fn on_ask(&mut self, from: NodeId, ledger: LedgerId, asker: NodeId, mut ask: Ask, ctx: &mut Context) {
-        let others =
-            self.groups.iter().filter(|(id, _)| **id != ledger).filter_map(|(_, group)| group.steward.as_ref());
-        let granting: Vec<_> = others.flat_map(|steward| steward.open_claims()).cloned().collect();
         let Some(group) = self.groups.get_mut(&ledger) else { return };
         let Some(steward) = &mut group.steward else {
             // Passed on once only, so that two keepers who disagree cannot loop.
@@ -235,10 +236,23 @@ impl Ledgers {
                 self.nudges.answered(asker, ledger, !update.claims.is_empty(), ctx.now.time);
             }
         }
-        steward.on_ask(&mut group.raft, (from, asker), ask, &granting, ctx);
+        steward.on_ask(&mut group.raft, (from, asker), ask, ctx);
         group.drain(ctx);
         self.asked.push(ledger);
         self.look_soon(ctx.now.time);
+    }
+
+    pub(crate) fn on_tally(&mut self, from: NodeId, ledger: LedgerId, tally: Tally, ctx: &mut Context) {
+        self.arbiter.on_tally(from, ledger, tally, ctx);
+    }
+
+    pub(crate) fn on_permits(&mut self, ledger: LedgerId, stamp: (u64, u64), granted: &[u32], ctx: &mut Context) {
+        let Some(group) = self.groups.get_mut(&ledger) else { return };
+        let Some(steward) = &mut group.steward else { return };
+        self.should_nudge |= !steward.permits.waiting.is_empty();
+        steward.on_permits(&mut group.raft, stamp, if self.arbiter.is_settled(ctx) { granted } else { &[] }, ctx);
+        group.drain(ctx);
+        self.asked.push(ledger);
     }
 
     /// Something that stewards act on has changed: a node's health, a cancel, a decline or a tombstone.
@@ -261,11 +275,19 @@ impl Ledgers {
         if ctx.now.time >= self.next_upkeep {
             self.upkeep(ctx);
         }
+        if self.arbiter.chosen.is_some() != ctx.shared().settings.has_caps() {
+            self.arbiter.choose(ctx);
+        }
         for ledger in mem::take(&mut self.asked) {
             let Some(group) = self.groups.get_mut(&ledger) else { continue };
             group.steward.iter_mut().for_each(|steward| {
                 steward.begin_round(&mut group.raft, ctx);
                 steward.acknowledge(&group.raft, ctx);
+                steward.send_tally(&mut group.raft, self.arbiter.chosen, ctx);
+                self.should_nudge |= steward.permits.forget_refusals(ctx.now.time);
+                if !steward.permits.is_idle() {
+                    self.next_upkeep = self.next_upkeep.min(ctx.now.time + UNSETTLED_INTERVAL);
+                }
             });
             group.drain(ctx);
         }
@@ -287,6 +309,7 @@ impl Ledgers {
 
     fn upkeep(&mut self, ctx: &mut Context) {
         self.keeper_pool.update(ctx);
+        self.arbiter.choose(ctx);
         ctx.absence.update(&ctx.gossip, ctx.now.time);
         let mut is_unsettled = false;
         for (id, group) in self.groups.iter_mut().filter(|(_, group)| group.halted.is_none()) {

@@ -8,7 +8,7 @@ use peerq_gossip::{NodeId, Time};
 use super::{group::Group, steward::Steward};
 use crate::{
     context::Context,
-    model::{Amendment, Eviction, JobKey, LedgerId, Topic},
+    model::{Amendment, Eviction, JobKey, LedgerId, Summary, Topic},
     policy::{Planner, Start, is_grantable, open_targets},
     stalls::StalledJobs,
     wire::{Invitation, MAX_UPDATE_ITEMS, Tell},
@@ -154,8 +154,12 @@ impl Nudges {
         if !ours.flat_map(|(_, group)| group.state().claimable_classes()).any(|class| planner.may_start(class)) {
             return Plan::default();
         }
+        let is_refused = |job: &Summary| {
+            let steward = groups.get(&job.key.ledger).and_then(|group| group.steward.as_ref());
+            steward.is_some_and(|steward| steward.permits.is_refused(job.class()))
+        };
         planner.run(|job| match is_ours(job.key.ledger) {
-            true => !ctx.shared().queue.is_cancel_requested(job.key),
+            true => !ctx.shared().queue.is_cancel_requested(job.key) && !is_refused(job),
             false => is_grantable(&ctx.gossip, job) && !self.stalls.contains(job, ctx.now.time),
         });
 

@@ -37,6 +37,20 @@ impl PendingGangs {
         self.0.iter().map(|gang| &gang.class)
     }
 
+    pub fn logged(&self) -> impl Iterator<Item = &Arc<Class>> {
+        self.0.iter().filter(|gang| gang.entry.is_some()).map(|gang| &gang.class)
+    }
+
+    /// Those that have all their claims, and are not in the log yet.
+    pub fn gathered(&self) -> impl Iterator<Item = &Arc<Class>> {
+        self.0.iter().filter(|gang| gang.is_gathered()).map(|gang| &gang.class)
+    }
+
+    /// Gives up the gathered ones of this class that the next [`Self::settle`] cannot log.
+    pub fn refuse(&mut self, class: &Arc<Class>) {
+        self.0.iter_mut().for_each(|gang| gang.is_refused |= gang.is_gathered() && gang.class == *class);
+    }
+
     /// Returns whether some pending gang has the claim now.
     pub fn add_claim(&mut self, (runner, claim): AttemptKey, class: &Arc<Class>) -> bool {
         if self.0.iter().any(|gang| gang.parts.contains(&(runner, Some(claim)))) {
@@ -57,9 +71,8 @@ impl PendingGangs {
         (applied, now): (u64, Time),
         mut propose: impl FnMut(Arc<Class>, Vec<AttemptKey>) -> Option<u64>,
     ) -> Vec<AttemptKey> {
-        for gang in self.0.iter_mut().filter(|gang| gang.entry.is_none()) {
-            let claims: Vec<AttemptKey> = gang.claims().collect();
-            gang.entry = (claims.len() == gang.parts.len()).then(|| propose(gang.class.clone(), claims)).flatten();
+        for gang in self.0.iter_mut().filter(|gang| gang.is_gathered()) {
+            gang.entry = propose(gang.class.clone(), gang.claims().collect());
         }
         self.forget_applied(applied);
         let has_failed =
@@ -73,6 +86,10 @@ impl PendingGangs {
 }
 
 impl PendingGang {
+    fn is_gathered(&self) -> bool {
+        self.entry.is_none() && self.claims().count() == self.parts.len()
+    }
+
     fn claims(&self) -> impl Iterator<Item = AttemptKey> {
         self.parts.iter().filter_map(|&(node, claim)| Some((node, claim?)))
     }

@@ -14,6 +14,7 @@ use super::{
     declines::Declines,
     job::AttemptKey,
     pending_gangs::PendingGangs,
+    permits::Permits,
     pins::Pins,
     state::{Change, Entry, LedgerState, OwedReply, Renewal},
     upkeep::Upkeep,
@@ -81,6 +82,7 @@ pub struct Steward {
     /// Claims in the log that are not yet applied, by entry.
     pub(super) logged_claims: VecDeque<(u64, AttemptKey, Arc<Class>)>,
     pub(super) pending_gangs: PendingGangs,
+    pub(super) permits: Permits,
     /// The parts of multi-node attempts whose runners have said that they are ready.
     pub(super) ready: BTreeSet<AttemptKey>,
 }
@@ -103,14 +105,7 @@ impl Steward {
         !self.rounds.is_empty() || !self.acknowledgements.is_empty()
     }
 
-    pub fn on_ask(
-        &mut self,
-        raft: &mut Raft,
-        (through, asker): (NodeId, NodeId),
-        ask: Ask,
-        granting: &[Arc<Class>],
-        ctx: &mut Context,
-    ) {
+    pub fn on_ask(&mut self, raft: &mut Raft, (through, asker): (NodeId, NodeId), ask: Ask, ctx: &mut Context) {
         if through == asker {
             self.relays.remove(&asker);
         } else {
@@ -141,7 +136,7 @@ impl Steward {
                         .extend(propose(raft, Change::submit(info, payload), ctx).map(|it| (it, number)));
                 }
             }
-            Ask::Update(update) => self.on_update(raft, asker, update, granting, ctx),
+            Ask::Update(update) => self.on_update(raft, asker, update, ctx),
             Ask::Ready(claims) => self.on_ready(state, asker, &claims, ctx),
             Ask::Unpinned(claim, epoch) => {
                 if epoch == self.pins.epoch() && state.attempt((asker, claim)).is_some() {

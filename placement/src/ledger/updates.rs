@@ -8,6 +8,7 @@ use super::{
     consensus::Raft,
     job::AttemptKey,
     job_changes::requested_changes,
+    permits::Verdict,
     state::{Change, LedgerState},
     steward::{Steward, propose},
 };
@@ -15,25 +16,17 @@ use crate::{
     breaks::Break,
     context::Context,
     model::{ClaimId, Class},
-    policy::Caps,
     wire::{MAX_UPDATE_ITEMS, RunnerUpdate, Tell},
 };
 
 impl Steward {
-    /// The claims in the log and the pending gangs, each of which will take one task.
+    /// The claims in the log, those that wait for a permit, and the pending gangs, each of which will take one task.
     pub fn open_claims(&self) -> impl Iterator<Item = &Arc<Class>> {
-        self.logged_claims.iter().map(|(.., class)| class).chain(self.pending_gangs.classes())
+        let waiting = self.permits.waiting.iter().map(|(_, class)| class);
+        self.logged_claims.iter().map(|(.., class)| class).chain(waiting).chain(self.pending_gangs.classes())
     }
 
-    /// `granting` is what the other ledgers that this node leads are about to grant.
-    pub(super) fn on_update(
-        &mut self,
-        raft: &mut Raft,
-        runner: NodeId,
-        update: RunnerUpdate,
-        granting: &[Arc<Class>],
-        ctx: &mut Context,
-    ) {
+    pub(super) fn on_update(&mut self, raft: &mut Raft, runner: NodeId, update: RunnerUpdate, ctx: &mut Context) {
         let RunnerUpdate { endings, mut claims, answers_nudge, details, .. } = update;
         if endings.len().max(claims.len()).max(details.len()) > MAX_UPDATE_ITEMS {
             return;
@@ -47,7 +40,7 @@ impl Steward {
             requested_changes(raft.state(), ctx).into_iter().for_each(|change| _ = propose(raft, change, ctx));
         }
         let state = raft.state();
-        let (claims, settled) = self.sort_claims(state, (runner, !endings.is_empty()), &claims, granting, ctx);
+        let (claims, settled) = self.sort_claims(state, (runner, !endings.is_empty()), &claims, ctx);
         if !settled.is_empty() {
             // Nothing would change, so this answer needs no entry.
             self.tell(state, runner, Tell::Answer(state.answer(runner, settled.into_iter(), Vec::new())), ctx);
@@ -67,7 +60,9 @@ impl Steward {
 
     pub(super) fn settle_gangs(&mut self, raft: &mut Raft, ctx: &mut Context) {
         let (applied, pinned) = (raft.state().applied, self.upkeep.pins(raft.state(), ctx.now.time));
-        let log = |class, parts| propose(raft, Change::Gang { class, parts, pinned }, ctx);
+        let log = |class, parts| {
+            self.permits.take(&class, ctx).then(|| propose(raft, Change::Gang { class, parts, pinned }, ctx))?
+        };
         for (runner, claim) in self.pending_gangs.settle((applied, ctx.now.time), log) {
             let state = raft.state();
             self.tell(state, runner, Tell::Answer(state.answer(runner, [claim].into_iter(), Vec::new())), ctx);
@@ -88,33 +83,30 @@ impl Steward {
         }
     }
 
-    /// Returns the claims to log, and those whose answer is known. The rest wait for an entry or a pending gang.
+    /// Returns the claims to log, and those whose answer is known. The rest wait for an entry, a permit or a gang.
     fn sort_claims(
         &mut self,
         state: &LedgerState,
         (runner, has_endings): (NodeId, bool),
         claims: &[(ClaimId, Arc<Class>)],
-        granting: &[Arc<Class>],
         ctx: &Context,
     ) -> (Vec<(ClaimId, Arc<Class>)>, Vec<ClaimId>) {
         let (mut to_log, mut settled) = (Vec::new(), Vec::new());
-        let mut caps = Caps::of(ctx.shared());
-        let open: Vec<Arc<Class>> = if caps.apply() { self.open_claims().cloned().collect() } else { Vec::new() };
-        open.iter().chain(granting).for_each(|class| caps.spend(class, 1));
         for (claim, class) in claims {
             let key: AttemptKey = (runner, *claim);
             let is_new = state.attempt(key).is_none();
             if is_new
                 && (self.logged_claims.iter().any(|(_, logged, _)| *logged == key)
+                    || self.permits.waiting.iter().any(|(waiting, _)| *waiting == key)
                     || self.pending_gangs.add_claim(key, class))
             {
                 continue;
             }
-            if is_new && !class.is_gang() && state.may_grant(class, runner, has_endings) && caps.check(class).is_ok() {
-                caps.spend(class, 1);
-                to_log.push((*claim, class.clone()));
-            } else {
-                settled.push(*claim);
+            let is_grantable = is_new && !class.is_gang() && state.may_grant(class, runner, has_endings);
+            match if is_grantable { self.permits.judge(key, class, ctx) } else { Verdict::Deny } {
+                Verdict::Log => to_log.push((*claim, class.clone())),
+                Verdict::Wait => {}
+                Verdict::Deny => settled.push(*claim),
             }
         }
         (to_log, settled)

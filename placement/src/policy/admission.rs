@@ -11,6 +11,7 @@ use super::{
     kind_matches, listed,
     nodes::{Node, allows, choose_nodes},
     size_text,
+    sizes::with_most_sizes,
     terms::settle,
 };
 use crate::{
@@ -47,7 +48,8 @@ pub fn admit_terms(request: &Request, gossip: &Gossip<Shared>) -> Result<Terms, 
             class.mixes_gpus = true;
             needs = admit(&class, &shared.settings, &nodes);
         }
-        with_all_gpus(Class { needs: needs?, ..class }, &shared.settings, &nodes)
+        let classes = with_all_gpus(Class { needs: needs?, ..class }, &shared.settings, &nodes)?;
+        with_most_sizes(classes, &shared.settings, &nodes)
     };
     let (mut classes, mut refusal) = (Vec::<Arc<Class>>::new(), None);
     for named in request.classes() {

@@ -1,80 +1,94 @@
-//! Caps on the GPUs and jobs that a user or an account has at once.
+//! Caps on what a user or an account has at once.
 
 use std::{collections::BTreeMap, fmt};
 
-use super::counted;
+use super::{counted, size_text};
 use crate::{
     Settings, Shared,
-    model::{Class, RuleKind},
+    model::{Class, Rule, RuleKind},
 };
 
-/// A cap that one more task would break.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    Jobs,
+    Gpus,
+    Cpus,
+    /// In MiB.
+    Memory,
+    Waiting,
+}
+
+/// What running tasks have.
+const HELD: [Resource; 4] = [Resource::Jobs, Resource::Gpus, Resource::Cpus, Resource::Memory];
+
+/// One limit of one rule, and how much of it is in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cap {
     pub kind: RuleKind,
     pub name: String,
-    pub is_of_gpus: bool,
-    pub most: u32,
-    pub used: u32,
+    pub resource: Resource,
+    pub most: u64,
+    pub used: u64,
 }
 
 /// A rule's kind and name, and the user that it counts for, unless it counts for all together.
-type Scope<'a> = (RuleKind, &'a str, &'a str);
+pub(super) type Scope<'a> = (RuleKind, &'a str, &'a str);
 
 pub struct Caps<'a> {
     settings: &'a Settings,
-    /// Jobs and GPUs. `None` where no rule has a cap, so that nothing need be counted.
-    used: Option<BTreeMap<Scope<'a>, [u32; 2]>>,
+    /// In the order of [`HELD`]. It stays empty where no rule has a cap.
+    used: BTreeMap<Scope<'a>, [u64; HELD.len()]>,
 }
 
 impl<'a> Caps<'a> {
     pub fn unused(settings: &'a Settings) -> Self {
-        let mut rules = RuleKind::ALL.into_iter().flat_map(|kind| settings.rules(kind).values());
-        Self { settings, used: rules.any(|rule| rule.max_gpus.or(rule.max_jobs).is_some()).then(BTreeMap::new) }
+        Self { settings, used: BTreeMap::new() }
     }
 
     /// Counts what the queue says is running. For the ledgers that this node leads, that is exact.
     pub fn of(shared: &'a Shared) -> Self {
         let mut caps = Self::unused(&shared.settings);
-        if caps.apply() {
+        if shared.settings.has_caps() {
             let running = shared.queue.running().flat_map(|job| job.running_classes());
             running.for_each(|(class, tasks)| caps.spend(class, tasks));
         }
         caps
     }
 
-    pub fn apply(&self) -> bool {
-        self.used.is_some()
-    }
-
     pub fn spend(&mut self, class: &'a Class, tasks: u32) {
-        let Some(used) = &mut self.used else { return };
-        for scope in scopes(class) {
-            let [jobs, gpus] = used.entry(scope).or_default();
-            *jobs = jobs.saturating_add(tasks);
-            *gpus = gpus.saturating_add(class.gpu_count().saturating_mul(tasks));
-        }
-    }
-
-    pub fn check(&self, class: &Class) -> Result<(), Cap> {
-        let Some(all_used) = &self.used else { return Ok(()) };
-        for scope @ (kind, name, _) in scopes(class) {
-            let [jobs, gpus] = all_used.get(&scope).copied().unwrap_or_default();
-            let max_jobs = self.settings.field(kind, name, |rule| rule.max_jobs);
-            let max_gpus = self.settings.field(kind, name, |rule| rule.max_gpus);
-            for (is_of_gpus, most, used, wanted) in
-                [(false, max_jobs, jobs, 1), (true, max_gpus, gpus, class.gpu_count())]
-            {
-                if let Some(most) = most.filter(|most| wanted > most.saturating_sub(used)) {
-                    return Err(Cap { kind, name: name.into(), is_of_gpus, most, used });
-                }
+        for scope in scopes(class).filter(|_| self.settings.has_caps()) {
+            for (used, resource) in self.used.entry(scope).or_default().iter_mut().zip(HELD) {
+                *used = used.saturating_add(resource.of(class).saturating_mul(tasks.into()));
             }
         }
-        Ok(())
+    }
+
+    /// Gives the first cap that one more task would break.
+    pub fn check(&self, class: &Class) -> Result<(), Cap> {
+        self.on(class).find(|cap| cap.resource.of(class) > cap.left()).map_or(Ok(()), Err)
+    }
+
+    /// How many more tasks the caps allow.
+    pub fn room_for(&self, class: &Class) -> u32 {
+        let each = self.on(class).filter_map(|cap| cap.left().checked_div(cap.resource.of(class)));
+        each.min().and_then(|tasks| tasks.try_into().ok()).unwrap_or(u32::MAX)
+    }
+
+    /// The caps of the class's rules.
+    pub fn on<'c>(&'c self, class: &'c Class) -> impl Iterator<Item = Cap> + use<'a, 'c> {
+        scopes(class).filter(move |_| self.settings.has_caps()).flat_map(move |scope| {
+            let used = self.used.get(&scope).copied().unwrap_or_default();
+            HELD.into_iter().zip(used).filter_map(move |(resource, used)| resource.cap(scope, used, self.settings))
+        })
     }
 }
 
-fn scopes(class: &Class) -> impl Iterator<Item = Scope<'_>> {
+/// Whether a task of this class takes something that a cap counts.
+pub fn is_capped(class: &Class, settings: &Settings) -> bool {
+    Caps::unused(settings).on(class).any(|cap| cap.resource.of(class) > 0)
+}
+
+pub(super) fn scopes(class: &Class) -> impl Iterator<Item = Scope<'_>> {
     let user = class.payer.user.as_str();
     let account = class.payer.account.as_deref().map(|name| (RuleKind::Account, name, ""));
     let partition = class.partition.as_deref().map(|name| (RuleKind::Partition, name, user));
@@ -82,10 +96,59 @@ fn scopes(class: &Class) -> impl Iterator<Item = Scope<'_>> {
     [Some((RuleKind::User, user, "")), account, partition, qos].into_iter().flatten()
 }
 
+impl Resource {
+    /// What one task counts as, over all its nodes.
+    pub fn of(self, class: &Class) -> u64 {
+        let (needs, nodes) = (&class.needs, u64::from(class.nodes));
+        let (most_cpus, most_mib) = needs.most_size.unzip();
+        let cpus = needs.cpus.filter(|_| !needs.exclusive).or(most_cpus).or(needs.cpus).unwrap_or(1);
+        match self {
+            Self::Jobs | Self::Waiting => 1,
+            Self::Gpus => class.gpu_count().into(),
+            Self::Cpus => u64::from(cpus) * nodes,
+            Self::Memory => {
+                needs.mem_mib.or(most_mib).or(needs.stated_mem_mib(cpus, 0)).unwrap_or(0).saturating_mul(nodes)
+            }
+        }
+    }
+
+    /// An amount of it, such as `2 GPUs`.
+    pub fn text(self, amount: u64) -> String {
+        match self {
+            Self::Jobs => counted(amount, "running job"),
+            Self::Gpus => counted(amount, "GPU"),
+            Self::Cpus => counted(amount, "core"),
+            Self::Memory => size_text(amount) + " of memory",
+            Self::Waiting => counted(amount, "waiting job"),
+        }
+    }
+
+    /// The same without its noun.
+    pub fn number(self, amount: u64) -> String {
+        if self == Self::Memory { size_text(amount) } else { amount.to_string() }
+    }
+
+    pub(super) fn cap(self, (kind, name, _): Scope, used: u64, settings: &Settings) -> Option<Cap> {
+        let most = |rule: &Rule| match self {
+            Self::Jobs => rule.max_jobs.map(u64::from),
+            Self::Gpus => rule.max_gpus.map(u64::from),
+            Self::Cpus => rule.max_cpus.map(u64::from),
+            Self::Memory => rule.max_mem_mib,
+            Self::Waiting => rule.max_waiting.map(u64::from),
+        };
+        settings.field(kind, name, most).map(|most| Cap { kind, name: name.into(), resource: self, most, used })
+    }
+}
+
+impl Cap {
+    pub fn left(&self) -> u64 {
+        self.most.saturating_sub(self.used)
+    }
+}
+
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let most = counted(self.most, if self.is_of_gpus { "GPU" } else { "running job" });
         let each = if matches!(self.kind, RuleKind::Partition | RuleKind::Qos) { " per user" } else { "" };
-        write!(f, "{} {} is capped at {most}{each}", self.kind.word(), self.name)
+        write!(f, "{} {} is capped at {}{each}", self.kind.word(), self.name, self.resource.text(self.most))
     }
 }

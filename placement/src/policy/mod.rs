@@ -2,6 +2,7 @@
 
 mod access;
 mod admission;
+mod backlog;
 mod caps;
 mod exclusive;
 mod extension;
@@ -13,12 +14,14 @@ mod nodes;
 mod order;
 mod plan;
 mod room;
+mod sizes;
 mod terms;
 mod waiting;
 
 pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit_terms};
-pub use caps::{Cap, Caps};
+pub use backlog::check_backlog;
+pub use caps::{Cap, Caps, Resource, is_capped};
 pub use extension::{check_extension, is_accounted_for};
 pub use fair_share::Meter;
 pub use gates::{Gate, are_namesakes, check_dependencies, gate, gate_of, namesakes, settle_dependencies, task_gates};

@@ -99,6 +99,9 @@ impl<'a> Room<'a> {
             opened = (wanted.count as usize).saturating_sub(shared);
         }
         let (cpus, mem_mib) = self.size(needs);
+        if needs.most_size.is_some_and(|(most_cpus, most_mib)| cpus > most_cpus || mem_mib > most_mib) {
+            return Err(Shortage::NotAllowed);
+        }
         let cpus = self.cpus.checked_sub(cpus).ok_or(Shortage::Cpus)?;
         let mem_mib = self.mem_mib.checked_sub(mem_mib).ok_or(Shortage::Memory)?;
         self.tmp_mib.checked_sub(needs.tmp_mib).ok_or(Shortage::Scratch)?;

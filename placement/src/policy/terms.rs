@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Caps, counted, duration_text, listed};
+use super::{Caps, Resource, duration_text, listed};
 use crate::{
     Settings,
     model::{Class, Error, Rule, RuleKind},
@@ -31,10 +31,9 @@ pub fn settle(class: &mut Class, settings: &Settings) -> Result<(), Error> {
 
 pub fn check_caps(class: &Class, settings: &Settings) -> Result<(), Error> {
     Caps::unused(settings).check(class).map_err(|cap| {
-        let asked = if cap.is_of_gpus {
-            format!("it needs {}, and ", counted(class.gpu_count(), "GPU"))
-        } else {
-            String::new()
+        let asked = match cap.resource {
+            Resource::Jobs => String::new(),
+            resource => format!("it needs {}, and ", resource.text(resource.of(class))),
         };
         Error::invalid(format!("this job could never start: {asked}{cap}")).remedy("ask for less, or ask an admin")
     })

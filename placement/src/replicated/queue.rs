@@ -83,6 +83,11 @@ impl Queue {
         self.running.iter().filter_map(|key| self.get(*key))
     }
 
+    pub fn running_in(&self, ledger: LedgerId) -> impl Iterator<Item = &Arc<Summary>> {
+        let keys = self.running.range(JobKey { ledger, index: 0 }..=JobKey { ledger, index: u16::MAX });
+        keys.filter_map(|key| self.get(*key))
+    }
+
     pub fn has_preemptible_running(&self) -> bool {
         !self.preemptible.is_empty()
     }

@@ -24,6 +24,7 @@ pub struct Settings {
     registers: BTreeMap<SettingKey, Register>,
     rules: [BTreeMap<String, Rule>; RuleKind::ALL.len()],
     groups: BTreeMap<String, UserGroup>,
+    rules_with_caps: usize,
 }
 
 impl Settings {
@@ -147,6 +148,11 @@ impl Settings {
         &self.rules[kind as usize]
     }
 
+    /// Whether any rule limits what runs at once.
+    pub fn has_caps(&self) -> bool {
+        self.rules_with_caps > 0
+    }
+
     pub fn rule(&self, kind: RuleKind, name: Option<&str>) -> Option<&Rule> {
         self.rules(kind).get(name?)
     }
@@ -187,10 +193,12 @@ impl Settings {
         let key = register.val.key();
         let changes = self.stamp(&key) < Some(register.marker);
         if changes && let Setting::Rule(kind, name, rule) = &register.val {
-            match rule {
+            let old = match rule {
                 Some(rule) => self.rules[*kind as usize].insert(name.clone(), Rule::clone(rule)),
                 None => self.rules[*kind as usize].remove(name),
             };
+            self.rules_with_caps += usize::from(rule.as_deref().is_some_and(Rule::has_caps));
+            self.rules_with_caps -= usize::from(old.as_ref().is_some_and(Rule::has_caps));
         }
         if changes && let Setting::Group(name, group) = &register.val {
             match group {

@@ -351,7 +351,9 @@ mod tests {
                 .into(),
             ),
             6 => {
-                let rule = (version % 2 == 0).then(|| Rule { shares: Some(version as u32), ..Rule::default() }.into());
+                let rule = (version % 2 == 0).then(|| {
+                    Rule { max_jobs: Some(version as u32).filter(|most| *most > 0), ..Rule::default() }.into()
+                });
                 let val = Setting::Rule(RuleKind::Account, subject.to_string(), rule);
                 Fact::Setting(Register { val, marker: (WallTime(version), NodeId(1)) })
             }
@@ -390,6 +392,8 @@ mod tests {
     fn merged(order: &[(u8, u16, u64)], keys: &[FactKey]) -> (Vec<u8>, Vec<crate::replicated::queue::ClassQueue>) {
         let mut shared = Shared::default();
         order.iter().for_each(|&recipe| _ = shared.merge(fact(recipe)));
+        let settings = &shared.settings;
+        assert_eq!(settings.has_caps(), settings.rules(RuleKind::Account).values().any(Rule::has_caps));
         let facts: Vec<_> = keys.iter().map(|key| shared.fact(key)).collect();
         assert!(keys.iter().zip(&facts).all(|(key, fact)| fact.is_some() != shared.cover(key).is_some()));
         (

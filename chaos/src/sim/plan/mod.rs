@@ -241,6 +241,7 @@ impl Plan<'_> {
             self.say("expect cluster lost=0")?;
         }
         self.edit_rules_apart()?;
+        self.race_for_a_cap()?;
         if self.theme == Theme::Backlog {
             self.backlog()?;
         } else if matches!(self.theme, Theme::Ring | Theme::Large) || self.dice.chance(0.15) {

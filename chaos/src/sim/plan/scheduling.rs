@@ -38,6 +38,29 @@ impl Plan<'_> {
         self.say("check rules")
     }
 
+    /// One user submits on several nodes at the same moment, and perhaps a daemon restarts.
+    pub(super) fn race_for_a_cap(&mut self) -> Played {
+        if !self.uses(Feature::Rules, 0.5) {
+            return Ok(());
+        }
+        let (by, cap) = (self.member(), self.one_of(&["max-jobs=1", "max-jobs=2", "max-cpus=2", "max-cpus=3"]));
+        self.say(format!("rule partition all by={by} default"))?;
+        self.say(format!("rule user cy by={by} {cap}"))?;
+        self.say("check rules connected")?;
+        for number in 0..4 {
+            let (origin, shape) = (self.member(), self.one_of(&["", " array=3", " array=3", " nodes=2"]));
+            self.say(format!("submit rival{number} at={origin} user=cy mem=256 runs=700ms{shape}"))?;
+        }
+        self.wait(SECOND)?;
+        if self.dice.chance(0.5) {
+            let node = self.member();
+            self.say(format!("crash {node} for=300ms"))?;
+            self.wait(SECOND)?;
+        }
+        self.say("settle")?;
+        self.say("check rules")
+    }
+
     /// More options for a `submit` line, which go with those that it has.
     pub(super) fn scheduling_options(&mut self, line: &str) -> String {
         let mut options = String::new();

@@ -14,7 +14,7 @@ use crate::sim::{
 
 impl World {
     /// Every node must come to have the same rules, each of them just as some admin wrote it.
-    pub fn check_agreed_rules(&mut self) -> Result<(), Violation> {
+    pub fn check_agreed_rules(&mut self, is_connected: bool) -> Result<(), Violation> {
         // Longer than a node puts off storing what it hears.
         self.pass(2 * SECOND)?;
         self.pass_until(10 * SECOND, |world| world.disagreement().is_none())?;
@@ -26,7 +26,8 @@ impl World {
         let windows = self.members().filter_map(|host| Some((host, settings.window(self.hosts[host].id)?))).collect();
         self.require(is_agreed, Check::Rules, |_| format!("not every node has {rules:?}, or no admin wrote that"));
         let is_whole = self.peers().count() == self.members().count() && self.disagreement().is_none();
-        self.referee.rules.agreed = is_whole.then_some(Agreed { first_job: self.jobs.len(), rules, windows });
+        self.referee.rules.agreed =
+            is_whole.then_some(Agreed { first_job: self.jobs.len(), rules, windows, is_connected });
         self.referee.verdict()
     }
 
@@ -42,10 +43,11 @@ impl World {
         let shortest = job.asked.time_limits.iter().chain([&run.time_limit, &class.time_limit]).flatten().min();
         let ends_in_time = window.is_none_or(|window| shortest.is_some_and(|&limit| job.submitted + limit <= window));
 
-        // A cap is exact only within one ledger.
+        // Amid faults of the network, a cap is exact only within one ledger.
         let counts = |other: &&Run| {
             let of = &self.jobs[other.job];
-            (other.key.ledger, &of.work.user) == (run.key.ledger, &job.work.user)
+            (agreed.is_connected || other.key.ledger == run.key.ledger)
+                && of.work.user == job.work.user
                 && other.job >= agreed.first_job
                 && other.is_executing()
                 && !other.is_placeholder
@@ -55,8 +57,10 @@ impl World {
         let cap = cap.filter(|_| !self.is_salvaged(run.job) && !job.may_be_left_running(run.task));
         let spare = cap.filter(|_| !run.is_placeholder && !run.is_past_deadline(self.now)).and_then(|cap| {
             let running = self.runs.iter().filter(counts).chain([run]);
-            let gpus: Vec<u32> = running.map(|it| self.jobs[it.job].work.request.class.gpu_count()).collect();
-            let used = [(cap.max_jobs, gpus.len() as u32), (cap.max_gpus, gpus.iter().sum())];
+            let classes = Vec::from_iter(running.map(|it| &self.jobs[it.job].work.request.class));
+            let gpus = classes.iter().map(|class| class.gpu_count()).sum();
+            let cpus = classes.iter().map(|class| class.needs.cpus.unwrap_or(1) * class.nodes).sum();
+            let used = [(cap.max_jobs, classes.len() as u32), (cap.max_gpus, gpus), (cap.max_cpus, cpus)];
             used.into_iter().filter_map(|(most, used)| Some(i64::from(most?) - i64::from(used))).min()
         });
 

@@ -58,6 +58,7 @@ impl World {
             max_time: words.option("max-time", duration)?,
             max_jobs: words.option("max-jobs", number)?,
             max_gpus: words.option("max-gpus", number)?,
+            max_cpus: words.option("max-cpus", number)?,
             ..Rule::default()
         };
         self.set_rule(by, kind, name, Some(rule).filter(|_| !words.flag("removed")));

@@ -77,7 +77,7 @@ impl World {
             "progress" => self.check_progress(),
             "undisturbed" => self.check_undisturbed(),
             "orders" => self.check_orders(),
-            "rules" => self.check_agreed_rules(),
+            "rules" => self.check_agreed_rules(words.flag("connected")),
             "records" => self.check_records(),
             "usage" => self.check_usage(&self.hosts_called(words.needed("the nodes to lose")?)?),
             "retirement" => self.check_retirement(),

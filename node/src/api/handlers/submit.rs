@@ -102,7 +102,9 @@ impl Submitter<'_> {
             (class.payer.user, class.is_raised) = (user.name.clone(), actor.raises(class.priority, &shared.settings));
             policy::authorize_submit(&user, &shared.settings)?;
             policy::check_dependencies(&request, &shared.queue)?;
-            request.set_terms(policy::admit_terms(&request, peer.gossip())?);
+            let terms = policy::admit_terms(&request, peer.gossip())?;
+            policy::check_backlog((&terms, request.task_count()), None, std::iter::empty(), shared)?;
+            request.set_terms(terms);
             let (number, origin, submitted, lease) = (JobNumber(0), core.id(), clock::wall(), request.default_lease());
             let (on_lost, unknown) = Default::default();
             Ok(views::forecast(

@@ -399,7 +399,8 @@ fn admitted(
     if rules.into_iter().any(|(kind, name)| settings.rule(kind, name.as_deref()).is_some_and(|rule| rule.preemptible)) {
         class.preemptible = false;
     }
-    policy::admit_terms(&request, peer.gossip())
+    let terms = policy::admit_terms(&request, peer.gossip())?;
+    policy::check_backlog((&terms, job.waiting), Some(job), std::iter::empty(), peer.gossip().state()).map(|()| terms)
 }
 
 /// A new option cannot change until it is listed.

@@ -86,7 +86,7 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
             }
             _ => format!("it is suspended until you run `peerq resume {}`", job.info.number),
         },
-        Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.used),
+        Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.resource.number(cap.used)),
         Obstacle::Removed(kind, name) => format!(
             "its {0} {name} was removed, so it waits until that is back, or until `peerq update` gives it \
              `--{0} NAME` or `--{0} none`",
