@@ -110,5 +110,19 @@ fn what_nodes_pass_on_keeps_an_added_field() {
     check!(JobInfo, Request, Class, Needs, GpuNeeds, PayloadRef, Inherited);
     check!(Summary, TaskPage, LedgerFact, Outcome, Usage);
     check!(AttemptRecord, JobLabel, AttemptDetails, StepRecord, JobRecord, AuditRecord);
-    check!(Member, Profile, Location, Machine, Gpu, GpuReading, Load, Tenant, Rule, Guest, Maintenance, UserGroup);
+    check!(
+        Member,
+        Profile,
+        Location,
+        Machine,
+        Gpu,
+        GpuReading,
+        Load,
+        Tenant,
+        Rule,
+        Guest,
+        Maintenance,
+        UserGroup,
+        GpuTime
+    );
 }

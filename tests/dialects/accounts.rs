@@ -20,7 +20,7 @@ fn an_import_is_whole_or_nothing_and_says_what_it_left_out() {
         node.run_as(NOBODY, &["import", &conf]).refused("only an admin");
     }
     let rehearsal = node.run(&["import", "--dry-run", &conf, &dump]);
-    for remark in ["slurm.conf, line 10: left out MaxNodes=4: ", "accounts.cfg, line 6: left out GrpTRES=cpu=100: "] {
+    for remark in ["slurm.conf, line 10: left out MaxNodes=4: ", "accounts.cfg, line 8: adapted MaxSubmitJobs=10: "] {
         assert!(rehearsal.err.contains(remark), "{rehearsal:?}");
     }
     assert_eq!(rules(), before);
@@ -60,7 +60,7 @@ fn sacctmgr_and_sshare_list_accounts_users_and_usage() {
         ),
         [
             "Account|User|Share|GrpJobs|MaxJobs|GrpTRES|QOS",
-            "vision||30|20||gres/gpu=16|",
+            "vision||30|20||cpu=100,gres/gpu=16|",
             "vision|daemon|2||5|gres/gpu=4|urgent"
         ]
     );

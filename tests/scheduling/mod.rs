@@ -2,6 +2,7 @@
 
 mod arrays;
 mod backfill;
+mod budgets;
 mod caps;
 mod checkpoints;
 mod dependencies;

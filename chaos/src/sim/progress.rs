@@ -96,7 +96,7 @@ impl World {
     /// It judges by what really runs, and not by a plan. A host that some blocked job could book counts for no other.
     fn unstarted_jobs(&self, viewer: &Peer) -> Vec<String> {
         let shared = viewer.gossip().state();
-        let caps = Caps::of(shared);
+        let caps = Caps::of(shared, self.true_wall(0));
         let firsts = shared.queue.claimable().filter_map(|(_, line)| {
             line.first().and_then(|&(_, key, index)| shared.queue.in_each_class(key).get(index))
         });

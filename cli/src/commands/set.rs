@@ -82,10 +82,11 @@ enum Change {
     /// A named set of limits and priority: users, default, priority, preemptible, max_time, default_time, max_gpus,
     /// max_jobs, max_cpus, max_mem, max_waiting
     Qos(Named),
-    /// A group that shares its usage: users, default, shares, max_gpus, max_jobs, max_cpus, max_mem, max_waiting
+    /// A group that shares its usage: users, default, shares, max_gpus, max_jobs, max_cpus, max_mem, max_waiting,
+    /// gpu_hours, period
     Account(Named),
     /// Limits for one user, for each member of a @group, or with '*' for every user: shares, max_gpus, max_jobs,
-    /// max_cpus, max_mem, max_waiting
+    /// max_cpus, max_mem, max_waiting, gpu_hours, period
     User(Named),
     /// What --constraint can match on a node, or on a range such as 'gpu[1-4]': features
     Node(Named),

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use peerq_model::{EVERY, Error, Result, Rule, RuleKind, limits, text::size_text};
+use peerq_model::{
+    EVERY, Error, Result, Rule, RuleKind, limits,
+    text::{hours_text, size_text},
+};
 
-use crate::units::{expand_hosts, parse_size_mib, parse_time_limit};
+use crate::units::{expand_hosts, parse_duration, parse_size_mib, parse_time_limit};
 
 pub fn keys(kind: RuleKind) -> &'static [&'static str] {
     match kind {
@@ -37,10 +40,21 @@ pub fn keys(kind: RuleKind) -> &'static [&'static str] {
             "max_mem",
             "max_waiting",
         ],
-        RuleKind::Account => {
-            &["users", "default", "shares", "max_gpus", "max_jobs", "max_cpus", "max_mem", "max_waiting"]
+        RuleKind::Account => &[
+            "users",
+            "default",
+            "shares",
+            "max_gpus",
+            "max_jobs",
+            "max_cpus",
+            "max_mem",
+            "max_waiting",
+            "gpu_hours",
+            "period",
+        ],
+        RuleKind::User => {
+            &["shares", "max_gpus", "max_jobs", "max_cpus", "max_mem", "max_waiting", "gpu_hours", "period"]
         }
-        RuleKind::User => &["shares", "max_gpus", "max_jobs", "max_cpus", "max_mem", "max_waiting"],
         RuleKind::Node => &["features"],
         RuleKind::Gpu => &["weight"],
         RuleKind::FairShare => &["half_life", "head_start"],
@@ -98,6 +112,8 @@ pub fn set(rule: &mut Rule, kind: RuleKind, key: &str, value: &str) -> Result<()
             "max_cpus" => rule.max_cpus = count(0)?,
             "max_mem" => rule.max_mem_mib = given.map(parse_size_mib).transpose()?,
             "max_waiting" => rule.max_waiting = count(0)?,
+            "gpu_hours" => rule.gpu_time = given.map(parse_gpu_hours).transpose()?,
+            "period" => rule.period = given.map(parse_duration).transpose()?,
             "shares" => rule.shares = count(1)?,
             _ => rule.weight = count(0)?,
         }
@@ -135,6 +151,8 @@ pub fn fields(rule: &Rule) -> BTreeMap<String, String> {
         ("max_cpus", number(rule.max_cpus)),
         ("max_mem", rule.max_mem_mib.map(exact_size)),
         ("max_waiting", number(rule.max_waiting)),
+        ("gpu_hours", rule.gpu_time.map(|time| hours_text(time.as_millis() as u64))),
+        ("period", time(rule.period)),
         ("shares", number(rule.shares)),
         ("weight", number(rule.weight)),
     ];
@@ -166,6 +184,9 @@ pub fn check(kind: RuleKind, name: &str, rule: &Rule) -> Result<()> {
         "a feature's name cannot contain & or |".into()
     } else if rule.default_time.zip(rule.max_time).is_some_and(|(default, max)| default > max) {
         "default_time is over max_time".into()
+    } else if rule.gpu_time.is_some() != rule.period.is_some() {
+        let remedy = "both, as in gpu_hours=500 period=30d, or none for both";
+        return Err(Error::invalid("a budget needs both gpu_hours and a period").remedy(remedy));
     } else if rule.default_cpus.is_some_and(|cpus| cpus > limits::CPUS) {
         format!("default_cpus is over {}", limits::CPUS)
     } else {
@@ -184,6 +205,13 @@ fn check_name(kind: RuleKind, name: &str) -> Result<()> {
         "{name:?} is not a valid name; use up to {} letters, digits, '-', '_' and '.'",
         limits::NODE_NAME_BYTES
     )))
+}
+
+/// To a thousandth of an hour.
+fn parse_gpu_hours(text: &str) -> Result<Duration> {
+    let hours = text.parse::<f64>().ok().filter(|hours| (0.001..=limits::BUDGET_HOURS).contains(hours));
+    let wrong = || Error::invalid(format!("give a number from 0.001 to {}", limits::BUDGET_HOURS));
+    Ok(Duration::from_millis((hours.ok_or_else(wrong)? * 1000.0).round() as u64 * 3600))
 }
 
 fn parse_flag(text: &str) -> Result<bool> {
@@ -219,7 +247,7 @@ mod tests {
         #[test]
         fn a_bad_value_changes_nothing_and_a_good_one_reads_back(
             kind in prop::sample::select(&RuleKind::ALL[..]),
-            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,4}[hG]?|true|none,?|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
+            pairs in prop::collection::vec((any::<prop::sample::Index>(), "[0-9]{1,4}[hG]?|[0-9]{1,9}\\.[0-9]{1,4}|nan|true|none,?|a\\[1-3\\],b|-5|[ -~é]{0,5}"), 0..8),
         ) {
             let mut rule = Rule::default();
             for (key, value) in pairs {

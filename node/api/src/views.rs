@@ -368,6 +368,21 @@ pub struct WhyView {
     pub start_ms: Option<u64>,
     /// The smallest change with which it would start now.
     pub remedy: Option<String>,
+    /// Those that apply to a job that waits.
+    pub limits: Vec<LimitView>,
+}
+
+/// A cap or a budget, and what is left of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LimitView {
+    pub kind: RuleKind,
+    pub name: String,
+    /// The rule's key. The amounts are in MiB for `max_mem`, and in hours for `gpu_hours`.
+    pub key: String,
+    pub limit: f64,
+    pub used: f64,
+    /// Such as `2 of 8 GPUs (user ada)`.
+    pub left: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -386,6 +401,8 @@ pub struct ShareView {
     pub core_hours: f64,
     /// The head start that it would get if everyone listed had a job waiting.
     pub head_start_s: u64,
+    /// Those of the user and of the account.
+    pub limits: Vec<LimitView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod amendment;
 mod array;
+mod budget;
 mod checks;
 mod dialect;
 mod environment;
@@ -26,6 +27,7 @@ pub mod text;
 
 pub use amendment::{Amendment, Canceller, Dependencies, Eviction, Held, Paths, Retry, TaskChange, TaskTopic, Topic};
 pub use array::{Array, Span};
+pub use budget::{Budget, GpuTime};
 pub use dialect::{CLUSTER_NAME, Dialect, Layout, ONLY_QUEUE, Threads};
 pub use environment::{Environment, is_inherited};
 pub use error::{Error, ErrorKind, Result};

@@ -69,6 +69,7 @@ pub const PREEMPTION_NOTICE: Duration = Duration::from_secs(300);
 /// Rules of each kind, and names in one rule.
 pub const RULES: usize = 4096;
 pub const RULE_NAMES: usize = 2048;
+pub const BUDGET_HOURS: f64 = 1e9;
 /// The groups that rules and admins name, and the members of one.
 pub const GROUPS: usize = 1024;
 pub const GROUP_MEMBERS: usize = 16_384;

@@ -5,6 +5,8 @@ use std::time::Duration;
 use peerq_gossip::codec::Unknown;
 use serde::{Deserialize, Serialize};
 
+use crate::Budget;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RuleKind {
@@ -54,6 +56,9 @@ pub struct Rule {
     pub max_mem_mib: Option<u64>,
     /// A submit that would leave more tasks waiting is refused.
     pub max_waiting: Option<u32>,
+    /// With `period`, a budget: once so much GPU time has been used in the last period, no job with GPUs starts.
+    pub gpu_time: Option<Duration>,
+    pub period: Option<Duration>,
     pub unknown: Unknown,
 }
 
@@ -61,6 +66,10 @@ impl Rule {
     /// Whether it limits what runs at once.
     pub fn has_caps(&self) -> bool {
         self.max_gpus.or(self.max_jobs).or(self.max_cpus).is_some() || self.max_mem_mib.is_some()
+    }
+
+    pub fn budget(&self) -> Option<Budget> {
+        self.gpu_time.zip(self.period).map(|(gpu_time, period)| Budget { gpu_time, period })
     }
 
     /// Only for a rule in which groups have been replaced by their members.

@@ -33,3 +33,8 @@ pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let shown = names.iter().take(SHOWN).map(T::as_ref).collect::<Vec<_>>().join(", ");
     if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }
+
+/// Milliseconds as hours, to three decimals at most: `12` or `0.25`.
+pub fn hours_text(ms: u64) -> String {
+    ((ms / 3600) as f64 / 1000.0).to_string()
+}

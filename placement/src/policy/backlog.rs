@@ -35,8 +35,13 @@ pub fn check_backlog<'a>(
     Ok(())
 }
 
+/// The caps of the class's rules on waiting jobs.
+pub fn backlogs<'a>(class: &'a Class, shared: &'a Shared) -> impl Iterator<Item = Cap> {
+    scopes(class).filter_map(|scope| backlog(scope, shared))
+}
+
 /// The scope's cap, if it has one, with the tasks that wait in it.
-pub(super) fn backlog(scope: Scope, shared: &Shared) -> Option<Cap> {
+fn backlog(scope: Scope, shared: &Shared) -> Option<Cap> {
     let cap = Resource::Waiting.cap(scope, 0, &shared.settings)?;
     let jobs = shared.queue.unfinished().filter(|job| job.waiting > 0 && waits_in(job, scope));
     Some(Cap { used: jobs.map(|job| u64::from(job.waiting)).sum(), ..cap })

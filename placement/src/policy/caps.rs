@@ -1,8 +1,10 @@
-//! Caps on what a user or an account has at once.
+//! Caps on what a user or an account has at once, and on the GPU time that it uses.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
-use super::{counted, size_text};
+use peerq_gossip::WallTime;
+
+use super::{budgets::Budgets, counted, duration_text, hours_text, size_text};
 use crate::{
     Settings, Shared,
     model::{Class, Rule, RuleKind},
@@ -16,6 +18,8 @@ pub enum Resource {
     /// In MiB.
     Memory,
     Waiting,
+    /// In milliseconds, within this period.
+    GpuTime(Duration),
 }
 
 /// What running tasks have.
@@ -38,16 +42,17 @@ pub struct Caps<'a> {
     settings: &'a Settings,
     /// In the order of [`HELD`]. It stays empty where no rule has a cap.
     used: BTreeMap<Scope<'a>, [u64; HELD.len()]>,
+    budgets: Option<Budgets<'a>>,
 }
 
 impl<'a> Caps<'a> {
     pub fn unused(settings: &'a Settings) -> Self {
-        Self { settings, used: BTreeMap::new() }
+        Self { settings, used: BTreeMap::new(), budgets: None }
     }
 
     /// Counts what the queue says is running. For the ledgers that this node leads, that is exact.
-    pub fn of(shared: &'a Shared) -> Self {
-        let mut caps = Self::unused(&shared.settings);
+    pub fn of(shared: &'a Shared, now: WallTime) -> Self {
+        let mut caps = Self { budgets: Some(Budgets::new(shared, now)), ..Self::unused(&shared.settings) };
         if shared.settings.has_caps() {
             let running = shared.queue.running().flat_map(|job| job.running_classes());
             running.for_each(|(class, tasks)| caps.spend(class, tasks));
@@ -63,7 +68,7 @@ impl<'a> Caps<'a> {
         }
     }
 
-    /// Gives the first cap that one more task would break.
+    /// Gives the first cap that one more task would break, or a budget that it needs and that is spent.
     pub fn check(&self, class: &Class) -> Result<(), Cap> {
         self.on(class).find(|cap| cap.resource.of(class) > cap.left()).map_or(Ok(()), Err)
     }
@@ -74,12 +79,17 @@ impl<'a> Caps<'a> {
         each.min().and_then(|tasks| tasks.try_into().ok()).unwrap_or(u32::MAX)
     }
 
-    /// The caps of the class's rules.
+    /// The caps of the class's rules and, unless nothing counts as used, its budgets.
     pub fn on<'c>(&'c self, class: &'c Class) -> impl Iterator<Item = Cap> + use<'a, 'c> {
-        scopes(class).filter(move |_| self.settings.has_caps()).flat_map(move |scope| {
+        let caps = scopes(class).filter(move |_| self.settings.has_caps()).flat_map(move |scope| {
             let used = self.used.get(&scope).copied().unwrap_or_default();
             HELD.into_iter().zip(used).filter_map(move |(resource, used)| resource.cap(scope, used, self.settings))
-        })
+        });
+        let budgets = self.budgets.iter().flat_map(|budgets| budgets.of(&class.payer));
+        caps.chain(budgets.map(|(kind, name, budget, used)| {
+            let most = budget.gpu_time.as_millis().try_into().unwrap_or(u64::MAX);
+            Cap { kind, name: name.into(), resource: Resource::GpuTime(budget.period), most, used }
+        }))
     }
 }
 
@@ -105,6 +115,8 @@ impl Resource {
         match self {
             Self::Jobs | Self::Waiting => 1,
             Self::Gpus => class.gpu_count().into(),
+            // A job starts while any of a budget is left.
+            Self::GpuTime(_) => class.gpu_count().min(1).into(),
             Self::Cpus => u64::from(cpus) * nodes,
             Self::Memory => {
                 needs.mem_mib.or(most_mib).or(needs.stated_mem_mib(cpus, 0)).unwrap_or(0).saturating_mul(nodes)
@@ -120,12 +132,17 @@ impl Resource {
             Self::Cpus => counted(amount, "core"),
             Self::Memory => size_text(amount) + " of memory",
             Self::Waiting => counted(amount, "waiting job"),
+            Self::GpuTime(period) => format!("{} GPU-hours in {}", hours_text(amount), duration_text(period.as_secs())),
         }
     }
 
     /// The same without its noun.
     pub fn number(self, amount: u64) -> String {
-        if self == Self::Memory { size_text(amount) } else { amount.to_string() }
+        match self {
+            Self::Memory => size_text(amount),
+            Self::GpuTime(_) => hours_text(amount),
+            _ => amount.to_string(),
+        }
     }
 
     pub(super) fn cap(self, (kind, name, _): Scope, used: u64, settings: &Settings) -> Option<Cap> {
@@ -135,6 +152,7 @@ impl Resource {
             Self::Cpus => rule.max_cpus.map(u64::from),
             Self::Memory => rule.max_mem_mib,
             Self::Waiting => rule.max_waiting.map(u64::from),
+            Self::GpuTime(_) => None,
         };
         settings.field(kind, name, most).map(|most| Cap { kind, name: name.into(), resource: self, most, used })
     }

@@ -3,6 +3,7 @@
 mod access;
 mod admission;
 mod backlog;
+mod budgets;
 mod caps;
 mod exclusive;
 mod extension;
@@ -20,7 +21,8 @@ mod waiting;
 
 pub use access::{Action, Actor, authorize, authorize_submit};
 pub use admission::{able_nodes, admit_terms};
-pub use backlog::check_backlog;
+pub use backlog::{backlogs, check_backlog};
+pub use budgets::budget_renewal;
 pub use caps::{Cap, Caps, Resource, is_capped};
 pub use extension::{check_extension, is_accounted_for};
 pub use fair_share::Meter;

@@ -10,8 +10,8 @@ use crdts::{CvRDT, LWWReg};
 use peerq_gossip::{NodeId, TicketHash, WallTime};
 
 use crate::model::{
-    DEFAULT_GRACE, DEFAULT_RETENTION, EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost, Rule,
-    RuleKind, Setting, SettingKey, User, UserGroup, group_name,
+    Budget, DEFAULT_GRACE, DEFAULT_RETENTION, EVERY, GpuId, Guest, GuestMachine, IdlePolicy, Maintenance, OnLost,
+    Payer, Rule, RuleKind, Setting, SettingKey, User, UserGroup, group_name,
 };
 
 /// A hybrid clock reading: the writer's wall clock, but always past the value that it overwrites.
@@ -25,6 +25,7 @@ pub struct Settings {
     rules: [BTreeMap<String, Rule>; RuleKind::ALL.len()],
     groups: BTreeMap<String, UserGroup>,
     rules_with_caps: usize,
+    rules_with_budgets: usize,
 }
 
 impl Settings {
@@ -153,6 +154,13 @@ impl Settings {
         self.rules_with_caps > 0
     }
 
+    /// The budgets of the payer's user and account, each with its rule's kind and its owner's name.
+    pub fn budgets<'a>(&'a self, payer: &'a Payer) -> impl Iterator<Item = (RuleKind, &'a str, Budget)> {
+        let owners = [(RuleKind::User, Some(&*payer.user)), (RuleKind::Account, payer.account.as_deref())];
+        let owners = owners.into_iter().filter(|_| self.rules_with_budgets > 0);
+        owners.filter_map(|(kind, name)| Some((kind, name?, self.field(kind, name?, Rule::budget)?)))
+    }
+
     pub fn rule(&self, kind: RuleKind, name: Option<&str>) -> Option<&Rule> {
         self.rules(kind).get(name?)
     }
@@ -199,6 +207,8 @@ impl Settings {
             };
             self.rules_with_caps += usize::from(rule.as_deref().is_some_and(Rule::has_caps));
             self.rules_with_caps -= usize::from(old.as_ref().is_some_and(Rule::has_caps));
+            self.rules_with_budgets += usize::from(rule.as_deref().and_then(Rule::budget).is_some());
+            self.rules_with_budgets -= usize::from(old.as_ref().and_then(Rule::budget).is_some());
         }
         if changes && let Setting::Group(name, group) = &register.val {
             match group {

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Queue, SettingKey, Settings,
     model::{
-        GpuReading, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Position, Positions, Spent, Summary, TaskPage,
-        Topic,
+        GpuReading, GpuTime, JobKey, LedgerFact, LedgerId, Load, Machine, Payer, Position, Positions, RuleKind, Spent,
+        Summary, TaskPage, Topic,
     },
     replicated::{pruned::Pruned, queue::Amended, settings::Register},
 };
@@ -38,7 +38,11 @@ pub enum Fact {
     Spent(NodeId, Payer, SingleWriter<Spent>),
     Pruned(Pruned),
     Archive(NodeId, SingleWriter<ArchiveFact>),
+    GpuTime(NodeId, BudgetOwner, SingleWriter<GpuTime>),
 }
+
+/// A user or an account, by name.
+pub type BudgetOwner = (RuleKind, String);
 
 /// What a node says of its records. Most nodes have nothing to say.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +73,7 @@ pub enum FactKey {
     Setting(Box<SettingKey>),
     Pruned(u64),
     Archive(NodeId),
+    GpuTime(NodeId, Box<BudgetOwner>),
 }
 
 impl FactKey {
@@ -113,6 +118,7 @@ pub struct Shared {
     ledgers: BTreeMap<LedgerId, LedgerFact>,
     spent: BTreeMap<Payer, BTreeMap<NodeId, SingleWriter<Spent>>>,
     archives: BTreeMap<NodeId, SingleWriter<ArchiveFact>>,
+    gpu_times: BTreeMap<BudgetOwner, BTreeMap<NodeId, SingleWriter<GpuTime>>>,
     covered: Vec<FactKey>,
     pub(crate) changes: Changes,
 }
@@ -141,6 +147,15 @@ impl Shared {
 
     pub fn spent(&self, node: NodeId, payer: &Payer) -> Option<&SingleWriter<Spent>> {
         self.spent.get(payer)?.get(&node)
+    }
+
+    pub fn gpu_time(&self, node: NodeId, owner: &BudgetOwner) -> Option<&SingleWriter<GpuTime>> {
+        self.gpu_times.get(owner)?.get(&node)
+    }
+
+    /// From every node, including those that have gone.
+    pub fn gpu_times(&self, owner: &BudgetOwner) -> impl Iterator<Item = &GpuTime> + use<'_> {
+        self.gpu_times.get(owner).into_iter().flat_map(|nodes| nodes.values().map(|own| &*own.val))
     }
 
     pub fn archive(&self, node: NodeId) -> Option<&ArchiveFact> {
@@ -236,6 +251,7 @@ impl State for Shared {
             Fact::Setting(register) => FactKey::Setting(Box::new(register.val.key())),
             Fact::Pruned(pruned) => FactKey::Pruned(pruned.block),
             Fact::Archive(node, _) => FactKey::Archive(*node),
+            Fact::GpuTime(node, owner, _) => FactKey::GpuTime(*node, owner.clone().into()),
         }
     }
 
@@ -254,6 +270,7 @@ impl State for Shared {
             Fact::Setting(register) => self.settings.merge(register),
             Fact::Pruned(pruned) => self.merge_pruned(&pruned),
             Fact::Archive(node, archive) => merge_own(&mut self.archives, node, archive),
+            Fact::GpuTime(node, owner, used) => merge_own(self.gpu_times.entry(owner).or_default(), node, used),
         };
         match key {
             _ if !changed => {}
@@ -265,6 +282,7 @@ impl State for Shared {
             | FactKey::Spent(..)
             | FactKey::Ledger(_)
             | FactKey::Pruned(_)
+            | FactKey::GpuTime(..)
             | FactKey::Archive(_) => {}
         }
         changed
@@ -284,6 +302,9 @@ impl State for Shared {
             FactKey::Setting(key) => Fact::Setting(self.settings.register(key)?.clone()),
             FactKey::Pruned(block) => Fact::Pruned(self.queue.pruned(*block)?.clone()),
             FactKey::Archive(node) => Fact::Archive(*node, self.archives.get(node)?.clone()),
+            FactKey::GpuTime(node, owner) => {
+                Fact::GpuTime(*node, BudgetOwner::clone(owner), self.gpu_time(*node, owner)?.clone())
+            }
         })
     }
 
@@ -311,7 +332,7 @@ mod tests {
     use crate::{
         Setting,
         ledger::job::Job,
-        model::{Amendment, JobState, OnLost, Rule, RuleKind, UserGroup},
+        model::{Amendment, JobState, OnLost, Rule, UserGroup},
         policy::is_grantable,
         testing,
     };
@@ -381,6 +402,14 @@ mod tests {
                     marker: (WallTime(version), source),
                 })
             }
+            10 => {
+                let val = GpuTime { as_of: WallTime(version), ..GpuTime::default() }.into();
+                Fact::GpuTime(
+                    NodeId(subject.into()),
+                    (RuleKind::User, "ada".into()),
+                    SingleWriter { val, marker: (1, version) },
+                )
+            }
             _ => {
                 let mode = [OnLost::Retry, OnLost::Wait, OnLost::Race][usize::from(subject)];
                 let marker = (WallTime(version), NodeId(subject.into()));
@@ -418,7 +447,7 @@ mod tests {
     proptest! {
         #[test]
         fn order_and_repeats_change_neither_the_facts_nor_the_index(
-            (recipes, shuffled) in prop::collection::vec((0..10u8, 0..3u16, 0..5u64), 0..30)
+            (recipes, shuffled) in prop::collection::vec((0..11u8, 0..3u16, 0..5u64), 0..30)
                 .prop_flat_map(|recipes| (Just(recipes.clone()), Just(recipes.repeat(2)).prop_shuffle())),
         ) {
             let keys: Vec<_> = recipes.iter().map(|&recipe| Shared::key(&fact(recipe))).collect();

@@ -44,7 +44,7 @@ pub struct Inventory {
     /// Whether the load may differ from the one last published.
     pub is_stale: bool,
     found: Option<Machine>,
-    is_supervised: bool,
+    pub(super) is_supervised: bool,
     is_stalled: bool,
     is_stopping: bool,
     /// The tasks whose launches have failed in a row. Each counts once, since a prolog may refuse just one job.
@@ -114,7 +114,7 @@ impl Inventory {
         broken.or_else(drained).or_else(set_aside).or(is_starting.then_some(Closed::Starting))
     }
 
-    fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> SingleWriter<T> {
+    pub(super) fn own<T>(&mut self, value: Arc<T>, ctx: &Context) -> SingleWriter<T> {
         self.writes += 1;
         SingleWriter { val: value, marker: (ctx.gossip.me().generation, self.writes) }
     }

@@ -137,6 +137,10 @@ impl Runner {
 
     /// The ending need not be synced before it is reported: the supervisor keeps it until it is.
     pub(crate) fn on_ended(&mut self, claim: ClaimId, outcome: Outcome, hold: Option<Hold>, ctx: &mut Context) {
+        // Nobody knows when a lost attempt ended, so it keeps what it was last counted as.
+        if !outcome.cause.nothing_ran() && outcome.cause != Cause::Lost {
+            self.count_gpu_time(Some(claim), ctx);
+        }
         let Some(attempt) = self.attempts.get_mut(&claim).filter(|attempt| attempt.outcome.is_none()) else {
             if self.unsaved.iter().all(|record| record.claim != claim) {
                 ctx.effects.push(Effect::Forget(claim));

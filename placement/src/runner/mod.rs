@@ -4,6 +4,7 @@
 //! record until the ledger has committed its ending. So a claim that it does not know of never started, or is over.
 
 mod attempt;
+mod budgets;
 mod claims;
 mod details;
 mod hangs;

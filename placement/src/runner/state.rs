@@ -56,15 +56,17 @@ pub struct Runner {
     pub(super) hangs: hangs::Hangs,
     /// Endings that the next sync stores, after which the supervisor may forget them.
     pub(super) unsaved: Vec<EndedAttempt>,
+    pub(super) next_gpu_count: Time,
     /// From [`crate::Input::LastSeen`], until a supervisor has connected.
     pub(crate) last_seen: Option<WallTime>,
 }
 
 impl Runner {
     pub(crate) fn recover(generation: u32, records: &Records) -> Result<Self, DecodeError> {
-        let (claims, attempts, links, scan, hangs, unsaved, last_seen) = Default::default();
+        let (claims, attempts, links, scan, hangs, unsaved, next_gpu_count, last_seen) = Default::default();
         let (inventory, next_claim) = (Inventory::recover(records)?, ClaimId::first_of(generation));
-        let mut runner = Self { inventory, claims, attempts, links, next_claim, scan, hangs, unsaved, last_seen };
+        let mut runner =
+            Self { inventory, claims, attempts, links, next_claim, scan, hangs, unsaved, next_gpu_count, last_seen };
         for attempt in journal::read_all::<Attempt>(records, &[ATTEMPTS])? {
             let link = runner.links.entry(attempt.job.ledger).or_default();
             (link.has_news, link.renew_at) = (true, Some(Time::default()));
@@ -126,6 +128,7 @@ impl Runner {
     pub(crate) fn advance(&mut self, ctx: &mut Context) {
         self.drop_stale_claims(ctx);
         self.inventory.advance(ctx);
+        self.count_gpu_time_if_due(ctx);
         self.follow_waiting_orders(ctx);
         self.claim_if_due(ctx);
         self.publish_load(ctx);

@@ -59,6 +59,8 @@ impl World {
             max_jobs: words.option("max-jobs", number)?,
             max_gpus: words.option("max-gpus", number)?,
             max_cpus: words.option("max-cpus", number)?,
+            gpu_time: words.option("gpu-time", duration)?,
+            period: words.option("period", duration)?,
             ..Rule::default()
         };
         self.set_rule(by, kind, name, Some(rule).filter(|_| !words.flag("removed")));

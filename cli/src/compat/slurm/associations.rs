@@ -76,7 +76,7 @@ impl AccountDatabase {
 
 impl Association {
     /// A field of the user's rule, or on an account's own row of the account's; or else of a group's or everyone's.
-    pub fn field(&self, field: fn(&Rule) -> Option<u32>) -> Option<u32> {
+    pub fn field<T>(&self, field: fn(&Rule) -> Option<T>) -> Option<T> {
         let kind = if self.user.is_some() { RuleKind::User } else { RuleKind::Account };
         let (rules, name) = (self.database.rules.get(&kind)?, self.user.as_deref().or(self.account.as_deref())?);
         let groups = self

@@ -39,17 +39,21 @@ const FIELDS: &[Field<Association>] = &[
     ("Share,Shares,FairShare", 9, |it| it.shares().to_string()),
     ("GrpJobs", 7, |it| text(&it.field(|rule| rule.max_jobs).filter(|_| it.user.is_none()))),
     ("MaxJobs", 7, |it| text(&it.field(|rule| rule.max_jobs).filter(|_| it.user.is_some()))),
-    ("GrpTRES", 13, |it| gpus(it.field(|rule| rule.max_gpus))),
+    ("GrpTRES", 13, |it| {
+        resources(it.field(|rule| rule.max_cpus), it.field(|rule| rule.max_mem_mib), it.field(|rule| rule.max_gpus))
+    }),
     ("QOS,QOSLevel", 20, |it| allowed_qos(it).map(|(name, _)| &**name).collect::<Vec<_>>().join(",")),
     ("Def QOS,DefQOS,DefaultQOS", 9, |it| text(&allowed_qos(it).find(|(_, rule)| rule.is_default).map(|it| it.0))),
     ("Partition", 10, unset),
     ("Priority", 10, unset),
-    ("GrpSubmit,GrpSubmitJobs", 9, unset),
+    ("GrpSubmit,GrpSubmitJobs", 9, |it| text(&it.field(|rule| rule.max_waiting).filter(|_| it.user.is_none()))),
     ("GrpWall", 11, unset),
-    ("GrpTRESMins", 13, unset),
+    ("GrpTRESMins", 13, |it| {
+        text(&it.field(|rule| rule.gpu_time).map(|time| format!("gres/gpu={}", (time.as_secs() + 30) / 60)))
+    }),
     ("MaxTRES,MaxTRESPerJob", 13, unset),
     ("MaxTRESPerNode", 14, unset),
-    ("MaxSubmit,MaxSubmitJobs", 9, unset),
+    ("MaxSubmit,MaxSubmitJobs", 9, |it| text(&it.field(|rule| rule.max_waiting).filter(|_| it.user.is_some()))),
     ("MaxWall,MaxWallDurationPerJob", 11, unset),
     ("MaxTRESMins", 13, unset),
     ("GrpTRESRunMins", 13, unset),
@@ -62,12 +66,12 @@ const QOS_FIELDS: &[Field<(String, Rule)>] = &[
     ("Name", 10, |it| it.0.clone()),
     ("Priority", 10, |it| it.1.priority.to_string()),
     ("MaxWall,MaxWallDurationPerJob", 11, |it| text(&it.1.max_time.map(|max| long_time(max.as_secs())))),
-    ("MaxTRESPU,MaxTRESPerUser", 13, |it| gpus(it.1.max_gpus)),
+    ("MaxTRESPU,MaxTRESPerUser", 13, |it| resources(it.1.max_cpus, it.1.max_mem_mib, it.1.max_gpus)),
     ("MaxJobsPU,MaxJobsPerUser", 9, |it| text(&it.1.max_jobs)),
     ("GrpTRES", 13, unset),
     ("GrpJobs", 7, unset),
     ("MaxTRES,MaxTRESPerJob", 13, unset),
-    ("MaxSubmitPU,MaxSubmitJobsPerUser", 11, unset),
+    ("MaxSubmitPU,MaxSubmitJobsPerUser", 11, |it| text(&it.1.max_waiting)),
     ("MinTRES", 13, unset),
 ];
 
@@ -197,8 +201,13 @@ fn allowed_qos(row: &Association) -> impl Iterator<Item = (&String, &Rule)> {
     row.database.rules(RuleKind::Qos).filter(|(_, rule)| rule.admits(row.user.as_deref().unwrap_or_default()))
 }
 
-fn gpus(max: Option<u32>) -> String {
-    text(&max.map(|max| format!("gres/gpu={max}")))
+fn resources(cpus: Option<u32>, mem_mib: Option<u64>, gpus: Option<u32>) -> String {
+    let all = [
+        cpus.map(|it| format!("cpu={it}")),
+        mem_mib.map(|it| format!("mem={it}M")),
+        gpus.map(|it| format!("gres/gpu={it}")),
+    ];
+    Vec::from_iter(all.into_iter().flatten()).join(",")
 }
 
 fn text(value: &Option<impl ToString>) -> String {

@@ -72,7 +72,7 @@ pub fn settings(settings: &SettingsView) -> String {
 }
 
 pub fn shares(shares: &[ShareView]) -> String {
-    let mut table = Table::new(&["USER", "ACCOUNT", "CORE-HOURS", "PART", "HEAD START"]);
+    let mut table = Table::new(&["USER", "ACCOUNT", "CORE-HOURS", "PART", "HEAD START", "LEFT"]);
     let total: f64 = shares.iter().map(|share| share.core_hours).sum();
     for share in shares {
         table.row([
@@ -81,6 +81,7 @@ pub fn shares(shares: &[ShareView]) -> String {
             format!("{:.2}", share.core_hours),
             if total > 0.0 { format!("{:.0}%", 100.0 * share.core_hours / total) } else { NONE.into() },
             duration_text(share.head_start_s),
+            share.limits.iter().map(|limit| &limit.left).join(", "),
         ]);
     }
     table.to_string()

@@ -85,6 +85,9 @@ pub fn why(why: &WhyView) -> String {
     for (index, holder) in why.holders.iter().enumerate() {
         table.field(if index == 0 { "Held by" } else { "" }, holder);
     }
+    for (index, limit) in why.limits.iter().enumerate() {
+        table.field(if index == 0 { "Left" } else { "" }, &limit.left);
+    }
     let more = if why.ahead_count > why.ahead.len() { ", ..." } else { "" };
     let ahead = || format!("{}: {}{more}", counted(why.ahead_count, "job"), listed(&why.ahead));
     table.optional_field("Ahead", (why.ahead_count > 0).then(ahead));

@@ -43,7 +43,7 @@ pub fn rule_tables<'a>(rules: impl Iterator<Item = (RuleKind, &'a String, &'a Ru
             let value = match &*key {
                 "nodes" if rule.nodes.len() > 1 => quoted(&fold_hosts(&rule.nodes)),
                 "nodes" | "users" | "features" => quoted(&value),
-                _ if value == "true" || value.parse::<i64>().is_ok() => value,
+                _ if value == "true" || value.parse::<f64>().is_ok() => value,
                 _ => quoted(&value),
             };
             text += &format!("{key} = {value}\n");

@@ -2,13 +2,14 @@
 
 use peerq_api::{GroupView, LedgerView, SettingsView, ShareView, StatusView};
 use peerq_gossip::NodeId;
-use peerq_model::{LedgerFact, RELEASE, RuleKind};
+use peerq_model::{Class, LedgerFact, Payer, RELEASE, RuleKind};
 use peerq_placement::{
     Peer,
-    policy::{self, Meter},
+    policy::{self, Caps, Meter},
 };
 
 use super::{
+    limits::limits,
     nodes::nodes,
     problems::{lack_of_capabilities, lack_of_failover, lost_records, problems},
 };
@@ -82,11 +83,13 @@ pub fn shares(peer: &Peer) -> Vec<ShareView> {
     let mut usage = policy::usage(shared, now);
     shared.queue.claimable().for_each(|(class, _)| _ = usage.entry(&class.payer).or_default());
     let head_starts = Meter::new(&shared.settings, now).head_starts(&usage.keys().copied().collect::<Vec<_>>(), &usage);
+    let caps = Caps::of(shared, now);
     let views = usage.iter().zip(head_starts.values()).map(|((payer, units), head_start)| ShareView {
         user: payer.user.clone(),
         account: payer.account.clone(),
         core_hours: units / 3600.0,
         head_start_s: head_start.as_secs(),
+        limits: limits(&Class { payer: Payer::clone(payer), ..Class::default() }, &caps, shared),
     });
     views.collect()
 }

@@ -5,6 +5,7 @@
 mod attempts;
 mod cluster;
 mod jobs;
+mod limits;
 mod nodes;
 mod problems;
 mod reasons;

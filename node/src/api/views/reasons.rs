@@ -10,7 +10,7 @@ use peerq_model::{
 use peerq_placement::{
     Peer, Shared,
     health::{self, LedgerHealth},
-    policy::{Gate, Obstacle, Room, Shortage},
+    policy::{Cap, Gate, Obstacle, Resource, Room, Shortage, budget_renewal},
 };
 
 use super::nodes::{name_in_full, node_state};
@@ -86,6 +86,16 @@ fn obstacle_text(gossip: &Gossip<Shared>, job: &Summary, obstacle: &Obstacle, no
             }
             _ => format!("it is suspended until you run `peerq resume {}`", job.info.number),
         },
+        Obstacle::Cap(Cap { kind, name, resource: resource @ Resource::GpuTime(_), most, .. }) => {
+            let renewal = budget_renewal(gossip.state(), *kind, name, now);
+            let renewal = renewal.map(|at| format!(", and has some again in {} at the earliest", until(at)));
+            format!(
+                "{} {name} has spent its budget of {}{}",
+                kind.word(),
+                resource.text(*most),
+                renewal.unwrap_or_default()
+            )
+        }
         Obstacle::Cap(cap) => format!("{cap}, with {} in use", cap.resource.number(cap.used)),
         Obstacle::Removed(kind, name) => format!(
             "its {0} {name} was removed, so it waits until that is back, or until `peerq update` gives it \

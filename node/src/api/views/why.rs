@@ -10,11 +10,12 @@ use peerq_model::{
 };
 use peerq_placement::{
     Peer, Shared,
-    policy::{Gate, Obstacle, Remedy, Room, WaitAnalysis},
+    policy::{Caps, Gate, Obstacle, Remedy, Room, WaitAnalysis},
 };
 
 use super::{
     jobs,
+    limits::limits,
     reasons::{self, Audience, job_and_owner},
 };
 use crate::core::clock;
@@ -40,6 +41,7 @@ pub fn why(peer: &Peer, job: &Summary, task: Option<u32>) -> WhyView {
     if let (Some(text), Some(declining), true) = (&mut why.obstacle, declining_nodes(gossip, job), job.claimable > 0) {
         *text += &declining;
     }
+    why.limits = limits(job.class(), &Caps::of(gossip.state(), now), gossip.state());
     why.ahead_count = analysis.ahead.len();
     why.ahead = analysis.ahead.iter().take(MAX_LISTED).map(|other| job_and_owner(gossip, other.key)).collect();
     if let Obstacle::Short(_, _, holders) = &obstacle {

@@ -92,7 +92,7 @@ impl<'a> Planner<'a> {
     pub fn new(shared: &'a Shared, now: WallTime, targets: Vec<TargetNode<'a>>, own: Option<NodeId>) -> Self {
         let has_preemptible = shared.queue.has_preemptible_running();
         let (starts, evictions, in_flight, placed, blocked, booked) = Default::default();
-        let caps = Caps::of(shared);
+        let caps = Caps::of(shared, now);
         Self {
             shared,
             now,

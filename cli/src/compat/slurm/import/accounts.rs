@@ -1,12 +1,17 @@
 //! A tree of associations, as flat accounts and users.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use peerq_model::{Result, Rule, RuleKind};
 
 use super::{
     dump::DumpEntry,
+    limits::{self, Limit, ONLY_LIMITS},
     plan::{ImportPlan, NO_SUCH_SETTING},
+    qos,
     source::{Pair, Pairs},
 };
 use crate::compat::common::reject;
@@ -15,7 +20,6 @@ use crate::compat::common::reject;
 pub type Members = BTreeMap<String, BTreeSet<String>>;
 
 const ROOT: &str = "root";
-const ONLY_LIMITS: &str = "Peerq limits only the number of running jobs and the total of GPUs";
 const MAX_SHARES: f64 = 1e6;
 const MAX_DEPTH: usize = 64;
 
@@ -25,10 +29,10 @@ struct TreeNode {
     /// The indices of its ancestors, nearest first.
     above: Vec<usize>,
     shares: f64,
-    max_gpus: Option<(u32, Pair)>,
-    /// The limit on the jobs of all its users together, and then the limit for each user.
-    group_jobs: Option<(u32, Pair)>,
-    jobs_each: Option<u32>,
+    /// The limits on all its users together, and then those for each user, which it may have inherited.
+    in_all: Vec<Limit>,
+    for_each: Vec<Limit>,
+    qos: BTreeSet<String>,
     default_account: Option<Pair>,
 }
 
@@ -37,10 +41,22 @@ struct TreeNode {
 struct Tree {
     accounts: Vec<TreeNode>,
     users: Vec<TreeNode>,
+    period: Duration,
+    /// Older releases of Slurm dump the names of QOS, and not their settings.
+    has_qos: bool,
+    default_qos: Option<Pair>,
 }
 
-pub fn translate(entries: Vec<DumpEntry>, plan: &mut ImportPlan) -> Result<Members> {
-    let tree = Tree::build(entries, plan)?;
+/// `period` is that of any budget.
+pub fn translate(entries: Vec<DumpEntry>, period: Duration, plan: &mut ImportPlan) -> Result<Members> {
+    let (of_qos, entries): (Vec<_>, _) = entries.into_iter().partition(|entry| entry.head.has_key("QOS"));
+    let tree = Tree { period, has_qos: !of_qos.is_empty(), ..Tree::default() }.build(entries, plan)?;
+    let access = qos::Access {
+        users: tree.users.iter().map(|user| (&*user.head.value, &user.qos)).collect(),
+        of_cluster: tree.accounts.first().map(|root| root.qos.clone()).unwrap_or_default(),
+        default: tree.default_qos.as_ref(),
+    };
+    qos::translate(of_qos, &access, plan)?;
     let mut own_users: BTreeMap<usize, BTreeSet<String>> = BTreeMap::new();
     let mut members = Members::new();
     for user in &tree.users {
@@ -55,13 +71,10 @@ pub fn translate(entries: Vec<DumpEntry>, plan: &mut ImportPlan) -> Result<Membe
 }
 
 impl Tree {
-    fn build(entries: Vec<DumpEntry>, plan: &mut ImportPlan) -> Result<Self> {
-        let (mut tree, mut indices, mut parent) = (Self::default(), BTreeMap::from([(ROOT.to_string(), 0)]), 0);
+    fn build(self, entries: Vec<DumpEntry>, plan: &mut ImportPlan) -> Result<Self> {
+        let (mut tree, mut indices, mut parent) = (self, BTreeMap::from([(ROOT.to_string(), 0)]), 0);
         for DumpEntry { head, mut pairs } in entries {
-            if head.has_key("QOS") {
-                plan.leave_out(&head, "define it with `peerq set qos`");
-                continue;
-            } else if head.has_key("Cluster") != tree.accounts.is_empty() {
+            if head.has_key("Cluster") != tree.accounts.is_empty() {
                 reject!("{}: an import takes one cluster, whose line comes first", head.location);
             } else if head.has_key("Parent") {
                 let known = indices.get(&head.value.to_lowercase());
@@ -77,7 +90,10 @@ impl Tree {
             {
                 return Err(head.invalid("an earlier line defines that account"));
             }
-            let association = TreeNode::read(head, above, &mut pairs, plan)?;
+            if tree.has_qos && head.has_key("Cluster") {
+                tree.default_qos = pairs.take("DefaultQOS");
+            }
+            let association = tree.read(head, above, &mut pairs, plan)?;
             pairs.0.iter().for_each(|pair| leave_out(pair, &association.head, plan));
             if association.head.has_key("User") { &mut tree.users } else { &mut tree.accounts }.push(association);
         }
@@ -113,20 +129,16 @@ impl Tree {
                 }
                 continue;
             };
-            let mut cap = |of: fn(&TreeNode) -> &Option<(u32, Pair)>| {
-                let inherited = account.above.iter().filter_map(|&above| of(&self.accounts[above]).as_ref());
-                for (_, pair) in inherited.clone() {
-                    plan.adapt(pair, "accounts do not nest, so it limits each sub-account, and not their sum");
-                }
-                inherited.chain(of(account)).map(|(max, _)| *max).min()
-            };
+            let inherited = account.above.iter().flat_map(|&above| &self.accounts[above].in_all);
+            for limit in inherited.clone() {
+                plan.adapt(&limit.pair, "accounts do not nest, so it limits each sub-account, and not their sum");
+            }
             let rule = Rule {
                 users: users.into_iter().collect(),
                 shares: Some((shares[index] * scale).round().max(1.0) as u32),
-                max_gpus: cap(|it| &it.max_gpus),
-                max_jobs: cap(|it| &it.group_jobs),
                 ..Rule::default()
             };
+            let rule = limits::limited(rule, inherited.chain(&account.in_all));
             plan.add(RuleKind::Account, &self.name(index), rule, &account.head.location)?;
         }
         Ok(())
@@ -140,8 +152,8 @@ impl Tree {
                 (|of: &TreeNode| self.name(of.above[0]), all.iter().find_map(|it| it.default_account.as_ref()));
             let chosen = all.iter().find(|it| default.is_some_and(|default| default.has_value(&account(it))));
             let chosen = chosen.unwrap_or(&all[0]);
-            let (rule, first) = (self.user_rule(chosen), all.iter().map(|it| account(it)).min().unwrap_or_default());
-            for other in all.iter().filter(|other| self.user_rule(other) != rule) {
+            let (rule, first) = (chosen.user_rule(), all.iter().map(|it| account(it)).min().unwrap_or_default());
+            for other in all.iter().filter(|other| other.user_rule() != rule) {
                 let how = format!("a user has one set of shares and limits, taken from account {}", account(chosen));
                 plan.adapt(&other.head, how);
             }
@@ -155,37 +167,28 @@ impl Tree {
         Ok(())
     }
 
-    fn user_rule(&self, user: &TreeNode) -> Rule {
-        let jobs_each = user.jobs_each.or_else(|| user.above.iter().find_map(|&above| self.accounts[above].jobs_each));
-        Rule {
-            shares: Some(user.shares.min(MAX_SHARES) as u32).filter(|shares| *shares > 1),
-            max_gpus: user.max_gpus.as_ref().map(|(max, _)| *max),
-            max_jobs: jobs_each.into_iter().chain(user.group_jobs.as_ref().map(|(max, _)| *max)).min(),
-            ..Rule::default()
-        }
-    }
-}
-
-impl TreeNode {
-    fn read(head: Pair, above: Vec<usize>, pairs: &mut Pairs, plan: &mut ImportPlan) -> Result<Self> {
-        let mut max_gpus = None;
-        for pair in pairs.take("GrpTRES").iter() {
-            for item in pair.items() {
-                match item.to_lowercase().strip_prefix("gres/gpu=") {
-                    Some(count) => max_gpus = cap(pair.with_value(count))?.map(|(max, _)| (max, pair.with_value(item))),
-                    None => plan.leave_out(&pair.with_value(item), ONLY_LIMITS),
-                }
-            }
-        }
-        Ok(Self {
+    fn read(&self, head: Pair, above: Vec<usize>, pairs: &mut Pairs, plan: &mut ImportPlan) -> Result<TreeNode> {
+        let parent = above.first().map(|&parent| &self.accounts[parent]);
+        let mut in_all = limits::take_caps(pairs, ["GrpJobs", "GrpSubmitJobs", "GrpTRES"], plan)?;
+        in_all.extend(limits::take_budget(pairs, self.period, plan)?);
+        let for_each = limits::take_caps(pairs, ["MaxJobs", "MaxSubmitJobs", "MaxTRESPerUser"], plan)?;
+        let list = self.has_qos.then(|| pairs.take("QOS")).flatten();
+        Ok(TreeNode {
             shares: pairs.take("Fairshare").map_or(Ok(1), |pair| shares(&pair, plan))? as f64,
-            max_gpus,
-            group_jobs: pairs.take("GrpJobs").map_or(Ok(None), cap)?,
-            jobs_each: pairs.take("MaxJobs").map_or(Ok(None), cap)?.map(|(max, _)| max),
+            in_all,
+            for_each: limits::inherit(for_each, parent.map_or(&[], |parent| &parent.for_each)),
+            qos: qos::allowed(list, parent.map_or(&BTreeSet::new(), |parent| &parent.qos)),
             default_account: pairs.take("DefaultAccount"),
             head,
             above,
         })
+    }
+}
+
+impl TreeNode {
+    fn user_rule(&self) -> Rule {
+        let shares = Some(self.shares.min(MAX_SHARES) as u32).filter(|shares| *shares > 1);
+        limits::limited(Rule { shares, ..Rule::default() }, self.in_all.iter().chain(&self.for_each))
     }
 }
 
@@ -198,19 +201,14 @@ fn shares(pair: &Pair, plan: &mut ImportPlan) -> Result<u64> {
     pair.number()
 }
 
-/// Slurm writes "no limit" as -1, or as the largest number of 32 or 64 bits.
-fn cap(pair: Pair) -> Result<Option<(u32, Pair)>> {
-    let max = if pair.has_value("-1") { u64::MAX } else { pair.number()? };
-    Ok(u32::try_from(max).ok().filter(|max| *max < u32::MAX - 1).map(|max| (max, pair)))
-}
-
 fn leave_out(pair: &Pair, of: &Pair, plan: &mut ImportPlan) {
     let key = pair.key.to_lowercase();
     let reason = match key.trim_end_matches(['+', '-']) {
         "description" | "organization" | "comment" => "Peerq keeps no description of an account".into(),
         "adminlevel" if of.has_value(ROOT) => return,
         "adminlevel" | "coordinator" => format!("`peerq set admin {}` would give all of an admin's rights", of.value),
-        "qos" | "defaultqos" => "a QOS lists its own users; see `peerq set qos`".into(),
+        "qos" => "the dump defines no QOS; `peerq set qos` does, and lists its users".into(),
+        "defaultqos" => "only the cluster's default QOS is imported, from a dump that defines it".into(),
         "partition" => "the user's shares and limits apply in every partition".into(),
         "maxwalldurationperjob" | "maxwall" => "only a partition or a QOS has a max_time".into(),
         _ if key.starts_with("max") || key.starts_with("grp") => ONLY_LIMITS.into(),

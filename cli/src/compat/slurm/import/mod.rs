@@ -3,8 +3,10 @@
 mod accounts;
 mod conf;
 mod dump;
+mod limits;
 mod partitions;
 mod plan;
+mod qos;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -28,7 +30,7 @@ pub fn read(paths: &[PathBuf]) -> Result<ImportPlan> {
         }
     }
     let mut plan = ImportPlan::default();
-    let members = accounts::translate(entries, &mut plan)?;
+    let members = accounts::translate(entries, limits::budget_period(&records), &mut plan)?;
     partitions::translate(records, &members, &mut plan)?;
     Ok(plan)
 }

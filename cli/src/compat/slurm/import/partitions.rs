@@ -276,7 +276,7 @@ fn omission_reason(pair: &Pair) -> &'static str {
         }
         "qos" | "allowqos" | "denyqos" => "a partition cannot refer to a QOS; give it its own users and limits",
         "maxnodes" | "minnodes" | "maxcpuspernode" | "maxmempercpu" | "maxmempernode" => {
-            "a partition limits only run time, and each user's GPUs and jobs"
+            "a partition limits only run time, and what each user has at once"
         }
         "prolog" | "epilog" => "set hooks in each node's --config file",
         key if key.starts_with("priority") => "jobs are ordered by tier, and then by age and fair share",

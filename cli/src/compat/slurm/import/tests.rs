@@ -39,8 +39,9 @@ fn a_site_becomes_these_rules() {
         "[partition.spare] default_time=1h preemptible=true priority=1",
         "[account.ops] shares=10 users=bin,daemon",
         "[account.root] shares=1 users=root",
-        "[account.speech] max_gpus=16 shares=10 users=nobody",
-        "[account.vision] max_gpus=16 max_jobs=20 shares=30 users=daemon",
+        "[account.speech] max_cpus=100 max_gpus=16 shares=10 users=nobody",
+        "[account.vision] max_cpus=100 max_gpus=16 max_jobs=20 shares=30 users=daemon",
+        "[user.bin] max_waiting=10",
         "[user.daemon] max_gpus=4 max_jobs=5 shares=2",
         "[node.gpu[01-02]] features=ib",
         "[node.gpu[03-04]] features=ib,nvme",
@@ -90,6 +91,36 @@ fn shares_of_nested_accounts_keep_their_proportions() {
         ],
         &["line 2: left out Description=Ada's: all"],
     );
+}
+
+#[test]
+fn a_qos_keeps_its_limits_and_its_users() {
+    check(
+        "QOS - 'normal'\nQOS - 'High':Priority=500:MaxJobsPU=2:MaxTRESPerUser=cpu=8,mem=64G:MaxWallDurationPerJob=90\n\
+         QOS - 'idle':GrpJobs=5\nCluster - c:QOS='normal'\nAccount - a:QOS='+high'\nParent - a\nUser - u\n\
+         User - v:QOS='-high'",
+        &[
+            "[qos.high] max_cpus=8 max_jobs=2 max_mem=64G max_time=1h30m priority=1 users=u",
+            "[qos.idle] users=root",
+            "[qos.normal] default=true",
+            "[account.a] shares=1 users=u,v",
+        ],
+        &["line 2: adapted Priority=500", "line 3: adapted QOS=idle", "line 3: left out GrpJobs=5"],
+    );
+}
+
+#[test]
+fn gpu_minutes_become_a_budget_for_as_long_as_slurm_remembers_them() {
+    let dump = "Cluster - c\nAccount - a:GrpTRESMins=cpu=9,gres/gpu=6030\nParent - a\nUser - u:GrpTRESMins=gres/gpu=0";
+    for (conf, period) in [
+        ("ClusterName=c", "10d"),
+        ("PriorityDecayHalfLife=14-0", "20d"),
+        ("PriorityDecayHalfLife=0", "3650d"),
+        ("PriorityDecayHalfLife=0\nPriorityUsageResetPeriod=MONTHLY", "30d"),
+    ] {
+        let budget = format!("[account.a] gpu_hours=100.5 period={period} shares=1 users=u");
+        assert_eq!(import(&[conf, dump]).unwrap().0[..2], [&budget, "[user.u] max_gpus=0"]);
+    }
 }
 
 #[test]
