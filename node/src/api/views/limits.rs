@@ -20,7 +20,9 @@ fn limit(cap: Cap) -> LimitView {
         Resource::Waiting => ("max_waiting", 1.0),
         Resource::GpuTime(_) => ("gpu_hours", 3_600_000.0),
     };
-    let (left, most) = (cap.resource.number(cap.left()), cap.resource.text(cap.most));
+    // Hours are shown to a thousandth, and a budget must not read as 0 while jobs still start on it.
+    let left = cap.left().checked_next_multiple_of((unit as u64).div_ceil(1000)).unwrap_or(u64::MAX);
+    let (left, most) = (cap.resource.number(left), cap.resource.text(cap.most));
     LimitView {
         left: format!("{left} of {most} ({} {})", cap.kind.word(), cap.name),
         kind: cap.kind,
