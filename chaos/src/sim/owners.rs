@@ -97,7 +97,7 @@ impl World {
             Amendment::TimeLimit(limit) | Amendment::OfTasks(_, TaskChange::TimeLimit(limit)) => {
                 asked.time_limits.push(limit)
             }
-            Amendment::OfTasks(_, TaskChange::Terms(ref terms)) => asked.cpus.extend(terms.class.needs.cpus),
+            Amendment::OfTasks(_, TaskChange::Terms { ref terms, .. }) => asked.cpus.extend(terms.class.needs.cpus),
             Amendment::Suspend(wanted) => asked.suspension |= wanted,
             Amendment::CancelTasks(first, last) => asked.cancels.push(first..=last),
             Amendment::Evict(Eviction { task, attempt, .. }) => _ = asked.requeues.insert((task, attempt)),

@@ -46,12 +46,16 @@ pub enum TaskChange {
         is_raised: bool,
     },
     TimeLimit(Option<Duration>),
-    /// Tasks that run keep what they have.
-    Terms(Box<Terms>),
+    /// Tasks that run keep what they have. It leaves their priority as it is, since another update may have changed that.
+    Terms {
+        terms: Box<Terms>,
+        /// The same for their time limit, in each partition and QOS that they stay in.
+        keeps_time_limit: bool,
+    },
     /// These two are for one task, and stand in for its array's.
     Name(String),
     Comment(Option<String>),
-    /// No `Priority` or `Terms` changes it afterwards. Zero gives the choice back to the owner.
+    /// No `Priority` changes it afterwards. Zero gives the choice back to the owner.
     AdminPriority(i16),
     /// An owner's time limit, which was checked against this version of the job. An attempt that was granted after that
     /// may have been backfilled for its shorter limit, and so keeps it.
@@ -195,7 +199,7 @@ impl Amendment {
             Self::OfTasks(tasks, TaskChange::TimeLimit(_) | TaskChange::CheckedTimeLimit { .. }) => {
                 Topic::OfTasks(TaskTopic::TimeLimit, tasks)
             }
-            Self::OfTasks(tasks, TaskChange::Terms(_)) => Topic::OfTasks(TaskTopic::Terms, tasks),
+            Self::OfTasks(tasks, TaskChange::Terms { .. }) => Topic::OfTasks(TaskTopic::Terms, tasks),
             Self::OfTasks(tasks, TaskChange::Name(_)) => Topic::OfTasks(TaskTopic::Name, tasks),
             Self::OfTasks(tasks, TaskChange::Comment(_)) => Topic::OfTasks(TaskTopic::Comment, tasks),
             Self::Paths(_) => Topic::Paths,

@@ -35,7 +35,8 @@ impl World {
                 let priority = priority.map(|priority| TaskChange::Priority { priority, is_raised: false });
                 let terms = words.option::<u32>("cpus", number)?.and_then(|cpus| {
                     let known = self.peer(host)?.gossip().state().queue.get(self.jobs[job].latest_key()?)?;
-                    Some(TaskChange::Terms(known.info.request.terms().edited(|it| it.needs.cpus = Some(cpus)).into()))
+                    let terms = known.info.request.terms().edited(|it| it.needs.cpus = Some(cpus)).into();
+                    Some(TaskChange::Terms { terms, keeps_time_limit: true })
                 });
                 let changes = priority.into_iter().chain(terms).map(|change| Amendment::of_tasks(of_array, change));
                 let limit = words.option("time", |text| (text != "none").then(|| duration(text)).transpose())?;

@@ -262,7 +262,7 @@ pub fn describe(edit: &JobEdit) -> Option<(&'static str, Option<String>)> {
                 TaskChange::TimeLimit(limit) | TaskChange::CheckedTimeLimit { limit, .. } => update(
                     limit.map_or("no time limit".into(), |it| format!("time limit {}", duration_text(it.as_secs()))),
                 ),
-                TaskChange::Terms(terms) => update(describe_class(&terms.class)),
+                TaskChange::Terms { terms, .. } => update(describe_class(&terms.class)),
                 TaskChange::Name(name) => update(format!("name {name:?}")),
                 TaskChange::Comment(_) => update("comment".into()),
             };
@@ -336,7 +336,7 @@ fn has_taken_effect(peer: &Peer, key: JobKey, edit: &JobEdit) -> bool {
                 TaskChange::TimeLimit(limit) => job.class_of(task).time_limit == *limit,
                 TaskChange::CheckedTimeLimit { limit, .. } => terms().class.time_limit == *limit,
                 // One that has started since has the class that it was granted first.
-                TaskChange::Terms(new) => {
+                TaskChange::Terms { terms: new, .. } => {
                     let now = if is_whole { request.terms() } else { terms() };
                     now.layout == new.layout
                         && now.alternatives.len() == new.alternatives.len()

@@ -319,7 +319,9 @@ fn of_tasks(peer: &Peer, actor: &Actor, job: &Summary, requests: &[TaskRequest])
             changes.push(actor.time_limit_change(job, time_limit, &shared.settings));
         }
         if is_resized {
-            changes.push(TaskChange::Terms(admitted(peer, job, (new, old), tasks.is_none(), &ranked)?.into()));
+            let terms = admitted(peer, job, (new, old), tasks.is_none(), &ranked)?.into();
+            let keeps_time_limit = !has_new_time && new.partitions() == old.partitions();
+            changes.push(TaskChange::Terms { terms, keeps_time_limit });
         }
         for tasks in ranges {
             tasks.map_or(Ok(()), |tasks| check_tasks(peer, job, tasks))?;

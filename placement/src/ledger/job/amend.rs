@@ -105,7 +105,7 @@ impl Job {
             TaskChange::AdminPriority(priority) => self.edit_classes(places, |class| class.fix_priority(priority)),
             TaskChange::CheckedTimeLimit { limit, version } => self.set_checked_limit(places, limit, version),
             TaskChange::TimeLimit(limit) => self.edit_classes(places, |class| class.time_limit = limit),
-            TaskChange::Terms(terms) => self.replace_terms(places, &terms),
+            TaskChange::Terms { terms, keeps_time_limit } => self.replace_terms(places, &terms, keeps_time_limit),
             // The node that took the update has checked this, unless others raced it.
             _ if self.task_labels.bytes() >= 2 * limits::TASK_LABEL_BYTES => {}
             TaskChange::Name(name) => drop(self.task_labels.names.insert(tasks.0, name)),

@@ -96,14 +96,17 @@ impl Job {
     }
 
     /// Tasks that run keep what they have. All tasks have one count of nodes, which changes only while none runs.
-    pub(super) fn replace_terms(&mut self, places: Range<u32>, terms: &Terms) {
+    pub(super) fn replace_terms(&mut self, places: Range<u32>, terms: &Terms, keeps_time_limit: bool) {
         let (request, is_idle) = (&self.info.request, self.attempts.is_empty());
         let may_resize = is_idle && places == (0..self.info.task_count());
         if (is_idle || request.array.is_some()) && (may_resize || terms.class.nodes == request.class.nodes) {
-            // The terms may have been worked out before an admin fixed the priority, or gave it back.
-            self.edit_terms(places, |old| match old.class.has_fixed_priority || terms.class.has_fixed_priority {
-                true => terms.edited(|class| class.copy_priority(&old.class)),
-                false => terms.clone(),
+            self.edit_terms(places, |old| {
+                terms.edited(|class| {
+                    class.copy_priority(&old.class);
+                    let is_alike = |it: &&Arc<Class>| (&it.partition, &it.qos) == (&class.partition, &class.qos);
+                    let kept = old.classes().find(is_alike).filter(|_| keeps_time_limit);
+                    class.time_limit = kept.map_or(class.time_limit, |it| it.time_limit);
+                })
             });
             self.drop_plain_grants();
         }
