@@ -126,7 +126,8 @@ fn tasks_take_the_fewest_nodes_in_the_first_partition_that_holds_them() {
     assert_eq!(size("echo true | qsub -h -l select=4:ncpus=1:ngpus=1"), json!([2, 2, 2, null]));
     node.run(&["set", "partition", "small", "nodes=n1"]).ok();
     node.run(&["set", "partition", "large", "nodes=n[2-3]"]).ok();
-    assert_eq!(size("bsub -H -q 'none small large' -n 6 true"), json!([2, 3, 0, "large"]));
+    assert_eq!(size("bsub -H -q 'small large' -n 6 true"), json!([2, 3, 0, "large"]));
+    node.shell("bsub -H -q 'none small large' -n 6 true").refused("no partition \"none\"");
     node.shell("sbatch -p large -n 9 --wrap true").refused("9 cores");
 }
 
