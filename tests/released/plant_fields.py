@@ -55,6 +55,6 @@ replace("placement/src/ledger/job/summary.rs", r"\n +Summary \{", r"\g<0> plante
 replace("node/src/history/migrated.rs", r"= Summary \{", r"\g<0> planted: false,")
 
 add_field("placement/model/src/rule.rs", "Rule", "pub planted: Option<u32>")
-replace("node/api/src/rules.rs", r"RuleKind::User => &\[", r'\g<0>"planted", ')
+replace("node/api/src/rules.rs", r"RuleKind::User =>[\s{]*&\[", r'\g<0>"planted", ')
 replace("node/api/src/rules.rs", r'"shares" => ', r'"planted" => rule.planted = count(1)?, \g<0>')
 replace("node/api/src/rules.rs", r'\("shares", ', r'("planted", number(rule.planted)), \g<0>')
